@@ -1,0 +1,94 @@
+"""Train neural networks on Spark DataFrames, data-parallel.
+
+Public are the names below, and those of `nn`, `optim`, `metrics` and `triggers`. Importing this
+needs only numpy and pyarrow, which is all that executors have: pyspark and the driver's other
+libraries are imported where they are used.
+"""
+
+from sparktrain import metrics, nn, optim, triggers
+from sparktrain._version import __version__
+from sparktrain.checkpoint import Checkpoint
+from sparktrain.collective import (
+    AggregateSmallTensors,
+    AllReduceCrossTowerOps,
+    AllReduceOptions,
+    BucketByBytes,
+    ConcatenateAndSplit,
+    CrossTowerOps,
+    Device,
+    Group,
+    Handle,
+    Mirrored,
+    MirroredVariable,
+    NoPacking,
+    PerDevice,
+    Reduction,
+    SingleDeviceReduceCrossTowerOps,
+    SparseRows,
+    VariableAggregation,
+    VariableSynchronization,
+)
+from sparktrain.errors import (
+    ClusterError,
+    CollectiveError,
+    CollectiveMismatchError,
+    CollectiveTimeoutError,
+    ConfigurationError,
+    DataError,
+    DivergenceError,
+    SparkTrainError,
+    StorageError,
+    WorkerError,
+)
+from sparktrain.model import Model, load
+from sparktrain.report.callbacks import Callback
+from sparktrain.report.history import History
+from sparktrain.spark.ring import RingAllReduce
+from sparktrain.spark.run import run
+from sparktrain.trainer import Trainer
+from sparktrain.training.stragglers import DropStragglers
+
+__all__ = [
+    "AggregateSmallTensors",
+    "AllReduceCrossTowerOps",
+    "AllReduceOptions",
+    "BucketByBytes",
+    "Callback",
+    "Checkpoint",
+    "ClusterError",
+    "CollectiveError",
+    "CollectiveMismatchError",
+    "CollectiveTimeoutError",
+    "ConcatenateAndSplit",
+    "ConfigurationError",
+    "CrossTowerOps",
+    "DataError",
+    "Device",
+    "DivergenceError",
+    "DropStragglers",
+    "Group",
+    "Handle",
+    "History",
+    "Mirrored",
+    "MirroredVariable",
+    "Model",
+    "NoPacking",
+    "PerDevice",
+    "Reduction",
+    "RingAllReduce",
+    "SingleDeviceReduceCrossTowerOps",
+    "SparkTrainError",
+    "SparseRows",
+    "StorageError",
+    "Trainer",
+    "VariableAggregation",
+    "VariableSynchronization",
+    "WorkerError",
+    "__version__",
+    "load",
+    "metrics",
+    "nn",
+    "optim",
+    "run",
+    "triggers",
+]

@@ -1,0 +1,173 @@
+"""A folder of files with a manifest, on any file system that fsspec knows.
+
+The manifest is written last, and holds each file's checksum. So a folder is whole or it is
+nothing, even on storage that can't rename. Nothing here is pickled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from sparktrain._arrays import Array
+from sparktrain._version import __version__
+from sparktrain.errors import SparkTrainError, StorageError
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+class NewerFormatError(StorageError):
+    pass
+
+
+class Folder:
+    def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
+        import fsspec
+
+        self.location, self._options = os.fspath(location).rstrip("/") or "/", options
+        with self._reporting("open"):
+            self._system, self._path = fsspec.url_to_fs(self.location, **(options or {}))
+        self._is_local = "file" in self._system.protocol
+
+    def child(self, name: str) -> Folder:
+        return Folder(f"{self.location}/{name}", self._options)
+
+    def names(self) -> list[str]:
+        with self._reporting("list"):
+            self._system.invalidate_cache()
+            if not self._system.exists(self._path):
+                return []
+            listed = self._system.ls(self._path, detail=False)
+            return sorted(path.rstrip("/").rpartition("/")[2] for path in listed)
+
+    def check_writable(self) -> None:
+        with self._reporting("write to"):
+            self._put(probe := f".probe-{uuid.uuid4().hex}", b"")
+            self._system.rm_file(self._at(probe))
+
+    def write(
+        self, kind: str, version: int, content: dict[str, Any], files: Mapping[str, bytes]
+    ) -> None:
+        """Write `files`, then the manifest. What was there stays whole until that moment."""
+        present, listing = self.names(), {}
+        replaced = []
+        with contextlib.suppress(StorageError, KeyError, TypeError, AttributeError):
+            replaced = [entry["name"] for entry in self.manifest(kind, version)["files"].values()]
+        with self._reporting("write to"), contextlib.ExitStack() as undo:
+            for role, data in files.items():
+                name = f"{uuid.uuid4().hex[:8]}-{role}" if role in present else role
+                undo.callback(self._discard, name)
+                self._put(name, data)
+                listing[role] = {"name": name, "sha256": hashlib.sha256(data).hexdigest()}
+            header = {
+                "format": f"sparktrain.{kind}",
+                "format_version": version,
+                "written_by": __version__,
+            }
+            manifest = _without_nan(header | content | {"files": listing})
+            text = json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode()
+            if self._is_local:  # an object store's single write is atomic already
+                undo.callback(self._discard, draft := f".{uuid.uuid4().hex}.json")
+                self._put(draft, text)
+                os.replace(self._at(draft), self._at(f"{kind}.json"))
+            else:
+                self._put(f"{kind}.json", text)
+            undo.pop_all()
+        for name in set(replaced) & set(present):
+            self._discard(name)
+
+    def manifest(self, kind: str, newest_version: int) -> dict[str, Any]:
+        if f"{kind}.json" not in self.names():
+            raise StorageError(f"{self.location} holds no {kind}: it has no {kind}.json.")
+        with self._reporting("read"):
+            manifest: dict[str, Any] = json.loads(self._system.cat_file(self._at(f"{kind}.json")))
+            if manifest["format_version"] > newest_version:
+                raise NewerFormatError(
+                    f"{self.location} has format version {manifest['format_version']}, from "
+                    f"sparktrain {manifest['written_by']}; this is {__version__}. Upgrade it."
+                )
+            if manifest.pop("sha256") != _digest(manifest):
+                raise self._damaged(f"{kind}.json")
+        return manifest
+
+    def read(self, manifest: dict[str, Any], role: str) -> bytes:
+        entry = manifest["files"][role]
+        with self._reporting("read"):
+            data: bytes = self._system.cat_file(self._at(entry["name"].rpartition("/")[2]))
+        if hashlib.sha256(data).hexdigest() != entry["sha256"]:
+            raise self._damaged(entry["name"])
+        return data
+
+    def remove(self) -> None:
+        with self._reporting("remove"):
+            self._system.rm(self._path, recursive=True)
+
+    def _at(self, name: str) -> str:
+        return f"{self._path}/{name}"
+
+    def _put(self, name: str, data: bytes) -> None:
+        if self._is_local:
+            os.makedirs(self._path, exist_ok=True)
+            with open(self._at(name), "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        else:
+            self._system.pipe_file(self._at(name), data)
+
+    def _discard(self, name: str) -> None:
+        with contextlib.suppress(Exception):
+            self._system.rm_file(self._at(name))
+
+    def _damaged(self, name: str) -> StorageError:
+        return StorageError(f"{self.location}/{name} is damaged: its checksum does not match.")
+
+    @contextlib.contextmanager
+    def _reporting(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except SparkTrainError:
+            raise
+        except Exception as error:  # each file system has its own
+            raise StorageError(
+                f"Could not {verb} {self.location}: {type(error).__name__}: {error}"
+            ) from error
+
+
+def pack_arrays(arrays: Mapping[str, Array]) -> bytes:
+    import safetensors.numpy
+
+    return bytes(
+        safetensors.numpy.save({name: np.asarray(x, order="C") for name, x in arrays.items()})
+    )
+
+
+def unpack_arrays(data: bytes) -> dict[str, Array]:
+    import safetensors.numpy
+
+    return dict(safetensors.numpy.load(data))
+
+
+def with_nan(entries: list[dict[str, Any]]) -> list[dict[str, float]]:
+    """A history as it was before JSON, which has no NaN, made those into null."""
+    return [{key: math.nan if x is None else x for key, x in entry.items()} for entry in entries]
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_nan(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,39 @@
+"""Collective operations between the ranks of a job, for the trainer and for `st.run`."""
+
+from sparktrain._arrays import SparseRows, VariableAggregation
+from sparktrain.collective.cross_tower import (
+    AllReduceCrossTowerOps,
+    CrossTowerOps,
+    SingleDeviceReduceCrossTowerOps,
+)
+from sparktrain.collective.group import Group
+from sparktrain.collective.options import AllReduceOptions, Handle, Reduction
+from sparktrain.collective.packers import (
+    AggregateSmallTensors,
+    BucketByBytes,
+    ConcatenateAndSplit,
+    NoPacking,
+)
+from sparktrain.collective.values import Device, Mirrored, PerDevice
+from sparktrain.collective.variables import MirroredVariable, VariableSynchronization
+
+__all__ = [
+    "AggregateSmallTensors",
+    "AllReduceCrossTowerOps",
+    "AllReduceOptions",
+    "BucketByBytes",
+    "ConcatenateAndSplit",
+    "CrossTowerOps",
+    "Device",
+    "Group",
+    "Handle",
+    "Mirrored",
+    "MirroredVariable",
+    "NoPacking",
+    "PerDevice",
+    "Reduction",
+    "SingleDeviceReduceCrossTowerOps",
+    "SparseRows",
+    "VariableAggregation",
+    "VariableSynchronization",
+]

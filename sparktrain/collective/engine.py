@@ -1,0 +1,174 @@
+"""Collective operations on flat arrays: choosing a plan, and running calls in order."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from sparktrain._arrays import Array, even_bounds
+from sparktrain.collective import algorithms, bfloat16
+from sparktrain.collective.algorithms import Plan, Topology
+from sparktrain.collective.frames import Call
+from sparktrain.collective.mesh import Mesh
+from sparktrain.collective.options import COMBINE, DEFAULT_OPTIONS, AllReduceOptions, Reduction
+from sparktrain.errors import CollectiveError
+
+T = TypeVar("T")
+
+# Up to this many bytes over all ranks, each rank fetches every array and sums them by itself,
+# which takes half the exchanges.
+_DIRECT_BYTES = 128 * 1024
+
+
+class How(NamedTuple):
+    """Everything about an operation but its name and its array."""
+
+    reduction: Reduction = Reduction.SUM
+    options: AllReduceOptions = DEFAULT_OPTIONS
+    algorithm: str = "auto"
+    compressed: bool = False
+    by_placement: bool = True  # whether "auto" may depend on which ranks share a host
+    layout: int = 0
+
+
+PLAIN = How()
+
+
+class Engine:
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.rank, self.size = mesh.topology.rank, mesh.topology.size
+        self._sequence = 0
+        self._plan = functools.lru_cache(maxsize=1024)(functools.partial(_plan, mesh.topology))
+        self._background: ThreadPoolExecutor | None = None
+        self._background_thread: int | None = None
+        self._last_queued: Future[object] | None = None
+
+    def own_slice(self, length: int) -> slice:
+        return slice(length * self.rank // self.size, length * (self.rank + 1) // self.size)
+
+    def all_reduce(self, flat: Array, how: How = PLAIN) -> None:
+        if how.compressed:
+            self.reduce_scatter(flat, how)
+            self.all_gather(flat, how)
+        elif self._named(how) == "auto" and flat.nbytes * self.size <= _DIRECT_BYTES:
+            self._all_reduce_directly("all_reduce", flat, how)
+        else:
+            self._run("all_reduce", self._method(flat, how), flat, how)
+
+    def reduce_scatter(self, flat: Array, how: How = PLAIN) -> None:
+        """Afterward this rank's slice holds the result, and the rest of `flat` is spent."""
+        self._run("reduce_scatter", self._method(flat, how), flat, how)
+
+    def all_gather(self, flat: Array, how: How = PLAIN, bounds: tuple[int, ...] = ()) -> None:
+        """Fill `flat` with each rank's slice of it."""
+        if how.compressed:
+            bfloat16.round_in_place(flat[self.own_slice(len(flat))])
+        self._run("all_gather", self._method(flat, how), flat, how, bounds=bounds)
+
+    def reduce(self, flat: Array, root: int, how: How = PLAIN) -> None:
+        self._run("reduce", "tree", flat, how, root=root)
+
+    def broadcast(self, flat: Array, root: int, how: How = PLAIN) -> None:
+        self._run("broadcast", "tree", flat, how, root=root)
+
+    def barrier(self, how: How = PLAIN) -> None:
+        self._all_reduce_directly("barrier", np.empty(0, np.int64), how)
+
+    def in_background(self, work: Callable[[], T]) -> Future[T]:
+        """Queue `work`. Operations run in the order of their calls, queued or not."""
+        if self._background is None:
+            self._background = ThreadPoolExecutor(1, "sparktrain-collective")
+            self._background_thread = self._background.submit(threading.get_ident).result()
+        future = self._background.submit(work)
+        self._last_queued = future  # type: ignore[assignment]
+        return future
+
+    def close(self, error: BaseException | None = None) -> None:
+        if self._background:
+            if error:
+                self.mesh.interrupt(CollectiveError(f"{type(error).__name__}: {error}"))
+            self._background.shutdown(cancel_futures=error is not None)
+        self.mesh.close(error)
+
+    def _named(self, how: How) -> str:
+        hint = how.options.communication_hint
+        return how.algorithm if hint == "auto" else hint
+
+    def _method(self, flat: Array, how: How) -> str:
+        if (named := self._named(how)) != "auto":
+            return named
+        return algorithms.choose(flat.nbytes, self.mesh.topology, by_placement=how.by_placement)
+
+    def _all_reduce_directly(self, operation: str, flat: Array, how: How) -> None:
+        self._take_turn(how)
+        if self.size == 1:
+            return
+        table = np.empty((self.size, len(flat)), flat.dtype)
+        table[self.rank] = flat
+        self._run(operation, "direct", table.reshape(-1), how, length=len(flat))
+        combine = COMBINE[how.reduction]
+        combine(table[0], table[1], out=flat)
+        for rank in range(2, self.size):
+            combine(flat, table[rank], out=flat)
+
+    def _take_turn(self, how: How) -> bool:
+        """Wait for whatever must come first. True on the caller's thread, false in background."""
+        for handle in how.options.wait_for:
+            handle.wait()
+        if self._background and threading.get_ident() == self._background_thread:
+            return False
+        if self._last_queued:
+            queued, self._last_queued = self._last_queued, None
+            queued.result()
+        return True
+
+    def _run(
+        self,
+        operation: str,
+        method: str,
+        flat: Array,
+        how: How,
+        *,
+        root: int = 0,
+        bounds: tuple[int, ...] = (),
+        length: int | None = None,
+    ) -> None:
+        foreground = self._take_turn(how)
+        if self.size == 1:
+            return
+        self._sequence += 1
+        call = Call(
+            self._sequence,
+            operation,
+            method,
+            how.reduction,
+            how.compressed,
+            flat.dtype.kind.encode(),
+            flat.itemsize,
+            len(flat) if length is None else length,
+            root,
+            how.layout,
+        )
+        plan = self._plan(operation, method, len(flat), root, bounds)
+        timeout = how.options.timeout_seconds
+        self.mesh.run(call, plan, flat, COMBINE[how.reduction], timeout=timeout, spin=foreground)
+
+
+def _plan(
+    topology: Topology, operation: str, method: str, length: int, root: int, bounds: tuple[int, ...]
+) -> Plan:
+    if method == "tree":
+        inward = algorithms.reduce_to(root, topology, length)
+    else:
+        scatter = algorithms.ALGORITHMS["halving_doubling" if method == "direct" else method]
+        inward = scatter(topology, bounds or even_bounds(length, topology.size))
+    plan = inward if "reduce" in operation and method != "direct" else []
+    if operation not in ("reduce", "reduce_scatter"):
+        plan = plan + algorithms.backward(inward)
+    return algorithms.announced(plan, topology, symmetric=method not in ("tree", "hierarchical"))

@@ -1,0 +1,120 @@
+"""The fixed-size header before every span on a link, and the notes on an alarm socket.
+
+No length from a peer is ever allocated: the receiver knows what it expects, and compares.
+"""
+
+from __future__ import annotations
+
+import enum
+import struct
+from typing import NamedTuple
+
+from sparktrain.collective.options import Reduction
+from sparktrain.errors import CollectiveError, CollectiveMismatchError
+
+OPERATIONS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "barrier", "reduce")
+METHODS = ("direct", "ring", "halving_doubling", "hierarchical", "tree")
+
+_CALL = struct.Struct("<QBBB?cBQQQ")
+_PLACE = struct.Struct("<BIQQ")
+CALL_BYTES = _CALL.size
+HEADER_BYTES = _CALL.size + _PLACE.size
+
+
+class Call(NamedTuple):
+    """What a rank believes the group is doing. All ranks must agree on all of it."""
+
+    sequence: int
+    operation: str
+    method: str
+    reduction: int
+    compressed: bool
+    kind: bytes
+    itemsize: int
+    length: int
+    root: int = 0
+    layout: int = 0  # a checksum of whatever else the caller needs agreed, such as shapes
+
+    def encode(self) -> bytes:
+        codes = OPERATIONS.index(self.operation), METHODS.index(self.method)
+        return _CALL.pack(self.sequence, *codes, *self[3:])
+
+    @classmethod
+    def decode(cls, data: bytes) -> Call:
+        sequence, operation, method, *rest = _CALL.unpack(data)
+        if operation >= len(OPERATIONS) or method >= len(METHODS) or rest[0] >= len(Reduction):
+            raise CollectiveError("A peer sent a frame that is not ours.")
+        return cls(sequence, OPERATIONS[operation], METHODS[method], *rest)
+
+    def __str__(self) -> str:
+        kind = {b"f": "float", b"i": "int", b"u": "uint", b"b": "bool"}.get(self.kind, "type")
+        details = [f"{self.length} x {kind}{self.itemsize * 8}", self.method]
+        details += [Reduction(self.reduction).name] * ("reduce" in self.operation)
+        details += [f"root {self.root}"] * (self.method == "tree")
+        details += ["bfloat16"] * self.compressed
+        details += [f"shapes and devices {self.layout:x}"] * bool(self.layout)
+        return f"{self.operation}({', '.join(details)}) as its operation {self.sequence}"
+
+
+class Where(enum.IntEnum):
+    INLINE = 0  # the bytes follow on the socket
+    SHARED = 1  # they lie in a region of shared memory
+
+
+class Place(NamedTuple):
+    where: int
+    region: int
+    offset: int
+    nbytes: int
+
+
+def encode_header(call: bytes, where: Where, region: int, offset: int, nbytes: int) -> bytes:
+    return call + _PLACE.pack(where, region, offset, nbytes)
+
+
+def decode_header(header: bytes | bytearray, call: bytes, rank: int, peer: int, most: int) -> Place:
+    """Where a frame's bytes are, if it belongs to `call` and holds at most `most` of them."""
+    if header[:CALL_BYTES] != call:
+        ours, theirs = Call.decode(call), Call.decode(bytes(header[:CALL_BYTES]))
+        raise CollectiveMismatchError(
+            f"Ranks disagree: rank {rank} called {ours}, but rank {peer} called {theirs}. "
+            "Every rank must make the same calls, in the same order.",
+            rank=peer,
+        )
+    place = Place(*_PLACE.unpack_from(header, CALL_BYTES))
+    whole = place.nbytes == most
+    if not (
+        whole if place.where == Where.INLINE else place.where == 1 and 0 < place.nbytes <= most
+    ):
+        raise CollectiveError(f"Rank {peer} sent a damaged frame: {place}.", rank=peer)
+    return place
+
+
+class Signal(enum.IntEnum):
+    WAITING = 0  # the sender is alive, and held up by `rank`
+    LEAVING = 1
+    LOST = 2
+    TIMED_OUT = 3
+    DISAGREED = 4
+    RAISED = 5
+    WORKING = 6  # `rank` is getting on with long work of its own; the text tells notes apart
+
+
+_NOTE = struct.Struct("<Bi763s")
+NOTE_BYTES = _NOTE.size
+
+
+class Note(NamedTuple):
+    signal: Signal
+    rank: int
+    text: str = ""
+
+    def encode(self) -> bytes:
+        return _NOTE.pack(self.signal, self.rank, self.text.encode(errors="replace"))
+
+    @classmethod
+    def decode(cls, data: bytes) -> Note:
+        signal, rank, text = _NOTE.unpack(data)
+        if signal >= len(Signal):
+            raise CollectiveError("A peer sent a note that is not ours.")
+        return cls(Signal(signal), rank, text.rstrip(b"\0").decode(errors="replace"))

@@ -1,0 +1,180 @@
+"""`Group`: the ranks of one job, and the operations that they run together."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import zlib
+from collections.abc import Iterator
+from types import TracebackType
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from sparktrain._arrays import Array
+from sparktrain.collective.engine import Engine, How
+from sparktrain.collective.mesh import Mesh
+from sparktrain.collective.options import (
+    DEFAULT_OPTIONS,
+    AllReduceOptions,
+    Handle,
+    Reduction,
+    check_reducible,
+)
+from sparktrain.errors import CollectiveMismatchError, ConfigurationError
+
+
+class Group:
+    """The ranks of one job. `st.run` hands one to your function; it is not built directly.
+
+    Every rank must make the same calls in the same order, from one thread. All ranks end an
+    operation with the same bits. After a failure on any rank, every call raises.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._engine = Engine(mesh)
+
+    @property
+    def rank(self) -> int:
+        return self._engine.rank
+
+    @property
+    def size(self) -> int:
+        return self._engine.size
+
+    def all_reduce(
+        self,
+        array: Array,
+        reduction: Reduction | str = Reduction.SUM,
+        *,
+        options: AllReduceOptions | None = None,
+    ) -> Array:
+        """Combine all ranks' arrays in place, and return `array`."""
+        return self._all_reduce(array, _reducing(array, reduction, options))
+
+    def all_reduce_async(
+        self,
+        array: Array,
+        reduction: Reduction | str = Reduction.SUM,
+        *,
+        options: AllReduceOptions | None = None,
+    ) -> Handle:
+        """Start `all_reduce` in the background. Operations still run in the order called."""
+        how = _reducing(array, reduction, options)
+        return Handle(self._engine.in_background(lambda: self._all_reduce(array, how)))
+
+    def reduce_scatter(
+        self,
+        array: Array,
+        reduction: Reduction | str = Reduction.SUM,
+        *,
+        options: AllReduceOptions | None = None,
+    ) -> Array:
+        """This rank's slice of the combined, flattened arrays. `array` is used as scratch space.
+
+        Of n elements, rank r gets those from `n * r // size` up to `n * (r + 1) // size`.
+        """
+        how = _reducing(array, reduction, options)
+        flat = np.ascontiguousarray(array).reshape(-1)
+        self._engine.reduce_scatter(flat, how)
+        own = flat[self._engine.own_slice(len(flat))]
+        if how.reduction is Reduction.MEAN:
+            own /= self.size
+        return own
+
+    def all_gather(self, array: ArrayLike, *, options: AllReduceOptions | None = None) -> Array:
+        """All ranks' arrays, joined in rank order along the first axis, whose length may vary."""
+        array = _plain(np.atleast_1d(array))
+        how = How(options=options or DEFAULT_OPTIONS)
+        row = array.shape[1:]
+        shapes = np.zeros((self.size, 3), np.int64)
+        shapes[self.rank] = len(array), math.prod(row), checksum(row)
+        self._engine.all_gather(shapes.reshape(-1), how)
+        for rank in np.flatnonzero(shapes[:, 2] != checksum(row)):
+            raise CollectiveMismatchError(
+                f"Ranks disagree in all_gather: a row has shape {row} on rank {self.rank}, but "
+                f"another shape, of {shapes[rank, 1]} elements, on rank {rank}.",
+                rank=int(rank),
+            )
+        edges = [0, *np.cumsum(shapes[:, 0]).tolist()]
+        gathered = np.empty((edges[-1], *row), array.dtype)
+        gathered[edges[self.rank] : edges[self.rank + 1]] = array
+        bounds = tuple(edge * math.prod(row) for edge in edges)
+        self._engine.all_gather(gathered.reshape(-1), how, bounds)
+        return gathered
+
+    def broadcast(
+        self, array: Array, root: int = 0, *, options: AllReduceOptions | None = None
+    ) -> Array:
+        """Overwrite every rank's array with that of `root`, and return `array`."""
+        if root not in range(self.size):
+            raise ConfigurationError(f"root must be a rank below {self.size}, not {root!r}.")
+        with _flattened(_plain(_writable(array))) as flat:
+            self._engine.broadcast(flat, root, How(options=options or DEFAULT_OPTIONS))
+        return array
+
+    def barrier(self, *, options: AllReduceOptions | None = None) -> None:
+        """Return once every rank has called it."""
+        self._engine.barrier(How(options=options or DEFAULT_OPTIONS))
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike = "float32") -> Array:
+        """An array that ranks on this host reduce without copying. It lives with the group."""
+        nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+        return self._engine.mesh.allocate(nbytes).view(dtype).reshape(shape)
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._engine.close(error)
+
+    def __repr__(self) -> str:
+        return f"Group(rank={self.rank}, size={self.size})"
+
+    def _all_reduce(self, array: Array, how: How) -> Array:
+        with _flattened(array) as flat:
+            self._engine.all_reduce(flat, how)
+            if how.reduction is Reduction.MEAN:
+                flat /= self.size
+        return array
+
+
+def alone() -> Group:
+    """A group of one, which opens no socket."""
+    return Group(Mesh.alone())
+
+
+def checksum(description: object) -> int:
+    return zlib.crc32(repr(description).encode())
+
+
+def _reducing(array: Array, reduction: Reduction | str, options: AllReduceOptions | None) -> How:
+    how = How(Reduction(reduction), options or DEFAULT_OPTIONS)  # type: ignore[arg-type]
+    check_reducible(_writable(array).dtype, how.reduction)
+    return how
+
+
+def _writable(array: Array) -> Array:
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        got = "a read-only one" if isinstance(array, np.ndarray) else type(array).__name__
+        raise ConfigurationError(
+            f"This operation works in place, so it needs a writable numpy array, not {got}. "
+            "Pass np.array(value)."
+        )
+    return array
+
+
+def _plain(array: Array) -> Array:
+    if array.dtype.kind not in "biuf" or not array.dtype.isnative:
+        raise ConfigurationError(f"Only numbers and booleans can be sent, not {array.dtype}.")
+    return array
+
+
+@contextlib.contextmanager
+def _flattened(array: Array) -> Iterator[Array]:
+    flat = np.ascontiguousarray(array).reshape(-1)
+    yield flat
+    if not array.flags.c_contiguous:
+        array[...] = flat.reshape(array.shape)

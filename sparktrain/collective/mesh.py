@@ -1,0 +1,187 @@
+"""Running a plan over one rank's links, with a deadline on every wait."""
+
+from __future__ import annotations
+
+import os
+import select
+import time
+
+import numpy as np
+
+from sparktrain._arrays import Array
+from sparktrain.collective.alarms import Alarms
+from sparktrain.collective.algorithms import Plan, Topology
+from sparktrain.collective.frames import Call, Note, Signal
+from sparktrain.collective.links import Cargo, Progress, SharedMemoryLink, SocketLink, Wait
+from sparktrain.collective.shared_memory import Region
+from sparktrain.errors import CollectiveError, CollectiveTimeoutError
+
+# Waking from a sleep costs more than most waits last, so a rank with a core of its own spins.
+_SPIN_SECONDS = 0.003
+_FINISHED: Wait = (-1, 0)
+
+
+class Mesh:
+    """One rank's links. After any failure they are closed, and every later call raises it."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        links: dict[int, SocketLink],
+        alarms: Alarms,
+        regions: dict[int, Region],
+        *,
+        timeout: float,
+        has_own_core: bool,
+    ) -> None:
+        self.topology, self.links, self.timeout = topology, links, timeout
+        self.shares_memory = any(isinstance(link, SharedMemoryLink) for link in links.values())
+        self.waited_seconds = 0.0
+        self.busy = False
+        self._alarms, self._regions = alarms, regions
+        self._has_own_core = has_own_core
+        self._failure: BaseException | None = None
+        self._kept_alive_at = time.monotonic()
+
+    @classmethod
+    def alone(cls) -> Mesh:
+        return cls(Topology(0, ((0,),)), {}, Alarms(0, {}, [""]), {}, timeout=0, has_own_core=False)
+
+    def allocate(self, nbytes: int) -> Array:
+        """Zeroed bytes: shared, if a peer could read them there and the host has room."""
+        if self.shares_memory and nbytes:
+            try:
+                region = self._regions[len(self._regions) + 1] = Region(nbytes)
+                return region.bytes
+            except OSError:
+                pass
+        return np.zeros(nbytes, np.uint8)
+
+    def run(
+        self,
+        call: Call,
+        plan: Plan,
+        flat: Array,
+        combine: np.ufunc | None,
+        *,
+        timeout: float | None,
+        spin: bool,
+    ) -> None:
+        if self._failure:
+            raise self._failure
+        cargo = Cargo(call.encode(), flat, call.compressed, *self._locate(flat))
+        limit = self.timeout if timeout is None else timeout
+        spin = spin and self._has_own_core
+        self.busy = True
+        try:
+            for send, receive, combines in plan:
+                jobs = []
+                if send:
+                    jobs.append((send.peer, self.links[send.peer].send(cargo, send.spans)))
+                if receive:
+                    link, how = self.links[receive.peer], combine if combines else None
+                    jobs.append((receive.peer, link.receive(cargo, receive.spans, how)))
+                self._drive(jobs, call, limit, spin)
+            if cargo.region:
+                jobs = [(peer, link.settle()) for peer, link in self.links.items()]
+                self._drive(jobs, call, limit, spin)
+        except BaseException as error:
+            self.close(error)
+            raise
+        finally:
+            self.busy = False
+
+    def keep_alive(self) -> None:
+        """Between operations: ask waiting ranks for more time, and hear whether one has failed."""
+        now = time.monotonic()
+        if now - self._kept_alive_at >= _beat(self.timeout):
+            self._kept_alive_at = now
+            self._alarms.tell(Note(Signal.WORKING, self.topology.rank, f"{now:020.3f}"))
+            for peer in self.links:
+                self._alarms.listen(peer)
+
+    def interrupt(self, error: BaseException) -> None:
+        """From another thread: make a wait in progress raise `error`."""
+        self._failure = self._failure or error
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._failure = self._failure or error or CollectiveError("The group is closed.")
+        self._alarms.close(error)
+        while self.links:
+            self.links.popitem()[1].close()
+        self._regions.clear()
+
+    def _locate(self, flat: Array) -> tuple[int, int]:
+        if flat.nbytes > 256:
+            for number, region in self._regions.items():
+                if (offset := region.offset_of(flat)) is not None:
+                    return number, offset
+        return 0, 0
+
+    def _drive(
+        self, jobs: list[tuple[int, Progress]], call: Call, limit: float, spin: bool
+    ) -> None:
+        while jobs:
+            waits: list[tuple[int, Wait]] = []
+            unfinished = []
+            for job in jobs:
+                try:
+                    wait = next(job[1], _FINISHED)
+                except OSError:
+                    raise self._alarms.explain(job[0]) from None
+                if wait is not _FINISHED:
+                    unfinished.append(job)
+                    if wait:
+                        waits.append((job[0], wait))
+            jobs = unfinished
+            if jobs and len(waits) == len(jobs):
+                self._await(waits, call, limit, spin)
+
+    def _await(self, waits: list[tuple[int, Wait]], call: Call, limit: float, spin: bool) -> None:
+        events: dict[int, int] = {}
+        for _, (descriptor, event) in waits:
+            events[descriptor] = events.get(descriptor, 0) | event
+        poller = select.poll()
+        for descriptor, event in events.items():
+            poller.register(descriptor, event)
+        began = time.perf_counter()
+        while not poller.poll(0):
+            if not spin or time.perf_counter() - began > _SPIN_SECONDS:
+                self._sleep(poller, waits[-1][0], call, limit)
+                break
+            os.sched_yield()
+        self.waited_seconds += time.perf_counter() - began
+
+    def _sleep(self, poller: select.poll, peer: int, call: Call, limit: float) -> None:
+        """Block until a link is ready, listening for alarms and telling peers who holds us up."""
+        alarms = self._alarms.descriptors()
+        for descriptor in alarms:
+            poller.register(descriptor, select.POLLIN)
+        beat = _beat(limit)
+        began = told = time.monotonic()
+        while True:
+            ready = [descriptor for descriptor, _ in poller.poll(beat * 1000)]
+            if any(descriptor not in alarms for descriptor in ready):
+                return
+            for descriptor in ready:
+                self._alarms.listen(alarms[descriptor])
+                if alarms[descriptor] in self._alarms.left:
+                    poller.unregister(descriptor)
+            if self._failure:
+                raise self._failure
+            now, culprit = time.monotonic(), self._alarms.culprit(peer, 3 * beat)
+            if limit and now - max(began, self._alarms.work_heard_at) >= limit:
+                raise CollectiveTimeoutError(
+                    f"{self._alarms.name(culprit).capitalize()} was silent for {limit:g} s while "
+                    f"rank {self.topology.rank} waited in {call.operation}. If it is only slow, "
+                    "raise timeout_seconds or spark.sparktrain.timeout.",
+                    rank=culprit,
+                )
+            if now - told >= beat:
+                self._alarms.tell(Note(Signal.WAITING, culprit))
+                told = now
+
+
+def _beat(timeout: float) -> float:
+    """How often a rank shows signs of life."""
+    return min(timeout / 10, 1.0) if timeout else 1.0

@@ -1,0 +1,1 @@
+"""From Arrow batches to shards and mini-batches. Internal."""

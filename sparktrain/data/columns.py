@@ -1,0 +1,188 @@
+"""Which columns make a network's inputs, its labels and the rows' weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from sparktrain._arrays import Array, SparseBatch
+from sparktrain._described import Described
+from sparktrain.data.arrow import as_numbers, to_numpy
+from sparktrain.errors import ConfigurationError, DataError
+
+Input: TypeAlias = Array | SparseBatch
+Inputs: TypeAlias = Input | dict[str, Input]
+Features: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+Table: TypeAlias = Mapping[str, pa.Array]
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    labels: Array
+    weights: Array | None = None
+
+    def rows(self, part: slice) -> Batch:
+        weights = None if self.weights is None else self.weights[part]
+        return Batch(input_rows(self.inputs, part), self.labels[part], weights)
+
+
+def input_rows(inputs: Inputs, part: slice) -> Inputs:
+    if isinstance(inputs, dict):
+        return {name: value[part] for name, value in inputs.items()}
+    return inputs[part]
+
+
+def row_count(inputs: Inputs) -> int:
+    return len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
+
+
+class Encoding(Described):
+    """Turns a table's columns into a network's inputs and labels. This one takes them as they are.
+
+    A column or a list of columns makes one input, of the run's dtype. A mapping makes named
+    inputs, whose integers stay integers.
+    """
+
+    def __init__(self, features: Features) -> None:
+        named = features if isinstance(features, Mapping) else {None: features}
+        self.sources: dict[Any, list[str]] = {
+            name: list(columns) if isinstance(columns, list | tuple) else [columns]  # type: ignore[list-item]
+            for name, columns in named.items()
+        }
+        self._joined = {name for name, columns in named.items() if not isinstance(columns, str)}
+        lists = list(self.sources.values())
+        if not (lists and all(lists) and all(isinstance(name, str) for name in self.columns)):
+            raise ConfigurationError(
+                "features must be a column's name, a list of names, or a mapping from input names "
+                f"to either, not {features!r}."
+            )
+
+    @property
+    def columns(self) -> list[str]:
+        return [column for columns in self.sources.values() for column in columns]
+
+    def inputs(self, table: Table, dtype: np.dtype) -> Inputs:
+        made = {}
+        for name, columns in self.sources.items():
+            keep = name is not None
+            parts = [to_numpy(table[one], one, dtype, keep_integers=keep) for one in columns]
+            made[name] = _join(parts, dtype) if name in self._joined or not keep else parts[0]
+        return made.get(None, made)
+
+    def labels(self, column: pa.Array, name: str, dtype: np.dtype) -> Array:
+        labels = to_numpy(column, name, dtype, keep_integers=True)
+        return labels.to_dense() if isinstance(labels, SparseBatch) else labels
+
+    def in_memory(self, x: Any, dtype: np.dtype) -> Inputs:
+        """Inputs from arrays in the form of `features`, or from a table with those columns."""
+        if isinstance(x, pa.Table | pa.RecordBatch) or (hasattr(x, "iloc") and x.ndim == 2):
+            return self.inputs(arrow_columns(x, self.columns), dtype)
+        if None not in self.sources:
+            if not isinstance(x, Mapping) or set(self.sources) - set(x):
+                raise DataError(f"This model takes a mapping with the inputs {list(self.sources)}.")
+            named = {name: _array(x[name], name, dtype, True) for name in self.sources}
+            if len({len(value) for value in named.values()}) > 1:
+                lengths = {name: len(value) for name, value in named.items()}
+                raise DataError(f"The inputs have different numbers of rows: {lengths}.")
+            return named
+        if isinstance(x, Mapping):
+            return self.inputs(arrow_columns(x, self.columns), dtype)
+        return _array(x, "x", dtype, False)
+
+
+@dataclass(frozen=True)
+class Columns:
+    encoding: Encoding
+    label: str
+    weight: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        weight = [] if self.weight is None else [self.weight]
+        return list(dict.fromkeys([*self.encoding.columns, self.label, *weight]))
+
+    def read(self, table: Table, dtype: np.dtype) -> Batch:
+        return Batch(
+            self.encoding.inputs(table, dtype),
+            self.encoding.labels(table[self.label], self.label, dtype),
+            None if self.weight is None else _weights(table[self.weight], self.weight),
+        )
+
+
+def arrow_columns(table: Any, names: Sequence[str]) -> dict[str, pa.Array]:
+    """The named columns of a pandas frame, an Arrow table or a mapping of sequences."""
+    arrow = isinstance(table, pa.Table | pa.RecordBatch)
+    present = list(table.schema.names if arrow else table.keys())
+    if missing := [name for name in names if name not in present]:
+        raise DataError(f"The model needs the column {missing[0]!r}, but the data has {present}.")
+    columns = {name: table[name] if arrow else _to_arrow(table[name], name) for name in names}
+    if len({len(column) for column in columns.values()}) > 1:
+        lengths = {name: len(column) for name, column in columns.items()}
+        raise DataError(f"The columns have different numbers of rows: {lengths}.")
+    return {
+        name: column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+        for name, column in columns.items()
+    }
+
+
+def _to_arrow(values: Any, name: str) -> pa.Array:
+    try:
+        if len(values) and hasattr(next(iter(values)), "toArray"):  # Spark's Vectors, collected
+            values = [vector.toArray() for vector in values]
+        return pa.array(values.tolist() if getattr(values, "ndim", 1) > 1 else values)
+    except (pa.ArrowException, TypeError) as error:
+        raise DataError(f"Column {name!r} must be a sequence of one type: {error}") from None
+
+
+def _array(value: Any, name: str, dtype: np.dtype, keep_integers: bool) -> Input:
+    if hasattr(value, "tocsr"):
+        rows = value.tocsr(copy=True)
+        rows.sum_duplicates()
+        numbers = as_numbers(rows.data, name, dtype, keep_integers=False)
+        return SparseBatch(np.diff(rows.indptr), rows.indices, numbers, rows.shape[1])
+    try:
+        array = np.atleast_1d(value)
+    except ValueError:
+        raise DataError(f"The rows of {name!r} must all have the same length.") from None
+    array = as_numbers(array, name, dtype, keep_integers=keep_integers)
+    return array[:, None] if array.ndim == 1 and not keep_integers else array
+
+
+def _join(parts: list[Input], dtype: np.dtype) -> Input:
+    if len(parts) == 1 and len(parts[0].shape) > 1:
+        return parts[0]
+    flat = [
+        part if isinstance(part, SparseBatch) else part.reshape(len(part), -1) for part in parts
+    ]
+    dense = [part for part in flat if isinstance(part, np.ndarray)]
+    if len(dense) < len(flat):
+        return _join_sparse(flat, dtype)
+    mixed = any(part.dtype.kind == "f" for part in dense)
+    return np.concatenate(dense, axis=1, dtype=dtype if mixed else np.int64)
+
+
+def _join_sparse(parts: list[Input], dtype: np.dtype) -> SparseBatch:
+    sparse = [one if isinstance(one, SparseBatch) else SparseBatch.from_dense(one) for one in parts]
+    offsets = np.cumsum([0, *(part.width for part in sparse)])
+    order = np.argsort(np.concatenate([part.row_numbers() for part in sparse]), kind="stable")
+    return SparseBatch(
+        np.sum([part.counts for part in sparse], axis=0),
+        np.concatenate([part.columns + at for part, at in zip(sparse, offsets, strict=False)])[
+            order
+        ],
+        np.concatenate([part.values for part in sparse], dtype=dtype)[order],
+        int(offsets[-1]),
+    )
+
+
+def _weights(column: pa.Array, name: str) -> Array:
+    weights = to_numpy(column, name, np.dtype(np.float64), keep_integers=False)
+    if isinstance(weights, SparseBatch) or weights.ndim != 1:
+        raise DataError(f"Column {name!r} has arrays, but a row's weight is one number.")
+    if weights.min() < 0:
+        raise DataError(f"Column {name!r} has the weight {weights.min():g}. None may be negative.")
+    return weights

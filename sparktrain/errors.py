@@ -1,0 +1,60 @@
+"""Every error that sparktrain raises."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sparktrain.model import Model
+
+
+class SparkTrainError(Exception):
+    """The base of all our errors. `model` is the last good state of a fit that had begun."""
+
+    model: Model | None = None
+
+
+class ConfigurationError(SparkTrainError, ValueError):
+    """An argument or a Spark setting that can't work."""
+
+
+class DataError(SparkTrainError, ValueError):
+    """Rows that can't be trained on or scored."""
+
+
+class StorageError(SparkTrainError):
+    """A model or checkpoint that can't be written or read."""
+
+
+class DivergenceError(SparkTrainError):
+    """A loss or gradient that is not finite. The step was not applied."""
+
+
+class WorkerError(SparkTrainError):
+    """Code raised, or stopped responding, on a worker."""
+
+    def __init__(
+        self, message: str, *, rank: int | None = None, host: str = "", traceback: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.rank, self.host, self.traceback = rank, host, traceback
+
+
+class ClusterError(SparkTrainError):
+    """The cluster lost a worker, or never gave us one."""
+
+
+class CollectiveError(SparkTrainError):
+    """A collective operation failed. `rank` is the rank at fault, where that is known."""
+
+    def __init__(self, message: str, *, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+class CollectiveTimeoutError(CollectiveError):
+    """A rank stayed silent past the deadline."""
+
+
+class CollectiveMismatchError(CollectiveError):
+    """Ranks called different operations, or the same one on different arrays."""

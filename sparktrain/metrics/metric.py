@@ -1,0 +1,32 @@
+"""What a metric is: totals that add up over batches and workers, and a result drawn from them."""
+
+from __future__ import annotations
+
+import re
+
+from numpy.typing import ArrayLike
+
+from sparktrain._arrays import Array
+from sparktrain._described import Described
+
+
+class Metric(Described):
+    """The base of metrics. A subclass defines `totals`, and `result` unless it is a mean."""
+
+    @property
+    def name(self) -> str:
+        """Its key in the history. By default the class's name, in snake case."""
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
+
+    def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
+        """Numbers that can be summed over batches, as many for one batch as for any other."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define totals(outputs, labels, weights)."
+        )
+
+    def result(self, totals: Array) -> float:
+        """The metric, from the flat float64 sum of all totals. By default, first over second."""
+        return float(totals[0] / totals[1])
+
+    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
+        """Raise `st.DataError` if labels don't suit outputs with this shape a row."""

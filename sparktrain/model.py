@@ -1,0 +1,176 @@
+"""The fitted model, and its folder."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sparktrain._arrays import Array
+from sparktrain._described import NotBuiltInError, from_json, to_json
+from sparktrain._storage import Folder, Location, pack_arrays, unpack_arrays, with_nan
+from sparktrain.data.columns import Columns, Encoding, Features
+from sparktrain.errors import StorageError
+from sparktrain.metrics import Metric
+from sparktrain.nn import Loss, Module
+from sparktrain.report.history import History
+from sparktrain.spark import scoring
+from sparktrain.training.predictor import Predictor
+from sparktrain.training.scoring import Scorer
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+_FORMAT_VERSION = 1
+_WEIGHTS, _CODE = "weights.safetensors", "code.pkl"
+_AS_FITTED: Any = object()
+
+
+class Model:
+    """A fitted network. `Trainer.fit` and `st.load` make one.
+
+    Attributes:
+        weights: Each parameter and buffer, by name. The arrays are read-only.
+        history: What happened in each epoch.
+    """
+
+    def __init__(
+        self,
+        parts: dict[str, Any],
+        weights: Mapping[str, Array],
+        dtype: np.dtype,
+        columns: Columns,
+        history: History,
+    ) -> None:
+        self.weights = {name: array.view() for name, array in weights.items()}
+        for array in self.weights.values():
+            array.flags.writeable = False
+        self.history = history
+        self._parts, self._dtype, self._columns = parts, dtype, columns
+        self._ready: Predictor | None = None
+
+    @property
+    def network(self) -> Module:
+        """The description of the network. The trained values are in `weights`."""
+        network: Module = self._part("network")
+        return network
+
+    def predict(self, x: Any) -> Array:
+        """The network's outputs for `x`, with no Spark.
+
+        `x` is an array with a row an example, or a mapping of them for named inputs. A pandas
+        frame or an Arrow table with the feature columns will do too.
+        """
+        return self._predictor(self._columns.encoding.in_memory(x, self._dtype))
+
+    def transform(
+        self, df: DataFrame, *, features: Features | None = None, output: str = "prediction"
+    ) -> DataFrame:
+        """`df` with the network's outputs as an array in the column `output`. It is lazy."""
+        return scoring.transform(df, self._predictor, self._encoding(features), output)
+
+    def evaluate(
+        self,
+        df: DataFrame,
+        *,
+        features: Features | None = None,
+        label: str | None = None,
+        weight: str | None = _AS_FITTED,
+    ) -> dict[str, float]:
+        """The loss and the metrics over all of `df`. Columns default to those of the fit."""
+        columns = replace(
+            self._columns, encoding=self._encoding(features), label=label or self._columns.label
+        )
+        columns = columns if weight is _AS_FITTED else replace(columns, weight=weight)
+        loss: Loss = self._part("loss")
+        metrics: Sequence[Metric] = self._part("metrics")
+        return scoring.evaluate(df, self._predictor, columns, Scorer(loss, metrics))
+
+    def save(
+        self,
+        path: Location,
+        *,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write a folder at a path or URI. A failed save leaves what was there as it was."""
+        folder = Folder(path, storage_options)
+        if not overwrite and folder.names():
+            raise StorageError(
+                f"{folder.location} is not empty. Pass overwrite=True, or another path."
+            )
+        folder.write("model", _FORMAT_VERSION, *self._contents())
+
+    def __repr__(self) -> str:
+        count = sum(array.size for array in self.weights.values())
+        return f"Model({self._parts.get('network', 'a network that is not loaded')}, {count:,} weights)"
+
+    def _contents(self) -> tuple[dict[str, Any], dict[str, bytes]]:
+        import cloudpickle
+
+        described, code = {}, {}
+        for name in ("network", "loss", "metrics"):
+            try:
+                described[name] = to_json(self._part(name))
+            except NotBuiltInError:
+                code[name] = self._part(name)
+        columns = self._columns
+        content = {
+            "dtype": self._dtype.name,
+            "parts": described,
+            "columns": {
+                "encoding": to_json(columns.encoding),
+                "label": columns.label,
+                "weight": columns.weight,
+            },
+            "weights": list(self.weights),
+            "history": list(self.history),
+            "events": self.history.events,
+        }
+        files = {_WEIGHTS: pack_arrays(self.weights)}
+        return content, files | ({_CODE: cloudpickle.dumps(code)} if code else {})
+
+    @property
+    def _predictor(self) -> Predictor:
+        self._ready = self._ready or Predictor(self.network, self.weights, self._dtype)
+        return self._ready
+
+    def _encoding(self, features: Features | None) -> Encoding:
+        return self._columns.encoding if features is None else Encoding(features)
+
+    def _part(self, name: str) -> Any:
+        if name not in self._parts:
+            raise StorageError(
+                f"This model's {name} is its author's own code, in {_CODE}. Loading that runs "
+                "it: if you trust the source, use st.load(path, trust=True)."
+            )
+        return self._parts[name]
+
+
+def load(
+    path: Location, *, trust: bool = False, storage_options: Mapping[str, Any] | None = None
+) -> Model:
+    """Open a saved model. It starts no JVM.
+
+    Args:
+        trust: Whether to unpickle the author's own layers, losses and metrics, which runs their
+            code. The weights and the history load without it.
+        storage_options: Passed to fsspec's file system.
+    """
+    folder = Folder(path, storage_options)
+    manifest = folder.manifest("model", _FORMAT_VERSION)
+    parts = {name: from_json(part) for name, part in manifest["parts"].items()}
+    if trust and _CODE in manifest["files"]:
+        parts |= pickle.loads(folder.read(manifest, _CODE))
+    weights = unpack_arrays(folder.read(manifest, _WEIGHTS))
+    columns = manifest["columns"]
+    return Model(
+        parts,
+        {name: weights[name] for name in manifest["weights"]},
+        np.dtype(manifest["dtype"]),
+        Columns(from_json(columns["encoding"]), columns["label"], columns["weight"]),
+        History(with_nan(manifest["history"]), manifest["events"]),
+    )

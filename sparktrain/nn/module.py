@@ -1,0 +1,214 @@
+"""The interface that every network implements.
+
+A module only describes a network. To run, it is copied, and the copy's parameters are bound to
+views of the flat buffers of a `Cache`, or to a fitted model's weights.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sparktrain._arrays import Array, SparseBatch, VariableAggregation
+from sparktrain._described import Described
+
+Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
+
+
+class Parameter:
+    """A trained array. In `forward` and `backward`, `value` holds it.
+
+    `backward` writes the gradient, summed over the batch's rows, into `grad` (`grad[...] = `). For
+    a `sparse` parameter it sets `grad` to the `SparseRows` that the batch touched.
+
+    Args:
+        init: The first value, or a function of a random generator and the shape that draws it.
+    """
+
+    value: Array
+    grad: Any
+
+    def __init__(
+        self,
+        shape: int | tuple[int, ...],
+        init: ArrayLike | Initializer = 0.0,
+        *,
+        sparse: bool = False,
+        trainable: bool = True,
+    ) -> None:
+        self.shape = tuple(int(length) for length in np.atleast_1d(shape))
+        self.sparse, self.trainable = sparse, trainable
+        self._init = init
+        self._used = True  # a network that skipped it clears this, and the step leaves it alone
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def _first_value(self, rng: np.random.Generator, dtype: np.dtype) -> Array:
+        drawn = self._init(rng, self.shape) if callable(self._init) else self._init
+        return np.broadcast_to(drawn, self.shape).astype(dtype, order="C")
+
+
+class Buffer:
+    """State that isn't trained, such as a running mean. `forward` may change `value` in place.
+
+    After each step, the replicas' changes are combined as `aggregation` says.
+    """
+
+    def __init__(
+        self,
+        value: ArrayLike,
+        *,
+        aggregation: VariableAggregation | int | str = VariableAggregation.NONE,
+    ) -> None:
+        self.value: Array = np.array(value)
+        self.aggregation = VariableAggregation(aggregation)  # type: ignore[arg-type]
+
+    def _first_value(self, dtype: np.dtype) -> Array:
+        return self.value.astype(dtype if self.value.dtype.kind == "f" else self.value.dtype)
+
+
+class Context:
+    """What all the modules of one replica share."""
+
+    def __init__(self, dtype: np.dtype, *, threads: int = 1, gpu: str | None = None) -> None:
+        self.dtype, self.threads, self.gpu = dtype, threads, gpu
+        self.training = False
+        # Containers call this after each layer: with the layer, once its gradients are final.
+        self.between_layers: Callable[[Module | None], None] | None = None
+        self.reseed(0)
+
+    def reseed(self, *stream: int) -> None:
+        self._stream = stream
+        self._rng: np.random.Generator | None = None
+
+    @property
+    def rng(self) -> np.random.Generator:
+        if self._rng is None:
+            self._rng = np.random.default_rng(self._stream)
+        return self._rng
+
+
+class Module(Described):
+    """The base of layers and networks.
+
+    A subclass keeps `Parameter`s, `Buffer`s and other modules as attributes, and defines `forward`
+    and `backward`. Neither may change its argument. A module may be called once in a pass.
+    """
+
+    needs_input_gradient = True
+    """False for a network's first layer, whose `backward` may return None."""
+
+    _context: Context
+
+    def forward(self, x: Any) -> Any:
+        """The outputs for a batch. Keep on `self` whatever `backward` will need."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(x).")
+
+    def backward(self, grad: Any) -> Any:
+        """Given the gradient of the outputs, write the parameters' and return the input's."""
+        raise NotImplementedError(f"{type(self).__name__} must define backward(grad).")
+
+    @property
+    def training(self) -> bool:
+        """True in a training step; false in validation and prediction."""
+        return self._context.training
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """Random numbers that depend only on the seed, the step, the rank and the replica."""
+        return self._context.rng
+
+    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        yield prefix, self
+        for name, member in self._members():
+            if isinstance(member, Module):
+                yield from member.named_modules(f"{prefix}.{name}" if prefix else name)
+
+    def named_parameters(self) -> dict[str, Parameter]:
+        return self._named(Parameter)
+
+    def named_buffers(self) -> dict[str, Buffer]:
+        return self._named(Buffer)
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        for name, member in vars(self).items():
+            if name in ("_arguments", "_context"):
+                continue
+            if isinstance(member, list | tuple):
+                yield from ((f"{name}.{at}", item) for at, item in enumerate(member))
+            else:
+                yield name, member
+
+    def _named(self, kind: type) -> dict[str, Any]:
+        return {
+            f"{prefix}.{name}" if prefix else name: member
+            for prefix, module in self.named_modules()
+            for name, member in module._members()
+            if isinstance(member, kind)
+        }
+
+    def _mark_first(self) -> None:
+        """Note that the input is data, which needs no gradient."""
+        self.needs_input_gradient = False
+
+    def _takes_sparse(self, name: str | None) -> bool:
+        """Whether the input (the one called `name`, of several) may be a `SparseBatch`."""
+        return False
+
+    def _bound(self) -> None:
+        """Called once parameters, buffers and the context are in place."""
+
+
+def first_values(network: Module, seed: int, dtype: np.dtype) -> dict[str, Array]:
+    """Parameters and buffers by name. Each parameter draws from its own stream."""
+    parameters = network.named_parameters().items()
+    values = {
+        name: parameter._first_value(np.random.default_rng([seed, *name.encode()]), dtype)
+        for name, parameter in parameters
+    }
+    return values | {name: one._first_value(dtype) for name, one in network.named_buffers().items()}
+
+
+def bind(
+    network: Module,
+    context: Context,
+    values: Mapping[str, Array],
+    gradients: Mapping[str, Array | None] | None = None,
+) -> Module:
+    """A copy of `network` that computes on `values`. Only what is in `gradients` is trained."""
+    replica = copy.deepcopy(network)
+    for name, parameter in replica.named_parameters().items():
+        parameter.value = values[name]
+        parameter.trainable = gradients is not None and name in gradients
+        if gradients is not None and name in gradients:
+            parameter.grad = gradients[name]
+        elif gradients is not None:  # so that a layer need not know that it is frozen
+            parameter.grad = None if parameter.sparse else np.zeros(parameter.shape, context.dtype)
+    for name, buffer in replica.named_buffers().items():
+        buffer.value = values[name]
+    replica._mark_first()
+    for _, module in replica.named_modules():
+        module._context = context
+        module._bound()
+    return replica
+
+
+def run_forward(network: Module, inputs: Any) -> Array:
+    """`forward`, with sparse inputs made dense for a network that can't take them."""
+
+    def fitting(name: str | None, value: Any) -> Any:
+        dense = isinstance(value, SparseBatch) and not network._takes_sparse(name)
+        return value.to_dense() if dense else value
+
+    if isinstance(inputs, dict):
+        outputs: Array = network.forward({name: fitting(name, x) for name, x in inputs.items()})
+    else:
+        outputs = network.forward(fitting(None, inputs))
+    return outputs

@@ -1,0 +1,7 @@
+"""Optimizers, with PyTorch's names, argument order, defaults and formulas."""
+
+from sparktrain.optim.adam import Adam, AdamW
+from sparktrain.optim.optimizer import Optimizer
+from sparktrain.optim.sgd import SGD
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]

@@ -1,0 +1,88 @@
+"""Adam and its relatives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from sparktrain._arrays import Array
+from sparktrain._checks import number
+from sparktrain.errors import ConfigurationError
+from sparktrain.optim.optimizer import Optimizer, Schedule, Update, add_scaled, blend
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba 2015).
+
+    ::
+
+        g += weight_decay * w
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g**2
+        w -= lr * m / (1 - b1**t) / (sqrt(v / (1 - b2**t)) + eps)
+
+    On a sparse parameter it is lazy, like torch's `SparseAdam`: only touched rows change.
+    """
+
+    def __init__(
+        self,
+        lr: float = 1e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        schedule: Schedule | None = None,
+    ) -> None:
+        super().__init__(lr, schedule)
+        if np.shape(betas) != (2,):
+            raise ConfigurationError(f"betas must be a pair, such as (0.9, 0.999), not {betas!r}.")
+        self.betas = tuple(number("Each of betas", beta, below=1) for beta in betas)
+        self.eps = number("eps", eps)
+        self.weight_decay = number("weight_decay", weight_decay)
+
+    def _slots(self) -> dict[str, float]:
+        return {"exp_avg": 0.0, "exp_avg_sq": 0.0}
+
+    def _update(
+        self, weights: Array, grad: Array, state: Sequence[Array], scratch: Array, update: Update
+    ) -> None:
+        self._decay(weights, grad, scratch, update)
+        correction = self._quotient(grad, state, scratch, update)
+        add_scaled(weights, grad, -update.lr * correction, grad)
+
+    def _decay(self, weights: Array, grad: Array, scratch: Array, update: Update) -> None:
+        add_scaled(grad, weights, self.weight_decay, scratch)
+
+    def _quotient(
+        self, grad: Array, state: Sequence[Array], scratch: Array, update: Update
+    ) -> float:
+        """Advance the moments. Adam's direction is then `grad` times the number returned."""
+        (mean, square), (beta1, beta2) = state, self.betas
+        blend(mean, grad, beta1, scratch)
+        blend(square, np.square(grad, out=grad), beta2, grad)
+        root = math.sqrt(1 - beta2**update.step)
+        np.sqrt(square, out=grad)
+        grad += self.eps if update.row_wise else self.eps * root
+        np.divide(mean, grad, out=grad)
+        return root / (1 - beta1**update.step)
+
+
+class AdamW(Adam):
+    """Adam with decoupled decay, `w *= 1 - lr * weight_decay` (Loshchilov and Hutter 2019)."""
+
+    def __init__(
+        self,
+        lr: float = 1e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        schedule: Schedule | None = None,
+    ) -> None:
+        super().__init__(lr, betas, eps, weight_decay, schedule=schedule)
+
+    def _decay(self, weights: Array, grad: Array, scratch: Array, update: Update) -> None:
+        if self.weight_decay:
+            weights *= 1 - update.lr * self.weight_decay

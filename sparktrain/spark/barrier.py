@@ -1,0 +1,181 @@
+"""Launching one barrier job from the driver, and watching it until its end or its first failure."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import queue
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from sparktrain.collective.addresses import PortsTakenError
+from sparktrain.collective.security import Credentials
+from sparktrain.errors import ClusterError, ConfigurationError, SparkTrainError
+from sparktrain.spark import shipping
+from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.failures import DriverLinkError, Failure, NoSlotsError
+from sparktrain.spark.hub import Hub
+from sparktrain.spark.jobs import Job
+from sparktrain.spark.messages import Message
+from sparktrain.spark.worker import RESULT_SCHEMA, BarrierTask, Worker
+from sparktrain.training.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+_POLL_SECONDS = 0.1
+_QUEUE_NOTICE_SECONDS = 10.0
+_CAUSE_SECONDS = 3.0  # how long the first cause may trail its effects
+_WIND_DOWN_SECONDS = 0.5  # tasks that end by themselves free their slots sooner than killed ones
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a job ended: each rank's result, and a failure that all of them stopped for."""
+
+    results: list[bytes]
+    error: SparkTrainError | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BarrierJob:
+    cluster: Cluster
+    frame: DataFrame
+    workers: int
+    description: str
+    work: Callable[[Worker], None]
+    linked: bool
+    notify: Callable[[str], None]
+    must_advance: bool = False
+    unlinked_seconds: float = math.inf
+    snapshot: Snapshot | None = None
+    most_snapshot_bytes: int = 0
+
+    def events(self) -> Generator[Snapshot | Message | Outcome, None, None]:
+        """Run the job, yielding what the workers send and, last, its outcome."""
+        settings = self.cluster.settings
+        credentials = Credentials.create(encrypted=settings.encryption)
+        with contextlib.ExitStack() as stack:
+            hub, address = None, None
+            if self.linked:
+                hub = stack.enter_context(contextlib.closing(self._open_hub(credentials)))
+                address = self.cluster.conf["spark.driver.host"].strip("[]"), hub.port
+            work = BarrierTask(self.work, credentials, settings.links, address, self.must_advance)
+            task = stack.enter_context(shipping.task(self.cluster, work))
+
+            def action() -> list[Any]:
+                return self.frame.mapInArrow(task, RESULT_SCHEMA, barrier=True).collect()
+
+            job = Job(self.cluster, self.description, action, hub.wake if hub else None)
+            stack.enter_context(job)
+            if hub:
+                yield from self._watch(hub, job)
+            else:
+                self._await(job)
+            rows = sorted(job.result())
+        failures = (Failure(**json.loads(row.failure)) for row in rows if row.failure)
+        yield Outcome(
+            [bytes(row.result) for row in rows], next((one.to_error() for one in failures), None)
+        )
+
+    def _open_hub(self, credentials: Credentials) -> Hub:
+        conf, links = self.cluster.conf, self.cluster.settings.links
+        host = conf.get("spark.driver.bindAddress", conf["spark.driver.host"]).strip("[]")
+        try:
+            return Hub(
+                host, self.workers, credentials, links, self.snapshot, self.most_snapshot_bytes
+            )
+        except PortsTakenError:
+            raise
+        except OSError as error:
+            raise DriverLinkError(f"The driver could not listen on {host}: {error}") from None
+
+    def _await(self, job: Job[Any]) -> None:
+        limit = self.cluster.settings.queue_timeout + self.unlinked_seconds
+        deadline = time.monotonic() + limit
+        while not job.done(1.0):
+            if time.monotonic() > deadline:
+                raise self._no_slots()
+
+    def _watch(self, hub: Hub, job: Job[Any]) -> Generator[Snapshot | Message, None, None]:
+        began, noticed = time.monotonic(), False
+        failures: list[Failure] = []
+        give_up_at = math.inf
+        while not (job.done() and hub.events.empty()) and time.monotonic() < give_up_at:
+            try:
+                event = hub.events.get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                self._check_pulses(hub, began)
+                if (
+                    not (hub.heard_at or noticed)
+                    and time.monotonic() - began > _QUEUE_NOTICE_SECONDS
+                ):
+                    self.notify(
+                        f"Queued: waiting for {self.workers} task slots to be free at once."
+                    )
+                    noticed = True
+                continue
+            if isinstance(event, Failure):
+                failures.append(event)
+                grace = _WIND_DOWN_SECONDS if event.is_cause else _CAUSE_SECONDS
+                give_up_at = min(give_up_at, time.monotonic() + grace)
+            elif event is not None:
+                yield event
+                if isinstance(event, Snapshot):
+                    hub.snapshot_taken()
+        if causes := [failure for failure in failures if failure.is_cause]:
+            raise causes[0].to_error()
+        if failures:
+            if job.done():
+                job.result()  # Spark knows best why a worker vanished
+            raise failures[0].to_error()
+
+    def _check_pulses(self, hub: Hub, began: float) -> None:
+        now, settings = time.monotonic(), self.cluster.settings
+        if not hub.heard_at and now - began > settings.queue_timeout:
+            raise self._no_slots()
+        # Later than the workers' own deadlines, whose errors say more.
+        limit = settings.links.timeout + 2 * _CAUSE_SECONDS
+        for rank, heard_at in list(hub.heard_at.items()):
+            if rank not in hub.finished and now - heard_at > limit:
+                host = hub.cards.get(rank, {}).get("host", "its host")
+                raise ClusterError(
+                    f"Rank {rank} ({host}) was silent for {limit:g} s: it is frozen or cut off."
+                )
+
+    def _no_slots(self) -> NoSlotsError:
+        return NoSlotsError(
+            f"{self.workers} task slots were not free at once within "
+            f"{self.cluster.settings.queue_timeout:g} s. Stop other jobs, use fewer workers or "
+            "DistBelief, or raise spark.sparktrain.queueTimeout."
+        )
+
+
+def can_link(cluster: Cluster) -> bool:
+    """A Connect client is rarely reachable from executors, and Spark doesn't know its address."""
+    return cluster.settings.driver_link and not cluster.is_connect
+
+
+def barrier_slots(
+    cluster: Cluster, name: str, workers: int | None, notify: Callable[[str], None]
+) -> int:
+    """The most workers that a barrier job may have, or why it can't have `workers`."""
+    if cluster.allocates_dynamically:
+        way_out = "Switch it off" if cluster.is_connect else "Switch it off, or use DistBelief"
+        raise ConfigurationError(
+            f"{name} needs a barrier job, which Spark refuses while "
+            f"spark.dynamicAllocation.enabled is true. {way_out}."
+        )
+    slots = cluster.await_slots(workers or 1, notify, after_loss=False)
+    if slots is None and workers is None:
+        raise ConfigurationError(f"Spark Connect can't count task slots. Give {name} workers=.")
+    if slots is not None and slots < (workers or 1):
+        fewer = f"Set workers={slots}" if slots else "Start executors"
+        raise ConfigurationError(
+            f"{name} needs {workers or 1} task slots at once, but this cluster has {slots}. "
+            f"{fewer}, or use DistBelief."
+        )
+    return workers or slots or 1

@@ -1,0 +1,129 @@
+"""What we need to know of a session, classic or Connect. Private JVM calls are kept here."""
+
+from __future__ import annotations
+
+import functools
+import re
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from sparktrain.errors import ConfigurationError
+from sparktrain.spark.settings import Settings, is_on, parse_bytes
+
+if TYPE_CHECKING:
+    from pyspark import RDD
+    from pyspark.sql import DataFrame, SparkSession
+
+_CONNECT_MESSAGE_BYTES = 100 * 2**20  # under gRPC's 128 MiB
+_HEAP_SHARE = 9  # a 1 GB heap carries results of 100 MB, and hangs on 200 MB
+
+
+class Cluster:
+    def __init__(self, spark: SparkSession) -> None:
+        if not hasattr(spark, "createDataFrame"):
+            raise ConfigurationError(f"Expected a SparkSession, not {type(spark).__name__}.")
+        self.spark = spark
+        self.is_connect = ".connect." in type(spark).__module__
+        everything = getattr(spark.conf, "getAll", None)  # new in Spark 4
+        self.conf: dict[str, str] = dict(everything or map(tuple, spark.sql("SET").collect()))
+        self.settings = Settings.read(self.conf)
+
+    @classmethod
+    def of(cls, frame: DataFrame, argument: str = "The data") -> Cluster:
+        if not hasattr(frame, "mapInArrow"):
+            raise ConfigurationError(
+                f"{argument} must be a Spark DataFrame, not {type(frame).__name__}. Convert it "
+                "with spark.createDataFrame."
+            )
+        if frame.isStreaming:
+            raise ConfigurationError(f"{argument} is a stream. Use spark.read, not readStream.")
+        return cls(frame.sparkSession)
+
+    @property
+    def is_local(self) -> bool:
+        return bool(re.fullmatch(r"local(\[.*\])?", self.conf.get("spark.master", "")))
+
+    @property
+    def allocates_dynamically(self) -> bool:
+        return is_on(self.conf, "spark.dynamicAllocation.enabled") and not self.is_local
+
+    def slots(self) -> int | None:
+        """How many tasks can run at once. Connect can't ask, so there it is a guess, or None."""
+        if not self.is_connect:
+            context = self._context._jsc.sc()
+            profile = context.resourceProfileManager().defaultResourceProfile()
+            return int(context.maxNumConcurrentTasks(profile))
+        conf, cpus = self.conf, int(self.conf.get("spark.task.cpus", 1))
+        if local := re.match(r"local\[(\d+)", conf.get("spark.master", "")):
+            return int(local[1]) // cpus
+        if "spark.executor.instances" in conf and "spark.executor.cores" in conf:
+            return int(conf["spark.executor.instances"]) * (
+                int(conf["spark.executor.cores"]) // cpus
+            )
+        return None
+
+    def await_slots(
+        self, wanted: int, notify: Callable[[str], None], *, after_loss: bool
+    ) -> int | None:
+        """The slots, once there are `wanted` or executors have had their time to start."""
+        slots = self.slots()
+        if slots is None or self.is_local or self.is_connect:
+            return slots
+        since = time.time() if after_loss else self._context.startTime / 1000
+        deadline = since + self.settings.slot_timeout
+        if slots < wanted and time.time() < deadline:
+            left = deadline - time.time()
+            notify(f"Waiting up to {left:.0f} s for {wanted} task slots; there are {slots}.")
+        while slots is not None and slots < wanted and time.time() < deadline:
+            time.sleep(0.2)
+            slots = self.slots()
+        return slots
+
+    def result_limit(self) -> tuple[int, str]:
+        """The bytes that one job may return, and what sets that."""
+        heap = parse_bytes(self.conf.get("spark.driver.memory", "1g"), 2**20)
+        limits = [(_CONNECT_MESSAGE_BYTES, "Spark Connect's message size")] * self.is_connect
+        if not self.is_connect:
+            heap = int(self._context._jvm.Runtime.getRuntime().maxMemory())
+        limits.append((heap // _HEAP_SHARE, "spark.driver.memory"))
+        if most := parse_bytes(self.conf.get("spark.driver.maxResultSize", "1g")):
+            limits.append((most, "spark.driver.maxResultSize"))
+        return min(limits)
+
+    def check_result_size(self, nbytes: int, what: str, way_out: str) -> None:
+        limit, source = self.result_limit()
+        if nbytes > limit:
+            raise ConfigurationError(
+                f"{what} {nbytes / 2**20:.1f} MiB through Spark's results, but {source} allows "
+                f"{limit / 2**20:.1f} MiB. Raise that, or {way_out}."
+            )
+
+    def cache_blobs(self, frame: DataFrame) -> Any:
+        """A frame of one binary column as a cached JVM RDD, which tasks read without SQL."""
+        jvm = self._context._jvm
+        dataset = getattr(frame._jdf, "as")(jvm.org.apache.spark.sql.Encoders.BINARY())
+        return dataset.javaRDD().persist(jvm.org.apache.spark.storage.StorageLevel.DISK_ONLY())
+
+    def regroup(self, blobs: Any, groups: Sequence[Sequence[int]]) -> RDD[bytes]:
+        """An RDD with a partition for each group of `blobs`' partitions. Nothing is shuffled."""
+        from pyspark import RDD
+        from pyspark.serializers import NoOpSerializer
+
+        prune, to_sequence, wrap = self._regrouping_calls
+        source, tag = blobs.rdd(), blobs.classTag()
+        # A Scala set is a function from a partition's number to whether it is kept.
+        kept = (prune(source, to_sequence(list(group)).toSet()) for group in groups)
+        first, *others = (wrap(part, tag).coalesce(1).rdd() for part in kept)
+        whole = source.context().union(to_sequence([first, *others]), tag) if others else first
+        return RDD(wrap(whole, tag), self._context, NoOpSerializer())
+
+    @functools.cached_property
+    def _regrouping_calls(self) -> tuple[Any, Any, Any]:
+        spark = self._context._jvm.org.apache.spark
+        prune = spark.rdd.PartitionPruningRDD.create
+        return prune, spark.api.python.PythonUtils.toSeq, spark.api.java.JavaRDD.fromRDD
+
+    @property
+    def _context(self) -> Any:
+        return self.spark.sparkContext

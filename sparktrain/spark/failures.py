@@ -1,0 +1,107 @@
+"""Carrying a failure from a worker to the driver, and telling Spark's own failures apart."""
+
+from __future__ import annotations
+
+import json
+import re
+import traceback
+from dataclasses import asdict, dataclass
+
+from sparktrain import errors
+from sparktrain.collective.addresses import PortsTakenError
+from sparktrain.collective.alarms import PeerRaisedError
+from sparktrain.data.shard import RowsChangedError
+from sparktrain.errors import ClusterError, CollectiveError, SparkTrainError, WorkerError
+
+MARKER = "sparktrain-failure:"
+_LOSSES = re.compile(
+    r"Python worker exited unexpectedly|ExecutorLostFailure|FetchFailed|TaskResultLost"
+    r"|Connection reset|Broken pipe|Python worker failed to connect|Python daemon failed"
+    r"|Fetch ?failure|executor \S+ lost|Executor is not registered",
+    re.IGNORECASE,
+)
+
+
+class DriverLinkError(ClusterError):
+    """A worker could not reach the driver's listener, or was cut off from it."""
+
+
+_KINDS: dict[str, type[SparkTrainError]] = {
+    kind.__name__: kind
+    for kind in (
+        *vars(errors).values(),
+        DriverLinkError,
+        PeerRaisedError,
+        PortsTakenError,
+        RowsChangedError,
+    )
+    if isinstance(kind, type) and issubclass(kind, SparkTrainError)
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    message: str
+    rank: int
+    host: str
+    traceback: str = ""
+    culprit: int | None = None
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int, host: str) -> Failure:
+        trace = "".join(traceback.format_exception(error))[-20_000:]
+        if isinstance(error, SparkTrainError) and type(error).__name__ in _KINDS:
+            return cls(
+                type(error).__name__, str(error), rank, host, trace, getattr(error, "rank", None)
+            )
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        message = (
+            f"{type(error).__name__}: {str(error)[:2000]}\n  on rank {rank} ({host}), in "
+            f"{frame.name}, {frame.filename} line {frame.lineno}. See `.traceback` for more."
+        )
+        return cls("WorkerError", message, rank, host, trace)
+
+    @property
+    def is_cause(self) -> bool:
+        """False if it may be only the effect of another rank's failure."""
+        return self.kind not in ("CollectiveError", "CollectiveTimeoutError", "PeerRaisedError")
+
+    def to_json(self) -> dict[str, object]:
+        return asdict(self)
+
+    def to_error(self) -> SparkTrainError:
+        kind = _KINDS.get(self.kind, WorkerError)
+        if kind in (WorkerError, PeerRaisedError):
+            rank = self.rank if self.culprit is None else self.culprit
+            return WorkerError(self.message, rank=rank, host=self.host, traceback=self.traceback)
+        return (
+            kind(self.message, rank=self.culprit)
+            if issubclass(kind, CollectiveError)
+            else kind(self.message)
+        )
+
+    def to_exception(self) -> RuntimeError:
+        """For a task to raise. Hexadecimal survives all that Spark does to a message."""
+        return RuntimeError(f"{self.message}\n{MARKER}{json.dumps(self.to_json()).encode().hex()}")
+
+
+def translate(error: BaseException) -> BaseException:
+    """Our error for a failed Spark job, or Spark's own if the user's query is at fault."""
+    text = str(error)
+    if found := re.search(MARKER + "([0-9a-f]+)", text):
+        return Failure(**json.loads(bytes.fromhex(found[1]))).to_error()
+    if lost := _LOSSES.search(text):
+        return ClusterError(f"Spark lost a worker: {text[lost.start() :].splitlines()[0][:300]}")
+    return error
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether another attempt could go better. Never so for the user's code, data or settings."""
+    if isinstance(error, errors.CollectiveMismatchError | PortsTakenError | NoSlotsError):
+        return False
+    return isinstance(error, ClusterError | CollectiveError)
+
+
+class NoSlotsError(ClusterError):
+    """We have waited for task slots as long as we may."""

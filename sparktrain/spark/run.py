@@ -1,0 +1,82 @@
+"""`st.run`: a user's own function on every rank of a group."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sparktrain._checks import optional_whole
+from sparktrain.collective import Group
+from sparktrain.errors import ConfigurationError
+from sparktrain.spark.barrier import BarrierJob, Outcome, barrier_slots, can_link
+from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.failures import DriverLinkError
+from sparktrain.spark.jobs import own_interrupts
+from sparktrain.spark.worker import Worker
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+T = TypeVar("T")
+
+
+def run(
+    spark: SparkSession, function: Callable[[Group], T], *, workers: int | None = None
+) -> list[T]:
+    """Call `function(group)` on `workers` ranks at once, and return the results by rank.
+
+    `workers` defaults to the task slots. The first error on any rank ends all, and is raised here.
+    """
+    if not callable(function):
+        raise ConfigurationError(f"st.run needs a function of one Group, not {function!r}.")
+    cluster = Cluster(spark)
+    workers = barrier_slots(cluster, "st.run", optional_whole("workers", workers), warnings.warn)
+    limit, source = cluster.result_limit()
+
+    def launch(linked: bool) -> list[T]:
+        job = BarrierJob(
+            cluster=cluster,
+            frame=spark.range(workers, numPartitions=workers),
+            workers=workers,
+            description=f"{getattr(function, '__name__', 'a function')} on {workers} workers",
+            work=_Call(function, limit // workers, source),
+            linked=linked,
+            notify=warnings.warn,
+        )
+        with contextlib.closing(job.events()) as events:
+            outcome = next(event for event in events if isinstance(event, Outcome))
+        if outcome.error:
+            raise outcome.error
+        return [pickle.loads(result) for result in outcome.results]  # they came through Spark
+
+    with own_interrupts():
+        try:
+            return launch(can_link(cluster))
+        except DriverLinkError as error:  # raised only before the function has begun
+            warnings.warn(f"{error}. The ranks will meet through Spark instead.", stacklevel=2)
+            return launch(False)
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: Callable[[Group], Any]
+    most_bytes: int
+    limited_by: str
+
+    def __call__(self, worker: Worker) -> None:
+        from pyspark import cloudpickle
+
+        for _ in worker.batches:  # Spark discards a Python worker that leaves input unread
+            pass
+        result = cloudpickle.dumps(self.function(worker.group))
+        if len(result) > self.most_bytes:
+            raise ConfigurationError(
+                f"Rank {worker.group.rank} returned {len(result) / 2**20:.1f} MiB, but "
+                f"{self.limited_by} allows {self.most_bytes / 2**20:.1f} MiB a rank. Raise that, "
+                "or write the result to storage."
+            )
+        worker.result = result

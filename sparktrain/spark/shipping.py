@@ -1,0 +1,185 @@
+"""Getting our code, and a task's arguments, to executors that may have neither."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+import marshal
+import re
+import shutil
+import tempfile
+import uuid
+import weakref
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from sparktrain import _version
+from sparktrain.errors import ConfigurationError
+from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.failures import MARKER
+
+# Spark turns a closure of over 1 MiB into a broadcast that it never destroys.
+_CLOSURE_BYTES = 512 * 1024
+_shipped_to: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@contextlib.contextmanager
+def task(cluster: Cluster, work: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """`work` as a function for Spark to run, valid inside the `with`."""
+    payload = serialize(work)
+    if cluster.is_connect or len(payload) < _CLOSURE_BYTES:
+        yield bootstrap(cluster, payload)
+    else:
+        with broadcast(cluster, payload) as shared:
+            yield bootstrap(cluster, shared)
+
+
+@contextlib.contextmanager
+def broadcast(cluster: Cluster, value: Any) -> Iterator[Any]:
+    shared = cluster.spark.sparkContext.broadcast(value)
+    try:
+        yield shared
+    finally:
+        shared.destroy()
+
+
+def serialize(value: Any) -> bytes:
+    import cloudpickle
+    from pyspark import cloudpickle as spark_pickle  # executors have only this copy
+
+    ours, theirs = (
+        module.cloudpickle._PICKLE_BY_VALUE_MODULES for module in (spark_pickle, cloudpickle)
+    )
+    borrowed = theirs - ours
+    ours |= borrowed
+    try:
+        return bytes(spark_pickle.dumps(value))
+    except Exception as error:
+        raise ConfigurationError(
+            f"{_unsendable(value, spark_pickle.dumps)} can't be sent to the workers: "
+            f"{str(error).splitlines()[0][:200]} Keep sessions, DataFrames, locks and open files "
+            "out of code that runs there."
+        ) from None
+    finally:
+        ours -= borrowed
+
+
+def bootstrap(cluster: Cluster, payload: Any) -> Callable[..., Any]:
+    """A function that makes sure of the driver's version of sparktrain, then runs `payload`."""
+    _ship(cluster)
+    digest, version, archive = _version.source_digest(), _version.__version__, _archive().name
+    marker, token = MARKER, uuid.uuid4().hex
+
+    # This function travels by value, so it may use nothing of ours until it has checked.
+    def run(*arguments: Any) -> Any:
+        import importlib
+        import json
+        import socket
+        import sys
+
+        def found() -> tuple[str, str]:
+            try:
+                module = importlib.import_module("sparktrain._version")
+                return module.source_digest(), module.__version__
+            except (ImportError, AttributeError) as error:
+                return "", f"none ({error})"
+
+        def fail(kind: str, text: str) -> RuntimeError:
+            host = socket.gethostname()
+            text = f"{sys.executable} on {host} {text}"
+            failure = {"kind": kind, "message": text, "rank": -1, "host": host}
+            return RuntimeError(f"{text}\n{marker}{json.dumps(failure).encode().hex()}")
+
+        if found()[0] != digest:  # a reused worker keeps the modules of earlier jobs
+            for name in [name for name in sys.modules if name.split(".")[0] == "sparktrain"]:
+                del sys.modules[name]
+            sys.path.sort(key=lambda entry: not entry.endswith(archive))
+            importlib.invalidate_caches()
+        if found()[0] != digest:
+            raise fail(
+                "ConfigurationError",
+                f"has sparktrain {found()[1]} [{found()[0]}], and could not import the driver's "
+                f"{version} [{digest}]. Install the driver's version there.",
+            )
+        try:
+            work = importlib.import_module("sparktrain.spark.payloads").unpack(token, payload)
+        except ImportError as error:
+            raise fail(
+                "ConfigurationError",
+                f"could not load the job: {error}. Install that on the executors, or send it with "
+                "--py-files or cloudpickle.register_pickle_by_value.",
+            ) from None
+        return work(*arguments)
+
+    return run
+
+
+def _ship(cluster: Cluster) -> None:
+    holder = cluster.spark if cluster.is_connect else cluster.spark.sparkContext
+    if holder not in _shipped_to:
+        if cluster.is_connect:
+            cluster.spark.addArtifacts(str(_archive()), pyfile=True)
+        else:
+            cluster.spark.sparkContext.addPyFile(str(_archive()))
+        _shipped_to.add(holder)
+
+
+@functools.cache
+def _archive() -> Path:
+    """Our source as a zip, with bytecode, since Python can't cache what it compiles from one."""
+    folder = Path(tempfile.mkdtemp(prefix="sparktrain-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    path = folder / f"sparktrain-{_version.source_digest()}.zip"
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, (source, origin) in _version.sources().items():
+            archive.writestr(zipfile.ZipInfo(name), source)
+            with contextlib.suppress(OSError):  # we may be running from a zip ourselves
+                code = importlib.machinery.SourceFileLoader(name, origin).get_code(name)
+                unchecked = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+                archive.writestr(zipfile.ZipInfo(f"{name}c"), unchecked + marshal.dumps(code))
+    return path
+
+
+def _unsendable(value: Any, dumps: Callable[[Any], bytes]) -> str:
+    """Follow attributes, closures and globals down to the object that can't be pickled."""
+    seen, holder, name = {id(value)}, "The job", ""
+    while not type(value).__module__.startswith(("pyspark", "py4j")):
+        for label, part in _parts(value):
+            if id(part) not in seen and not _picklable(part, dumps):
+                seen.add(id(part))
+                if not isinstance(value, dict | list | tuple):
+                    holder = getattr(value, "__qualname__", type(value).__qualname__)
+                    name = label
+                value = part
+                break
+        else:
+            break
+    holder = re.sub(r".*<locals>\.", "", holder)
+    return f"{holder} refers to {name!r}, a {type(value).__name__}, which"
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, dict):
+        return [(str(key), item) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [("", item) for item in value]
+    if isinstance(value, functools.partial):
+        return [("function", value.func), ("arguments", value.args)]
+    if code := getattr(value, "__code__", None):
+        cells = (cell.cell_contents for cell in value.__closure__ or ())
+        used = [(name, value.__globals__.get(name)) for name in code.co_names]
+        return [*zip(code.co_freevars, cells, strict=True), *used]
+    return [*getattr(value, "__dict__", {}).items(), ("class", type(value))]
+
+
+def _picklable(value: Any, dumps: Callable[[Any], bytes]) -> bool:
+    try:
+        dumps(value)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,192 @@
+"""`Trainer`: what to train and how, checked before any job starts."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from sparktrain._checks import instance, number, one_of, optional_whole, whole
+from sparktrain._fit import Fit
+from sparktrain._storage import Location
+from sparktrain.checkpoint import Checkpoint, CheckpointStore
+from sparktrain.data.columns import Columns, Encoding, Features
+from sparktrain.errors import ConfigurationError
+from sparktrain.metrics import Metric
+from sparktrain.model import Model
+from sparktrain.nn import Loss, Module
+from sparktrain.optim import Optimizer
+from sparktrain.report.callbacks import Callback, as_callback
+from sparktrain.report.progress import ConsoleProgress
+from sparktrain.spark import shipping
+from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.ring import RingAllReduce
+from sparktrain.spark.staging import Source
+from sparktrain.spark.strategy import Strategy
+from sparktrain.training.course import Course
+from sparktrain.training.recipe import Recipe
+from sparktrain.training.triggers import EveryEpoch, MaxEpochs, Trigger
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame
+
+_HISTORY_KEYS = ("epoch", "step", "rows", "loss", "seconds", "rows_per_second")
+
+
+class Trainer:
+    """Trains a network on a DataFrame. `fit` changes neither the trainer nor the network.
+
+    Args:
+        optimizer: One for all parameters, or a mapping from submodule names to optimizers.
+        strategy: `RingAllReduce` or `DistBelief`. By default, the ring where it can run.
+        dtype: "float32" or "float64".
+        seed: Sets the first weights, the order of the rows and dropout.
+        frozen: Names of submodules or parameters that are not trained.
+        clip_value: Limits each element of the mean gradient.
+        clip_norm: Limits the norm of the whole mean gradient, after `clip_value`.
+        micro_batch_size: The most rows that a replica computes on at once.
+    """
+
+    def __init__(
+        self,
+        network: Module,
+        *,
+        loss: Loss,
+        optimizer: Optimizer | Mapping[str, Optimizer],
+        metrics: Sequence[Metric] = (),
+        strategy: Strategy | None = None,
+        dtype: DTypeLike = "float32",
+        seed: int = 0,
+        frozen: Sequence[str] = (),
+        clip_value: float | None = None,
+        clip_norm: float | None = None,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        for one in optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]:
+            instance("optimizer", one, Optimizer, "optim.Adam(1e-3)")
+        self._strategy = strategy and instance("strategy", strategy, Strategy, "st.RingAllReduce()")
+        self._recipe = Recipe(
+            network=instance(
+                "network", network, Module, "nn.Sequential(...) or st.TorchModule(module)"
+            ),
+            loss=instance("loss", loss, Loss, "nn.CrossEntropyLoss()"),
+            optimizer=optimizer,
+            metrics=_checked_metrics(metrics),
+            dtype=np.dtype(
+                one_of("dtype", getattr(dtype, "__name__", str(dtype)), ("float32", "float64"))
+            ),
+            seed=whole("seed", seed, 0),
+            frozen=(frozen,) if isinstance(frozen, str) else tuple(frozen),
+            clip_value=None if clip_value is None else number("clip_value", clip_value),
+            clip_norm=None if clip_norm is None else number("clip_norm", clip_norm),
+            micro_batch_size=optional_whole("micro_batch_size", micro_batch_size),
+        )
+        self._recipe.check()
+
+    def fit(
+        self,
+        df: DataFrame,
+        *,
+        features: Features = "features",
+        label: str = "label",
+        weight: str | None = None,
+        epochs: int | None = None,
+        until: Trigger | None = None,
+        batch_size: int = 256,
+        validation: DataFrame | None = None,
+        validate: Trigger | None = None,
+        checkpoint: Checkpoint | Location | None = None,
+        initial: Model | None = None,
+        callbacks: Sequence[Callback | Callable[[Mapping[str, float]], object]] = (),
+        verbose: bool = True,
+    ) -> Model:
+        """Train on `df`, and return the fitted model.
+
+        Args:
+            features: A column, a list of columns joined into one input, or a mapping of named
+                inputs, whose integers stay integers.
+            weight: A column of row weights.
+            epochs: Stop after this many. With `until`, whichever comes first; with neither, 1.
+            until: A trigger that stops the fit.
+            batch_size: The rows of one step, over all workers.
+            validation: Rows to score on the workers, as "val_" entries of the history.
+            validate: When to score them. By default after each epoch; always at the end.
+            checkpoint: A path, a URI or a `Checkpoint`. If it holds this fit, the fit resumes.
+            initial: A fitted model whose weights to start from.
+            verbose: Whether to show progress.
+        """
+        cluster = Cluster.of(df)
+        if validation is not None:
+            Cluster.of(validation, "validation")
+        encoding = features if isinstance(features, Encoding) else Encoding(features)
+        source = Source(df, validation, Columns(encoding, label, weight))
+        source.selected()
+        shipping.serialize(self._recipe)
+        # The model must not change if the user goes on to change the network.
+        recipe = replace(self._recipe, network=copy.deepcopy(self._recipe.network))
+        if isinstance(checkpoint, str | os.PathLike):
+            checkpoint = Checkpoint(checkpoint)
+        if checkpoint is not None:
+            instance("checkpoint", checkpoint, Checkpoint, "'runs/first'")
+        course = Course(
+            batch_size=whole("batch_size", batch_size),
+            until=_stop(epochs, until),
+            validate=EveryEpoch()
+            if validate is None
+            else instance("validate", validate, Trigger, "triggers.EverySteps(100)"),
+            checkpoint=checkpoint.every if checkpoint else None,
+        )
+        _check_monitors(recipe, course, validated=validation is not None)
+        weights = (
+            None
+            if initial is None
+            else instance("initial", initial, Model, "st.load(path)").weights
+        )
+        snapshot = recipe.first_snapshot(weights)
+        observers = [ConsoleProgress()] * verbose + [as_callback(one) for one in callbacks]
+        store = CheckpointStore(checkpoint) if checkpoint else None
+        fit = Fit(cluster, recipe, course, source, snapshot, store, observers)
+        return fit.run(self._strategy or RingAllReduce())
+
+
+def _checked_metrics(metrics: Sequence[Metric]) -> tuple[Metric, ...]:
+    instance("metrics", metrics, (list, tuple), "[metrics.Accuracy()]")
+    names = list(_HISTORY_KEYS)
+    for metric in metrics:
+        if (name := instance("A metric", metric, Metric, "metrics.Accuracy()").name) in names:
+            raise ConfigurationError(
+                f"The history already has a {name!r}. Give {metric!r} another name."
+            )
+        names.append(name)
+    return tuple(metrics)
+
+
+def _stop(epochs: int | None, until: Trigger | None) -> Trigger:
+    if until is None:
+        return MaxEpochs(1 if epochs is None else epochs)
+    instance("until", until, Trigger, "triggers.MaxSteps(1000)")
+    return until if epochs is None else MaxEpochs(epochs) | until
+
+
+def _check_monitors(recipe: Recipe, course: Course, *, validated: bool) -> None:
+    """A trigger that watches a number which never comes would never fire."""
+    scores = ["loss", *(metric.name for metric in recipe.metrics)]
+    scores += [f"val_{name}" for name in scores] * validated
+    triggers = (
+        one for one in (course.until, course.validate, course.checkpoint) if one is not None
+    )
+    schedules = (
+        optimizer.schedule for optimizer in recipe.optimizers.values() if optimizer.schedule
+    )
+    watchers = [leaf for whole_one in (*triggers, *schedules) for leaf in whole_one._leaves()]  # type: ignore[attr-defined]
+    for watcher in watchers:
+        if watcher._monitor is not None and watcher._monitor not in scores:
+            raise ConfigurationError(
+                f"{watcher!r} watches {watcher._monitor!r}, but this fit measures only {scores}. "
+                "Pass validation=, add the metric, or set monitor=."
+            )

@@ -1,0 +1,178 @@
+"""What one rank of the ring does in one round: steps, validation and snapshots."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from sparktrain.collective import MirroredVariable, PerDevice
+from sparktrain.data.plan import BatchPlan, EpochOrder
+from sparktrain.data.rows import Rows
+from sparktrain.errors import DivergenceError
+from sparktrain.training.cache import Cache, Sums
+from sparktrain.training.course import Course, Scores
+from sparktrain.training.snapshot import Piece, Progress
+from sparktrain.training.stragglers import Deadline, DropStragglers
+
+_SNAPSHOT_SHARE = 0.04  # of the fit's time, at most
+
+
+class Driver(Protocol):
+    """The driver, as a rank sees it."""
+
+    def fill(self, pieces: Iterable[Piece]) -> None:
+        """Write the round's first snapshot into `pieces`."""
+
+    def tick(self) -> None:
+        """A batch was loaded, trained on or validated."""
+
+    def show(self, progress: Progress) -> None: ...
+
+    def deliver(self, progress: Progress, pieces: list[Piece]) -> None:
+        """Hand over this rank's part of a snapshot."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Orders:
+    course: Course
+    plan: BatchPlan
+    label_column: str = "label"
+    stragglers: DropStragglers | None = None
+    most_steps: float = math.inf
+    most_seconds: float = math.inf
+    snapshot_seconds: float = math.inf  # infinite where only a round's end can deliver one
+
+
+class RingRound:
+    def __init__(
+        self,
+        cache: Cache,
+        orders: Orders,
+        progress: Progress,
+        train: Rows,
+        validation: Rows | None,
+        driver: Driver,
+    ) -> None:
+        self._cache, self._orders, self._progress, self._driver = cache, orders, progress, driver
+        self._train, self._validation = train, validation
+        self._group, self._leads = cache.group, cache.group.rank == 0
+        self._order = EpochOrder(orders.plan, self._group.rank, progress.epoch)
+        self._deadline = Deadline(orders.stragglers)
+        cache.load(driver.fill, progress.step)
+        cache.inspect([train] if validation is None else [train, validation], orders.label_column)
+        weights = cache.weight_pieces(replicated=self._leads) if orders.course.keeps_best else ()
+        self._best = [
+            piece._replace(
+                key=f"best/{piece.key.removeprefix('weights/')}", values=piece.values.copy()
+            )
+            for piece in weights
+        ]
+        totals = cache.scorer.zeros()
+        driver.fill([*self._best, Piece.whole("totals", totals)])
+        self._totals = MirroredVariable(
+            totals,
+            aggregation="SUM",
+            synchronization="ON_READ",
+            group=self._group,
+            replicas=len(cache.replicas),
+        )
+
+    def run(self) -> None:
+        orders, progress = self._orders, self._progress
+        last_step, last_second = (
+            progress.step + orders.most_steps,
+            progress.seconds + orders.most_seconds,
+        )
+        self._clock = time.perf_counter() - progress.seconds
+        self._snapshot_at = time.perf_counter() + orders.snapshot_seconds
+        with np.errstate(all="ignore"):  # a step checks for non-finite values itself
+            while not orders.course.finished(progress):
+                try:
+                    snapshot_due = self._step()
+                except DivergenceError:
+                    self._deliver()
+                    raise
+                checkpoint_due = orders.course.checkpoint_due(progress)
+                spent = progress.step >= last_step or progress.seconds >= last_second
+                if spent or (checkpoint_due and orders.snapshot_seconds == math.inf):
+                    break
+                if (snapshot_due or checkpoint_due) and not orders.course.finished(progress):
+                    self._deliver()
+        self._deliver()
+
+    def _step(self) -> bool:
+        cache, plan, progress = self._cache, self._orders.plan, self._progress
+        rows = plan.rows_before(progress.position + 1) - plan.rows_before(progress.position)
+        sums = self._gradient(1 / rows)
+        cache.apply(sums, 1 / rows, progress.moment)
+        self._totals.assign_add(PerDevice([outcome.totals for outcome in cache.outcomes]))
+        progress.seconds, snapshot_due = sums.extras[:2]
+        period = progress.period
+        period.loss += sums.loss
+        period.weight += sums.weight
+        period.rows += sums.rows
+        if self._deadline.policy:
+            period.extras["dropped_rows"] = period.extras.get("dropped_rows", 0) + rows - sums.rows
+        course = self._orders.course
+        recorded = course.advance(progress, 1, plan.steps, self._training_scores, self._validate)
+        if recorded and course.best_entry(progress) == len(progress.history) - 1:
+            for best, piece in zip(
+                self._best, cache.weight_pieces(replicated=self._leads), strict=True
+            ):
+                best.values[:] = piece.values
+        self._driver.tick()
+        if self._leads:
+            self._driver.show(progress)
+        return bool(snapshot_due)
+
+    def _gradient(self, scale: float) -> Sums:
+        cache, progress, deadline = self._cache, self._progress, self._deadline
+        if self._order.epoch != progress.epoch:
+            self._order = EpochOrder(self._orders.plan, self._group.rank, progress.epoch)
+        batch = self._train.batch(self._order.positions(progress.position))
+        cache.compute(batch, scale, self._group.rank, deadline.seconds)
+        sums = cache.reduce(self._extras())
+        if not deadline.tolerates(sums.late_replicas, self._group.size * len(cache.replicas)):
+            cache.discard()
+            deadline.relax()
+            cache.compute(batch, scale, self._group.rank)
+            sums = cache.reduce(self._extras())
+        deadline.observe(sums.extras[2:])
+        return sums
+
+    def _extras(self) -> list[float]:
+        """What rides on the step's sum: rank 0's clock and each replica's time."""
+        now = time.perf_counter()
+        extras = [now - self._clock, float(now >= self._snapshot_at)] if self._leads else [0.0, 0.0]
+        if self._deadline.policy:
+            times = np.zeros((self._group.size, len(self._cache.replicas)))
+            times[self._group.rank] = [outcome.seconds for outcome in self._cache.outcomes]
+            extras += times.reshape(-1).tolist()
+        return extras
+
+    def _training_scores(self) -> Scores:
+        totals = self._totals.read()
+        self._totals.assign(0)
+        return self._cache.scorer.results(totals)
+
+    def _validate(self) -> Scores:
+        if self._validation is None:
+            return {}
+        totals = self._cache.validate(self._validation, self._driver.tick)
+        return self._cache.scorer.results(self._group.all_reduce(totals))
+
+    def _deliver(self) -> None:
+        began = time.perf_counter()
+        totals = [Piece.whole("totals", self._totals.read())] * self._leads
+        pieces = [*self._cache.pieces(replicated=self._leads), *self._best, *totals]
+        self._driver.deliver(self._progress, pieces)
+        self._group.barrier()  # so that the slowest rank's cost is counted
+        now = time.perf_counter()
+        self._snapshot_at = now + max(
+            self._orders.snapshot_seconds, (now - began) / _SNAPSHOT_SHARE
+        )

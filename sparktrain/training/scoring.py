@@ -1,0 +1,62 @@
+"""Loss and metrics as one vector of totals, which is all that ever leaves a worker."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from sparktrain._arrays import Array
+from sparktrain.data.columns import Batch
+from sparktrain.errors import DataError
+from sparktrain.metrics.metric import Metric
+from sparktrain.nn.losses import Loss
+
+_CHECK_ROWS = 64 * 1024
+
+
+class Scorer:
+    """Totals are the weighted loss, the weight, and then each metric's own."""
+
+    def __init__(self, loss: Loss, metrics: Sequence[Metric], sizes: Sequence[int] = ()) -> None:
+        self.loss, self.metrics = loss, metrics
+        self.sizes = list(sizes)  # of each metric's totals; known once a batch has been scored
+
+    def check(self, labels: Array, output_shape: tuple[int, ...], column: str) -> None:
+        try:
+            for start in range(0, len(labels), _CHECK_ROWS):
+                for judge in (self.loss, *self.metrics):
+                    judge.check(labels[start : start + _CHECK_ROWS], output_shape)  # type: ignore[attr-defined]
+        except DataError as error:
+            raise DataError(f"In column {column!r}, {error}") from None
+
+    def score(self, outputs: Array, batch: Batch) -> tuple[Array, Array]:
+        """A batch's totals, and the gradient of its weighted loss sum."""
+        losses, gradient = self.loss(outputs, batch.labels)
+        if np.shape(losses) != (len(outputs),) or np.shape(gradient) != outputs.shape:
+            raise DataError(
+                f"{self.loss!r} must return a loss a row, and a gradient shaped like the outputs "
+                f"{outputs.shape}, but returned shapes {np.shape(losses)} and {np.shape(gradient)}."
+            )
+        weights = np.ones(len(outputs)) if batch.weights is None else batch.weights
+        if batch.weights is not None:
+            gradient = gradient * weights.astype(outputs.dtype).reshape(
+                -1, *[1] * (outputs.ndim - 1)
+            )
+        shares = self.loss._row_weights(batch.labels)
+        own = weights @ losses, weights.sum() if shares is None else weights @ shares
+        parts = [np.ravel(one.totals(outputs, batch.labels, weights)) for one in self.metrics]
+        self.sizes = [len(part) for part in parts]
+        return np.concatenate([own, *parts], dtype=np.float64), gradient
+
+    def zeros(self) -> Array:
+        return np.zeros(2 + sum(self.sizes))
+
+    def results(self, totals: Array) -> dict[str, float]:
+        parts = np.split(totals[2:], np.cumsum(self.sizes, dtype=int))
+        with np.errstate(invalid="ignore", divide="ignore"):
+            scores = {
+                one.name: float(one.result(x)) for one, x in zip(self.metrics, parts, strict=False)
+            }
+        return {"loss": float(totals[0] / totals[1]) if totals[1] else math.nan, **scores}

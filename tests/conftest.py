@@ -1,0 +1,58 @@
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parent.parent
+
+# Tests talk over loopback only, and workers import the tests' own layers from the checkout.
+os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+os.environ["PYSPARK_PYTHON"] = sys.executable
+os.environ["PYTHONPATH"] = str(ROOT)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def spark(tmp_path_factory):
+    from pyspark.sql import SparkSession
+
+    session = (
+        SparkSession.builder.master("local[4]")
+        .config("spark.ui.enabled", "false")
+        .config("spark.ui.showConsoleProgress", "false")
+        .config("spark.sql.shuffle.partitions", "4")
+        .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
+        .config("spark.driver.maxResultSize", "4m")  # so that every test shows how little returns
+        .config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1")  # short jobs only
+        .getOrCreate()
+    )
+    yield session
+    session.stop()
+
+
+@pytest.fixture
+def configured(spark):
+    """`with configured(timeout="3s"):` sets spark.sparktrain.* settings for a while."""
+
+    @contextlib.contextmanager
+    def configure(**values):
+        for name, value in values.items():
+            spark.conf.set(f"spark.sparktrain.{name}", str(value))
+        try:
+            yield
+        finally:
+            for name in values:
+                spark.conf.unset(f"spark.sparktrain.{name}")
+
+    return configure

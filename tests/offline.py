@@ -1,0 +1,88 @@
+"""The ring's fit without Spark: the real data path and workers, on ranks that are threads."""
+
+import copy
+
+import numpy as np
+import pyarrow as pa
+
+from sparktrain.data.census import Census
+from sparktrain.data.columns import Columns, Encoding, arrow_columns
+from sparktrain.data.rows import Rows
+from sparktrain.data.shard import ShardBuilder, Space
+from sparktrain.training.cache import Cache, Resources, Wiring
+from sparktrain.training.course import Course
+from sparktrain.training.ring_round import Orders, RingRound
+from sparktrain.training.snapshot import Snapshot
+from sparktrain.training.triggers import MaxEpochs
+from tests.ranks import run_ranks
+
+
+def sharded(table, columns, recipe, workers, space=Space(2**30)):  # noqa: B008
+    """A mapping of column names to arrays, as its census and each rank's shard."""
+    plain = {name: x for name, x in table.items() if not isinstance(x, pa.Array)}
+    batch = columns.read(table | arrow_columns(plain, list(plain)), recipe.dtype)
+    census = Census.empty(workers)
+    pieces = dict(census.place(Rows.from_batch(batch, recipe.seed, recipe.dtype), columns))
+    shards = []
+    for rank, tally in enumerate(census.shards):
+        builder = ShardBuilder(census.format, tally, space)
+        if rank in pieces:
+            builder.add(pieces[rank])
+        shards.append(builder.finish(census.plan(1, 0).blocks(rank), lambda: None))
+    return census, shards
+
+
+class RecordingDriver:
+    def __init__(self, start):
+        self.fill, self.deliveries = start.fill, []
+
+    def tick(self):
+        pass
+
+    def show(self, progress):
+        pass
+
+    def deliver(self, progress, pieces):
+        copies = [piece._replace(values=np.array(piece.values)) for piece in pieces]
+        self.deliveries.append((progress.copy(), copies))
+
+
+def fit_offline(
+    recipe,
+    table,
+    *,
+    workers=1,
+    features="features",
+    weight=None,
+    batch_size=256,
+    epochs=1,
+    course=None,
+    validation=None,
+    start=None,
+    wiring=None,
+    orders=None,
+    on_end=None,
+    **links,
+):
+    """The last snapshot of one round. `on_end(cache)` is called on each rank."""
+    columns = Columns(Encoding(features), "label", weight)
+    course = course or Course(batch_size=batch_size, until=MaxEpochs(epochs))
+    census, shards = sharded(table, columns, recipe, workers)
+    held_out = sharded(validation, columns, recipe, workers)[1] if validation else [None] * workers
+    start = start or recipe.first_snapshot()
+    plan = census.plan(course.batch_size, recipe.seed)
+
+    def work(group):
+        driver, rank = RecordingDriver(start), group.rank
+        cache = Cache(recipe, wiring or Wiring(), group, Resources())
+        own = Orders(course=copy.deepcopy(course), plan=plan, **orders or {})
+        try:
+            RingRound(cache, own, start.progress.copy(), shards[rank], held_out[rank], driver).run()
+        finally:
+            cache.close()
+        if on_end:
+            on_end(cache)
+        return driver.deliveries[-1]
+
+    parts = run_ranks(workers, work, **links)
+    return Snapshot.assemble(parts[0][0], [piece for _, pieces in parts for piece in pieces])
