@@ -1,0 +1,77 @@
+"""What the Spark benchmarks share: a session, cached data, alternating runs and tables."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyspark.sql import DataFrame, SparkSession
+
+from sparktrain import nn
+
+REFERENCE_WIDTHS = (784, 256, 128, 100, 10)
+Figures = dict[str, float]
+
+
+@contextlib.contextmanager
+def session(master: str = "local[2]", memory: str = "4g") -> Iterator[SparkSession]:
+    root = str(Path(__file__).parent.parent)
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(PYSPARK_PYTHON=sys.executable, PYTHONPATH=root)
+    builder = SparkSession.builder.master(master).config("spark.driver.memory", memory)
+    builder = builder.config("spark.ui.enabled", "false").config("spark.log.level", "ERROR")
+    with builder.config("spark.ui.showConsoleProgress", "false").getOrCreate() as spark:
+        yield spark
+
+
+@contextlib.contextmanager
+def cached(spark: SparkSession, x: np.ndarray, y: np.ndarray) -> Iterator[DataFrame]:
+    """A cached frame of `features` and `label`, in two partitions."""
+    with tempfile.TemporaryDirectory() as folder:
+        for at, (rows, labels) in enumerate(
+            zip(np.array_split(x, 2), np.array_split(y, 2), strict=True)
+        ):
+            offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1]
+            features = pa.ListArray.from_arrays(offsets, rows.reshape(-1))
+            pq.write_table(
+                pa.table({"features": features, "label": labels}), f"{folder}/{at}.parquet"
+            )
+        frame = spark.read.parquet(folder).cache()
+        frame.count()
+        yield frame
+        frame.unpersist()
+
+
+def mlp(widths: Sequence[int] = REFERENCE_WIDTHS) -> nn.Sequential:
+    layers = [
+        layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())
+    ]
+    return nn.Sequential(*layers[:-1])
+
+
+def alternate(contenders: Mapping[str, Callable[[], Figures]], runs: int) -> dict[str, Figures]:
+    """Run each in turn, `runs` times over, and take the median of every figure."""
+    seen: dict[str, list[Figures]] = {name: [] for name in contenders}
+    for run, (name, measure) in itertools.product(range(runs), contenders.items()):
+        seen[name].append(measure())
+        shown = ", ".join(f"{key} {value:.5g}" for key, value in seen[name][-1].items())
+        print(f"run {run + 1}, {name}: {shown}", file=sys.stderr, flush=True)
+    return {
+        name: {key: statistics.median(one[key] for one in figures) for key in figures[0]}
+        for name, figures in seen.items()
+    }
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")

@@ -1,0 +1,88 @@
+"""The reference job beside TorchDistributor: `python -m benchmarks.reference`.
+
+Fashion-MNIST, MLP 784-256-128-100-10, Adam 1e-3, global batch 256, 10 epochs, 2 workers of one
+thread, from a cached DataFrame to a fitted model.
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from pyspark.sql import DataFrame
+
+import sparktrain as st
+from benchmarks import ddp, fashion, harness
+from benchmarks.harness import REFERENCE_WIDTHS, Figures
+from sparktrain import nn, optim
+
+PEER = "TorchDistributor, DDP"
+
+
+def fit(
+    frame: DataFrame,
+    network: nn.Module,
+    test: tuple[np.ndarray, np.ndarray],
+    strategy: Any,
+    *,
+    epochs: int,
+    batch_size: int = 256,
+    shared_memory: bool = True,
+) -> Figures:
+    frame.sparkSession.conf.set("spark.sparktrain.sharedMemory", shared_memory)
+    trainer = st.Trainer(
+        network, loss=nn.CrossEntropyLoss(), optimizer=optim.Adam(1e-3), strategy=strategy
+    )
+    began = time.perf_counter()
+    model = trainer.fit(frame, epochs=epochs, batch_size=batch_size, verbose=False)
+    seconds = time.perf_counter() - began
+    rows, looping = (sum(entry[key] for entry in model.history) for key in ("rows", "seconds"))
+    accuracy = float((model.predict(test[0]).argmax(axis=1) == test[1]).mean())
+    return {"seconds": seconds, "loop": rows / looping, "accuracy": accuracy}
+
+
+def report(results: Mapping[str, Figures]) -> None:
+    peer = results.get(PEER, next(iter(results.values())))
+    harness.print_table(
+        ["", "whole fit", "times faster", "loop, rows/s", "times faster", "test accuracy"],
+        [
+            (
+                name,
+                f"{one['seconds']:.1f} s",
+                f"{peer['seconds'] / one['seconds']:.2f}",
+                f"{one['loop']:,.0f}",
+                f"{one['loop'] / peer['loop']:.2f}",
+                f"{one['accuracy']:.4f}",
+            )
+            for name, one in results.items()
+        ],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of contenders' names")
+    arguments = parser.parse_args()
+    test = fashion.load("test")
+    with harness.session() as spark, harness.cached(spark, *fashion.load("train")) as frame:
+
+        def ours(strategy: Any, **options: Any) -> Callable[[], Figures]:
+            epochs = arguments.epochs
+            return lambda: fit(frame, harness.mlp(), test, strategy, epochs=epochs, **options)
+
+        contenders = {
+            PEER: lambda: ddp.fit(frame, ddp.mlp(REFERENCE_WIDTHS), test, epochs=arguments.epochs),
+            "ring, shared memory": ours(st.RingAllReduce(workers=2)),
+            "ring, TCP": ours(st.RingAllReduce(workers=2), shared_memory=False),
+        }
+        wanted = (name for name in contenders if any(part in name for part in arguments.only))
+        report(harness.alternate({name: contenders[name] for name in wanted}, arguments.runs))
+
+
+if __name__ == "__main__":
+    main()
