@@ -65,10 +65,8 @@ class BarrierJob:
                 address = self.cluster.conf["spark.driver.host"].strip("[]"), hub.port
             work = BarrierTask(self.work, credentials, settings.links, address, self.must_advance)
             task = stack.enter_context(shipping.task(self.cluster, work))
-
-            def action() -> list[Any]:
-                return self.frame.mapInArrow(task, RESULT_SCHEMA, barrier=True).collect()
-
+            # Not on the job's thread: Spark attaches the broadcasts that this thread has pickled.
+            action = self.frame.mapInArrow(task, RESULT_SCHEMA, barrier=True).collect
             job = Job(self.cluster, self.description, action, hub.wake if hub else None)
             stack.enter_context(job)
             if hub:
