@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sparktrain.errors import StorageError
+
 
 class Described:
     _built_in: ClassVar[dict[str, type[Described]]] = {}
@@ -58,5 +60,9 @@ def from_json(description: Any) -> Any:
         return description
     if "items" in description:
         return dict(from_json(description["items"]))
+    if description["type"] not in Described._built_in:
+        raise StorageError(
+            f"The model uses {description['type']!r}, which this sparktrain lacks. Upgrade it."
+        )
     kwargs = {name: from_json(item) for name, item in description["kwargs"].items()}
     return Described._built_in[description["type"]](*from_json(description["args"]), **kwargs)

@@ -61,6 +61,8 @@ def read_pieces(
     room = most_bytes - sum(array.nbytes for array in arrays.values())
     try:
         for key, shape, start, length, name in message["pieces"]:
+            if not (str(name).isalnum() and all(type(size) is int for size in shape)):
+                raise ValueError(f"{key} is {name} of shape {shape}")
             dtype = np.dtype(name)
             if key not in arrays:
                 room -= math.prod(shape) * dtype.itemsize
