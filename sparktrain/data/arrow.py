@@ -13,15 +13,18 @@ from sparktrain.errors import DataError
 # Vector columns wider than this stay sparse. Only the width decides, never how a row was stored.
 DENSE_WIDTH = 4096
 _SPARSE_TYPE = 0
+_VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
 
 def to_numpy(
     column: pa.Array, name: str, dtype: np.dtype, *, keep_integers: bool
 ) -> Array | SparseBatch:
     """Rows along the first axis, as finite `dtype` values or, if asked and they are, int64."""
+    if not len(column):
+        _refuse(name, "no rows", "Check the filters that made it.")
     if column.null_count:
         _refuse(name, "a null", "Drop such rows (df.dropna) or fill them.")
-    if pa.types.is_struct(column.type):
+    if pa.types.is_struct(column.type) and [one.name for one in column.type] == _VECTOR_FIELDS:
         vectors = _vectors(column, name, dtype)
         _check_finite(vectors.values if isinstance(vectors, SparseBatch) else vectors, name)
         return vectors
@@ -79,6 +82,8 @@ def _vectors(column: pa.StructArray, name: str, dtype: np.dtype) -> Array | Spar
         numbers = values.flatten().to_numpy(zero_copy_only=False).astype(dtype)
     if width <= DENSE_WIDTH and not sparse.any():
         return np.reshape(numbers, (len(column), width))
+    if (_lengths(indices) != counts)[sparse].any():
+        _refuse(name, "a sparse Vector with more or fewer indices than values", "Correct it.")
     columns = ragged_positions(np.zeros_like(counts), counts)
     columns[np.repeat(sparse, counts)] = indices.flatten().to_numpy()
     if len(columns) and not 0 <= columns.min() <= columns.max() < width:

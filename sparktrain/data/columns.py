@@ -55,11 +55,18 @@ class Encoding(Described):
         }
         self._joined = {name for name, columns in named.items() if not isinstance(columns, str)}
         lists = list(self.sources.values())
-        if not (lists and all(lists) and all(isinstance(name, str) for name in self.columns)):
+        names = [*self.columns, *(features if isinstance(features, Mapping) else ())]
+        if not (lists and all(lists) and all(isinstance(name, str) for name in names)):
             raise ConfigurationError(
                 "features must be a column's name, a list of names, or a mapping from input names "
                 f"to either, not {features!r}."
             )
+        if type(self) is Encoding:  # what is saved must not follow changes to the user's list
+            own = {
+                name: list(columns) if name in self._joined else columns[0]
+                for name, columns in self.sources.items()
+            }
+            self._arguments = (own.get(None, own),), {}
 
     @property
     def columns(self) -> list[str]:
