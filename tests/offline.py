@@ -14,7 +14,7 @@ from sparktrain.training.course import Course
 from sparktrain.training.ring_round import Orders, RingRound
 from sparktrain.training.snapshot import Snapshot
 from sparktrain.training.triggers import MaxEpochs
-from tests.ranks import run_ranks
+from tests.ranks import on_ranks
 
 
 def sharded(table, columns, recipe, workers, space=Space(2**30)):  # noqa: B008
@@ -47,7 +47,15 @@ class RecordingDriver:
         self.deliveries.append((progress.copy(), copies))
 
 
-def fit_offline(
+def fit_offline(recipe, table, **options):
+    """The last snapshot of one round. Takes the options of `outcomes_offline`."""
+    errors, snapshot = outcomes_offline(recipe, table, **options)
+    if errors := [error for error in errors if error is not None]:
+        raise min(errors, key=lambda error: type(error).__name__ == "PeerRaisedError")
+    return snapshot
+
+
+def outcomes_offline(
     recipe,
     table,
     *,
@@ -64,16 +72,20 @@ def fit_offline(
     on_end=None,
     **links,
 ):
-    """The last snapshot of one round. `on_end(cache)` is called on each rank."""
+    """Each rank's exception or None, and the last snapshot that all ranks delivered, if any.
+
+    `on_end(cache)` is called on each rank that finishes the round.
+    """
     columns = Columns(Encoding(features), "label", weight)
     course = course or Course(batch_size=batch_size, until=MaxEpochs(epochs))
     census, shards = sharded(table, columns, recipe, workers)
     held_out = sharded(validation, columns, recipe, workers)[1] if validation else [None] * workers
     start = start or recipe.first_snapshot()
     plan = census.plan(course.batch_size, recipe.seed)
+    drivers = [RecordingDriver(start) for _ in range(workers)]
 
     def work(group):
-        driver, rank = RecordingDriver(start), group.rank
+        driver, rank = drivers[group.rank], group.rank
         cache = Cache(recipe, wiring or Wiring(), group, Resources())
         own = Orders(course=copy.deepcopy(course), plan=plan, **orders or {})
         try:
@@ -82,7 +94,9 @@ def fit_offline(
             cache.close()
         if on_end:
             on_end(cache)
-        return driver.deliveries[-1]
 
-    parts = run_ranks(workers, work, **links)
-    return Snapshot.assemble(parts[0][0], [piece for _, pieces in parts for piece in pieces])
+    errors = on_ranks(workers, work, **links)
+    if not (whole := list(zip(*(driver.deliveries for driver in drivers), strict=False))):
+        return errors, None
+    pieces = [piece for _, part in whole[-1] for piece in part]
+    return errors, Snapshot.assemble(whole[-1][0][0], pieces)

@@ -1,0 +1,79 @@
+"""Installed outside the checkout, the README's example runs. So does the demo."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.test_docs import examples
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
+BIN = Path(sys.executable).parent
+LAUNCHERS = {
+    "python": [sys.executable],
+    "spark-submit": [BIN / "spark-submit", "--properties-file", ROOT / "conf" / "local.properties"],
+}
+
+
+def run(*command, cwd, **variables):
+    """As from a shell in which the environment is active, and the tests' own settings are not."""
+    ours = ("PYTHONPATH", "PYSPARK_PYTHON")
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
+    environment |= {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **variables}
+    done = subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def as_wheel(source):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir=dist", ".", cwd=source)
+    (wheel,) = (source / "dist").glob("sparktrain-*.whl")
+    return wheel
+
+
+def as_git_url(source):
+    author = "-c", "user.name=Test", "-c", "user.email=test@example.invalid"
+    run("git", "init", cwd=source)
+    run("git", "add", ".", cwd=source)
+    run("git", *author, "commit", "--no-gpg-sign", "--message=Copy", cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.fixture(scope="module", params=[as_wheel, as_git_url], ids=["wheel", "git"])
+def site(request, tmp_path_factory):
+    """A folder with sparktrain installed from a copy of the working tree, which is then deleted."""
+    source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
+    shutil.copytree(ROOT / "sparktrain", source / "sparktrain")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    install = sys.executable, "-m", "pip", "install", "--no-deps", f"--target={site}"
+    run(*install, request.param(source), cwd=site)
+    shutil.rmtree(source)
+    return site
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_the_readmes_example(site, launcher, tmp_path):
+    script = tmp_path / "example.py"
+    script.write_text(examples(ROOT / "README.md")[0] + "print(st.__file__)\n")
+    printed = run(*LAUNCHERS[launcher], script, cwd=tmp_path, PYTHONPATH=str(site)).stdout
+    assert str(site / "sparktrain" / "__init__.py") in printed
+    assert float(re.search(r"^accuracy (\S+)", printed, re.MULTILINE)[1]) > 0.95
+    assert "[1 0]" in printed
+    assert (site / "sparktrain" / "py.typed").exists()
+
+
+def test_the_demo_learns_the_digits_with_no_log_noise(tmp_path):
+    done = run(sys.executable, ROOT / "examples" / "digits.py", cwd=tmp_path, PYTHONPATH=str(ROOT))
+    assert float(re.search(r"Held-out accuracy: (\S+)%", done.stdout)[1]) > 95
+    assert "epoch 20" in done.stderr
+    # The JVM prints one line about its own modules, before any logging is set up.
+    expected = "epoch ", "sparktrain: ", "WARNING: Using incubator modules"
+    assert [line for line in done.stderr.splitlines() if not line.startswith(expected)] == []

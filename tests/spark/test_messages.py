@@ -1,0 +1,78 @@
+"""The parser of the link between a worker and the driver."""
+
+import io
+import json
+import pickle
+import struct
+
+import numpy as np
+import pytest
+
+from sparktrain.spark import messages
+from sparktrain.training.snapshot import Piece
+
+
+def parse(data, most_bytes=1000):
+    stream, arrays = io.BytesIO(data), {}
+
+    def read_into(view):
+        if stream.readinto(view) < len(view):
+            raise EOFError("the parser waited for bytes that it should have refused")
+
+    message = messages.read_message(read_into)
+    messages.read_pieces(message, read_into, arrays, most_bytes)
+    return message, arrays
+
+
+def framed(text):
+    return struct.pack("<I", len(text)) + text
+
+
+def test_pieces_arrive_in_their_places():
+    whole = np.arange(6, dtype=np.float32)
+    pieces = [Piece("w", (2, 3), 4, whole[4:]), Piece("w", (2, 3), 0, whole[:4])]
+    pieces += [Piece.whole("count", np.array(7)), Piece.whole("none", np.empty(0))]
+    message, arrays = parse(b"".join(messages.encode({"kind": "snapshot"}, pieces)))
+    assert message["kind"] == "snapshot"
+    np.testing.assert_array_equal(arrays["w"], whole.reshape(2, 3), strict=True)
+    assert (arrays["count"], arrays["none"].size) == (7, 0)
+
+
+def test_an_absurd_length_is_refused_before_it_is_read():
+    with pytest.raises(messages.BadMessageError, match="claims 4294967295 bytes"):
+        parse(b"\xff\xff\xff\xff")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [b"", b"[]", b"{}", b'{"pieces": 3}', b"[" * 100_000, pickle.dumps({"pieces": []})],
+    ids=["empty", "list", "no pieces", "bad pieces", "deep", "pickle"],
+)
+def test_text_that_is_not_a_message(text):
+    with pytest.raises(messages.BadMessageError, match="not ours"):
+        parse(framed(text))
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [["w", [2**50], 0, 1, "float32"]],
+        [["w", [2**32, 2**32], 0, 1, "float32"]],
+        [["w", [10**400, 1.0], 0, 1, "float32"]],
+        [["w", ["a", 2**50], 0, 1, "float32"]],
+        [["w", [-4], 0, 1, "float32"]],
+        [["a", [200], 0, 0, "float32"], ["b", [200], 0, 0, "float32"]],
+        [["w", [4], 0, 2**50, "float32"]],
+        [["w", [4], 3, 2, "float32"]],
+        [["w", [4], -2, 1, "float32"]],
+        [["w", [4], 0, -1, "float32"]],
+        [["w", [4], 0, 4, "object"]],
+        [["w", [4], 0, 4, "(2,f8"]],
+        [["w", [4], 0, 0, "float32"], ["w", [4], 0, 4, "float64"]],
+        [["w", [4]]],
+        [None],
+    ],
+)
+def test_a_bad_array_is_refused_before_it_is_read(pieces):
+    with pytest.raises(messages.BadMessageError, match="bad array"):
+        parse(framed(json.dumps({"pieces": pieces}).encode()))

@@ -1,0 +1,75 @@
+"""Layers that misbehave, or report what they see. Workers import this module."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from sparktrain import nn
+
+
+class Identity(nn.Module):
+    def forward(self, x):
+        return x
+
+    def backward(self, grad):
+        return grad
+
+
+class Saboteur(Identity):
+    """Acts in the backward pass of one step (from 1) on one rank."""
+
+    def __init__(self, rank, step):
+        self.target = step - 1, rank
+
+    def backward(self, grad):
+        step_and_rank = tuple(self._context._stream[2:4])
+        return self.sabotage(grad) if step_and_rank == self.target else grad
+
+
+class Poisons(Saboteur):
+    def sabotage(self, grad):
+        return np.full_like(grad, np.inf)
+
+
+class Raises(Saboteur):
+    def sabotage(self, grad):
+        raise ZeroDivisionError("the layer's own complaint")
+
+
+class Sleeps(Saboteur):
+    def sabotage(self, grad):
+        time.sleep(3600)
+
+
+class WaitsForFile(Saboteur):
+    def __init__(self, rank, step, path):
+        super().__init__(rank, step)
+        self.path = str(path)
+
+    def sabotage(self, grad):
+        deadline = time.monotonic() + 30
+        while not os.path.exists(self.path):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{self.path} never came")
+            time.sleep(0.01)
+        return grad
+
+
+class CountsThreads(Identity):
+    """Leaves a file named after its process and the threads that BLAS may use there."""
+
+    def __init__(self, folder):
+        self.folder = str(folder)
+
+    def forward(self, x):
+        Path(self.folder, f"{os.getpid()}-{blas_thread_count()}").touch()
+        return x
+
+
+def blas_thread_count():
+    from threadpoolctl import threadpool_info
+
+    pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
+    return max(pool["num_threads"] for pool in pools if "scipy.libs" not in pool["filepath"])

@@ -1,0 +1,40 @@
+"""The examples in the README and the docs run as they are written."""
+
+import re
+
+import pytest
+
+from tests.conftest import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    """The page's Python blocks, padded so that a traceback gives the page's line numbers."""
+    text = page.read_text()
+    blocks = re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_run(page, spark, tmp_path, monkeypatch):
+    if re.search(r"^(import|from) torch", page.read_text(), re.MULTILINE):
+        pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(type(spark), "stop", lambda self: None)
+    before = dict(spark.sql("SET").collect())
+    namespace = {"__name__": "__main__", "spark": spark}
+    try:
+        for example in examples(page):
+            exec(compile(example, str(page), "exec"), namespace)
+    finally:
+        for name in dict(spark.sql("SET").collect()).keys() - before.keys():
+            if name.startswith("spark.sparktrain."):
+                spark.conf.unset(name)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\(([^):#]+)[)#]", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
