@@ -106,7 +106,8 @@ class Model:
 
     def __repr__(self) -> str:
         count = sum(array.size for array in self.weights.values())
-        return f"Model({self._parts.get('network', 'a network that is not loaded')}, {count:,} weights)"
+        network = self._parts.get("network", "a network that is not loaded")
+        return f"Model({network}, {count:,} weights)"
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, bytes]]:
         import cloudpickle

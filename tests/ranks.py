@@ -7,10 +7,13 @@ from sparktrain.collective.rendezvous import LinkSettings, join
 from sparktrain.collective.security import Credentials
 
 
-def on_ranks(size, work, *, host="127.0.0.1", hosts=None, credentials=None, **settings):
+def on_ranks(
+    size, work, *, host="127.0.0.1", hosts=None, credentials=None, on_card=None, **settings
+):
     """`work(group)` on each rank: the results, or the exceptions, by rank.
 
-    `hosts` gives each rank a label; only ranks with the same one share memory.
+    `hosts` gives each rank a label; only ranks with the same one share memory. `on_card` may
+    read or change a rank's card, when it is listening and before any peer has dialled.
     """
     credentials = credentials or Credentials.create()
     links = LinkSettings(**{"timeout": 30.0} | settings)
@@ -20,7 +23,9 @@ def on_ranks(size, work, *, host="127.0.0.1", hosts=None, credentials=None, **se
         def swap_cards(card):
             if hosts and card["memory"]:
                 card["memory"] += f"/{hosts[rank]}"
-            cards[rank] = card
+            cards[rank] = card | {"rank": rank}
+            if on_card:
+                on_card(cards[rank])
             met.wait()
             return cards
 
@@ -41,3 +46,7 @@ def run_ranks(size, work, **options):
     if errors:
         raise min(errors, key=lambda error: type(error).__name__ == "PeerRaisedError")
     return results
+
+
+def bytes_sent(group):
+    return sum(link.bytes_sent for link in group._engine.mesh.links.values())

@@ -87,15 +87,19 @@ class Alarms:
         message = f"Rank {self._rank} lost its link to {self.name(peer)}, which may have died."
         return CollectiveError(message, rank=peer)
 
-    def culprit(self, peer: int, fresh_seconds: float) -> int:
+    def culprit(self, peer: int) -> int:
         """The rank at the end of the chain of waits that starts at `peer`."""
-        rank, when = self._held_up_by.get(peer, (peer, 0.0))
-        return rank if time.monotonic() - when < fresh_seconds and rank != self._rank else peer
+        rank, until = self._held_up_by.get(peer, (peer, 0.0))
+        return rank if time.monotonic() < until and rank != self._rank else peer
+
+    def blame(self, rank: int, seconds: float) -> None:
+        """Tell peers who holds this rank up. They believe it for `seconds`, in case it freezes."""
+        self.tell(Note(Signal.WAITING, rank, f"{seconds * 1000:.0f}"))
 
     def tell(self, note: Note) -> None:
         data = note.encode()
         for sock in self._sockets.values():
-            # A peer that has not read its notes for hours must not get half of one.
+            # Unread notes pile up. Stop while there is room for a farewell, and for a whole note.
             poller = select.poll()
             poller.register(sock, select.POLLOUT)
             if poller.poll(0):
@@ -103,8 +107,10 @@ class Alarms:
                     sock.send(data)
 
     def close(self, error: BaseException | None) -> None:
-        self.tell(self._farewell(error))
+        farewell = self._farewell(error).encode()
         for sock in self._sockets.values():
+            with contextlib.suppress(OSError):
+                sock.send(farewell)
             with contextlib.suppress(OSError):  # closing on unread bytes would send a reset
                 sock.recv(1 << 20)
             sock.close()
@@ -129,5 +135,5 @@ class Alarms:
                 self.tell(note)
         elif note.signal is not Signal.WAITING:
             raise _ERRORS[note.signal](note.text, rank=note.rank)
-        elif 0 <= note.rank < len(self._names):
-            self._held_up_by[peer] = note.rank, time.monotonic()
+        elif 0 <= note.rank < len(self._names) and note.text.isdecimal():
+            self._held_up_by[peer] = note.rank, time.monotonic() + int(note.text[:6]) / 1000

@@ -91,7 +91,8 @@ class CrossTowerOps(ABC):
         first, devices = spread[0], self._devices(destination, len(spread))
         if isinstance(first, SparseRows):
             keep = slice(None if self.group.rank == 0 else 0)
-            result: Value = self._gather(SparseRows(first.indices[keep], first.rows[keep]), options)
+            own = SparseRows(first.indices[keep], first.rows[keep])
+            result: Value = self._gather(own, How(options=options or DEFAULT_OPTIONS))
         else:
             result = self.group.broadcast(first.copy(), options=options)
         return self._mirror(result, devices)
@@ -113,15 +114,13 @@ class CrossTowerOps(ABC):
 
     def _reduce_sparse(self, how: How, value: PerDevice) -> SparseRows:
         own = merge_rows([part for part in value.values if isinstance(part, SparseRows)])
-        merged = merge_rows([self._gather(own, how.options)]) if self.group.size > 1 else own
+        merged = merge_rows([self._gather(own, how)]) if self.group.size > 1 else own
         self._finish(how, merged.rows, value)
         return merged
 
-    def _gather(self, value: SparseRows, options: AllReduceOptions | None) -> SparseRows:
-        return SparseRows(
-            self.group.all_gather(value.indices, options=options),
-            self.group.all_gather(value.rows, options=options),
-        )
+    def _gather(self, value: SparseRows, how: How) -> SparseRows:
+        gather = self.group._all_gather
+        return SparseRows(gather(value.indices, how), gather(value.rows, how))
 
     def _finish(self, how: How, total: Array, value: PerDevice) -> Array:
         if how.reduction is Reduction.MEAN:

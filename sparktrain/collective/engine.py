@@ -6,19 +6,22 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from sparktrain._arrays import Array, even_bounds
 from sparktrain.collective import algorithms, bfloat16
 from sparktrain.collective.algorithms import Plan, Topology
-from sparktrain.collective.frames import Call
+from sparktrain.collective.frames import SEQUENCE_BYTES, Call
+from sparktrain.collective.links import Cargo
 from sparktrain.collective.mesh import Mesh
 from sparktrain.collective.options import COMBINE, DEFAULT_OPTIONS, AllReduceOptions, Reduction
 from sparktrain.errors import CollectiveError
 
 T = TypeVar("T")
+# Bound to its array, with all planning done. A training step runs the same ones again and again.
+Operation: TypeAlias = Callable[[], object]
 
 # Up to this many bytes over all ranks, each rank fetches every array and sums them by itself,
 # which takes half the exchanges.
@@ -34,6 +37,9 @@ class How(NamedTuple):
     compressed: bool = False
     by_placement: bool = True  # whether "auto" may depend on which ranks share a host
     layout: int = 0
+    # False is a promise that the array stays as it is until a later operation has finished, so
+    # that this one need not wait to hear that peers are done reading it.
+    settles: bool = True
 
 
 PLAIN = How()
@@ -53,32 +59,41 @@ class Engine:
         return slice(length * self.rank // self.size, length * (self.rank + 1) // self.size)
 
     def all_reduce(self, flat: Array, how: How = PLAIN) -> None:
-        if how.compressed:
-            self.reduce_scatter(flat, how)
-            self.all_gather(flat, how)
-        elif self._named(how) == "auto" and flat.nbytes * self.size <= _DIRECT_BYTES:
-            self._all_reduce_directly("all_reduce", flat, how)
-        else:
-            self._run("all_reduce", self._method(flat, how), flat, how)
+        self.all_reducer(flat, how)()
 
     def reduce_scatter(self, flat: Array, how: How = PLAIN) -> None:
-        """Afterward this rank's slice holds the result, and the rest of `flat` is spent."""
-        self._run("reduce_scatter", self._method(flat, how), flat, how)
+        self.scatterer(flat, how)()
 
     def all_gather(self, flat: Array, how: How = PLAIN, bounds: tuple[int, ...] = ()) -> None:
-        """Fill `flat` with each rank's slice of it."""
-        if how.compressed:
-            bfloat16.round_in_place(flat[self.own_slice(len(flat))])
-        self._run("all_gather", self._method(flat, how), flat, how, bounds=bounds)
+        self.gatherer(flat, how, bounds)()
 
     def reduce(self, flat: Array, root: int, how: How = PLAIN) -> None:
-        self._run("reduce", "tree", flat, how, root=root)
+        self._prepare("reduce", "tree", flat, how, root=root)()
 
     def broadcast(self, flat: Array, root: int, how: How = PLAIN) -> None:
-        self._run("broadcast", "tree", flat, how, root=root)
+        self._prepare("broadcast", "tree", flat, how, root=root)()
 
     def barrier(self, how: How = PLAIN) -> None:
-        self._all_reduce_directly("barrier", np.empty(0, np.int64), how)
+        self._direct("barrier", np.empty(0, np.int64), how)()
+
+    def all_reducer(self, flat: Array, how: How) -> Operation:
+        if how.compressed:
+            return _in_turn(self.scatterer(flat, how), self.gatherer(flat, how))
+        if self._named(how) == "auto" and flat.nbytes * self.size <= _DIRECT_BYTES:
+            return self._direct("all_reduce", flat, how)
+        return self._prepare("all_reduce", self._method(flat, how), flat, how)
+
+    def scatterer(self, flat: Array, how: How) -> Operation:
+        """Afterward this rank's slice holds the result, and the rest of `flat` is spent."""
+        return self._prepare("reduce_scatter", self._method(flat, how), flat, how)
+
+    def gatherer(self, flat: Array, how: How, bounds: tuple[int, ...] = ()) -> Operation:
+        """Fills `flat` with each rank's slice of it."""
+        gather = self._prepare("all_gather", self._method(flat, how), flat, how, bounds=bounds)
+        if not how.compressed:
+            return gather
+        own = flat[self.own_slice(len(flat))]
+        return _in_turn(functools.partial(bfloat16.round_in_place, own), gather)
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         """Queue `work`. Operations run in the order of their calls, queued or not."""
@@ -105,17 +120,22 @@ class Engine:
             return named
         return algorithms.choose(flat.nbytes, self.mesh.topology, by_placement=how.by_placement)
 
-    def _all_reduce_directly(self, operation: str, flat: Array, how: How) -> None:
-        self._take_turn(how)
+    def _direct(self, operation: str, flat: Array, how: How) -> Operation:
         if self.size == 1:
-            return
+            return self._prepare(operation, "direct", flat, how)
         table = np.empty((self.size, len(flat)), flat.dtype)
-        table[self.rank] = flat
-        self._run(operation, "direct", table.reshape(-1), how, length=len(flat))
-        combine = COMBINE[how.reduction]
-        combine(table[0], table[1], out=flat)
-        for rank in range(2, self.size):
-            combine(flat, table[rank], out=flat)
+        gather = self._prepare(operation, "direct", table.reshape(-1), how, length=len(flat))
+        own, (first, second, *others), combine = table[self.rank], table, COMBINE[how.reduction]
+
+        def run() -> None:
+            self._take_turn(how)
+            own[:] = flat
+            gather()
+            combine(first, second, out=flat)
+            for other in others:
+                combine(flat, other, out=flat)
+
+        return run
 
     def _take_turn(self, how: How) -> bool:
         """Wait for whatever must come first. True on the caller's thread, false in background."""
@@ -128,7 +148,7 @@ class Engine:
             queued.result()
         return True
 
-    def _run(
+    def _prepare(
         self,
         operation: str,
         method: str,
@@ -138,26 +158,31 @@ class Engine:
         root: int = 0,
         bounds: tuple[int, ...] = (),
         length: int | None = None,
-    ) -> None:
-        foreground = self._take_turn(how)
+    ) -> Operation:
         if self.size == 1:
-            return
-        self._sequence += 1
-        call = Call(
-            self._sequence,
-            operation,
-            method,
-            how.reduction,
-            how.compressed,
-            flat.dtype.kind.encode(),
-            flat.itemsize,
-            len(flat) if length is None else length,
-            root,
-            how.layout,
-        )
+            return functools.partial(self._take_turn, how)
+        kind = flat.dtype.kind.encode(), flat.itemsize, len(flat) if length is None else length
+        call = Call(0, operation, method, how.reduction, how.compressed, *kind, root, how.layout)
+        unnumbered = call.encode()[SEQUENCE_BYTES:]
+        cargo = Cargo(flat, how.compressed, how.settles, *self.mesh.locate(flat))
         plan = self._plan(operation, method, len(flat), root, bounds)
-        timeout = how.options.timeout_seconds
-        self.mesh.run(call, plan, flat, COMBINE[how.reduction], timeout=timeout, spin=foreground)
+        combine, timeout = COMBINE[how.reduction], how.options.timeout_seconds
+
+        def run() -> None:
+            foreground = self._take_turn(how)
+            self._sequence += 1
+            cargo.call = self._sequence.to_bytes(SEQUENCE_BYTES, "little") + unnumbered
+            self.mesh.run(plan, cargo, combine, timeout, spin=foreground)
+
+        return run
+
+
+def _in_turn(*operations: Operation) -> Operation:
+    def run() -> None:
+        for operation in operations:
+            operation()
+
+    return run
 
 
 def _plan(

@@ -17,6 +17,7 @@ METHODS = ("direct", "ring", "halving_doubling", "hierarchical", "tree")
 
 _CALL = struct.Struct("<QBBB?cBQQQ")
 _PLACE = struct.Struct("<BIQQ")
+SEQUENCE_BYTES = 8
 CALL_BYTES = _CALL.size
 HEADER_BYTES = _CALL.size + _PLACE.size
 
@@ -49,7 +50,9 @@ class Call(NamedTuple):
     def __str__(self) -> str:
         kind = {b"f": "float", b"i": "int", b"u": "uint", b"b": "bool"}.get(self.kind, "type")
         details = [f"{self.length} x {kind}{self.itemsize * 8}", self.method]
-        details += [Reduction(self.reduction).name] * ("reduce" in self.operation)
+        details += [Reduction(self.reduction).name] * (
+            "reduce" in self.operation or self.reduction > 0
+        )
         details += [f"root {self.root}"] * (self.method == "tree")
         details += ["bfloat16"] * self.compressed
         details += [f"shapes and devices {self.layout:x}"] * bool(self.layout)
@@ -58,7 +61,8 @@ class Call(NamedTuple):
 
 class Where(enum.IntEnum):
     INLINE = 0  # the bytes follow on the socket
-    SHARED = 1  # they lie in a region of shared memory
+    SHARED = 1  # they lie in a region of shared memory, and the sender wants a receipt
+    LENT = 2  # they lie there, and it wants none
 
 
 class Place(NamedTuple):
@@ -68,7 +72,7 @@ class Place(NamedTuple):
     nbytes: int
 
 
-def encode_header(call: bytes, where: Where, region: int, offset: int, nbytes: int) -> bytes:
+def encode_header(call: bytes, where: int, region: int, offset: int, nbytes: int) -> bytes:
     return call + _PLACE.pack(where, region, offset, nbytes)
 
 
@@ -82,16 +86,14 @@ def decode_header(header: bytes | bytearray, call: bytes, rank: int, peer: int, 
             rank=peer,
         )
     place = Place(*_PLACE.unpack_from(header, CALL_BYTES))
-    whole = place.nbytes == most
-    if not (
-        whole if place.where == Where.INLINE else place.where == 1 and 0 < place.nbytes <= most
-    ):
+    least = 1 if place.where == Where.SHARED else most  # staged bytes come a segment at a time
+    if place.where > Where.LENT or not least <= place.nbytes <= most:
         raise CollectiveError(f"Rank {peer} sent a damaged frame: {place}.", rank=peer)
     return place
 
 
 class Signal(enum.IntEnum):
-    WAITING = 0  # the sender is alive, and held up by `rank`
+    WAITING = 0  # the sender is alive, and held up by `rank`; the text is a life in ms
     LEAVING = 1
     LOST = 2
     TIMED_OUT = 3

@@ -84,24 +84,7 @@ class Group:
 
     def all_gather(self, array: ArrayLike, *, options: AllReduceOptions | None = None) -> Array:
         """All ranks' arrays, joined in rank order along the first axis, whose length may vary."""
-        array = _plain(np.atleast_1d(array))
-        how = How(options=options or DEFAULT_OPTIONS)
-        row = array.shape[1:]
-        shapes = np.zeros((self.size, 3), np.int64)
-        shapes[self.rank] = len(array), math.prod(row), checksum(row)
-        self._engine.all_gather(shapes.reshape(-1), how)
-        for rank in np.flatnonzero(shapes[:, 2] != checksum(row)):
-            raise CollectiveMismatchError(
-                f"Ranks disagree in all_gather: a row has shape {row} on rank {self.rank}, but "
-                f"another shape, of {shapes[rank, 1]} elements, on rank {rank}.",
-                rank=int(rank),
-            )
-        edges = [0, *np.cumsum(shapes[:, 0]).tolist()]
-        gathered = np.empty((edges[-1], *row), array.dtype)
-        gathered[edges[self.rank] : edges[self.rank + 1]] = array
-        bounds = tuple(edge * math.prod(row) for edge in edges)
-        self._engine.all_gather(gathered.reshape(-1), how, bounds)
-        return gathered
+        return self._all_gather(array, How(options=options or DEFAULT_OPTIONS))
 
     def broadcast(
         self, array: Array, root: int = 0, *, options: AllReduceOptions | None = None
@@ -132,6 +115,25 @@ class Group:
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size})"
+
+    def _all_gather(self, array: ArrayLike, how: How) -> Array:
+        array = _plain(np.atleast_1d(array))
+        row = array.shape[1:]
+        shapes = np.zeros((self.size, 3), np.int64)
+        shapes[self.rank] = len(array), math.prod(row), checksum(row)
+        self._engine.all_gather(shapes.reshape(-1), how)
+        for rank in np.flatnonzero(shapes[:, 2] != checksum(row)):
+            raise CollectiveMismatchError(
+                f"Ranks disagree in all_gather: a row has shape {row} on rank {self.rank}, but "
+                f"another shape, of {shapes[rank, 1]} elements, on rank {rank}.",
+                rank=int(rank),
+            )
+        edges = [0, *np.cumsum(shapes[:, 0]).tolist()]
+        gathered = np.empty((edges[-1], *row), array.dtype)
+        gathered[edges[self.rank] : edges[self.rank + 1]] = array
+        bounds = tuple(edge * math.prod(row) for edge in edges)
+        self._engine.all_gather(gathered.reshape(-1), how, bounds)
+        return gathered
 
     def _all_reduce(self, array: Array, how: How) -> Array:
         with _flattened(array) as flat:

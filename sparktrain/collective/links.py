@@ -13,7 +13,7 @@ import ssl
 from array import array as int_array
 from collections.abc import Generator
 from select import POLLIN, POLLOUT
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -30,18 +30,14 @@ STAGING_SLOTS = 4
 _INLINE_BYTES = 16 * 1024  # up to here, one write to the socket beats any other way
 
 
-class Cargo(NamedTuple):
+class Cargo:
     """The array of one operation, and how it travels."""
 
-    call: bytes
-    flat: Array
-    compressed: bool = False
-    region: int = 0  # the shared region that holds `flat`, if not 0
-    offset: int = 0
-
-    @property
-    def wire_dtype(self) -> np.dtype:
-        return np.dtype(np.uint16) if self.compressed else self.flat.dtype
+    def __init__(self, flat: Array, compressed: bool, settles: bool, region: int, offset: int):
+        self.flat, self.compressed, self.settles = flat, compressed, settles
+        self.region, self.offset = region, offset  # where `flat` is shared, unless region is 0
+        self.wire_dtype = np.dtype(np.uint16) if compressed else flat.dtype
+        self.call = b""
 
     def outgoing(self, start: int, stop: int) -> Array:
         values = self.flat[start:stop]
@@ -206,8 +202,9 @@ class SharedMemoryLink(SocketLink):
         if nbytes <= min(_INLINE_BYTES, self._segment_bytes):
             return super()._send_span(cargo, start, stop)
         if cargo.region and not cargo.compressed:
-            self._lent = True
-            place = Place(Where.SHARED, cargo.region, cargo.offset + start * itemsize, nbytes)
+            self._lent |= cargo.settles
+            where = Where.SHARED if cargo.settles else Where.LENT
+            place = Place(where, cargo.region, cargo.offset + start * itemsize, nbytes)
             return self._point_to(cargo, self._regions[cargo.region], place)
         try:
             self._staging = self._staging or Region(STAGING_SLOTS * self._segment_bytes)
@@ -227,7 +224,7 @@ class SharedMemoryLink(SocketLink):
             yield None
 
     def _point_to(self, cargo: Cargo, region: Region, place: Place) -> Progress:
-        header = memoryview(encode_header(cargo.call, Where.SHARED, *place[1:]))
+        header = memoryview(encode_header(cargo.call, *place))
         while place.region not in self._introduced:
             try:
                 sent = socket.send_fds(self._socket, [header], [region.descriptor, self._receipts])
@@ -236,7 +233,7 @@ class SharedMemoryLink(SocketLink):
             else:
                 header = header[sent:]
                 self._introduced.add(place.region)
-        self._unread += 1
+        self._unread += place.where == Where.SHARED
         yield from self._write(header)
 
     def _await_receipts(self, unread: int) -> Progress:
@@ -269,7 +266,8 @@ class SharedMemoryLink(SocketLink):
         if len(raw) != place.nbytes or place.nbytes % cargo.wire_dtype.itemsize:
             return super()._receive_shared(cargo, start, place, combine)
         stop = cargo.absorb(start, raw, combine)
-        os.eventfd_write(self._peer_receipts, 1)
+        if place.where == Where.SHARED:
+            os.eventfd_write(self._peer_receipts, 1)
         return stop
 
     def _adopt(self, region: int) -> None:

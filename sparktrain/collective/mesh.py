@@ -18,6 +18,7 @@ from sparktrain.errors import CollectiveError, CollectiveTimeoutError
 
 # Waking from a sleep costs more than most waits last, so a rank with a core of its own spins.
 _SPIN_SECONDS = 0.003
+_TICK_SECONDS = 0.05  # how fast news of who holds whom up goes from rank to rank
 _FINISHED: Wait = (-1, 0)
 
 
@@ -57,19 +58,20 @@ class Mesh:
                 pass
         return np.zeros(nbytes, np.uint8)
 
+    def locate(self, flat: Array) -> tuple[int, int]:
+        """The shared region that holds `flat`, or 0, and where in it."""
+        if flat.nbytes > 256:
+            for number, region in self._regions.items():
+                if (offset := region.offset_of(flat)) is not None:
+                    return number, offset
+        return 0, 0
+
     def run(
-        self,
-        call: Call,
-        plan: Plan,
-        flat: Array,
-        combine: np.ufunc | None,
-        *,
-        timeout: float | None,
-        spin: bool,
+        self, plan: Plan, cargo: Cargo, combine: np.ufunc, timeout: float | None, *, spin: bool
     ) -> None:
         if self._failure:
             raise self._failure
-        cargo = Cargo(call.encode(), flat, call.compressed, *self._locate(flat))
+        call = cargo.call
         limit = self.timeout if timeout is None else timeout
         spin = spin and self._has_own_core
         self.busy = True
@@ -82,7 +84,7 @@ class Mesh:
                     link, how = self.links[receive.peer], combine if combines else None
                     jobs.append((receive.peer, link.receive(cargo, receive.spans, how)))
                 self._drive(jobs, call, limit, spin)
-            if cargo.region:
+            if cargo.region and cargo.settles:
                 jobs = [(peer, link.settle()) for peer, link in self.links.items()]
                 self._drive(jobs, call, limit, spin)
         except BaseException as error:
@@ -111,15 +113,8 @@ class Mesh:
             self.links.popitem()[1].close()
         self._regions.clear()
 
-    def _locate(self, flat: Array) -> tuple[int, int]:
-        if flat.nbytes > 256:
-            for number, region in self._regions.items():
-                if (offset := region.offset_of(flat)) is not None:
-                    return number, offset
-        return 0, 0
-
     def _drive(
-        self, jobs: list[tuple[int, Progress]], call: Call, limit: float, spin: bool
+        self, jobs: list[tuple[int, Progress]], call: bytes, limit: float, spin: bool
     ) -> None:
         while jobs:
             waits: list[tuple[int, Wait]] = []
@@ -137,7 +132,7 @@ class Mesh:
             if jobs and len(waits) == len(jobs):
                 self._await(waits, call, limit, spin)
 
-    def _await(self, waits: list[tuple[int, Wait]], call: Call, limit: float, spin: bool) -> None:
+    def _await(self, waits: list[tuple[int, Wait]], call: bytes, limit: float, spin: bool) -> None:
         events: dict[int, int] = {}
         for _, (descriptor, event) in waits:
             events[descriptor] = events.get(descriptor, 0) | event
@@ -152,16 +147,20 @@ class Mesh:
             os.sched_yield()
         self.waited_seconds += time.perf_counter() - began
 
-    def _sleep(self, poller: select.poll, peer: int, call: Call, limit: float) -> None:
+    def _sleep(self, poller: select.poll, peer: int, call: bytes, limit: float) -> None:
         """Block until a link is ready, listening for alarms and telling peers who holds us up."""
         alarms = self._alarms.descriptors()
         for descriptor in alarms:
             poller.register(descriptor, select.POLLIN)
         beat = _beat(limit)
+        tick = min(beat, _TICK_SECONDS)
         began = told = time.monotonic()
+        blamed = None
         while True:
-            ready = [descriptor for descriptor, _ in poller.poll(beat * 1000)]
+            ready = [descriptor for descriptor, _ in poller.poll(tick * 1000)]
             if any(descriptor not in alarms for descriptor in ready):
+                if blamed is not None:
+                    self._alarms.blame(blamed, 0)
                 return
             for descriptor in ready:
                 self._alarms.listen(alarms[descriptor])
@@ -169,17 +168,17 @@ class Mesh:
                     poller.unregister(descriptor)
             if self._failure:
                 raise self._failure
-            now, culprit = time.monotonic(), self._alarms.culprit(peer, 3 * beat)
+            now, culprit = time.monotonic(), self._alarms.culprit(peer)
             if limit and now - max(began, self._alarms.work_heard_at) >= limit:
                 raise CollectiveTimeoutError(
                     f"{self._alarms.name(culprit).capitalize()} was silent for {limit:g} s while "
-                    f"rank {self.topology.rank} waited in {call.operation}. If it is only slow, "
-                    "raise timeout_seconds or spark.sparktrain.timeout.",
+                    f"rank {self.topology.rank} waited in {Call.decode(call).operation}. If it is "
+                    "only slow, raise timeout_seconds or spark.sparktrain.timeout.",
                     rank=culprit,
                 )
-            if now - told >= beat:
-                self._alarms.tell(Note(Signal.WAITING, culprit))
-                told = now
+            if now - told >= (beat if culprit == blamed else tick):
+                self._alarms.blame(culprit, 3 * beat)
+                told, blamed = now, culprit
 
 
 def _beat(timeout: float) -> float:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property
 
 from sparktrain._arrays import Array
 from sparktrain.collective.algorithms import Span
-from sparktrain.collective.engine import Engine, How
+from sparktrain.collective.engine import Engine, How, Operation
 
 
 class PackedAllReduce:
-    """Between `reduce_scatter` and `all_gather`, the `owned` spans of the buffer hold sums.
+    """After `reduce_scatter`, the `owned` spans of the buffer hold sums.
 
     The trainer updates the weights of those spans there, and gathers weights instead of sums.
     """
@@ -23,7 +23,7 @@ class PackedAllReduce:
             own = engine.own_slice(stop - start)
             self.owned.append((start + own.start, start + own.stop))
         self._engine, self._flat = engine, flat
-        self._started: list[Future[None]] = []
+        self._started: list[Future[object]] = []
 
     def all_reduce(self) -> None:
         for start, stop in self.packs:
@@ -31,20 +31,22 @@ class PackedAllReduce:
 
     def start_from(self, final_from: int) -> None:
         """Begin, in the background, the next packs that lie wholly at or after `final_from`."""
-        for start, stop in self.packs[len(self._started) :]:
-            if start < final_from:
+        for at in range(len(self._started), len(self.packs)):
+            if self.packs[at][0] < final_from:
                 return
-            work = partial(self._engine.reduce_scatter, self._flat[start:stop], self.how)
-            self._started.append(self._engine.in_background(work))
+            self._started.append(self._engine.in_background(self._scatters[at]))
 
     def reduce_scatter(self) -> None:
         started, self._started = self._started, []
         for future in started:
             future.result()
-        for start, stop in self.packs[len(started) :]:
-            self._engine.reduce_scatter(self._flat[start:stop], self.how)
+        for scatter in self._scatters[len(started) :]:
+            scatter()
 
-    def all_gather(self, flat: Array) -> None:
-        """Give every rank the `owned` spans of `flat`, which is laid out like the buffer."""
-        for start, stop in self.packs:
-            self._engine.all_gather(flat[start:stop], self.how)
+    def gatherers(self, flat: Array) -> list[Operation]:
+        """These give every rank the `owned` spans of `flat`, which is laid out like the buffer."""
+        return [self._engine.gatherer(flat[start:stop], self.how) for start, stop in self.packs]
+
+    @cached_property
+    def _scatters(self) -> list[Operation]:
+        return [self._engine.scatterer(self._flat[slice(*pack)], self.how) for pack in self.packs]

@@ -33,6 +33,8 @@ class CrossEntropyLoss(Loss):
 
     def __call__(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
         chosen = np.arange(len(outputs)), class_numbers(labels)
+        if outputs.shape[1] < len(outputs):  # numpy is slow along a short innermost axis
+            outputs = np.asfortranarray(outputs)
         shifted = outputs - outputs.max(axis=1, keepdims=True)
         gradient = np.exp(np.maximum(shifted, _LEAST_LOG_PROBABILITY[outputs.itemsize]))
         total = gradient.sum(axis=1, keepdims=True)

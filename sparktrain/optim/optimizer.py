@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from sparktrain._arrays import Array
+from sparktrain._blas import scaled_sum
 from sparktrain._checks import instance, number
 from sparktrain._described import Described
 
@@ -89,13 +88,10 @@ class Optimizer(Described):
 
 def add_scaled(target: Array, source: Array, factor: float, scratch: Array) -> None:
     """`target += factor * source`, with no temporary. `scratch` may be `source`."""
-    if factor == 1:
-        target += source
-    elif factor:
-        target += np.multiply(source, factor, out=scratch)
+    if factor:
+        scaled_sum(target, 1, source, factor, scratch)
 
 
 def blend(average: Array, sample: Array, beta: float, scratch: Array) -> None:
     """`average = beta * average + (1 - beta) * sample`. `scratch` may be `sample`."""
-    average *= beta
-    add_scaled(average, sample, 1 - beta, scratch)
+    scaled_sum(average, beta, sample, 1 - beta, scratch)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sparktrain._arrays import Array
+from sparktrain._blas import scaled_sum
 from sparktrain._checks import number
 from sparktrain.errors import ConfigurationError
 from sparktrain.optim.optimizer import Optimizer, Schedule, Update, add_scaled
@@ -51,8 +52,8 @@ class SGD(Optimizer):
         direction = grad
         if self.momentum:
             (velocity,) = state
-            velocity *= self.momentum
-            add_scaled(velocity, grad, 1 - self.dampening if update.step > 1 else 1, scratch)
+            share = 1 - self.dampening if update.step > 1 else 1
+            scaled_sum(velocity, self.momentum, grad, share, scratch)
             if self.nesterov:
                 add_scaled(grad, velocity, self.momentum, scratch)
             else:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sparktrain._arrays import Array
+from sparktrain._blas import blas_threads
 from sparktrain._checks import instance, one_of, optional_whole, whole
 from sparktrain.collective import AllReduceOptions
 from sparktrain.collective.bfloat16 import check_compression
@@ -31,7 +32,6 @@ from sparktrain.training.recipe import Recipe
 from sparktrain.training.ring_round import Orders, RingRound
 from sparktrain.training.snapshot import Piece, Progress, Snapshot
 from sparktrain.training.stragglers import DropStragglers
-from sparktrain.training.threads import blas_threads
 
 _UNLINKED_ROUND_SECONDS = 60.0
 _PULSE_SECONDS = 0.2

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain._arrays import Array
+from sparktrain._blas import blas_threads
 from sparktrain.data.columns import Columns, Encoding, Inputs
 from sparktrain.errors import DataError
 from sparktrain.spark import shipping
@@ -22,7 +23,6 @@ from sparktrain.spark.jobs import own_interrupts, run_job
 from sparktrain.spark.worker import resources_of
 from sparktrain.training.predictor import Predictor
 from sparktrain.training.scoring import Scorer
-from sparktrain.training.threads import blas_threads
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

@@ -16,6 +16,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from sparktrain._blas import blas_threads
 from sparktrain.collective import Group
 from sparktrain.collective.addresses import host_of
 from sparktrain.collective.rendezvous import Card, LinkSettings, join
@@ -25,7 +26,6 @@ from sparktrain.spark.failures import DriverLinkError, Failure
 from sparktrain.spark.frames import blob_array
 from sparktrain.spark.uplink import Uplink
 from sparktrain.training.cache import Resources
-from sparktrain.training.threads import blas_threads
 
 RESULT_SCHEMA = "rank int, result binary, failure string"
 _CAUSE_FIRST_SECONDS = 2.0

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from sparktrain.collective import (
     PerDevice,
     Reduction,
 )
-from sparktrain.collective.engine import How
+from sparktrain.collective.engine import How, Operation
 from sparktrain.collective.packers import Packer
 from sparktrain.data.columns import Batch
 from sparktrain.data.rows import Rows
@@ -99,7 +99,10 @@ class Cache:
         # Where Spark places ranks must not change the order of a sum, or a fit's bits would vary.
         self._how = How(options=wiring.options, by_placement=False)
         sizes = [stop - start for start, stop in recipe.spans.values()]
-        self._packed = self._ops._packed(self.gradient, sizes, self._how)
+        # Neither buffer is written again before the next sum of a step's numbers is complete.
+        self._packed = self._ops._packed(self.gradient, sizes, self._how._replace(settles=False))
+        self._gatherers = self._packed.gatherers(self.weights)
+        self._summers: dict[int, tuple[Array, Operation]] = {}
         tables = {name: self._outside[name] for name in recipe.tables}
         master = self._packed.how.compressed
         self.updater = Updater(
@@ -126,7 +129,7 @@ class Cache:
         self.step.assign(step)
         self.buffers.adopt_pieces()
         self.updater.publish()
-        self._packed.all_gather(self.weights)
+        self._gather_weights()
 
     def inspect(self, shards: Iterable[Rows], label_column: str) -> None:
         """Try the network on a row, and check all labels against it, before any is trained on."""
@@ -169,17 +172,15 @@ class Cache:
             values = [PerDevice(one.tables[name] for one in self.outcomes) for name in names]
             merged = self._ops.batch_all_reduce(Reduction.SUM, values, options=self._wiring.options)
             self.tables = {name: one.value for name, one in zip(names, merged, strict=True)}  # type: ignore[misc]
-        own = [(*one.totals[:2], one.rows, one.late) for one in self.outcomes]
-        unused = frozenset.intersection(*(one.unused for one in self.outcomes))
-        used = [name not in unused for name in self.recipe.spans]
-        numbers = np.array(
-            [*map(sum, zip(*own, strict=True)), self._squared_norm(), *used, *extras]
-        )
-        self._sum_over_ranks(numbers)
-        loss, weight, rows, late, squared_norm, *rest = numbers.tolist()
-        unused = frozenset(
-            name for name, count in zip(self.recipe.spans, rest, strict=False) if not count
-        )
+        loss, weight, rows, late, unused = 0.0, 0.0, 0, 0, self.outcomes[0].unused
+        for one in self.outcomes:
+            loss, weight = loss + one.totals.item(0), weight + one.totals.item(1)
+            rows, late, unused = rows + one.rows, late + one.late, unused & one.unused
+        numbers = [loss, weight, rows, late, self._squared_norm(), bool(unused), *extras]
+        loss, weight, rows, late, squared_norm, skipped, *extras = self._summed(numbers)
+        if skipped:
+            used = self._summed([name not in unused for name in self.recipe.spans])
+            unused = frozenset(n for n, by in zip(self.recipe.spans, used, strict=True) if not by)
         if not math.isfinite(loss + squared_norm):
             self.discard()
             what = "gradient" if math.isfinite(loss) else "loss"
@@ -188,14 +189,14 @@ class Cache:
                 "stopped. Lower the learning rate, or scale the features. The error's `model` "
                 "has the last good weights."
             )
-        return Sums(loss, weight, int(rows), int(late), squared_norm, unused, rest[len(used) :])
+        return Sums(loss, weight, int(rows), int(late), squared_norm, unused, extras)
 
     def apply(self, sums: Sums, scale: float, moment: Moment) -> None:
         """Update this rank's slices with the mean gradient, and gather everyone's."""
         if sums.weight:
             factor = self._clipped(1 / (scale * sums.weight), sums.squared_norm)
-            self.updater.step(moment, factor, self.tables, sums.unused, self._sum_over_ranks)
-            self._packed.all_gather(self.weights)
+            self.updater.step(moment, factor, self.tables, sums.unused, self._summed)
+            self._gather_weights()
         self.buffers.commit()
         self.step.assign_add(1)
 
@@ -236,8 +237,19 @@ class Cache:
             return False
         return min(self._reduce_seconds) > self.gradient.nbytes / _SLOW_BYTES_PER_SECOND
 
-    def _sum_over_ranks(self, numbers: Array) -> None:
-        self.group._engine.all_reduce(numbers, self._how)
+    def _gather_weights(self) -> None:
+        for gather in self._gatherers:
+            gather()
+
+    def _summed(self, numbers: Sequence[float]) -> list[Any]:
+        """Over all ranks."""
+        if len(numbers) not in self._summers:
+            array = np.empty(len(numbers))
+            self._summers[len(numbers)] = array, self.group._engine.all_reducer(array, self._how)
+        array, all_reduce = self._summers[len(numbers)]
+        array[:] = numbers
+        all_reduce()
+        return array.tolist()
 
     def _squared_norm(self) -> float:
         """This rank's share of the whole gradient's."""
@@ -254,8 +266,7 @@ class Cache:
             for table in self.tables.values():
                 np.clip(table.rows, -limit, limit, out=table.rows)
             if self.recipe.clip_norm is not None:
-                self._sum_over_ranks(total := np.array([self._squared_norm()]))
-                squared_norm = float(total[0])
+                (squared_norm,) = self._summed([self._squared_norm()])
         if self.recipe.clip_norm is not None:
             factor *= min(1.0, self.recipe.clip_norm / (factor * math.sqrt(squared_norm) + 1e-6))
         return 1.0 if abs(factor - 1) < 1e-15 else factor

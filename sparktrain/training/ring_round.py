@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from sparktrain.collective import MirroredVariable, PerDevice
+from sparktrain.collective.alarms import PeerRaisedError
 from sparktrain.data.plan import BatchPlan, EpochOrder
 from sparktrain.data.rows import Rows
 from sparktrain.errors import DivergenceError
@@ -95,7 +97,8 @@ class RingRound:
                 try:
                     snapshot_due = self._step()
                 except DivergenceError:
-                    self._deliver()
+                    with contextlib.suppress(PeerRaisedError):  # it left the last barrier first
+                        self._deliver()
                     raise
                 checkpoint_due = orders.course.checkpoint_due(progress)
                 spent = progress.step >= last_step or progress.seconds >= last_second

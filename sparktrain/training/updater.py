@@ -13,7 +13,7 @@ from sparktrain.optim.optimizer import Moment, Optimizer, Update
 from sparktrain.training.recipe import Recipe
 from sparktrain.training.snapshot import Piece
 
-_BLOCK_BYTES = 128 * 1024  # an optimizer's many passes over a block all hit the cache
+_BLOCK_BYTES = 256 * 1024  # an optimizer's many passes over a block all hit the cache
 
 # State that only decays would turn denormal, which is many times slower to compute on. It is
 # zeroed well before: at a decay of 0.4 a step, the margin lasts from one flush to the next.
@@ -102,7 +102,7 @@ class Updater:
         scale: float,
         rows: Mapping[str, SparseRows],
         unused: Container[str],
-        sum_over_ranks: Callable[[Array], object],
+        sum_over_ranks: Callable[[list[float]], list[float]],
     ) -> None:
         """Update with the gradient times `scale`, leaving the `unused` parameters alone."""
         updates = {id(one): Update(moment.step + 1, one._rate(moment)) for one in self._distinct}
@@ -145,7 +145,7 @@ class Updater:
         updates: dict[int, Update],
         scale: float,
         unused: Container[str],
-        sum_over_ranks: Callable[[Array], object],
+        sum_over_ranks: Callable[[list[float]], list[float]],
     ) -> None:
         squares = np.zeros((len(self._normed), 2))
         blocks = [
@@ -158,7 +158,7 @@ class Updater:
             gradient *= scale
             optimizer._direct(weights, gradient, state, self._scratch[: len(weights)], update)
             totals += np.dot(weights, weights), np.dot(gradient, gradient)
-        sum_over_ranks(squares.reshape(-1))
+        squares.reshape(-1)[:] = sum_over_ranks(squares.reshape(-1).tolist())
         for totals, (optimizer, weights, direction, state), update in blocks:
             norms = math.sqrt(totals[0]), math.sqrt(totals[1])
             optimizer._apply(
