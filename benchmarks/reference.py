@@ -7,19 +7,20 @@ thread, from a cached DataFrame to a fitted model.
 from __future__ import annotations
 
 import argparse
+import itertools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 import sparktrain as st
 from benchmarks import ddp, fashion, harness
 from benchmarks.harness import REFERENCE_WIDTHS, Figures
 from sparktrain import nn, optim
 
-PEER = "TorchDistributor, DDP"
+PEER, LIMIT = "TorchDistributor, DDP", "the matrix products alone"
 
 
 def fit(
@@ -44,22 +45,42 @@ def fit(
     return {"seconds": seconds, "loop": rows / looping, "accuracy": accuracy}
 
 
+def products_alone(spark: SparkSession, widths: tuple[int, ...], rows: int = 128) -> Figures:
+    """The rate of two workers that do a step's matrix products and nothing else: the limit."""
+
+    def multiply(group: st.Group) -> float:
+        rng = np.random.default_rng(0)
+        values = [rng.random((rows, width), np.float32) for width in widths]
+        weights = [rng.random((b, a), np.float32) for a, b in itertools.pairwise(widths)]
+        gradients = [np.empty_like(weight) for weight in weights]
+        group.barrier()
+        began, steps = time.perf_counter(), 0
+        while time.perf_counter() - began < 4:
+            for at, weight in enumerate(weights):
+                values[at] @ weight.T
+                np.matmul(values[at + 1].T, values[at], out=gradients[at])
+                if at:
+                    values[at + 1] @ weight
+            steps += 1
+        return steps * rows / (time.perf_counter() - began)
+
+    return {"loop": sum(st.run(spark, multiply, workers=2))}
+
+
 def report(results: Mapping[str, Figures]) -> None:
     peer = results.get(PEER, next(iter(results.values())))
-    harness.print_table(
-        ["", "whole fit", "times faster", "loop, rows/s", "times faster", "test accuracy"],
-        [
-            (
-                name,
-                f"{one['seconds']:.1f} s",
-                f"{peer['seconds'] / one['seconds']:.2f}",
-                f"{one['loop']:,.0f}",
-                f"{one['loop'] / peer['loop']:.2f}",
-                f"{one['accuracy']:.4f}",
-            )
-            for name, one in results.items()
-        ],
-    )
+    rows = []
+    for name, one in results.items():
+        row = {"": name, "whole fit": "", "times faster": ""}
+        if "seconds" in one:
+            row["whole fit"] = f"{one['seconds']:.1f} s"
+            row["times faster"] = f"{peer['seconds'] / one['seconds']:.2f}"
+        row["loop, rows/s"] = f"{one['loop']:,.0f}"
+        row["times the peer's"] = f"{one['loop'] / peer['loop']:.2f}"
+        if LIMIT in results:
+            row["of the limit"] = f"{one['loop'] / results[LIMIT]['loop']:.0%}"
+        rows.append(row | {"test accuracy": f"{one['accuracy']:.4f}" if "accuracy" in one else ""})
+    harness.print_table(list(rows[0]), [row.values() for row in rows])
 
 
 def main() -> None:
@@ -79,6 +100,7 @@ def main() -> None:
             PEER: lambda: ddp.fit(frame, ddp.mlp(REFERENCE_WIDTHS), test, epochs=arguments.epochs),
             "ring, shared memory": ours(st.RingAllReduce(workers=2)),
             "ring, TCP": ours(st.RingAllReduce(workers=2), shared_memory=False),
+            LIMIT: lambda: products_alone(spark, REFERENCE_WIDTHS),
         }
         wanted = (name for name in contenders if any(part in name for part in arguments.only))
         report(harness.alternate({name: contenders[name] for name in wanted}, arguments.runs))

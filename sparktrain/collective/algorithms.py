@@ -26,6 +26,7 @@ class Exchange(NamedTuple):
     send: Transfer | None
     receive: Transfer | None
     combines: bool = False
+    lead: int = 0  # how many of the exchanges before it may be unfinished when it starts
 
 
 Plan: TypeAlias = list[Exchange]
@@ -66,6 +67,11 @@ class Topology:
 def ring(topology: Topology, bounds: Bounds) -> Plan:
     """N - 1 exchanges with the two neighbours, each of one slice: the least traffic."""
     return _ring([(rank,) for rank in range(topology.size)], topology.rank, bounds)
+
+
+def ring_gather(topology: Topology, bounds: Bounds) -> Plan:
+    """Goes around the same way as `ring`: TCP slows down in a direction that has been idle."""
+    return backward(_ring([(rank,) for rank in range(topology.size)], topology.rank, bounds, -1))
 
 
 def halving_doubling(topology: Topology, bounds: Bounds) -> Plan:
@@ -110,6 +116,29 @@ def backward(plan: Plan) -> Plan:
     return [Exchange(exchange.receive, exchange.send) for exchange in reversed(plan)]
 
 
+def in_lanes(plan: Plan, passes: int) -> Plan:
+    """A ring's plan, run on one part of every slice after another, two parts at a time.
+
+    One part is on the wire while the rank waits for the other, so the link never idles. And a part
+    is gathered while its sum is still in the cache.
+    """
+
+    def part(transfer: Transfer | None, at: int) -> Transfer | None:
+        def edge(span: Span, at: int) -> int:
+            return span[0] + (span[1] - span[0]) * at // (2 * passes)
+
+        return transfer and transfer._replace(
+            spans=tuple((edge(span, at), edge(span, at + 1)) for span in transfer.spans)
+        )
+
+    return [
+        Exchange(part(one.send, at), part(one.receive, at), one.combines, lead=1)
+        for first in range(0, 2 * passes, 2)
+        for one in plan
+        for at in (first, first + 1)
+    ]
+
+
 def announced(plan: Plan, topology: Topology, *, symmetric: bool) -> Plan:
     """Make `plan` open with a frame to the previous rank.
 
@@ -124,7 +153,7 @@ def announced(plan: Plan, topology: Topology, *, symmetric: bool) -> Plan:
 
 
 def choose(nbytes: int, topology: Topology, *, by_placement: bool) -> str:
-    """The rule behind "auto". docs/collectives.md has the measurements."""
+    """The rule behind "auto". docs/benchmarks.md has the measurements."""
     if nbytes < topology.size * _RING_SLICE_BYTES:
         return "halving_doubling"
     if by_placement and 1 < len(topology.hosts) < topology.size:
@@ -150,15 +179,16 @@ def _spans(ranks: Iterable[int], bounds: Bounds) -> tuple[Span, ...]:
     return tuple(spans)
 
 
-def _ring(stations: Sequence[Sequence[int]], at: int, bounds: Bounds) -> Plan:
+def _ring(stations: Sequence[Sequence[int]], at: int, bounds: Bounds, way: int = 1) -> Plan:
     """A ring of stations. The first rank of each ends with the sums of its station's slices."""
     count = len(stations)
 
     def transfer(peer: int, station: int) -> Transfer:
-        return Transfer(stations[peer % count][0], _spans(stations[station % count], bounds))
+        peer, station = (at + way * peer) % count, (at + way * station) % count
+        return Transfer(stations[peer][0], _spans(stations[station], bounds))
 
     return [
-        Exchange(transfer(at - 1, at + turn), transfer(at + 1, at + turn + 1), combines=True)
+        Exchange(transfer(-1, turn), transfer(1, turn + 1), combines=True)
         for turn in range(1, count)
     ]
 

@@ -38,7 +38,12 @@ def decode(encoded: Array) -> Array:
     return bits.view(np.float32)
 
 
+def decode_into(flat: Array, encoded: Array) -> None:
+    if flat.itemsize == 4:
+        np.left_shift(encoded, 16, out=flat.view(np.uint32), dtype=np.uint32)
+    else:
+        flat[:] = decode(encoded)
+
+
 def round_in_place(flat: Array) -> None:
-    for start in range(0, flat.size, _BLOCK):
-        block = flat[start : start + _BLOCK]
-        block[:] = decode(encode(block))
+    decode_into(flat, encode(flat))

@@ -26,6 +26,7 @@ Operation: TypeAlias = Callable[[], object]
 # Up to this many bytes over all ranks, each rank fetches every array and sums them by itself,
 # which takes half the exchanges.
 _DIRECT_BYTES = 128 * 1024
+_PASS_LENGTH = 512 * 1024  # the elements of each slice in one pass of a large ring
 
 
 class How(NamedTuple):
@@ -89,11 +90,9 @@ class Engine:
 
     def gatherer(self, flat: Array, how: How, bounds: tuple[int, ...] = ()) -> Operation:
         """Fills `flat` with each rank's slice of it."""
-        gather = self._prepare("all_gather", self._method(flat, how), flat, how, bounds=bounds)
-        if not how.compressed:
-            return gather
-        own = flat[self.own_slice(len(flat))]
-        return _in_turn(functools.partial(bfloat16.round_in_place, own), gather)
+        if how.compressed and self.size == 1:
+            return functools.partial(bfloat16.round_in_place, flat)
+        return self._prepare("all_gather", self._method(flat, how), flat, how, bounds=bounds)
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         """Queue `work`. Operations run in the order of their calls, queued or not."""
@@ -188,12 +187,18 @@ def _in_turn(*operations: Operation) -> Operation:
 def _plan(
     topology: Topology, operation: str, method: str, length: int, root: int, bounds: tuple[int, ...]
 ) -> Plan:
+    bounds = bounds or even_bounds(length, topology.size)
     if method == "tree":
         inward = algorithms.reduce_to(root, topology, length)
     else:
         scatter = algorithms.ALGORITHMS["halving_doubling" if method == "direct" else method]
-        inward = scatter(topology, bounds or even_bounds(length, topology.size))
+        inward = scatter(topology, bounds)
     plan = inward if "reduce" in operation and method != "direct" else []
     if operation not in ("reduce", "reduce_scatter"):
-        plan = plan + algorithms.backward(inward)
+        ring = method == "ring"
+        plan = plan + (
+            algorithms.ring_gather(topology, bounds) if ring else algorithms.backward(inward)
+        )
+    if method == "ring" and len(plan) > 1 and (passes := length // (_PASS_LENGTH * topology.size)):
+        plan = algorithms.in_lanes(plan, passes)
     return algorithms.announced(plan, topology, symmetric=method not in ("tree", "hierarchical"))

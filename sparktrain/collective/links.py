@@ -41,15 +41,20 @@ class Cargo:
 
     def outgoing(self, start: int, stop: int) -> Array:
         values = self.flat[start:stop]
-        return bfloat16.encode(values) if self.compressed else values
+        if not self.compressed:
+            return values
+        encoded = bfloat16.encode(values)
+        bfloat16.decode_into(values, encoded)  # a sender keeps what its receiver gets
+        return encoded
 
     def absorb(self, start: int, raw: Array, combine: np.ufunc | None) -> int:
         """Take in the bytes of the elements from `start` on. Returns where they end."""
         values = raw.view(self.wire_dtype)
-        values = bfloat16.decode(values) if self.compressed else values
         target = self.flat[start : start + len(values)]
         if combine:
-            combine(target, values, out=target)
+            combine(target, bfloat16.decode(values) if self.compressed else values, out=target)
+        elif self.compressed:
+            bfloat16.decode_into(target, values)
         else:
             target[:] = values
         return start + len(values)

@@ -20,6 +20,8 @@ from sparktrain.errors import CollectiveError, CollectiveTimeoutError
 _SPIN_SECONDS = 0.003
 _TICK_SECONDS = 0.05  # how fast news of who holds whom up goes from rank to rank
 _FINISHED: Wait = (-1, 0)
+_SEND, _RECEIVE = range(2)
+_Jobs = dict[int, tuple[int, Progress]]  # each with its peer
 
 
 class Mesh:
@@ -71,22 +73,15 @@ class Mesh:
     ) -> None:
         if self._failure:
             raise self._failure
-        call = cargo.call
         limit = self.timeout if timeout is None else timeout
         spin = spin and self._has_own_core
         self.busy = True
         try:
-            for send, receive, combines in plan:
-                jobs = []
-                if send:
-                    jobs.append((send.peer, self.links[send.peer].send(cargo, send.spans)))
-                if receive:
-                    link, how = self.links[receive.peer], combine if combines else None
-                    jobs.append((receive.peer, link.receive(cargo, receive.spans, how)))
-                self._drive(jobs, call, limit, spin)
+            self._follow(plan, cargo, combine, limit, spin)
             if cargo.region and cargo.settles:
-                jobs = [(peer, link.settle()) for peer, link in self.links.items()]
-                self._drive(jobs, call, limit, spin)
+                jobs = {peer: (peer, link.settle()) for peer, link in self.links.items()}
+                while jobs:
+                    self._finish_one(jobs, cargo.call, limit, spin)
         except BaseException as error:
             self.close(error)
             raise
@@ -113,23 +108,45 @@ class Mesh:
             self.links.popitem()[1].close()
         self._regions.clear()
 
-    def _drive(
-        self, jobs: list[tuple[int, Progress]], call: bytes, limit: float, spin: bool
+    def _follow(
+        self, plan: Plan, cargo: Cargo, combine: np.ufunc, limit: float, spin: bool
     ) -> None:
-        while jobs:
+        """Sends go in order, and so do receives. Each stays within its exchange's lead."""
+        done, count = [0, 0], len(plan)
+        jobs: _Jobs = {}
+        while min(done) < count:
+            for side in (_SEND, _RECEIVE):
+                at = done[side]
+                if side in jobs or at == count or done[1 - side] < at - plan[at].lead:
+                    continue
+                if (transfer := plan[at].receive if side else plan[at].send) is None:
+                    done[side] += 1
+                elif side == _SEND:
+                    jobs[side] = (
+                        transfer.peer,
+                        self.links[transfer.peer].send(cargo, transfer.spans),
+                    )
+                else:
+                    link, how = self.links[transfer.peer], combine if plan[at].combines else None
+                    jobs[side] = transfer.peer, link.receive(cargo, transfer.spans, how)
+            if jobs:
+                done[self._finish_one(jobs, cargo.call, limit, spin)] += 1
+
+    def _finish_one(self, jobs: _Jobs, call: bytes, limit: float, spin: bool) -> int:
+        """Advance all `jobs` until one ends. Removes it, and returns its key."""
+        while True:
             waits: list[tuple[int, Wait]] = []
-            unfinished = []
-            for job in jobs:
+            for key, (peer, progress) in jobs.items():
                 try:
-                    wait = next(job[1], _FINISHED)
+                    wait = next(progress, _FINISHED)
                 except OSError:
-                    raise self._alarms.explain(job[0]) from None
-                if wait is not _FINISHED:
-                    unfinished.append(job)
-                    if wait:
-                        waits.append((job[0], wait))
-            jobs = unfinished
-            if jobs and len(waits) == len(jobs):
+                    raise self._alarms.explain(peer) from None
+                if wait is _FINISHED:
+                    del jobs[key]
+                    return key
+                if wait:
+                    waits.append((peer, wait))
+            if len(waits) == len(jobs):
                 self._await(waits, call, limit, spin)
 
     def _await(self, waits: list[tuple[int, Wait]], call: bytes, limit: float, spin: bool) -> None:

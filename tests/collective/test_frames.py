@@ -70,7 +70,7 @@ def test_a_frame_reads_only_inside_a_region_and_writes_only_its_span(
     with contextlib.closing(sender), contextlib.closing(receiver):
         if kind is SharedMemoryLink:  # a good frame, which introduces region 1
             list(sender.send(cargo(lent.bytes.view(np.float32), region=1), ((0, 64),)))
-            list(receiver.receive(Cargo(CALL, flat.copy()), ((0, 64),), None))
+            list(receiver.receive(cargo(flat.copy()), ((0, 64),), None))
         theirs.send(frames.encode_header(CALL, where, region, offset, nbytes))
         theirs.shutdown(socket.SHUT_WR)
         with contextlib.suppress(st.CollectiveError, ConnectionResetError):

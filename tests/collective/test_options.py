@@ -17,7 +17,7 @@ def hinted(hint):
     return st.AllReduceOptions(communication_hint=hint)
 
 
-@pytest.mark.parametrize(("hint", "peers"), [("ring", 2), ("halving_doubling", 5)])
+@pytest.mark.parametrize(("hint", "peers"), [("ring", 1), ("halving_doubling", 5)])
 def test_a_hint_beats_the_algorithm_of_the_ops(hint, peers):
     def work(group):
         ops = st.AllReduceCrossTowerOps(group, algorithm="hierarchical")

@@ -193,3 +193,21 @@ def test_auto_picks_by_size_and_placement():
     assert choose(2**26, two_hosts, by_placement=True) == "hierarchical"
     assert choose(2**26, two_hosts, by_placement=False) == "ring"
     assert choose(2**26, one_host, by_placement=True) == "ring"
+
+
+@pytest.mark.parametrize("shared_memory", [False, True])
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_lanes_change_no_bit(monkeypatch, size, shared_memory):
+    ring = st.AllReduceOptions(communication_hint="ring")
+
+    def work(group):
+        x = np.random.default_rng(group.rank).random(100_003, np.float32)
+        (shared := group.zeros(x.size))[:] = x
+        sums = [group.all_reduce(one, options=ring).tobytes() for one in (x, shared)]
+        return sums, sum(link.frames_sent for link in group._engine.mesh.links.values())
+
+    plain = run_ranks(size, work, shared_memory=shared_memory, segment_bytes=1024)
+    monkeypatch.setattr("sparktrain.collective.engine._PASS_LENGTH", 8000)
+    laned = run_ranks(size, work, shared_memory=shared_memory, segment_bytes=1024)
+    assert [sums for sums, _ in laned] == [sums for sums, _ in plain]
+    assert laned[0][1] >= 6 * plain[0][1]
