@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import statistics
@@ -49,6 +50,10 @@ def cached(spark: SparkSession, x: np.ndarray, y: np.ndarray) -> Iterator[DataFr
         frame.count()
         yield frame
         frame.unpersist()
+
+
+def repeated(frame: DataFrame, copies: int) -> DataFrame:
+    return functools.reduce(lambda one, other: one.union(other), [frame] * copies)
 
 
 def mlp(widths: Sequence[int] = REFERENCE_WIDTHS) -> nn.Sequential:

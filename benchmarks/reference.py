@@ -88,6 +88,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of contenders' names")
+    parser.add_argument("--local-steps", type=int, nargs="+", default=[])
     arguments = parser.parse_args()
     test = fashion.load("test")
     with harness.session() as spark, harness.cached(spark, *fashion.load("train")) as frame:
@@ -100,6 +101,14 @@ def main() -> None:
             PEER: lambda: ddp.fit(frame, ddp.mlp(REFERENCE_WIDTHS), test, epochs=arguments.epochs),
             "ring, shared memory": ours(st.RingAllReduce(workers=2)),
             "ring, TCP": ours(st.RingAllReduce(workers=2), shared_memory=False),
+            "DistBelief": ours(st.DistBelief(workers=2)),
+            "DistBelief, staleness=1": ours(st.DistBelief(workers=2, staleness=1)),
+            **{
+                f"DistBelief, local_steps={steps}": ours(
+                    st.DistBelief(workers=2, local_steps=steps)
+                )
+                for steps in arguments.local_steps
+            },
             LIMIT: lambda: products_alone(spark, REFERENCE_WIDTHS),
         }
         wanted = (name for name in contenders if any(part in name for part in arguments.only))

@@ -5,15 +5,18 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
+from functools import partial
+from unittest import mock
 
 import numpy as np
 from pyspark.sql import DataFrame, SparkSession
 from sklearn.datasets import load_digits
 
 import sparktrain as st
-from benchmarks import harness
+from benchmarks import fashion, harness
 from benchmarks.harness import Figures
 from sparktrain import nn, optim, triggers
+from sparktrain.spark.flights import Flights
 
 
 class Clock(st.Callback):
@@ -65,12 +68,78 @@ def ring(spark: SparkSession, runs: int) -> None:
     harness.print_table(["", "ms", "empty jobs"], rows)
 
 
+def dist_belief_round(frame: DataFrame, rounds: int = 12) -> Figures:
+    """The median round less its slower worker's compute, and the bytes that it moves."""
+    seen: list[tuple[float, float, int]] = []
+    has_landed, launch = Flights.has_landed, Flights.launch
+    blocks: list[int] = []
+
+    def counting(self, assignment, groups, mirrored):
+        blocks.append(max(map(len, groups)))
+        return launch(self, assignment, groups, mirrored)
+
+    def timing(self, flight, deadline):
+        if landed := has_landed(self, flight, deadline):
+            seen.append((time.perf_counter(), max(flight.total.seconds.values()), blocks[-1]))
+        return landed
+
+    strategy = st.DistBelief(workers=2, local_steps=47)  # a fifth of the reference job's epoch
+    trainer = st.Trainer(
+        harness.mlp(), loss=nn.CrossEntropyLoss(), optimizer=optim.Adam(), strategy=strategy
+    )
+    with mock.patch.multiple(Flights, has_landed=timing, launch=counting):
+        trainer.fit(frame, until=triggers.MaxSteps(47 * rounds), verbose=False)
+    moments, compute, counts = np.array(seen).T
+    return {"seconds": np.median(np.diff(moments) - compute[1:]), "blocks": np.median(counts)}
+
+
+def bare_job(spark: SparkSession, blocks: int, rounds: int = 12) -> Figures:
+    """Two tasks read as many blocks from Spark's cache, and pass the state down and up."""
+    context, pixels = spark.sparkContext, fashion.load("train")[0][:667].tobytes()
+    floats = 3 * sum(one.size for one in harness.mlp().named_parameters().values())
+    block = context.broadcast(pixels)
+    data = context.parallelize(range(2), 2).flatMap(
+        lambda _: (bytes(bytearray(block.value)) for _ in range(blocks))
+    )
+    data.cache().count()
+    state, seconds = [np.random.default_rng(0).random(floats, np.float32)], []
+    total = context.accumulator([np.zeros(floats, np.float32)], st.WeightAccumulator())
+    for _ in range(rounds):
+        began, shared = time.perf_counter(), context.broadcast(state)
+        data.foreachPartition(lambda held, shared=shared: list(held) and total.add(shared.value))
+        shared.destroy()
+        seconds.append(time.perf_counter() - began)
+    data.unpersist()
+    return {"seconds": statistics.median(seconds)}
+
+
+def dist_belief(spark: SparkSession, runs: int, times: list[int]) -> None:
+    rows = []
+    with harness.cached(spark, *fashion.load("train")) as once:
+        for copies in times:
+            frame = harness.repeated(once, copies)
+            blocks = round(dist_belief_round(frame, 4)["blocks"])
+            contenders = {
+                "round": partial(dist_belief_round, frame),
+                "bare": partial(bare_job, spark, blocks),
+            }
+            ours, bare = (one["seconds"] for one in harness.alternate(contenders, runs).values())
+            rows.append((copies, f"{ours * 1e3:.0f}", f"{bare * 1e3:.0f}", f"{ours / bare:.2f}"))
+    header = "times the data", "a round beyond its compute, ms", "a bare job, ms", "ratio"
+    harness.print_table(header, rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", choices=["ring", "DistBelief"])
+    parser.add_argument("--times", type=int, nargs="+", default=[1, 10], help="the data's size")
     arguments = parser.parse_args()
     with harness.session() as spark:
-        ring(spark, arguments.runs)
+        if arguments.only != "DistBelief":
+            ring(spark, arguments.runs)
+        if arguments.only != "ring":
+            dist_belief(spark, arguments.runs, arguments.times)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,8 @@ needs only numpy and pyarrow, which is all that executors have: pyspark and the 
 libraries are imported where they are used.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from sparktrain import metrics, nn, optim, triggers
 from sparktrain._version import __version__
 from sparktrain.checkpoint import Checkpoint
@@ -43,10 +45,14 @@ from sparktrain.errors import (
 from sparktrain.model import Model, load
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import History
+from sparktrain.spark.dist_belief import DistBelief
 from sparktrain.spark.ring import RingAllReduce
 from sparktrain.spark.run import run
 from sparktrain.trainer import Trainer
 from sparktrain.training.stragglers import DropStragglers
+
+if TYPE_CHECKING:
+    from sparktrain.spark.accumulator import WeightAccumulator
 
 __all__ = [
     "AggregateSmallTensors",
@@ -64,6 +70,7 @@ __all__ = [
     "CrossTowerOps",
     "DataError",
     "Device",
+    "DistBelief",
     "DivergenceError",
     "DropStragglers",
     "Group",
@@ -83,6 +90,7 @@ __all__ = [
     "Trainer",
     "VariableAggregation",
     "VariableSynchronization",
+    "WeightAccumulator",
     "WorkerError",
     "__version__",
     "load",
@@ -92,3 +100,13 @@ __all__ = [
     "run",
     "triggers",
 ]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "WeightAccumulator":  # its base class is pyspark's, which is slow to import
+            from sparktrain.spark.accumulator import WeightAccumulator
+
+            return WeightAccumulator
+        raise AttributeError(f"module 'sparktrain' has no attribute {name!r}")

@@ -29,6 +29,13 @@ class StorageError(SparkTrainError):
 class DivergenceError(SparkTrainError):
     """A loss or gradient that is not finite. The step was not applied."""
 
+    @classmethod
+    def _at(cls, what: str, step: int) -> DivergenceError:
+        return cls(
+            f"The {what} was not finite at step {step}, so the fit stopped. Lower the learning "
+            "rate, or scale the features. The error's `model` has the last good weights."
+        )
+
 
 class WorkerError(SparkTrainError):
     """Code raised, or stopped responding, on a worker."""

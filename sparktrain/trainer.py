@@ -24,8 +24,8 @@ from sparktrain.optim import Optimizer
 from sparktrain.report.callbacks import Callback, as_callback
 from sparktrain.report.progress import ConsoleProgress
 from sparktrain.spark import shipping
+from sparktrain.spark.choosing import choose_strategy
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.ring import RingAllReduce
 from sparktrain.spark.staging import Source
 from sparktrain.spark.strategy import Strategy
 from sparktrain.training.course import Course
@@ -151,7 +151,11 @@ class Trainer:
         observers = [ConsoleProgress()] * verbose + [as_callback(one) for one in callbacks]
         store = CheckpointStore(checkpoint) if checkpoint else None
         fit = Fit(cluster, recipe, course, source, snapshot, store, observers)
-        return fit.run(self._strategy or RingAllReduce())
+        strategy = self._strategy
+        if strategy is None:
+            strategy, why = choose_strategy(cluster)
+            fit.notify(why)
+        return fit.run(strategy)
 
 
 def _checked_metrics(metrics: Sequence[Metric]) -> tuple[Metric, ...]:

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,11 @@ def configured(spark):
                 spark.conf.unset(f"spark.sparktrain.{name}")
 
     return configure
+
+
+@pytest.fixture(scope="session", params=["ring", "DistBelief"])
+def strategy(request):
+    """`strategy(workers=2)` is each strategy in turn, in its exact form."""
+    import sparktrain as st
+
+    return st.RingAllReduce if request.param == "ring" else partial(st.DistBelief, local_steps=1)

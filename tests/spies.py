@@ -1,6 +1,7 @@
 """Layers that misbehave, or report what they see. Workers import this module."""
 
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -73,3 +74,50 @@ def blas_thread_count():
 
     pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
     return max(pool["num_threads"] for pool in pools if "scipy.libs" not in pool["filepath"])
+
+
+class Counts(Identity):
+    """Has a buffer of each aggregation."""
+
+    def __init__(self):
+        self.rows = nn.Buffer(0, aggregation="SUM")
+        self.level = nn.Buffer(0.0, aggregation="MEAN")
+        self.steps = nn.Buffer(0, aggregation="ONLY_FIRST_REPLICA")
+
+    def forward(self, x):
+        if self.training:
+            self.rows.value += len(x)
+            self.level.value += 0.5 * (x.mean() - self.level.value)
+            self.steps.value += 1
+        return x
+
+
+class Stalls(Saboteur):
+    """Sleeps once, and leaves a file to show it."""
+
+    def __init__(self, rank, step, seconds, path):
+        super().__init__(rank, step)
+        self.seconds, self.path = seconds, str(path)
+
+    def sabotage(self, grad):
+        if not os.path.exists(self.path):
+            Path(self.path).touch()
+            time.sleep(self.seconds)
+        return grad
+
+
+class Dies(Saboteur):
+    """Kills its Python worker, or the executor above it, once. `path` shows that it did."""
+
+    def __init__(self, rank, step, path, executor=False):
+        super().__init__(rank, step)
+        self.path, self.executor = str(path), executor
+
+    def sabotage(self, grad):
+        if not os.path.exists(self.path):
+            Path(self.path).write_text(str(time.time()))
+            if self.executor:
+                stat = Path(f"/proc/{os.getppid()}/stat").read_text()  # of PySpark's daemon
+                os.kill(int(stat.rpartition(")")[2].split()[1]), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return grad

@@ -84,7 +84,7 @@ class Rows:
         return rows
 
     @classmethod
-    def from_bytes(cls, row_format: RowFormat, blobs: Sequence[Any]) -> Rows:
+    def from_bytes(cls, row_format: Any, blobs: Sequence[Any]) -> Rows:
         """The inverse of `to_bytes`, without a copy."""
         kinds = zip(row_format.entries.items(), blobs[1:], strict=True)
         entries = {name: np.frombuffer(blob, kind) for (name, kind), blob in kinds}

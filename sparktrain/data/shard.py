@@ -21,7 +21,10 @@ _SORT_BYTES_PER_ROW = 256  # several index arrays, in a fraction of the budget
 
 
 class RowsChangedError(ClusterError):
-    """Spark computed lost rows again, and got others."""
+    def __init__(
+        self, message: str = "The DataFrame gave other rows when Spark computed a lost part again."
+    ) -> None:
+        super().__init__(message)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class ShardBuilder:
             self._seen.entries[name] > len(kept) for name, kept in self._rows.entries.items()
         )
         if self._seen.rows > self._expected.rows or any(overfull):
-            raise RowsChangedError(_CHANGED)
+            raise RowsChangedError
         records = self._rows.records[before.rows : self._seen.rows]
         _opaque(records)[:] = _opaque(piece.records)
         self._keys[before.rows : self._seen.rows] = records["key"]
@@ -84,7 +87,7 @@ class ShardBuilder:
 
     def finish(self, blocks: Blocks, on_progress: Callable[[], None]) -> Rows:
         if self._seen != self._expected:
-            raise RowsChangedError(_CHANGED)
+            raise RowsChangedError
         source, done = self._rows.records, 0
         dealt = self._allocate(len(source), source.dtype)
         chunk = max(1, _CHUNK_BYTES // source.itemsize)
@@ -108,9 +111,6 @@ class ShardBuilder:
                 [start + np.flatnonzero((part >= least) & (part <= most)) for start, part in parts]
             )
             yield rows[np.argsort(keys[rows])]
-
-
-_CHANGED = "The DataFrame gave other rows when Spark computed a lost part of it again."
 
 
 def _opaque(records: Array) -> Array:

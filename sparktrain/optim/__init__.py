@@ -1,7 +1,8 @@
 """Optimizers, with PyTorch's names, argument order, defaults and formulas."""
 
+from sparktrain.optim.adagrad import Adagrad
 from sparktrain.optim.adam import Adam, AdamW
 from sparktrain.optim.optimizer import Optimizer
 from sparktrain.optim.sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Optimizer"]

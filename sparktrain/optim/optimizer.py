@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from sparktrain._arrays import Array
 from sparktrain._blas import scaled_sum
 from sparktrain._checks import instance, number
@@ -68,6 +70,18 @@ class Optimizer(Described):
         self, weights: Array, grad: Array, state: Sequence[Array], scratch: Array, update: Update
     ) -> None:
         raise NotImplementedError
+
+    def _update_whole(
+        self, weights: Array, grad: Array, state: Sequence[Array], update: Update
+    ) -> None:
+        """Update all of one flattened parameter."""
+        scratch = np.empty_like(weights)
+        if self._needs_norms:
+            self._direct(weights, grad, state, scratch, update)
+            norms = float(np.linalg.norm(weights)), float(np.linalg.norm(grad))
+            self._apply(weights, grad, state, scratch, update, norms)
+        else:
+            self._update(weights, grad, state, scratch, update)
 
     def _direct(
         self, weights: Array, grad: Array, state: Sequence[Array], scratch: Array, update: Update

@@ -80,6 +80,13 @@ class Cluster:
             slots = self.slots()
         return slots
 
+    def running_tasks(self, tag: str) -> int:
+        """Of the jobs with this tag, in classic Spark."""
+        tracker = self._context.statusTracker()
+        jobs = map(tracker.getJobInfo, self._context._jsc.sc().statusTracker().getJobIdsForTag(tag))
+        stages = (tracker.getStageInfo(stage) for job in jobs if job for stage in job.stageIds)
+        return sum(stage.numActiveTasks for stage in stages if stage)
+
     def result_limit(self) -> tuple[int, str]:
         """The bytes that one job may return, and what sets that."""
         heap = parse_bytes(self.conf.get("spark.driver.memory", "1g"), 2**20)
@@ -99,11 +106,13 @@ class Cluster:
                 f"{limit / 2**20:.1f} MiB. Raise that, or {way_out}."
             )
 
-    def cache_blobs(self, frame: DataFrame) -> Any:
-        """A frame of one binary column as a cached JVM RDD, which tasks read without SQL."""
-        jvm = self._context._jvm
-        dataset = getattr(frame._jdf, "as")(jvm.org.apache.spark.sql.Encoders.BINARY())
-        return dataset.javaRDD().persist(jvm.org.apache.spark.storage.StorageLevel.DISK_ONLY())
+    def as_blobs(self, frame: DataFrame) -> Any:
+        """A frame of one binary column as a JVM RDD, which keeps its shuffle from job to job."""
+        encoder = self._context._jvm.org.apache.spark.sql.Encoders.BINARY()
+        return getattr(frame._jdf, "as")(encoder).javaRDD()
+
+    def remove_shuffles(self, blobs: Any) -> None:
+        blobs.rdd().cleanShuffleDependencies(False)
 
     def regroup(self, blobs: Any, groups: Sequence[Sequence[int]]) -> RDD[bytes]:
         """An RDD with a partition for each group of `blobs`' partitions. Nothing is shuffled."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import re
+import socket
 import traceback
 from dataclasses import asdict, dataclass
+from types import FrameType
 
 from sparktrain import errors
 from sparktrain.collective.addresses import PortsTakenError
@@ -61,6 +63,16 @@ class Failure:
             f"{frame.name}, {frame.filename} line {frame.lineno}. See `.traceback` for more."
         )
         return cls("WorkerError", message, rank, host, trace)
+
+    @classmethod
+    def of_silence(cls, stuck_in: FrameType, rank: int, seconds: float) -> Failure:
+        stack, host = traceback.extract_stack(stuck_in), socket.gethostname()
+        message = (
+            f"Rank {rank} ({host}) was silent for {seconds:g} s, in {stack[-1].name}, "
+            f"{stack[-1].filename} line {stack[-1].lineno}. If one batch may take that long, raise "
+            "spark.sparktrain.timeout."
+        )
+        return cls("WorkerError", message, rank, host, "".join(stack.format()))
 
     @property
     def is_cause(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -60,6 +61,7 @@ def blob_array(blobs: Sequence[object]) -> pa.Array:
     return pa.array([memoryview(blob) for blob in blobs], pa.binary())  # type: ignore[arg-type]
 
 
+@functools.lru_cache(maxsize=4)
 def partition_keys(count: int) -> list[int]:
     """For each of `count` partitions, an int that `repartition(count, column)` sends there.
 
@@ -69,7 +71,7 @@ def partition_keys(count: int) -> list[int]:
     def rotated(bits: np.ndarray, by: int) -> np.ndarray:
         return np.asarray((bits << np.uint32(by)) | (bits >> np.uint32(32 - by)))
 
-    bits = np.arange(64 + 32 * count, dtype=np.uint32)
+    bits = np.arange(256 + 32 * count, dtype=np.uint32)
     bits = rotated(bits * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
     bits = (rotated(bits ^ np.uint32(42), 13) * np.uint32(5) + np.uint32(0xE6546B64)) ^ np.uint32(4)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):

@@ -53,6 +53,9 @@ class Job(Generic[T]):
             raise translate(self._error) from None
         return self._result
 
+    def has_running_tasks(self) -> bool:
+        return self._cluster.running_tasks(self._tag) > 0
+
     def cancel(self) -> None:
         deadline = time.monotonic() + _CANCEL_SECONDS
         # Again and again, since Spark may not have heard of the job yet.

@@ -22,3 +22,7 @@ def unpack(token: str, payload: Any) -> Any:
         gc.collect()
         gc.freeze()
     return work
+
+
+def forget() -> None:
+    _last.clear()

@@ -143,8 +143,7 @@ def load_shards(
     on_progress: Callable[[], None],
 ) -> list[Rows]:
     """A partition of the staged frame as this rank's training and validation rows, in order."""
-    directories = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
-    space = Space(memory, directories[rank % len(directories)] or None)
+    space = scratch_space(memory, rank)
     formats = [census.format for census in censuses if census.format]
     builders = [
         ShardBuilder(*pair, space)
@@ -169,3 +168,8 @@ def load_shards(
 
 def blocks_of(census: Census, rank: int) -> Blocks:
     return census.plan(1, 0).blocks(rank)
+
+
+def scratch_space(memory: int, rank: int) -> Space:
+    directories = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
+    return Space(memory, directories[rank % len(directories)] or None)

@@ -9,7 +9,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -136,15 +135,9 @@ class BarrierTask:
 
     def _give_up(self, rank: int, worker: Worker, thread: int) -> None:
         """Python can't stop a thread, so say where it is stuck and end the process."""
-        stack = traceback.extract_stack(sys._current_frames()[thread])
-        host, frame = socket.gethostname(), stack[-1]
-        message = (
-            f"Rank {rank} ({host}) was silent for {self.settings.timeout:g} s, in {frame.name}, "
-            f"{frame.filename} line {frame.lineno}. If one batch may take that long, raise "
-            "spark.sparktrain.timeout."
-        )
-        print(message, file=sys.stderr, flush=True)
-        _reported(worker, Failure("WorkerError", message, rank, host, "".join(stack.format())))
+        failure = Failure.of_silence(sys._current_frames()[thread], rank, self.settings.timeout)
+        print(failure.message, file=sys.stderr, flush=True)
+        _reported(worker, failure)
         time.sleep(2 * _CAUSE_FIRST_SECONDS)  # with no link, the ranks that waited name this one
         os._exit(1)
 

@@ -184,11 +184,7 @@ class Cache:
         if not math.isfinite(loss + squared_norm):
             self.discard()
             what = "gradient" if math.isfinite(loss) else "loss"
-            raise DivergenceError(
-                f"The {what} was not finite at step {int(self.step.read()) + 1}, so the fit "
-                "stopped. Lower the learning rate, or scale the features. The error's `model` "
-                "has the last good weights."
-            )
+            raise DivergenceError._at(what, int(self.step.read()) + 1)
         return Sums(loss, weight, int(rows), int(late), squared_norm, unused, extras)
 
     def apply(self, sums: Sums, scale: float, moment: Moment) -> None:

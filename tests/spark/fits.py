@@ -31,6 +31,10 @@ def trainer(network=None, *, workers=2, steps_per_round=None, **options):
 class Recorder(st.Callback):
     def __init__(self):
         self.settings, self.steps, self.entries, self.ended = {}, [], [], []
+        self.notices = []
+
+    def on_notice(self, message):
+        self.notices.append(message)
 
     def on_start(self, settings):
         self.settings = dict(settings)

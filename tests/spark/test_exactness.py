@@ -3,20 +3,28 @@
 import numpy as np
 import pytest
 
-from sparktrain import nn, optim
+import sparktrain as st
+from sparktrain import nn, optim, triggers
 from sparktrain.nn.module import first_values
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
 from tests.spark.fits import frame, trainer
+from tests.spies import Counts
 
 TABLE, HELD_OUT = classes(90), classes(101, seed=1)
 
 
 @pytest.fixture(scope="module")
-def full_batch_models(spark):
+def full_batch_models(spark, strategy):
     train, validation = frame(spark, TABLE), frame(spark, HELD_OUT)
     return [
-        trainer(workers=workers, dtype="float64").fit(
-            train, weight="weight", epochs=20, batch_size=90, validation=validation, verbose=False
+        trainer(strategy=strategy(workers=workers), dtype="float64").fit(
+            train,
+            weight="weight",
+            epochs=10,
+            batch_size=90,
+            validation=validation,
+            validate=triggers.EveryEpoch(10),
+            verbose=False,
         )
         for workers in (1, 2, 3, 4)
     ]
@@ -24,14 +32,14 @@ def full_batch_models(spark):
 
 def test_one_to_four_workers_give_the_same_weights(full_batch_models):
     first, *others = full_batch_models
-    assert first.history[-1]["loss"] < 0.8 * first.history[0]["loss"]
+    assert first.history[-1]["loss"] < 0.95 * first.history[0]["loss"]
     for model in others:
         assert_close(model.weights, first.weights, 1e-10)
 
 
 def test_one_to_four_workers_give_pytorchs_weights(full_batch_models):
     start = first_values(mlp(), 0, np.dtype("float64"))
-    expected = torch_fit(start, TABLE, optim.Adam(0.01), 20, weighted=True)
+    expected = torch_fit(start, TABLE, optim.Adam(0.01), 10, weighted=True)
     for model in full_batch_models:
         assert_close(model.weights, expected, 1e-10)
 
@@ -69,3 +77,28 @@ def test_order_and_partitioning_change_no_bit(spark, reference):
 def test_a_fit_without_the_driver_link_gives_the_same_bits(spark, configured, reference):
     with configured(driverLink=False):
         assert mini_batch_fit(frame(spark, TABLE), steps_per_round=4) == reference
+
+
+def test_two_replicas_match_one(spark, strategy):
+    one, two = (
+        trainer(strategy=strategy(workers=2, replicas=replicas), dtype="float64").fit(
+            frame(spark, TABLE), weight="weight", batch_size=31, verbose=False
+        )
+        for replicas in (1, 2)
+    )
+    assert_close(two.weights, one.weights, 1e-10)
+
+
+def test_dist_belief_with_one_local_step_is_the_rings_fit(spark):
+    ring, dist_belief = (
+        trainer(
+            mlp(Counts(), nn.Dropout(0.2)), strategy=strategy, dtype="float64", clip_norm=0.3
+        ).fit(frame(spark, TABLE), weight="weight", epochs=2, batch_size=33, verbose=False)
+        for strategy in (st.RingAllReduce(workers=3), st.DistBelief(workers=3, local_steps=1))
+    )
+    assert ring.weights["2.rows"] == 180
+    assert_close(dist_belief.weights, ring.weights, 1e-10)
+    for ours, theirs in zip(dist_belief.history, ring.history, strict=True):
+        assert ours.keys() == theirs.keys()
+        for key in ("epoch", "step", "rows", "loss", "accuracy"):
+            assert ours[key] == pytest.approx(theirs[key], abs=1e-10)

@@ -18,10 +18,11 @@ def assert_every_slot_works(spark):
     assert st.run(spark, lambda group: group.rank, workers=4) == [0, 1, 2, 3]
 
 
-def test_a_gradient_that_is_not_finite_stops_the_fit_and_keeps_the_last_good_model(train):
+def test_a_gradient_that_is_not_finite_stops_the_fit_and_keeps_the_last_good_model(train, strategy):
+    two = strategy(workers=2)
     with pytest.raises(st.DivergenceError, match="gradient was not finite at step 3") as caught:
-        trainer(mlp(Poisons(rank=1, step=3))).fit(train, batch_size=20, verbose=False)
-    two_steps = trainer(mlp(Identity())).fit(
+        trainer(mlp(Poisons(rank=1, step=3)), strategy=two).fit(train, batch_size=20, verbose=False)
+    two_steps = trainer(mlp(Identity()), strategy=two).fit(
         train, batch_size=20, until=triggers.MaxSteps(2), verbose=False
     )
     assert bits(caught.value.model.weights) == bits(two_steps.weights)
@@ -32,11 +33,13 @@ def test_more_workers_than_slots(train):
         trainer(workers=8).fit(train)
 
 
-@pytest.mark.parametrize("linked", [True, False], ids=["linked", "unlinked"])
-def test_a_layers_error_comes_first_and_is_short(spark, configured, train, linked):
+@pytest.mark.parametrize(
+    ("kind", "linked"), [(st.RingAllReduce, True), (st.RingAllReduce, False), (st.DistBelief, True)]
+)
+def test_a_layers_error_comes_first_and_is_short(spark, configured, train, kind, linked):
     recorder = Recorder()
     with configured(driverLink=linked), pytest.raises(st.WorkerError) as caught:
-        trainer(mlp(Raises(rank=1, step=5))).fit(
+        trainer(mlp(Raises(rank=1, step=5)), strategy=kind(workers=2)).fit(
             train, batch_size=20, callbacks=[recorder], verbose=False
         )
     error = caught.value
@@ -49,9 +52,10 @@ def test_a_layers_error_comes_first_and_is_short(spark, configured, train, linke
         assert_every_slot_works(spark)
 
 
-def test_a_layer_that_sleeps_for_ever_meets_a_deadline(spark, configured, train):
+def test_a_layer_that_sleeps_for_ever_meets_a_deadline(spark, configured, train, strategy):
+    fitting = trainer(mlp(Sleeps(rank=1, step=5)), strategy=strategy(workers=2))
     with configured(timeout="4s"), pytest.raises(st.WorkerError) as caught:
-        trainer(mlp(Sleeps(rank=1, step=5))).fit(train, batch_size=20, verbose=False)
+        fitting.fit(train, batch_size=20, verbose=False)
     assert caught.match(r"^Rank 1 \(.*\) was silent for 4 s, in sabotage")
     assert caught.value.rank == 1
     assert_every_slot_works(spark)

@@ -11,8 +11,10 @@ from tests.problems import bits, classes
 from tests.spark.fits import Recorder, frame, trainer
 
 
-def rows_by_epoch(df, workers=4):
-    model = trainer(workers=workers).fit(df, epochs=2, batch_size=16, verbose=False)
+def rows_by_epoch(df, workers=4, strategy=st.RingAllReduce):
+    model = trainer(strategy=strategy(workers=workers)).fit(
+        df, epochs=2, batch_size=16, verbose=False
+    )
     assert all(np.isfinite(entry["loss"]) for entry in model.history)
     return [entry["rows"] for entry in model.history]
 
@@ -23,8 +25,8 @@ def test_all_rows_in_one_of_fifty_partitions(spark):
     assert rows_by_epoch(skewed) == [60, 60]
 
 
-def test_fewer_rows_than_workers(spark):
-    assert rows_by_epoch(frame(spark, classes(3))) == [3, 3]
+def test_fewer_rows_than_workers(spark, strategy):
+    assert rows_by_epoch(frame(spark, classes(3)), strategy=strategy) == [3, 3]
 
 
 def test_no_rows(spark):
@@ -99,6 +101,16 @@ def test_a_bad_row_is_refused_by_column_and_problem(spark, features, label, mess
         trainer().fit(df, features="x", label="y", verbose=False)
 
 
+def test_dist_belief_checks_every_label_before_the_first_step(spark):
+    table, recorder = classes(50), Recorder()
+    table["label"][17] = 3
+    with pytest.raises(st.DataError, match="the label 3 is out of range"):
+        trainer(strategy=st.DistBelief(workers=2, local_steps=1)).fit(
+            frame(spark, table), batch_size=2, callbacks=[recorder], verbose=False
+        )
+    assert recorder.steps == []
+
+
 def test_a_null_vector_is_refused(spark):
     df = spark.createDataFrame([(Vectors.dense(GOOD), 0), (None, 1)], ["x", "label"])
     with pytest.raises(st.DataError, match="Column 'x' has a null"):
@@ -120,10 +132,10 @@ def repeated(spark, rows, width, partitions):
     return spark.range(rows, numPartitions=partitions).selectExpr(values, "id % 3 as label")
 
 
-def test_only_totals_of_the_validation_rows_reach_the_driver(spark):
+def test_only_totals_of_the_validation_rows_reach_the_driver(spark, strategy):
     assert spark.conf.get("spark.driver.maxResultSize") == "4m"
     forty_megabytes = repeated(spark, 10_000, 1000, 2)
-    model = trainer(nn.Linear(1000, 3)).fit(
+    model = trainer(nn.Linear(1000, 3), strategy=strategy(workers=2)).fit(
         repeated(spark, 20, 1000, 1), validation=forty_megabytes, verbose=False
     )
     evaluated = model.evaluate(forty_megabytes)

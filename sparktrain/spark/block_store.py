@@ -1,0 +1,105 @@
+"""The staged rows, shuffled once more so that each block is a partition of its own.
+
+A round's job then reads only the blocks that it draws from, however many there are. The shuffle's
+files are the store: Spark keeps them, and makes lost ones again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from sparktrain._blas import blas_threads
+from sparktrain.collective.group import alone
+from sparktrain.data.blobs import BlockId, encode_block
+from sparktrain.data.census import Census
+from sparktrain.spark import shipping
+from sparktrain.spark.failures import Failure
+from sparktrain.spark.frames import blob_array, partition_keys
+from sparktrain.spark.jobs import run_job
+from sparktrain.spark.staging import blocks_of, load_shards
+from sparktrain.spark.strategy import Setup
+from sparktrain.spark.worker import resources_of
+from sparktrain.training.cache import Cache, Wiring
+from sparktrain.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from pyspark import RDD
+
+_REPORTS, _NOTHING, _FIRST_BLOCK = range(3)  # partitions
+
+
+class BlockStore:
+    def __init__(self, setup: Setup, resources: contextlib.ExitStack) -> None:
+        self._cluster, self._censuses = setup.cluster, setup.data.censuses
+        self._firsts, count = {}, _FIRST_BLOCK
+        for part, census in enumerate(self._censuses):
+            for shard in range(setup.data.workers):
+                self._firsts[part, shard] = count
+                count += len(blocks_of(census, shard))
+        memory = self._cluster.settings.memory
+        cut = _Cutter(setup.recipe, self._censuses, self._firsts, count, memory, setup.label_column)
+        task = resources.enter_context(shipping.task(self._cluster, cut))
+        blobs = setup.data.frame.mapInArrow(task, "key int, blob binary")
+        blobs = blobs.repartition(count, "key").select("blob")
+
+        def read_reports() -> list[bytes]:
+            self._blobs = self._cluster.as_blobs(blobs)
+            return self._cluster.regroup(self._blobs, [[_REPORTS]]).collect()
+
+        reports = list(map(json.loads, run_job(self._cluster, "cutting blocks", read_reports)))
+        resources.callback(self._cluster.remove_shuffles, self._blobs)
+        for report in reports:
+            if "failure" in report:
+                raise Failure(**report["failure"]).to_error()
+        self.metric_sizes: list[int] = max(report["sizes"] for report in reports)
+
+    def grouped(self, groups: Iterable[Sequence[BlockId]]) -> RDD[bytes]:
+        """An RDD with the encoded blocks of each group as one partition."""
+        numbers = [[self._firsts[one[:2]] + one.block for one in group] for group in groups]
+        return self._cluster.regroup(self._blobs, [group or [_NOTHING] for group in numbers])
+
+    def validation_blocks(self, shard: int) -> list[BlockId]:
+        return [BlockId(1, shard, at) for at in range(len(blocks_of(self._censuses[1], shard)))]
+
+
+@dataclass(frozen=True)
+class _Cutter:
+    recipe: Recipe
+    censuses: list[Census]
+    firsts: dict[tuple[int, int], int]
+    partitions: int
+    memory: int
+    label_column: str
+
+    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        from pyspark import TaskContext
+
+        context: Any = TaskContext.get()
+        rank, keys = context.partitionId(), partition_keys(self.partitions)
+
+        def sent(partition: int, blob: bytes) -> pa.RecordBatch:
+            key = pa.array([keys[partition]], pa.int32())
+            return pa.record_batch([key, blob_array([blob])], ["key", "blob"])
+
+        try:
+            shards = load_shards(batches, rank, self.censuses, self.memory, lambda: None)
+            cache = Cache(self.recipe, Wiring(), alone(), resources_of(context))
+            with contextlib.closing(cache), blas_threads(1):
+                cache.inspect(shards, self.label_column)
+        except Exception as error:
+            failure = Failure.of(error, rank, socket.gethostname())
+            yield sent(_REPORTS, json.dumps({"failure": failure.to_json()}).encode())
+            return
+        yield sent(_REPORTS, json.dumps({"sizes": cache.scorer.sizes}).encode())
+        for part, rows in enumerate(shards):
+            blocks = blocks_of(self.censuses[part], rank)
+            for at in range(len(blocks)):
+                blob = encode_block(BlockId(part, rank, at), rows.take(blocks.positions(at)))
+                yield sent(self.firsts[part, rank] + at, blob)

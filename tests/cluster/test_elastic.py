@@ -1,0 +1,109 @@
+"""DistBelief on executors that come and go."""
+
+import os
+import time
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+import sparktrain as st
+from sparktrain import nn, optim, triggers
+from tests.cluster.sessions import own_session
+from tests.problems import bits, classes, mlp
+from tests.spark.fits import Recorder, frame, trainer
+from tests.spies import Counts, Dies, Identity
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(300)]
+
+
+@pytest.fixture(scope="module")
+def spark():
+    settings = {
+        "spark.dynamicAllocation.enabled": "true",
+        "spark.dynamicAllocation.minExecutors": "2",
+        "spark.speculation": "true",
+        "spark.speculation.quantile": "0.5",
+        "spark.speculation.minTaskRuntime": "8s",
+        "spark.locality.wait": "0",
+    }
+    with own_session("local-cluster[2,1,1024]", settings) as session:
+        yield session
+
+
+def fit(spark, layer):
+    strategy = st.DistBelief(workers=2, local_steps=4)
+    return trainer(mlp(Counts(), layer), strategy=strategy).fit(
+        frame(spark, classes(240)), epochs=2, batch_size=20, verbose=False
+    )
+
+
+@pytest.fixture(scope="module")
+def undisturbed(spark):
+    return fit(spark, Identity())
+
+
+def test_left_to_choose_it_takes_dist_belief_and_says_why(spark):
+    recorder = Recorder()
+    model = trainer(strategy=None).fit(frame(spark, classes(240)), epochs=3, callbacks=[recorder])
+    assert recorder.settings["strategy"] == "DistBelief"
+    assert "spark.dynamicAllocation.enabled" in recorder.notices[0]
+    assert model.history[-1]["loss"] < model.history[0]["loss"]
+
+
+def test_the_ring_is_refused(spark):
+    with pytest.raises(st.ConfigurationError, match=r"spark\.dynamicAllocation\.enabled"):
+        trainer().fit(frame(spark, classes(10)))
+
+
+@pytest.mark.parametrize("executor", [False, True], ids=["worker", "executor"])
+def test_a_task_that_is_killed_and_retried_counts_once(spark, undisturbed, tmp_path, executor):
+    model = fit(spark, Dies(1, 15, tmp_path / "fired", executor))
+    assert (tmp_path / "fired").exists()
+    assert model.weights["2.rows"] == 480
+    assert bits(model.weights) == bits(undisturbed.weights)
+
+
+class WaitsForItsCopy(Identity):
+    """One task goes on only once Spark has started a second attempt of it, so both finish."""
+
+    def __init__(self, folder):
+        self.folder = str(folder)
+
+    def backward(self, grad):
+        if tuple(self._context._stream[2:4]) == (6, 1):
+            Path(self.folder, str(os.getpid())).touch()
+            deadline = time.monotonic() + 60
+            while len(os.listdir(self.folder)) < 2 and time.monotonic() < deadline:
+                time.sleep(0.01)
+        return grad
+
+
+def test_a_speculated_task_counts_once(spark, undisturbed, tmp_path):
+    model = fit(spark, WaitsForItsCopy(tmp_path))
+    assert len(os.listdir(tmp_path)) == 2
+    assert bits(model.weights) == bits(undisturbed.weights)
+
+
+def test_the_driver_holds_a_few_updates_however_many_partitions_and_rounds(spark):
+    network = nn.Sequential(nn.Linear(5, 1000), nn.Linear(1000, 500), nn.Linear(500, 3))
+    update, peaks = 4 * sum(one.size for one in network.named_parameters().values()), []
+
+    class Measures(st.Callback):
+        def on_progress(self, step, loss):
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.reset_peak()
+
+    df = frame(spark, classes(800)).repartition(64)
+    strategy = st.DistBelief(workers=4, local_steps=2)
+    tracemalloc.start()
+    try:
+        trainer(network, optimizer=optim.SGD(0.01), strategy=strategy).fit(
+            df, until=triggers.MaxSteps(100), batch_size=8, callbacks=[Measures()], verbose=False
+        )
+    finally:
+        tracemalloc.stop()
+    assert len(peaks) == 50
+    assert update > 2e6
+    assert max(peaks[1:]) < (4 + 6) * update
+    assert min(peaks[-10:]) < min(peaks[1:11]) + update / 2
