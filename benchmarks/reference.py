@@ -32,10 +32,11 @@ def fit(
     epochs: int,
     batch_size: int = 256,
     shared_memory: bool = True,
+    seed: int = 0,
 ) -> Figures:
     frame.sparkSession.conf.set("spark.sparktrain.sharedMemory", shared_memory)
     trainer = st.Trainer(
-        network, loss=nn.CrossEntropyLoss(), optimizer=optim.Adam(1e-3), strategy=strategy
+        network, loss=nn.CrossEntropyLoss(), optimizer=optim.Adam(1e-3), strategy=strategy, seed=seed
     )
     began = time.perf_counter()
     model = trainer.fit(frame, epochs=epochs, batch_size=batch_size, verbose=False)
@@ -94,8 +95,8 @@ def main() -> None:
     with harness.session() as spark, harness.cached(spark, *fashion.load("train")) as frame:
 
         def ours(strategy: Any, **options: Any) -> Callable[[], Figures]:
-            epochs = arguments.epochs
-            return lambda: fit(frame, harness.mlp(), test, strategy, epochs=epochs, **options)
+            options, seeds = options | {"epochs": arguments.epochs}, itertools.count()
+            return lambda: fit(frame, harness.mlp(), test, strategy, seed=next(seeds), **options)
 
         contenders = {
             PEER: lambda: ddp.fit(frame, ddp.mlp(REFERENCE_WIDTHS), test, epochs=arguments.epochs),

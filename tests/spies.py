@@ -121,3 +121,20 @@ class Dies(Saboteur):
                 os.kill(int(stat.rpartition(")")[2].split()[1]), signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)
         return grad
+
+
+class WaitsForItsCopy(Identity):
+    """One task goes on only once Spark has started a second attempt of it, so both finish."""
+
+    def __init__(self, folder):
+        self.folder = str(folder)
+
+    def backward(self, grad):
+        if tuple(self._context._stream[2:4]) == (6, 1):
+            Path(self.folder, str(os.getpid())).touch()
+            deadline = time.monotonic() + 60
+            while len(os.listdir(self.folder)) < 2 and time.monotonic() < deadline:
+                time.sleep(0.01)
+        return grad
+
+

@@ -19,7 +19,7 @@ MARKER = "sparktrain-failure:"
 _LOSSES = re.compile(
     r"Python worker exited unexpectedly|ExecutorLostFailure|FetchFailed|TaskResultLost"
     r"|Connection reset|Broken pipe|Python worker failed to connect|Python daemon failed"
-    r"|Fetch ?failure|executor \S+ lost|Executor is not registered",
+    r"|Fetch ?failure|executor \S+ lost|Executor is not registered|indeterminate",
     re.IGNORECASE,
 )
 

@@ -22,10 +22,6 @@ def spark():
     settings = {
         "spark.dynamicAllocation.enabled": "true",
         "spark.dynamicAllocation.minExecutors": "2",
-        "spark.speculation": "true",
-        "spark.speculation.quantile": "0.5",
-        "spark.speculation.minTaskRuntime": "8s",
-        "spark.locality.wait": "0",
     }
     with own_session("local-cluster[2,1,1024]", settings) as session:
         yield session
@@ -61,27 +57,6 @@ def test_a_task_that_is_killed_and_retried_counts_once(spark, undisturbed, tmp_p
     model = fit(spark, Dies(1, 15, tmp_path / "fired", executor))
     assert (tmp_path / "fired").exists()
     assert model.weights["2.rows"] == 480
-    assert bits(model.weights) == bits(undisturbed.weights)
-
-
-class WaitsForItsCopy(Identity):
-    """One task goes on only once Spark has started a second attempt of it, so both finish."""
-
-    def __init__(self, folder):
-        self.folder = str(folder)
-
-    def backward(self, grad):
-        if tuple(self._context._stream[2:4]) == (6, 1):
-            Path(self.folder, str(os.getpid())).touch()
-            deadline = time.monotonic() + 60
-            while len(os.listdir(self.folder)) < 2 and time.monotonic() < deadline:
-                time.sleep(0.01)
-        return grad
-
-
-def test_a_speculated_task_counts_once(spark, undisturbed, tmp_path):
-    model = fit(spark, WaitsForItsCopy(tmp_path))
-    assert len(os.listdir(tmp_path)) == 2
     assert bits(model.weights) == bits(undisturbed.weights)
 
 
