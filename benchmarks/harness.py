@@ -9,10 +9,12 @@ import os
 import statistics
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
@@ -50,6 +52,30 @@ def cached(spark: SparkSession, x: np.ndarray, y: np.ndarray) -> Iterator[DataFr
         frame.count()
         yield frame
         frame.unpersist()
+
+
+@contextlib.contextmanager
+def worker_memory() -> Iterator[Figures]:
+    """The peak MiB of any one Python process under the JVM: "private", and "with_shared"."""
+    peak, ended = {"private": 0.0, "with_shared": 0.0}, threading.Event()
+
+    def sample() -> None:
+        while not ended.wait(0.25):
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(OSError, psutil.Error, KeyError):
+                    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+                    status = dict(line.split()[:2] for line in lines if len(line.split()) > 1)
+                    if status["Name:"] != "java":
+                        own, shared = (int(status[key]) / 1024 for key in ("RssAnon:", "RssShmem:"))
+                        peak["private"] = max(peak["private"], own)
+                        peak["with_shared"] = max(peak["with_shared"], own + shared)
+
+    (thread := threading.Thread(target=sample)).start()
+    try:
+        yield peak
+    finally:
+        ended.set()
+        thread.join()
 
 
 def repeated(frame: DataFrame, copies: int) -> DataFrame:

@@ -36,7 +36,11 @@ def fit(
 ) -> Figures:
     frame.sparkSession.conf.set("spark.sparktrain.sharedMemory", shared_memory)
     trainer = st.Trainer(
-        network, loss=nn.CrossEntropyLoss(), optimizer=optim.Adam(1e-3), strategy=strategy, seed=seed
+        network,
+        loss=nn.CrossEntropyLoss(),
+        optimizer=optim.Adam(1e-3),
+        strategy=strategy,
+        seed=seed,
     )
     began = time.perf_counter()
     model = trainer.fit(frame, epochs=epochs, batch_size=batch_size, verbose=False)

@@ -1,7 +1,7 @@
 """The staged rows, shuffled once more so that each block is a partition of its own.
 
-A round's job then reads only the blocks that it draws from, however many there are. The shuffle's
-files are the store: Spark keeps them, and makes lost ones again.
+A round's job then reads only the blocks that it draws from, however many there are. Spark
+caches them, and makes lost ones again.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ _REPORTS, _NOTHING, _FIRST_BLOCK = range(3)  # partitions
 class BlockStore:
     def __init__(self, setup: Setup, resources: contextlib.ExitStack) -> None:
         self._cluster, self._censuses = setup.cluster, setup.data.censuses
+        self._latest: tuple[Any, Any] = None, None
         self._firsts, count = {}, _FIRST_BLOCK
         for part, census in enumerate(self._censuses):
             for shard in range(setup.data.workers):
@@ -50,20 +51,27 @@ class BlockStore:
         blobs = blobs.repartition(count, "key").select("blob")
 
         def read_reports() -> list[bytes]:
-            self._blobs = self._cluster.as_blobs(blobs)
+            self._blobs = self._cluster.cache_blobs(blobs)
+            resources.callback(
+                self._cluster.remove_shuffle, self._cluster.last_shuffle(self._blobs)
+            )
+            resources.callback(self._blobs.unpersist, False)
+            self._blobs.count()
             return self._cluster.regroup(self._blobs, [[_REPORTS]]).collect()
 
         reports = list(map(json.loads, run_job(self._cluster, "cutting blocks", read_reports)))
-        resources.callback(self._cluster.remove_shuffles, self._blobs)
         for report in reports:
             if "failure" in report:
                 raise Failure(**report["failure"]).to_error()
         self.metric_sizes: list[int] = max(report["sizes"] for report in reports)
 
     def grouped(self, groups: Iterable[Sequence[BlockId]]) -> RDD[bytes]:
-        """An RDD with the encoded blocks of each group as one partition."""
+        """An RDD with the encoded blocks of each group as one partition. The latest is kept."""
         numbers = [[self._firsts[one[:2]] + one.block for one in group] for group in groups]
-        return self._cluster.regroup(self._blobs, [group or [_NOTHING] for group in numbers])
+        if numbers != self._latest[0]:
+            filled = [group or [_NOTHING] for group in numbers]
+            self._latest = numbers, self._cluster.regroup(self._blobs, filled)
+        return self._latest[1]  # type: ignore[no-any-return]
 
     def validation_blocks(self, shard: int) -> list[BlockId]:
         return [BlockId(1, shard, at) for at in range(len(blocks_of(self._censuses[1], shard)))]

@@ -106,32 +106,60 @@ class Cluster:
                 f"{limit / 2**20:.1f} MiB. Raise that, or {way_out}."
             )
 
-    def as_blobs(self, frame: DataFrame) -> Any:
-        """A frame of one binary column as a JVM RDD, which keeps its shuffle from job to job."""
-        encoder = self._context._jvm.org.apache.spark.sql.Encoders.BINARY()
-        return getattr(frame._jdf, "as")(encoder).javaRDD()
+    def cache_blobs(self, frame: DataFrame) -> Any:
+        """A frame of one binary column as a cached JVM RDD, which tasks read without SQL."""
+        spark = self._context._jvm.org.apache.spark
+        rdd = getattr(frame._jdf, "as")(spark.sql.Encoders.BINARY()).javaRDD()
+        return rdd.persist(spark.storage.StorageLevel.MEMORY_AND_DISK())
 
-    def remove_shuffles(self, blobs: Any) -> None:
-        blobs.rdd().cleanShuffleDependencies(False)
+    def last_shuffle(self, source: Any) -> int | None:
+        """The number of the shuffle that feeds a cached frame, or the result of `cache_blobs`."""
+        if self.is_connect:
+            return None
+        if hasattr(type(source), "mapInArrow"):
+            caches = self.spark._jsparkSession.sharedState().cacheManager()
+            if (cached := caches.lookupCachedData(source._jdf)).isEmpty():
+                return None
+            rdd = cached.get().cachedRepresentation().cacheBuilder().cachedColumnBuffers()
+        else:
+            rdd = source.rdd()
+        while not (parents := rdd.dependencies()).isEmpty():
+            if parents.head().getClass().getSimpleName() == "ShuffleDependency":
+                return int(parents.head().shuffleId())
+            rdd = parents.head().rdd()
+        return None
+
+    def remove_shuffle(self, number: int | None) -> None:
+        """Spark would keep its files until the driver's JVM happens to collect garbage."""
+        if number is not None and (cleaner := self._context._jsc.sc().cleaner()).isDefined():
+            cleaner.get().doCleanupShuffle(number, False)
 
     def regroup(self, blobs: Any, groups: Sequence[Sequence[int]]) -> RDD[bytes]:
         """An RDD with a partition for each group of `blobs`' partitions. Nothing is shuffled."""
         from pyspark import RDD
         from pyspark.serializers import NoOpSerializer
 
-        prune, to_sequence, wrap = self._regrouping_calls
-        source, tag = blobs.rdd(), blobs.classTag()
-        # A Scala set is a function from a partition's number to whether it is kept.
-        kept = (prune(source, to_sequence(list(group)).toSet()) for group in groups)
-        first, *others = (wrap(part, tag).coalesce(1).rdd() for part in kept)
-        whole = source.context().union(to_sequence([first, *others]), tag) if others else first
+        read_bits, as_set, prune, nothing, to_sequence, wrap = self._regrouping_calls
+        source, tag, parts = blobs.rdd(), blobs.classTag(), []
+        for group in groups:
+            # A Scala set says which partitions are kept. As bits, it crosses Py4J in one call.
+            bits = sum(1 << at for at in set(group)).to_bytes(max(group) // 8 + 1, "little")
+            kept = prune(source, as_set(read_bits(bits).toLongArray()))
+            parts.append(kept.coalesce(1, False, nothing, None))
+        whole = source.context().union(to_sequence(parts), tag)
         return RDD(wrap(whole, tag), self._context, NoOpSerializer())
 
     @functools.cached_property
-    def _regrouping_calls(self) -> tuple[Any, Any, Any]:
-        spark = self._context._jvm.org.apache.spark
-        prune = spark.rdd.PartitionPruningRDD.create
-        return prune, spark.api.python.PythonUtils.toSeq, spark.api.java.JavaRDD.fromRDD
+    def _regrouping_calls(self) -> tuple[Any, ...]:
+        jvm = self._context._jvm
+        return (
+            jvm.java.util.BitSet.valueOf,
+            jvm.scala.collection.immutable.BitSet.fromBitMask,
+            jvm.org.apache.spark.rdd.PartitionPruningRDD.create,
+            jvm.scala.Option.empty(),
+            jvm.org.apache.spark.api.python.PythonUtils.toSeq,
+            jvm.org.apache.spark.api.java.JavaRDD.fromRDD,
+        )
 
     @property
     def _context(self) -> Any:

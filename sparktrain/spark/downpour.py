@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from sparktrain._arrays import Array
+from sparktrain.data.blobs import BlockId
 from sparktrain.optim.optimizer import Moment
 from sparktrain.spark.block_store import BlockStore
 from sparktrain.spark.flights import Flight, Flights
@@ -62,17 +63,19 @@ class Downpour:
                 self._count(self._rounds.pop(0))
                 arrays = self._server.arrays | {"totals": self._totals}
                 yield Snapshot(self._progress.copy(), arrays)
-            elif assignment := self._next_assignment():
+            elif self._has_room() and (assignment := self._next_assignment()):
                 self._rounds.append(_Round(assignment, self._launch(assignment)))
+                if upcoming := self._next_assignment():  # planned while the driver would be idle
+                    self._store.grouped(self._blocks(upcoming))
             elif not any(map(self._try_to_apply, self._rounds)):
                 self._flights.wait()
 
+    def _has_room(self) -> bool:
+        warming = any(one.assignment.alone for one in self._rounds)
+        return len(self._rounds) <= (0 if warming else self._options.staleness)
+
     def _next_assignment(self) -> Assignment | None:
         options, progress, per_epoch = self._options, self._progress, self._plan.steps
-        if self._rounds and (
-            len(self._rounds) > options.staleness or self._rounds[-1].assignment.alone
-        ):
-            return None
         ahead = sum(one.assignment.steps for one in self._rounds)
         epochs, position = divmod(progress.position + ahead, per_epoch)
         step = progress.step + ahead
@@ -96,12 +99,13 @@ class Downpour:
         )
 
     def _launch(self, assignment: Assignment) -> Flight:
-        ranks = range(assignment.workers(self._plan))
         mirrored = self._server.mirrored(
             state=not assignment.sends_gradient, compressed=assignment.compressed
         )
-        groups = [assignment.blocks(self._plan, rank) for rank in ranks]
-        return self._flights.launch(assignment, groups, mirrored)
+        return self._flights.launch(assignment, self._blocks(assignment), mirrored)
+
+    def _blocks(self, assignment: Assignment) -> list[list[BlockId]]:
+        return [assignment.blocks(self._plan, at) for at in range(assignment.workers(self._plan))]
 
     def _try_to_apply(self, landing: _Round) -> bool:
         if landing.applied or not self._flights.has_landed(landing.flight, self._deadline):

@@ -121,10 +121,17 @@ class Flights:
             self._flying.clear()
 
     def release_caches(self) -> None:
-        """Loading any other job makes a Python worker drop ours. Spark takes idle ones in turn."""
-        tasks = max(self._cluster.slots() or 0, 1)
-        run = shipping.bootstrap(self._cluster, pickle.dumps(list))
-        rdd = self._cluster.spark.sparkContext.parallelize([], tasks).mapPartitions(run)
+        """Spark takes idle Python workers in turn, so a task for each slot reaches them all."""
+
+        def release(_: object) -> list[None]:  # travels by value, and imports nothing of ours
+            import sys
+
+            if payloads := sys.modules.get("sparktrain.spark.payloads"):
+                payloads.forget()
+            return []
+
+        tasks = self._cluster.slots() or 1
+        rdd = self._cluster.spark.sparkContext.parallelize([], tasks).mapPartitions(release)
         with Job(self._cluster, "releasing the workers' Caches", rdd.collect) as job:
             job.done(_RELEASE_SECONDS)
 

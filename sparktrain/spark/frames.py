@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -57,8 +57,12 @@ def as_table(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, pa.Array]
     return dict(zip(names, batch.columns, strict=True))
 
 
-def blob_array(blobs: Sequence[object]) -> pa.Array:
-    return pa.array([memoryview(blob) for blob in blobs], pa.binary())  # type: ignore[arg-type]
+def blob_array(blobs: Sequence[Any]) -> pa.Array:
+    """Built from buffers, since `pa.array` copies a memoryview and then never lets go of it."""
+    offsets = np.cumsum([0, *map(len, blobs)], dtype=np.int32)
+    data = blobs[0] if len(blobs) == 1 else b"".join(blobs)
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.binary(), len(blobs), buffers)
 
 
 @functools.lru_cache(maxsize=4)

@@ -65,6 +65,8 @@ class Staged:
         self.workers, self._cluster, self._columns = workers, cluster, source.columns
         self._resources, self._parts = ExitStack(), len(source.frames)
         self.censuses: list[Census] = []
+        self._shuffle: int | None = None
+        self._resources.callback(lambda: self._cluster.remove_shuffle(self._shuffle))
         pieces = []
         for part, frame in enumerate(source.selected()):
             split = _Splitter(part, source.columns, partition_keys(workers), seed, dtype)
@@ -78,7 +80,10 @@ class Staged:
         """Compute whatever isn't cached, in an ordinary job, which Spark can retry."""
         reports = self.frame.select("part", "report").where("report IS NOT NULL")
         censuses = [Census.empty(self.workers) for _ in range(self._parts)]
-        for part, text in run_job(self._cluster, "reading the data", reports.collect):
+        rows = run_job(self._cluster, "reading the data", reports.collect)
+        if rows and self._shuffle is None:
+            self._shuffle = self._cluster.last_shuffle(self.frame)
+        for part, text in rows:
             report = json.loads(text)
             if "failure" in report:
                 raise Failure(**report["failure"]).to_error()

@@ -1,0 +1,176 @@
+"""Learning-rate schedules: an optimizer's `schedule=`.
+
+As in PyTorch they count epochs, unless given `unit="step"`.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+
+from sparktrain._checks import instance, number, one_of, whole
+from sparktrain.errors import ConfigurationError
+from sparktrain.optim.optimizer import Moment, Schedule
+
+
+class _Counted(Schedule):
+    """A function of the epochs or the steps that are finished."""
+
+    def __init__(self, unit: str) -> None:
+        self.unit = one_of("unit", unit, ("epoch", "step"))
+
+    def _rate(self, base: float, moment: Moment) -> float:
+        return self._at(base, getattr(moment, self.unit))
+
+    def _at(self, base: float, count: int) -> float:
+        raise NotImplementedError
+
+
+class LinearLR(_Counted):
+    """A warm-up: the rate's factor goes from `start_factor` to `end_factor` in `total_iters`."""
+
+    def __init__(
+        self,
+        start_factor: float = 1 / 3,
+        end_factor: float = 1.0,
+        total_iters: int = 5,
+        *,
+        unit: str = "epoch",
+    ) -> None:
+        super().__init__(unit)
+        self.start_factor = number("start_factor", start_factor, most=1)
+        self.end_factor = number("end_factor", end_factor, most=1)
+        self.total_iters = whole("total_iters", total_iters)
+
+    def _at(self, base: float, count: int) -> float:
+        done = min(count / self.total_iters, 1)
+        return base * (self.start_factor + (self.end_factor - self.start_factor) * done)
+
+
+class StepLR(_Counted):
+    """Multiplies the rate by `gamma` after every `step_size`."""
+
+    def __init__(self, step_size: int, gamma: float = 0.1, *, unit: str = "epoch") -> None:
+        super().__init__(unit)
+        self.step_size, self.gamma = whole("step_size", step_size), number("gamma", gamma)
+
+    def _at(self, base: float, count: int) -> float:
+        return base * self.gamma ** (count // self.step_size)
+
+
+class MultiStepLR(_Counted):
+    """Multiplies the rate by `gamma` at each of the `milestones`."""
+
+    def __init__(self, milestones: Sequence[int], gamma: float = 0.1, *, unit: str = "epoch"):
+        super().__init__(unit)
+        self.milestones, self.gamma = sorted(_milestones(milestones)), number("gamma", gamma)
+
+    def _at(self, base: float, count: int) -> float:
+        return base * self.gamma ** bisect.bisect_right(self.milestones, count)
+
+
+class ExponentialLR(StepLR):
+    """Multiplies the rate by `gamma` after each epoch or step."""
+
+    def __init__(self, gamma: float, *, unit: str = "epoch") -> None:
+        super().__init__(1, gamma, unit=unit)
+
+
+class PolynomialLR(_Counted):
+    """`lr * (1 - t / total_iters) ** power`, and then zero."""
+
+    def __init__(self, total_iters: int = 5, power: float = 1.0, *, unit: str = "epoch") -> None:
+        super().__init__(unit)
+        self.total_iters, self.power = whole("total_iters", total_iters), number("power", power)
+
+    def _at(self, base: float, count: int) -> float:
+        return float(base * max(1 - count / self.total_iters, 0) ** self.power)
+
+
+class CosineAnnealingLR(_Counted):
+    """Half a cosine from the rate down to `eta_min` in `T_max`. As in PyTorch, it then rises."""
+
+    def __init__(self, T_max: int, eta_min: float = 0.0, *, unit: str = "epoch") -> None:
+        super().__init__(unit)
+        self.T_max, self.eta_min = whole("T_max", T_max), number("eta_min", eta_min)
+
+    def _at(self, base: float, count: int) -> float:
+        height = (1 + math.cos(math.pi * count / self.T_max)) / 2
+        return self.eta_min + (base - self.eta_min) * height
+
+
+class ReduceLROnPlateau(Schedule):
+    """Multiplies the rate by `factor` when `monitor` has stalled for over `patience` entries."""
+
+    def __init__(
+        self,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float = 0.0,
+        eps: float = 1e-8,
+        *,
+        monitor: str = "val_loss",
+    ) -> None:
+        self.mode = one_of("mode", mode, ("min", "max"))
+        self.factor, self.patience = (
+            number("factor", factor, below=1),
+            whole("patience", patience, 0),
+        )
+        self.threshold = number("threshold", threshold)
+        self.threshold_mode = one_of("threshold_mode", threshold_mode, ("rel", "abs"))
+        self.cooldown, self.min_lr = whole("cooldown", cooldown, 0), number("min_lr", min_lr)
+        self.eps, self._monitor = number("eps", eps), instance("monitor", monitor, str, "'loss'")
+
+    def _rate(self, base: float, moment: Moment) -> float:
+        sign = 1 if self.mode == "min" else -1
+        best, bad, cooling, key = sign * math.inf, 0, 0, str(self._monitor)
+        for value in (entry[key] for entry in moment.history if key in entry):
+            relative = self.threshold_mode == "rel"
+            bar = best * (1 - sign * self.threshold) if relative else best - sign * self.threshold
+            best, bad = (value, 0) if sign * value < sign * bar else (best, bad + 1)
+            if cooling:
+                cooling, bad = cooling - 1, 0
+            if bad > self.patience:
+                lower = max(base * self.factor, self.min_lr)
+                base, cooling, bad = lower if base - lower > self.eps else base, self.cooldown, 0
+        return base
+
+
+class SequentialLR(Schedule):
+    """One schedule after another. The next takes over at each milestone, and counts from there."""
+
+    def __init__(self, schedulers: Sequence[Schedule], milestones: Sequence[int]) -> None:
+        instance("schedulers", schedulers, (list, tuple), "[optim.LinearLR(), optim.StepLR(10)]")
+        self.schedulers = [
+            instance("A schedule", x, Schedule, "optim.StepLR(10)") for x in schedulers
+        ]
+        self.milestones = _milestones(milestones)
+        if len(milestones) != len(schedulers) - 1 or self.milestones != sorted(milestones):
+            raise ConfigurationError(
+                f"{len(schedulers)} schedules need {len(schedulers) - 1} rising milestones, not "
+                f"{milestones!r}."
+            )
+        units = {leaf.unit for leaf in self._leaves() if isinstance(leaf, _Counted)}
+        if len(units) > 1:
+            raise ConfigurationError("The schedules of a SequentialLR need the same unit=.")
+        self.unit = units.pop() if units else "epoch"
+
+    def _rate(self, base: float, moment: Moment) -> float:
+        count = getattr(moment, self.unit)
+        at = bisect.bisect_right(self.milestones, count)
+        start = self.milestones[at - 1] if at else 0
+        since = [entry for entry in moment.history if entry[self.unit] > start]
+        return self.schedulers[at]._rate(base, Moment(count - start, count - start, since))
+
+    def _leaves(self) -> Iterator[Schedule]:
+        return (leaf for part in self.schedulers for leaf in part._leaves())
+
+
+def _milestones(given: Sequence[int]) -> list[int]:
+    instance("milestones", given, (list, tuple, range), "[10, 20]")
+    return [whole("A milestone", one, 0) for one in given]
