@@ -5,7 +5,13 @@ JAVA := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/java,java)
 # The tests compare with this release. Left to choose, pip may fetch gigabytes of CUDA libraries.
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-cluster lint java
+OLDEST := $(VENV)/oldest
+OLDEST_PYTHON ?= $(PYTHON)
+OLDEST_VERSIONS := 'pyspark==3.5.*' 'numpy==1.26.*' 'pyarrow==14.*' 'pandas==2.1.*'
+CORE_TESTS := $(addprefix tests/spark/test_,$(addsuffix .py,accumulator exactness failures fit \
+  inputs run shipping)) tests/data tests/training
+
+.PHONY: demo test test-cluster test-oldest lint java
 
 demo: $(VENV)/.demo | java
 	@$(BIN)/python examples/digits.py
@@ -13,8 +19,12 @@ demo: $(VENV)/.demo | java
 test: lint
 	$(BIN)/pytest
 
-test-cluster: $(VENV)/.test | java
+test-cluster: $(VENV)/.test test-oldest | java
 	$(BIN)/pytest -m cluster
+	$(BIN)/pytest -m connect
+
+test-oldest: $(OLDEST)/.test | java
+	$(OLDEST)/bin/pytest $(CORE_TESTS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check
@@ -35,4 +45,10 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/pip
 $(VENV)/.test: pyproject.toml Makefile | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check '$(TORCH)'
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test]'
+	@touch $@
+
+$(OLDEST)/.test: pyproject.toml Makefile | $(BIN)/pip
+	$(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check --editable . $(OLDEST_VERSIONS) \
+	  hypothesis psutil pytest pytest-timeout setuptools threadpoolctl
 	@touch $@

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parent.parent
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ["PYTHONPATH"] = str(ROOT)
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 settings.register_profile(
     "seeded",
@@ -33,6 +34,7 @@ def spark(tmp_path_factory):
         .config("spark.ui.enabled", "false")
         .config("spark.ui.showConsoleProgress", "false")
         .config("spark.sql.shuffle.partitions", "4")
+        .config("spark.local.dir", str(tmp_path_factory.mktemp("scratch")))
         .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
         .config("spark.driver.maxResultSize", "4m")  # so that every test shows how little returns
         .config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1")  # short jobs only
@@ -65,3 +67,20 @@ def strategy(request):
     import sparktrain as st
 
     return st.RingAllReduce if request.param == "ring" else partial(st.DistBelief, local_steps=1)
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """The `storage_options` of a local S3 server that has a "bucket"."""
+    s3fs, moto = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
+    server = moto.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    options = {
+        "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "key": "dummy",
+        "secret": "dummy",
+        "client_kwargs": {"region_name": "eu-west-1"},
+    }
+    s3fs.S3FileSystem(**options).mkdir("bucket")
+    yield options
+    server.stop()

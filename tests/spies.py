@@ -136,5 +136,3 @@ class WaitsForItsCopy(Identity):
             while len(os.listdir(self.folder)) < 2 and time.monotonic() < deadline:
                 time.sleep(0.01)
         return grad
-
-

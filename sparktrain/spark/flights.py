@@ -153,7 +153,7 @@ class Flights:
             return False
         # A task may have started only when the last one to arrive gave up its slot.
         overhead = max(total.arrivals[0] - flight.began - min(total.seconds.values()), 0)
-        return time.monotonic() > total.arrivals[-1] + patience + 2 * overhead
+        return time.monotonic() > total.arrivals[-1] + patience + overhead
 
     def _check_alive(self, flight: Flight) -> None:
         """A task times its own batches. This is for one that is frozen whole, or never starts."""

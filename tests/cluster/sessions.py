@@ -9,19 +9,19 @@ import pyspark
 from pyspark.sql import SparkSession
 
 HOME = Path(pyspark.__file__).parent
+QUICK_JVM = "-XX:TieredStopAtLevel=1"  # for short jobs
 
 
 @contextlib.contextmanager
 def own_session(master, settings=None):
     os.environ.update(SPARK_HOME=str(HOME), SPARK_SCALA_VERSION="2.13")
-    quick = "-XX:TieredStopAtLevel=1"
     settings = {
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.driver.host": "127.0.0.1",
         "spark.executor.memory": "512m",
-        "spark.driver.extraJavaOptions": quick,
-        "spark.executor.extraJavaOptions": quick,
+        "spark.driver.extraJavaOptions": QUICK_JVM,
+        "spark.executor.extraJavaOptions": QUICK_JVM,
     } | (settings or {})
     session = SparkSession.builder.master(master).config(map=settings).getOrCreate()
     system = session.sparkContext._jvm.System

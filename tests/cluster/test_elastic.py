@@ -1,9 +1,6 @@
 """DistBelief on executors that come and go."""
 
-import os
-import time
 import tracemalloc
-from pathlib import Path
 
 import pytest
 

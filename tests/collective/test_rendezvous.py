@@ -259,3 +259,16 @@ def test_no_thread_or_descriptor_outlives_a_group(fails):
     time.sleep(0.05)  # a handshake's thread ends just after it hands its socket over
     assert set(threading.enumerate()) <= threads
     assert psutil.Process().num_fds() <= descriptors
+
+
+@pytest.mark.parametrize("advertised", ["a-name-that-may-mean-loopback", "192.0.2.1"])
+def test_a_name_or_an_address_that_cannot_be_bound_still_gets_a_listener(advertised):
+    def seen_through_nat(card):
+        assert card["host"] == advertised
+        card["host"] = "127.0.0.1"
+
+    def work(group):
+        return group.all_reduce(np.ones(1)).item()
+
+    options = {"host": advertised, "on_card": seen_through_nat, "shared_memory": False}
+    assert run_ranks(2, work, **options) == [2, 2]

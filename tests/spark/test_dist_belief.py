@@ -141,7 +141,11 @@ def test_staleness_is_bounded_and_recorded(train):
 
 @pytest.mark.parametrize("local_steps", [1, 4])
 def test_bfloat16_changes_the_result_only_by_rounding(train, local_steps):
-    options = {"network": nn.Linear(5, 3), "local_steps": local_steps, "until": triggers.MaxSteps(4)}
+    options = {
+        "network": nn.Linear(5, 3),
+        "local_steps": local_steps,
+        "until": triggers.MaxSteps(4),
+    }
     exact, rounded = fit(train, **options), fit(train, compression="bfloat16", **options)
     assert bits(exact.weights) != bits(rounded.weights)
     assert_close(rounded.weights, exact.weights, 0.005)

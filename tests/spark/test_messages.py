@@ -4,11 +4,13 @@ import io
 import json
 import pickle
 import struct
+import sys
 
 import numpy as np
 import pytest
 
 from sparktrain.spark import messages
+from sparktrain.spark.frames import blob_array
 from sparktrain.training.snapshot import Piece
 
 
@@ -76,3 +78,11 @@ def test_text_that_is_not_a_message(text):
 def test_a_bad_array_is_refused_before_it_is_read(pieces):
     with pytest.raises(messages.BadMessageError, match="bad array"):
         parse(framed(json.dumps({"pieces": pieces}).encode()))
+
+
+@pytest.mark.parametrize("count", [0, 1, 3])
+def test_blobs_are_let_go_with_their_array(count):
+    blob = np.arange(5, dtype=np.uint8)
+    references = sys.getrefcount(blob)
+    assert blob_array([blob] * count).to_pylist() == [blob.tobytes()] * count
+    assert sys.getrefcount(blob) == references

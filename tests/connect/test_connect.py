@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+import sparktrain as st
+from sparktrain import optim
+from sparktrain.nn.module import first_values
+from sparktrain.spark.choosing import choose_strategy
+from sparktrain.spark.cluster import Cluster
+from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
+from tests.spark.fits import frame, trainer
+
+pytestmark = pytest.mark.connect
+TABLE = classes(90)
+
+
+def test_fit_transform_evaluate_save_and_load(spark, tmp_path):
+    df = frame(spark, TABLE)
+    fitting = trainer(dtype="float64", steps_per_round=3)
+    model = fitting.fit(df, epochs=5, validation=df, verbose=False)
+    start = first_values(mlp(), 0, np.dtype("float64"))
+    assert_close(model.weights, torch_fit(start, TABLE, optim.Adam(0.01), 5), 1e-10)
+    model.save(tmp_path / "model")
+    loaded = st.load(tmp_path / "model")
+    assert bits(loaded.weights) == bits(model.weights)
+    rows = loaded.transform(df).collect()
+    expected = model.predict([row.features for row in rows])
+    np.testing.assert_allclose([row.prediction for row in rows], expected, atol=1e-12)
+    expected = scores(model.predict(TABLE["features"]), TABLE["label"])
+    assert_close(loaded.evaluate(df), expected, 1e-12)
+
+
+def test_a_loop_of_ones_own_and_its_error(spark):
+    assert st.run(spark, lambda group: group.all_reduce(np.ones(1)).item()) == [4] * 4
+    with pytest.raises(st.WorkerError, match="ZeroDivisionError"):
+        st.run(spark, lambda group: 1 / group.rank, workers=2)
+
+
+def test_what_connect_cannot_do_is_refused(spark):
+    with pytest.raises(st.ConfigurationError, match="which Spark Connect lacks"):
+        trainer(strategy=st.DistBelief()).fit(frame(spark, TABLE))
+    cluster = Cluster(spark)
+    cluster.conf |= {"spark.master": "yarn", "spark.dynamicAllocation.enabled": "true"}
+    with pytest.raises(st.ConfigurationError, match="No strategy can run here"):
+        choose_strategy(cluster)

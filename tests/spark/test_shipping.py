@@ -1,0 +1,46 @@
+"""Getting code to the executors."""
+
+import sys
+
+import pytest
+
+import sparktrain as st
+from sparktrain import _version, nn
+from tests.problems import classes, mlp
+from tests.spark.fits import frame, trainer
+
+NOTEBOOK_CELL = """
+class Doubles(nn.Module):
+    def forward(self, x):
+        return x * FACTOR
+
+    def backward(self, grad):
+        return grad * FACTOR
+"""
+
+
+def cell(factor):
+    namespace = {"__name__": "__main__", "nn": nn, "FACTOR": factor}
+    exec(NOTEBOOK_CELL, namespace)
+    return namespace["Doubles"]()
+
+
+def test_a_layer_from_a_notebook_trains(spark, strategy):
+    fitting = trainer(mlp(cell(2.0)), strategy=strategy(workers=2))
+    model = fitting.fit(frame(spark, classes(40)), epochs=2, verbose=False)
+    assert model.history[1]["loss"] < model.history[0]["loss"]
+
+
+def test_a_layer_that_captures_the_session_is_refused_by_name(spark):
+    with pytest.raises(st.ConfigurationError, match="refers to 'FACTOR', a SparkSession"):
+        trainer(mlp(cell(spark))).fit(frame(spark, classes(4)))
+
+
+def test_code_that_differs_and_cannot_be_shipped_names_interpreter_and_versions(spark, monkeypatch):
+    st.run(spark, lambda group: None, workers=1)  # ships the real one
+    monkeypatch.setattr(_version, "source_digest", lambda: "other")
+    monkeypatch.setattr(_version, "__version__", "9.9")
+    with pytest.raises(st.ConfigurationError) as caught:
+        st.run(spark, lambda group: None, workers=1)
+    assert str(caught.value).startswith(sys.executable)
+    assert caught.match(rf"has sparktrain {st.__version__} .* the driver's 9.9")
