@@ -72,7 +72,8 @@ def test_a_speculated_task_counts_once(cluster, tmp_path):
 
 class TestOneApplication:
     @pytest.fixture(scope="class")
-    def spark(self, cluster):
+    @classmethod
+    def spark(cls, cluster):
         with cluster.session({"spark.sparktrain.snapshotInterval": "1ms"}) as session:
             yield session
 
