@@ -106,6 +106,13 @@ def main() -> None:
             PEER: lambda: ddp.fit(frame, ddp.mlp(REFERENCE_WIDTHS), test, epochs=arguments.epochs),
             "ring, shared memory": ours(st.RingAllReduce(workers=2)),
             "ring, TCP": ours(st.RingAllReduce(workers=2), shared_memory=False),
+            "ring, TorchModule": lambda: fit(
+                frame,
+                st.TorchModule(ddp.mlp(REFERENCE_WIDTHS)),
+                test,
+                st.RingAllReduce(workers=2),
+                epochs=arguments.epochs,
+            ),
             "DistBelief": ours(st.DistBelief(workers=2)),
             "DistBelief, staleness=1": ours(st.DistBelief(workers=2, staleness=1)),
             **{

@@ -43,6 +43,7 @@ from sparktrain.errors import (
     WorkerError,
 )
 from sparktrain.model import Model, load
+from sparktrain.nn.torch_module import TorchModule
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import History
 from sparktrain.spark.dist_belief import DistBelief
@@ -87,6 +88,7 @@ __all__ = [
     "SparkTrainError",
     "SparseRows",
     "StorageError",
+    "TorchModule",
     "Trainer",
     "VariableAggregation",
     "VariableSynchronization",

@@ -13,9 +13,10 @@ from sparktrain._arrays import Array
 from sparktrain._described import NotBuiltInError, from_json, to_json
 from sparktrain._storage import Folder, Location, pack_arrays, unpack_arrays, with_nan
 from sparktrain.data.columns import Columns, Encoding, Features
-from sparktrain.errors import StorageError
+from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.metrics import Metric
 from sparktrain.nn import Loss, Module
+from sparktrain.nn.torch_module import TorchModule
 from sparktrain.report.history import History
 from sparktrain.spark import scoring
 from sparktrain.training.predictor import Predictor
@@ -88,6 +89,12 @@ class Model:
         loss: Loss = self._part("loss")
         metrics: Sequence[Metric] = self._part("metrics")
         return scoring.evaluate(df, self._predictor, columns, Scorer(loss, metrics))
+
+    def to_torch(self) -> Any:
+        """A new copy of the trained torch module, on the CPU and in eval mode."""
+        if not isinstance(network := self.network, TorchModule):
+            raise ConfigurationError("to_torch needs a model of an st.TorchModule. Use `weights`.")
+        return network._trained_module(self.weights)
 
     def save(
         self,

@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,6 +20,8 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.metrics import Metric
 from sparktrain.model import Model
 from sparktrain.nn import Loss, Module
+from sparktrain.nn.torch_loss import TorchLoss
+from sparktrain.nn.torch_module import TorchModule, is_torch_module
 from sparktrain.optim import Optimizer
 from sparktrain.report.callbacks import Callback, as_callback
 from sparktrain.report.progress import ConsoleProgress
@@ -42,6 +44,8 @@ class Trainer:
     """Trains a network on a DataFrame. `fit` changes neither the trainer nor the network.
 
     Args:
+        network: A module of `sparktrain.nn`, or a `TorchModule`.
+        loss: One of `sparktrain.nn`, or of torch.
         optimizer: One for all parameters, or a mapping from submodule names to optimizers.
         strategy: `RingAllReduce` or `DistBelief`. By default, the ring where it can run.
         dtype: "float32" or "float64".
@@ -54,9 +58,9 @@ class Trainer:
 
     def __init__(
         self,
-        network: Module,
+        network: Module | Any,
         *,
-        loss: Loss,
+        loss: Loss | Callable[[Any, Any], Any],
         optimizer: Optimizer | Mapping[str, Optimizer],
         metrics: Sequence[Metric] = (),
         strategy: Strategy | None = None,
@@ -67,6 +71,11 @@ class Trainer:
         clip_norm: float | None = None,
         micro_batch_size: int | None = None,
     ) -> None:
+        if is_torch_module(network):
+            network = TorchModule(network)
+        plain_function = callable(loss) and not isinstance(loss, Loss | type)
+        if is_torch_module(loss) or (plain_function and isinstance(network, TorchModule)):
+            loss = TorchLoss(loss)
         for one in optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]:
             instance("optimizer", one, Optimizer, "optim.Adam(1e-3)")
         self._strategy = strategy and instance("strategy", strategy, Strategy, "st.RingAllReduce()")
@@ -74,7 +83,7 @@ class Trainer:
             network=instance(
                 "network", network, Module, "nn.Sequential(...) or st.TorchModule(module)"
             ),
-            loss=instance("loss", loss, Loss, "nn.CrossEntropyLoss()"),
+            loss=cast(Loss, instance("loss", loss, Loss, "nn.CrossEntropyLoss()")),
             optimizer=optimizer,
             metrics=_checked_metrics(metrics),
             dtype=np.dtype(
@@ -126,7 +135,6 @@ class Trainer:
         encoding = features if isinstance(features, Encoding) else Encoding(features)
         source = Source(df, validation, Columns(encoding, label, weight))
         source.selected()
-        shipping.serialize(self._recipe)
         # The model must not change if the user goes on to change the network.
         recipe = replace(self._recipe, network=copy.deepcopy(self._recipe.network))
         if isinstance(checkpoint, str | os.PathLike):
@@ -148,6 +156,9 @@ class Trainer:
             else instance("initial", initial, Model, "st.load(path)").weights
         )
         snapshot = recipe.first_snapshot(weights)
+        for _, module in recipe.network.named_modules():
+            module._shed()
+        shipping.serialize(recipe)
         observers = [ConsoleProgress()] * verbose + [as_callback(one) for one in callbacks]
         store = CheckpointStore(checkpoint) if checkpoint else None
         fit = Fit(cluster, recipe, course, source, snapshot, store, observers)

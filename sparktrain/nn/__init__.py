@@ -1,21 +1,53 @@
 """Layers and losses, with PyTorch's names, argument order, defaults and formulas."""
 
-from sparktrain.nn.activations import ReLU
-from sparktrain.nn.containers import Sequential
+from sparktrain.nn.activations import GELU, Identity, ReLU, Sigmoid, SiLU, Tanh
+from sparktrain.nn.containers import Branches, Residual, Sequential
 from sparktrain.nn.dropout import Dropout
+from sparktrain.nn.embedding import Embedding
+from sparktrain.nn.gradient_check import check_gradient
+from sparktrain.nn.images import AvgPool2d, Conv2d, MaxPool2d
 from sparktrain.nn.linear import Linear
-from sparktrain.nn.losses import CrossEntropyLoss, Loss, MSELoss
+from sparktrain.nn.losses import (
+    BCEWithLogitsLoss,
+    CrossEntropyLoss,
+    HuberLoss,
+    L1Loss,
+    Loss,
+    MSELoss,
+)
 from sparktrain.nn.module import Buffer, Module, Parameter
+from sparktrain.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm
+from sparktrain.nn.shapes import Flatten, Unflatten
 
 __all__ = [
+    "GELU",
+    "AvgPool2d",
+    "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "Branches",
     "Buffer",
+    "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
+    "Embedding",
+    "Flatten",
+    "HuberLoss",
+    "Identity",
+    "L1Loss",
+    "LayerNorm",
     "Linear",
     "Loss",
     "MSELoss",
+    "MaxPool2d",
     "Module",
     "Parameter",
     "ReLU",
+    "Residual",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Tanh",
+    "Unflatten",
+    "check_gradient",
 ]

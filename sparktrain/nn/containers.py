@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sparktrain._checks import instance
-from sparktrain.errors import ConfigurationError
-from sparktrain.nn.module import Module
+import numpy as np
+
+from sparktrain._arrays import Array
+from sparktrain._checks import instance, one_of
+from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.nn.activations import Identity
+from sparktrain.nn.module import Module, run_forward
 
 
 class Container(Module):
@@ -68,3 +73,81 @@ class Sequential(Container):
 
     def _takes_sparse(self, name: str | None) -> bool:
         return next(iter(self._children.values()))._takes_sparse(name)
+
+
+class Residual(Container):
+    """`body(x) + x`, or `body(x) + shortcut(x)`."""
+
+    def __init__(self, body: Module, shortcut: Module | None = None) -> None:
+        super().__init__({"body": body, "shortcut": Identity() if shortcut is None else shortcut})
+
+    def forward(self, x: Array) -> Array:
+        y, kept = (child.forward(x) for child in self._children.values())
+        if y.shape != kept.shape:
+            raise DataError(
+                f"A Residual's body gives rows of shape {y.shape[1:]}, but its shortcut "
+                f"{kept.shape[1:]}. Give it a shortcut= that makes them alike."
+            )
+        return np.asarray(y + kept)
+
+    def backward(self, grad: Array) -> Array | None:
+        one, other = (child.backward(grad) for child in self._children.values())
+        return None if one is None or other is None else one + other
+
+    def _mark_first(self) -> None:
+        super()._mark_first()
+        for child in self._children.values():
+            child._mark_first()
+
+
+class Branches(Container):
+    """Runs named branches side by side, and joins their outputs.
+
+    A branch gets the input that has its name or, if there is none, all of the input.
+
+    Args:
+        join: "concat" along the last axis, or the element-wise "product" or "sum".
+    """
+
+    def __init__(self, branches: Mapping[str, Module], *, join: str = "concat") -> None:
+        super().__init__(instance("branches", branches, Mapping, '{"user": nn.Embedding(100, 8)}'))
+        self.join = one_of("join", join, ("concat", "product", "sum"))
+
+    def forward(self, x: Any) -> Array:
+        self._named_inputs = isinstance(x, dict)
+        outputs = [
+            run_forward(child, x.get(name, x) if self._named_inputs else x)
+            for name, child in self._children.items()
+        ]
+        self._shapes = [y.shape for y in outputs]
+        dtype, joined = self._context.dtype, self.join == "concat"
+        self._outputs = [
+            (y[:, None] if y.ndim == 1 else y).astype(dtype, copy=False) for y in outputs
+        ]
+        if len({y.shape[: -1 if joined else None] for y in self._outputs}) > 1:
+            shapes = dict(zip(self._children, (shape[1:] for shape in self._shapes), strict=True))
+            raise DataError(f"Rows of shapes {shapes} have no {self.join}. Resize or flatten some.")
+        if joined:
+            return np.concatenate(self._outputs, axis=-1)
+        return functools.reduce(np.add if self.join == "sum" else np.multiply, self._outputs)
+
+    def backward(self, grad: Array) -> Array | None:
+        outputs, shares = self._outputs, [grad] * len(self._outputs)
+        if self.join == "concat":
+            shares = np.split(grad, np.cumsum([y.shape[-1] for y in outputs[:-1]]), axis=-1)
+        elif self.join == "product":
+            others = (outputs[:at] + outputs[at + 1 :] for at in range(len(outputs)))
+            shares = [functools.reduce(np.multiply, factors, grad) for factors in others]
+        parts = zip(self._children.values(), shares, self._shapes, strict=True)
+        below = [child.backward(share.reshape(shape)) for child, share, shape in parts]
+        if self._named_inputs or any(one is None for one in below):
+            return None
+        return np.asarray(functools.reduce(np.add, below))
+
+    def _mark_first(self) -> None:
+        super()._mark_first()
+        for child in self._children.values():
+            child._mark_first()
+
+    def _takes_sparse(self, name: str | None) -> bool:
+        return True  # each branch decides for itself

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._arrays import Array, SparseBatch, SparseRows, merge_rows, sum_runs
 from sparktrain._checks import whole
 from sparktrain.errors import DataError
-from sparktrain.nn.module import Module, Parameter
+from sparktrain.nn.module import Module, Parameter, described_input
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class FanInUniform:
 
 
 class Linear(Module):
-    """`y = x @ weight.T + bias`, over the last axis of `x`."""
+    """`y = x @ weight.T + bias`, over the last axis of `x`. A wide Vector stays sparse."""
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features = whole("in_features", in_features)
@@ -33,28 +33,45 @@ class Linear(Module):
         self.weight = Parameter((out_features, in_features), FanInUniform(in_features))
         self.bias = Parameter(out_features, FanInUniform(in_features)) if bias else None
 
-    def forward(self, x: Array) -> Array:
+    def forward(self, x: Array | SparseBatch) -> Array:
         if isinstance(x, dict) or len(x.shape) < 2 or x.shape[-1] != self.in_features:
-            got = (
-                f"inputs named {list(x)}" if isinstance(x, dict) else f"rows of shape {x.shape[1:]}"
-            )
             raise DataError(
-                f"{self!r} takes rows of {self.in_features} values, but got {got}. Change the "
-                "layer's in_features, or what feeds it."
+                f"{self!r} takes rows of {self.in_features} values, but got {described_input(x)}. "
+                "Change the layer's in_features, or what feeds it."
             )
-        self._x = x.reshape(-1, self.in_features).astype(self._context.dtype, copy=False)
-        y: Array = self._x @ self.weight.value.T
+        if isinstance(x, SparseBatch) and len(x.values) * self.out_features > math.prod(x.shape):
+            x = x.to_dense()  # which is then the smaller of the two
+        self._x: Array | SparseBatch = x
+        if isinstance(x, SparseBatch):
+            y = self._sparse_product(x)
+        else:
+            self._x = x.reshape(-1, self.in_features).astype(self._context.dtype, copy=False)
+            y = self._x @ self.weight.value.T
         if self.bias:
             y += self.bias.value
         return y.reshape(*x.shape[:-1], self.out_features)
 
     def backward(self, grad: Array) -> Array | None:
-        rows = grad.reshape(-1, self.out_features)
-        if self.weight.trainable:
-            np.matmul(rows.T, self._x, out=self.weight.grad)
+        rows, x = grad.reshape(-1, self.out_features), self._x
+        if self.weight.trainable and isinstance(x, SparseBatch):
+            terms = rows.repeat(x.counts, axis=0) * x.values[:, None]
+            touched = merge_rows([SparseRows(x.columns, terms)])
+            self.weight.grad.fill(0)
+            self.weight.grad.T[touched.indices] = touched.rows
+        elif self.weight.trainable:
+            np.matmul(rows.T, x, out=self.weight.grad)  # type: ignore[arg-type]
         if self.bias:
             np.matmul(np.ones(len(rows), rows.dtype), rows, out=self.bias.grad)  # beats sum()
         if not self.needs_input_gradient:
             return None
         below: Array = rows @ self.weight.value
         return below.reshape(*grad.shape[:-1], self.in_features)
+
+    def _sparse_product(self, x: SparseBatch) -> Array:
+        y, filled = np.zeros((len(x), self.out_features), self._context.dtype), x.counts > 0
+        terms = self.weight.value.T[x.columns] * x.values[:, None]
+        y[filled] = sum_runs(terms, (np.cumsum(x.counts) - x.counts)[filled])
+        return y
+
+    def _takes_sparse(self, name: str | None) -> bool:
+        return True

@@ -162,6 +162,9 @@ class Module(Described):
         """Whether the input (the one called `name`, of several) may be a `SparseBatch`."""
         return False
 
+    def _shed(self) -> None:
+        """Drop first values that the snapshot now holds, so that they travel only once."""
+
     def _bound(self) -> None:
         """Called once parameters, buffers and the context are in place."""
 
@@ -212,3 +215,7 @@ def run_forward(network: Module, inputs: Any) -> Array:
     else:
         outputs = network.forward(fitting(None, inputs))
     return outputs
+
+
+def described_input(x: Any) -> str:
+    return f"inputs named {list(x)}" if isinstance(x, dict) else f"rows of shape {x.shape[1:]}"

@@ -1,9 +1,39 @@
-"""Optimizers, with PyTorch's names, argument order, defaults and formulas."""
+"""Optimizers and schedules, with PyTorch's names, argument order, defaults and formulas."""
 
-from sparktrain.optim.adagrad import Adagrad
-from sparktrain.optim.adam import Adam, AdamW
+from sparktrain.optim.adagrad import FTRL, Adadelta, Adagrad, RMSprop
+from sparktrain.optim.adam import Adam, Adamax, AdamW
+from sparktrain.optim.layerwise import LAMB, LARS
 from sparktrain.optim.optimizer import Optimizer
-from sparktrain.optim.schedules import ExponentialLR
+from sparktrain.optim.schedules import (
+    CosineAnnealingLR,
+    ExponentialLR,
+    LinearLR,
+    MultiStepLR,
+    PolynomialLR,
+    ReduceLROnPlateau,
+    SequentialLR,
+    StepLR,
+)
 from sparktrain.optim.sgd import SGD
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "ExponentialLR", "Optimizer"]
+__all__ = [
+    "FTRL",
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "CosineAnnealingLR",
+    "ExponentialLR",
+    "LinearLR",
+    "MultiStepLR",
+    "Optimizer",
+    "PolynomialLR",
+    "RMSprop",
+    "ReduceLROnPlateau",
+    "SequentialLR",
+    "StepLR",
+]

@@ -1,4 +1,4 @@
-"""Adagrad."""
+"""Adagrad, and the optimizers that grew from it."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from sparktrain._arrays import Array
+from sparktrain._blas import scaled_sum
 from sparktrain._checks import number
-from sparktrain.optim.optimizer import Optimizer, Schedule, Update, add_scaled
+from sparktrain.optim.optimizer import Optimizer, Schedule, Update, add_scaled, blend
 
 
 class Adagrad(Optimizer):
@@ -52,3 +53,138 @@ class Adagrad(Optimizer):
         scratch += self.eps
         grad /= scratch
         add_scaled(weights, grad, -update.lr / (1 + (update.step - 1) * self.lr_decay), grad)
+
+
+class RMSprop(Optimizer):
+    """RMSprop (Hinton 2012; centered, Graves 2013).
+
+    ::
+
+        g += weight_decay * w
+        v = alpha * v + (1 - alpha) * g**2        (centered: less the square of g's running mean)
+        b = momentum * b + g / (sqrt(v) + eps)
+        w -= lr * b
+    """
+
+    def __init__(
+        self,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        schedule: Schedule | None = None,
+    ) -> None:
+        super().__init__(lr, schedule)
+        self.alpha, self.eps = number("alpha", alpha, below=1), number("eps", eps)
+        self.weight_decay = number("weight_decay", weight_decay)
+        self.momentum, self.centered = number("momentum", momentum, below=1), bool(centered)
+
+    def _slots(self) -> dict[str, float]:
+        optional = ["grad_avg"] * self.centered + ["momentum_buffer"] * bool(self.momentum)
+        return dict.fromkeys(["square_avg", *optional], 0.0)
+
+    def _update(
+        self, weights: Array, grad: Array, state: Sequence[Array], scratch: Array, update: Update
+    ) -> None:
+        add_scaled(grad, weights, self.weight_decay, scratch)
+        blend(variance := state[0], np.square(grad, out=scratch), self.alpha, scratch)
+        if self.centered:
+            blend(state[1], grad, self.alpha, scratch)
+            variance = np.subtract(variance, np.square(state[1], out=scratch), out=scratch)
+            np.maximum(variance, 0, out=variance)
+        np.sqrt(variance, out=scratch)
+        scratch += self.eps
+        grad /= scratch
+        if self.momentum:
+            scaled_sum(state[-1], self.momentum, grad, 1, scratch)
+        add_scaled(weights, state[-1] if self.momentum else grad, -update.lr, scratch)
+
+
+class Adadelta(Optimizer):
+    """Adadelta (Zeiler 2012).
+
+    ::
+
+        g += weight_decay * w
+        v = rho * v + (1 - rho) * g**2
+        d = g * sqrt((u + eps) / (v + eps))
+        u = rho * u + (1 - rho) * d**2
+        w -= lr * d
+    """
+
+    def __init__(
+        self,
+        lr: float = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        *,
+        schedule: Schedule | None = None,
+    ) -> None:
+        super().__init__(lr, schedule)
+        self.rho, self.eps = number("rho", rho, most=1), number("eps", eps)
+        self.weight_decay = number("weight_decay", weight_decay)
+
+    def _slots(self) -> dict[str, float]:
+        return {"square_avg": 0.0, "acc_delta": 0.0}
+
+    def _update(
+        self, weights: Array, grad: Array, state: Sequence[Array], scratch: Array, update: Update
+    ) -> None:
+        square, moved = state
+        add_scaled(grad, weights, self.weight_decay, scratch)
+        blend(square, np.square(grad, out=scratch), self.rho, scratch)
+        grad *= np.sqrt(np.add(moved, self.eps, out=scratch), out=scratch)
+        grad /= np.sqrt(np.add(square, self.eps, out=scratch), out=scratch)
+        blend(moved, np.square(grad, out=scratch), self.rho, scratch)
+        add_scaled(weights, grad, -update.lr, grad)
+
+
+class FTRL(Optimizer):
+    """FTRL-Proximal (McMahan et al. 2013, algorithm 1), whose `l1` makes weights exactly zero.
+
+    ::
+
+        z += g - (sqrt(n + g**2) - sqrt(n)) / lr * w
+        n += g**2
+        w = -sign(z) * max(abs(z) - l1, 0) / ((beta + sqrt(n)) / lr + l2)
+
+    The weights are a function of `z`, which starts at zero: it suits linear parts of a network.
+    """
+
+    def __init__(
+        self,
+        lr: float = 0.1,
+        beta: float = 1.0,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        *,
+        schedule: Schedule | None = None,
+    ) -> None:
+        super().__init__(lr, schedule)
+        self.beta, self.l1, self.l2 = number("beta", beta), number("l1", l1), number("l2", l2)
+
+    def _slots(self) -> dict[str, float]:
+        return {"z": 0.0, "n": 0.0}
+
+    def _update(
+        self, weights: Array, grad: Array, state: Sequence[Array], scratch: Array, update: Update
+    ) -> None:
+        if not update.lr:
+            return
+        z, n = state
+        z += grad
+        np.sqrt(n, out=scratch)
+        n += np.square(grad, out=grad)
+        root = np.sqrt(n, out=grad)
+        scratch -= root
+        scratch *= weights
+        add_scaled(z, scratch, 1 / update.lr, scratch)
+        np.clip(z, -self.l1, self.l1, out=weights)
+        weights -= z
+        root += self.beta + self.l2 * update.lr + np.finfo(root.dtype).tiny
+        weights /= root
+        weights *= update.lr

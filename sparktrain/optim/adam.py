@@ -86,3 +86,31 @@ class AdamW(Adam):
     def _decay(self, weights: Array, grad: Array, scratch: Array, update: Update) -> None:
         if self.weight_decay:
             weights *= 1 - update.lr * self.weight_decay
+
+
+class Adamax(Adam):
+    """Adam on the infinity norm: `u = max(b2 * u, abs(g) + eps)` takes the place of `sqrt(v)`."""
+
+    def __init__(
+        self,
+        lr: float = 2e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        schedule: Schedule | None = None,
+    ) -> None:
+        super().__init__(lr, betas, eps, weight_decay, schedule=schedule)
+
+    def _slots(self) -> dict[str, float]:
+        return {"exp_avg": 0.0, "exp_inf": 0.0}
+
+    def _quotient(
+        self, grad: Array, state: Sequence[Array], scratch: Array, update: Update
+    ) -> float:
+        (mean, largest), (beta1, beta2) = state, self.betas
+        blend(mean, grad, beta1, scratch)
+        largest *= beta2
+        np.maximum(largest, np.add(np.abs(grad, out=grad), self.eps, out=grad), out=largest)
+        np.divide(mean, largest, out=grad)
+        return 1 / (1 - beta1**update.step)

@@ -71,7 +71,7 @@ class BlockStore:
         if numbers != self._latest[0]:
             filled = [group or [_NOTHING] for group in numbers]
             self._latest = numbers, self._cluster.regroup(self._blobs, filled)
-        return self._latest[1]  # type: ignore[no-any-return]
+        return self._latest[1]
 
     def validation_blocks(self, shard: int) -> list[BlockId]:
         return [BlockId(1, shard, at) for at in range(len(blocks_of(self._censuses[1], shard)))]

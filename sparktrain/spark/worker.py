@@ -50,8 +50,8 @@ class Worker:
 
     def is_waiting(self) -> bool:
         """Whether it is in a wait that has its own deadline."""
-        in_collective = hasattr(self, "group") and self.group._engine.mesh.busy
-        return in_collective or bool(self.uplink and self.uplink.in_use.locked())
+        with_peers = not hasattr(self, "group") or self.group._engine.mesh.busy  # or meeting them
+        return with_peers or bool(self.uplink and self.uplink.in_use.locked())
 
 
 @dataclass(frozen=True)

@@ -95,15 +95,19 @@ class Recipe:
         }
 
     def first_snapshot(self, initial: Mapping[str, Array] | None = None) -> Snapshot:
-        values = first_values(self.network, self.seed, self.dtype)
-        if initial is not None:
-            ours, theirs = _shapes(values), _shapes(initial)
+        if initial is None:
+            values = first_values(self.network, self.seed, self.dtype)
+        else:
+            buffers = self.network.named_buffers().items()
+            kinds = {name: one._first_value(self.dtype) for name, one in buffers}
+            ours, theirs = _shapes({**self.parameters, **kinds}), _shapes(initial)
             for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
                 raise ConfigurationError(
                     f"initial= is another network: {name!r} has shape {theirs.get(name)} there and "
                     f"{ours.get(name)} here."
                 )
-            values = {name: initial[name].astype(value.dtype) for name, value in values.items()}
+            dtypes = dict.fromkeys(ours, self.dtype) | {name: x.dtype for name, x in kinds.items()}
+            values = {name: initial[name].astype(dtype) for name, dtype in dtypes.items()}
         return Snapshot(Progress(), {f"weights/{name}": value for name, value in values.items()})
 
     def _by_submodule(
@@ -133,7 +137,7 @@ class Recipe:
         return names
 
 
-def _shapes(arrays: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
+def _shapes(arrays: Mapping[str, Array | Parameter]) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in arrays.items()}
 
 

@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from numpy.linalg import norm
 
 import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.optim.optimizer import Moment
 from sparktrain.training.recipe import Recipe
 from sparktrain.training.updater import Updater
+from tests.offline import fit_offline
+from tests.problems import assert_close, classes, mlp
 
 # Each is compared with the class of the same name in torch.optim, given the same arguments.
 OPTIMIZERS = [
@@ -19,7 +22,48 @@ OPTIMIZERS = [
     optim.Adam(0.01, (0.5, 0.9), 1e-3, 0.1),
     optim.AdamW(),
     optim.AdamW(0.01, weight_decay=0.2),
+    optim.Adamax(),
+    optim.Adamax(0.01, (0.5, 0.9), 1e-3, 0.1),
+    optim.Adagrad(),
+    optim.Adagrad(0.1, 0.01, 0.1, 0.5, 1e-3),
+    optim.RMSprop(),
+    optim.RMSprop(0.01, 0.9, 1e-3, 0.1, 0.5, True),
+    optim.Adadelta(),
+    optim.Adadelta(0.5, 0.8, 1e-3, 0.001),
 ]
+FTRL, LARS, LAMB = (
+    optim.FTRL(0.1, 1.0, 0.5, 0.2),
+    optim.LARS(0.5, 0.9, 0.1),
+    optim.LAMB(0.1, weight_decay=0.1),
+)
+
+
+def ftrl(w, gradients):
+    z, n = 0, 0
+    for g in gradients:
+        z, n = z + g - (np.sqrt(n + g**2) - np.sqrt(n)) / 0.1 * w, n + g**2
+        w = np.where(abs(z) <= 0.5, 0, -(z - np.sign(z) * 0.5) / ((1 + np.sqrt(n)) / 0.1 + 0.2))
+    return w
+
+
+def lars(w, gradients):
+    v = 0
+    for g in gradients:
+        v = 0.9 * v + 0.5 * 1e-3 * norm(w) / (norm(g) + 0.1 * norm(w)) * (g + 0.1 * w)
+        w = w - v
+    return w
+
+
+def lamb(w, gradients):
+    m, v = 0, 0
+    for t, g in enumerate(gradients, 1):
+        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
+        r = m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-6) + 0.1 * w
+        w = w - 0.1 * norm(w) / norm(r) * r
+    return w
+
+
+PAPERS = {FTRL: ftrl, LARS: lars, LAMB: lamb}
 
 
 def stepping(optimizer, weights, gradients):
@@ -30,14 +74,14 @@ def stepping(optimizer, weights, gradients):
     updater = Updater(recipe, weights, buffer, {}, [(0, len(weights))])
     for step, gradient in enumerate(gradients):
         buffer[:] = gradient
-        updater.step(Moment(step), 1.0, {}, (), lambda numbers: None)
+        updater.step(Moment(step), 1.0, {}, (), lambda numbers: numbers)
         yield {piece.key.split("/")[1]: piece.values for piece in updater.state_pieces(tables=True)}
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=repr)
 def test_weights_and_state_equal_pytorchs(optimizer):
     torch = pytest.importorskip("torch")
-    weights, *gradients = np.random.default_rng(0).normal(size=(41, 20_000))  # two blocks
+    weights, *gradients = np.random.default_rng(0).normal(size=(41, 40_000))  # two blocks
     theirs = torch.tensor(weights, requires_grad=True)
     args, kwargs = optimizer._arguments
     twin = getattr(torch.optim, type(optimizer).__name__)([theirs], *args, **kwargs)
@@ -72,3 +116,34 @@ def test_a_dead_units_state_never_turns_denormal(optimizer):
 def test_bad_arguments(build, message):
     with pytest.raises(st.ConfigurationError, match=message):
         build()
+
+
+@pytest.mark.parametrize("optimizer", PAPERS, ids=repr)
+def test_weights_equal_the_papers_formula(optimizer):
+    weights, *gradients = np.random.default_rng(0).normal(size=(11, 40_000))
+    expected = PAPERS[optimizer](weights, gradients)
+    list(stepping(optimizer, weights, gradients))
+    np.testing.assert_allclose(weights, expected, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("optimizer", [*OPTIMIZERS, *PAPERS], ids=repr)
+def test_sharded_over_three_ranks_it_equals_itself(optimizer):
+    recipe = Recipe(
+        network=mlp(), loss=nn.CrossEntropyLoss(), optimizer=optimizer, dtype=np.dtype("f8")
+    )
+    one, three = (fit_offline(recipe, classes(30), workers=n, epochs=4).arrays for n in (1, 3))
+    assert_close(three, one, 1e-10)
+
+
+@pytest.mark.parametrize("optimizer", [*OPTIMIZERS, *PAPERS], ids=repr)
+def test_a_sparse_table_changes_in_touched_rows_only_or_is_refused(optimizer):
+    options = {"loss": nn.MSELoss(), "optimizer": optimizer}
+    if optimizer in (LARS, LAMB):
+        with pytest.raises(st.ConfigurationError, match="can't update the sparse parameter"):
+            st.Trainer(nn.Embedding(5, 1), **options)
+        return
+    recipe = st.Trainer(nn.Embedding(5, 1), **options)._recipe
+    table = {"ids": np.array([1, 3, 3]), "label": np.array([5.0, -5.0, -6.0])}
+    fitted = fit_offline(recipe, table, features="ids", workers=2, epochs=3).arrays
+    changed = fitted["weights/weight"] != recipe.first_snapshot().arrays["weights/weight"]
+    assert changed.reshape(-1).tolist() == [False, True, False, True, False]

@@ -1,0 +1,149 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+
+import sparktrain as st
+from sparktrain import nn, optim
+from sparktrain.nn.module import Context, bind
+from sparktrain.training.cache import Resources
+from tests.offline import fit_offline
+from tests.problems import assert_close, bits, classes
+
+torch = pytest.importorskip("torch")
+
+
+class Awkward(torch.nn.Module):
+    """Two inputs, a sparse table, and tied, frozen and unused parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(7, 5, sparse=True)
+        self.first, self.twin, self.frozen, self.unused = (torch.nn.Linear(5, 5) for _ in range(4))
+        self.twin.weight, self.head = self.first.weight, torch.nn.Linear(5, 3)
+        self.frozen.requires_grad_(False)
+        self.register_buffer("calls", torch.tensor(0))
+        self.register_buffer("mask", torch.tensor([True, True, False, True, True]))
+
+    def forward(self, numbers, ids):
+        self.calls = self.calls + self.training
+        hidden = torch.tanh(self.first(numbers) + self.table(ids)) * self.mask
+        return self.head(self.twin(self.frozen(hidden)))
+
+
+TABLE = classes(50) | {"ids": np.arange(50) % 6}
+FEATURES = {"ids": "ids", "numbers": "features"}
+DENSE = ("first", "twin", "unused", "head")
+
+
+def awkward_trainer(module, **options):
+    optimizers = {name: optim.AdamW(0.01, weight_decay=0.1) for name in DENSE}
+    return st.Trainer(
+        st.TorchModule(module),
+        loss=torch.nn.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0])),
+        optimizer=optimizers | {"table": optim.Adam(0.05)},
+        dtype="float64",
+        **options,
+    )
+
+
+def trained_alone(module, steps):
+    module = copy.deepcopy(module)
+    dense = [one for name, one in module.named_parameters() if name.startswith(DENSE)]
+    optimizers = (
+        torch.optim.AdamW(dense, 0.01, weight_decay=0.1),
+        torch.optim.SparseAdam([module.table.weight], 0.05),
+    )
+    x, ids, y = (torch.tensor(TABLE[name]) for name in ("features", "ids", "label"))
+    for _ in range(steps):
+        module.zero_grad()
+        torch.nn.functional.cross_entropy(
+            module(x, ids), y, torch.arange(1.0, 4).double()
+        ).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    return module.eval()
+
+
+def arrays(module):
+    return {name: one.numpy().astype(float) for name, one in module.state_dict().items()}
+
+
+CUDA = pytest.param(
+    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+)
+
+
+@pytest.mark.parametrize("device", ["cpu", "copies, as for a GPU", CUDA])
+def test_it_matches_single_process_torch(device, monkeypatch):
+    if device != "cpu":
+        monkeypatch.setattr("tests.offline.Resources", lambda: Resources(1, ("0",)))
+    if device.startswith("copies"):
+        monkeypatch.setattr("sparktrain.nn.torch_module._device", lambda _: torch.device("cpu"))
+    module = Awkward().double()
+    before, recipe = arrays(module), awkward_trainer(module)._recipe
+    fitted = fit_offline(recipe, TABLE, features=FEATURES, workers=3, epochs=5)
+    trained = recipe.network._trained_module(fitted.section("weights"))
+    assert_close(arrays(trained), arrays(trained_alone(module, 5)), 1e-10)
+    assert trained.twin.weight is trained.first.weight
+    assert bits(arrays(module)) == bits(before)
+
+
+def test_both_strategies_save_and_load(spark, strategy, tmp_path):
+    rows = zip(*(TABLE[name].tolist() for name in ("features", "ids", "label")), strict=True)
+    df, module = spark.createDataFrame(rows, ["features", "ids", "label"]), Awkward().double()
+    model = awkward_trainer(module, strategy=strategy(workers=2)).fit(
+        df, features=FEATURES, epochs=3, verbose=False
+    )
+    expected = trained_alone(module, 3)
+    model.save(tmp_path)
+    assert bits(st.load(tmp_path).weights) == bits(model.weights)
+    with pytest.raises(st.StorageError, match="trust=True"):
+        st.load(tmp_path).to_torch()
+    loaded = st.load(tmp_path, trust=True)
+    assert_close(arrays(loaded.to_torch()), arrays(expected), 1e-10)
+    outputs = expected(torch.tensor(TABLE["features"]), torch.tensor(TABLE["ids"])).detach()
+    inputs = {"numbers": TABLE["features"], "ids": TABLE["ids"]}
+    np.testing.assert_allclose(loaded.predict(inputs), outputs, atol=1e-10)
+    assert loaded.evaluate(df)["loss"] < model.history[0]["loss"]
+    assert pickle.loads((tmp_path / "code.pkl").read_bytes()).keys() == {"network", "loss"}
+
+
+def test_dropout_repeats_and_batch_norm_is_mirrored():
+    layers = (
+        torch.nn.Linear(5, 8),
+        torch.nn.BatchNorm1d(8),
+        torch.nn.Dropout(),
+        torch.nn.Linear(8, 3),
+    )
+    network = st.TorchModule(torch.nn.Sequential(*layers))
+    recipe = st.Trainer(network, loss=nn.CrossEntropyLoss(), optimizer=optim.Adam())._recipe
+    one, other = (fit_offline(recipe, TABLE, batch_size=25).section("weights") for _ in range(2))
+    assert bits(one) == bits(other)
+    assert one["1.num_batches_tracked"] == 2
+    assert one["1.running_mean"].all()
+
+
+def test_autocast_and_a_function_as_the_loss():
+    module, fits = torch.nn.Linear(5, 3), []
+    for autocast in (None, "bfloat16"):
+        network, loss = st.TorchModule(module, autocast=autocast), torch.nn.functional.cross_entropy
+        recipe = st.Trainer(network, loss=loss, optimizer=optim.SGD(0.5))._recipe
+        fits.append(fit_offline(recipe, TABLE, epochs=3).section("weights"))
+    assert bits(fits[0]) != bits(fits[1])
+    assert_close(*fits, 0.01)
+
+
+def test_it_can_be_one_layer_among_ours():
+    inner = st.TorchModule(torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Linear(4, 2)))
+    assert nn.check_gradient(nn.Sequential(nn.Linear(5, 4), inner), TABLE["features"][:4]) < 1e-7
+
+
+def test_parameters_are_views_and_weights_are_not_shipped_twice():
+    network = st.TorchModule(torch.nn.Linear(500, 500))
+    values = {"weight": np.zeros((500, 500), np.float32), "bias": np.zeros(500, np.float32)}
+    bound = bind(network, Context(np.dtype("float32")), values)
+    assert bound._module.weight.data_ptr() == values["weight"].ctypes.data
+    network._shed()
+    assert len(pickle.dumps(network)) < 10_000
