@@ -14,7 +14,7 @@ CORE_TESTS := $(addprefix tests/spark/test_,$(addsuffix .py,accumulator exactnes
 .PHONY: demo test test-cluster test-oldest lint java
 
 demo: $(VENV)/.demo | java
-	@$(BIN)/python examples/digits.py
+	@$(BIN)/sparktrain train --config conf/digits.toml --overwrite
 
 test: lint
 	$(BIN)/pytest
@@ -39,7 +39,7 @@ $(BIN)/pip: | java
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[demo]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
 $(VENV)/.test: pyproject.toml Makefile | $(BIN)/pip

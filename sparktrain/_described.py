@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import numpy as np
-
 from sparktrain.errors import StorageError
 
 
@@ -19,7 +17,7 @@ class Described:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
-        self._arguments = args, kwargs
+        vars(self)["_arguments"] = args, kwargs  # some are frozen
         return self
 
     def __repr__(self) -> str:
@@ -46,7 +44,9 @@ def to_json(value: Any) -> Any:
         return {"items": [to_json(pair) for pair in value.items()]}
     if isinstance(value, list | tuple):
         return [to_json(item) for item in value]
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, range):
+        return list(value)
+    if hasattr(value, "tolist"):  # numpy's and torch's arrays
         return value.tolist()
     if value is None or isinstance(value, bool | int | float | str):
         return value

@@ -11,8 +11,10 @@ import hashlib
 import json
 import math
 import os
+import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +24,8 @@ from sparktrain._version import __version__
 from sparktrain.errors import SparkTrainError, StorageError
 
 Location: TypeAlias = str | os.PathLike[str]
+PACKED = "data"  # the subfolder in which Spark ML keeps a model
+_CHUNK_BYTES = 2**19
 
 
 class NewerFormatError(StorageError):
@@ -106,6 +110,13 @@ class Folder:
             raise self._damaged(entry["name"])
         return data
 
+    def parquet_rows(self) -> list[tuple[Any, ...]]:
+        import pyarrow.parquet as pq
+
+        with self._reporting("read"):
+            table = pq.read_table(self._path, filesystem=self._system)
+        return [tuple(row.values()) for row in table.to_pylist()]
+
     def remove(self) -> None:
         with self._reporting("remove"):
             self._system.rm(self._path, recursive=True)
@@ -140,6 +151,25 @@ class Folder:
             raise StorageError(
                 f"Could not {verb} {self.location}: {type(error).__name__}: {error}"
             ) from error
+
+
+def packed(folder: Path) -> list[tuple[str, int, bytes]]:
+    """A folder's files as rows of name, offset and bytes, which Spark can write anywhere."""
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    return [
+        (name, at, data[at : at + _CHUNK_BYTES])
+        for name, data in files.items()
+        for at in range(0, len(data), _CHUNK_BYTES)
+    ]
+
+
+@contextlib.contextmanager
+def unpacked(rows: Iterable[tuple[Any, ...]]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, _, data in sorted(rows):
+            with open(Path(folder, Path(name).name), "ab") as file:
+                file.write(data)
+        yield Path(folder)
 
 
 def pack_arrays(arrays: Mapping[str, Array]) -> bytes:

@@ -11,14 +11,31 @@ import numpy as np
 
 from sparktrain._arrays import Array
 from sparktrain._described import NotBuiltInError, from_json, to_json
-from sparktrain._storage import Folder, Location, pack_arrays, unpack_arrays, with_nan
+from sparktrain._storage import (
+    PACKED,
+    Folder,
+    Location,
+    pack_arrays,
+    unpack_arrays,
+    unpacked,
+    with_nan,
+)
 from sparktrain.data.columns import Columns, Encoding, Features
+from sparktrain.data.tabular import TableEncoding
 from sparktrain.errors import ConfigurationError, StorageError
-from sparktrain.metrics import Metric
-from sparktrain.nn import Loss, Module
+from sparktrain.metrics import (
+    Metric,
+    tabular,  # noqa: F401  (a saved model may name its classes)
+)
+from sparktrain.nn import (
+    Loss,
+    Module,
+    piecewise,  # noqa: F401
+)
 from sparktrain.nn.torch_module import TorchModule
 from sparktrain.report.history import History
 from sparktrain.spark import scoring
+from sparktrain.spark.predictions import centered, softmax, with_predictions
 from sparktrain.training.predictor import Predictor
 from sparktrain.training.scoring import Scorer
 
@@ -63,14 +80,30 @@ class Model:
         """The network's outputs for `x`, with no Spark.
 
         `x` is an array with a row an example, or a mapping of them for named inputs. A pandas
-        frame or an Arrow table with the feature columns will do too.
+        frame or an Arrow table with the feature columns will do too. A model from
+        `NeuralClassifier` or `NeuralRegressor` gives labels.
         """
-        return self._predictor(self._columns.encoding.in_memory(x, self._dtype))
+        outputs, table = self._outputs(x), self._table
+        return table.predictions(outputs).to_numpy(zero_copy_only=False) if table else outputs
+
+    def predict_proba(self, x: Any) -> Array:
+        """Each class's probability, for a network whose outputs are logits."""
+        if self._table and self.classes is None:
+            raise ConfigurationError("A regressor has no probabilities. Use predict.")
+        return softmax(centered(self._outputs(x)))
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """A `NeuralClassifier`'s labels, in the order of its probabilities."""
+        classes = self._table.classes if self._table else None
+        return None if classes is None else classes.to_pylist()
 
     def transform(
         self, df: DataFrame, *, features: Features | None = None, output: str = "prediction"
     ) -> DataFrame:
-        """`df` with the network's outputs as an array in the column `output`. It is lazy."""
+        """`df` with the network's outputs as an array, or its label, in `output`. It is lazy."""
+        if self._table and features is None:
+            return with_predictions(df, self._predictor, self._table, output)
         return scoring.transform(df, self._predictor, self._encoding(features), output)
 
     def evaluate(
@@ -146,6 +179,14 @@ class Model:
         self._ready = self._ready or Predictor(self.network, self.weights, self._dtype)
         return self._ready
 
+    @property
+    def _table(self) -> TableEncoding | None:
+        encoding = self._columns.encoding
+        return encoding if isinstance(encoding, TableEncoding) else None
+
+    def _outputs(self, x: Any) -> Array:
+        return self._predictor(self._columns.encoding.in_memory(x, self._dtype))
+
     def _encoding(self, features: Features | None) -> Encoding:
         return self._columns.encoding if features is None else Encoding(features)
 
@@ -153,7 +194,8 @@ class Model:
         if name not in self._parts:
             raise StorageError(
                 f"This model's {name} is its author's own code, in {_CODE}. Loading that runs "
-                "it: if you trust the source, use st.load(path, trust=True)."
+                "it: if you trust the source, use st.load(path, trust=True), or in Spark ML set "
+                "spark.sparktrain.trust to true."
             )
         return self._parts[name]
 
@@ -169,6 +211,9 @@ def load(
         storage_options: Passed to fsspec's file system.
     """
     folder = Folder(path, storage_options)
+    if PACKED in (names := folder.names()) and "model.json" not in names:  # saved by Spark ML
+        with unpacked(folder.child(PACKED).parquet_rows()) as copy:
+            return load(copy, trust=trust)
     manifest = folder.manifest("model", _FORMAT_VERSION)
     parts = {name: from_json(part) for name, part in manifest["parts"].items()}
     if trust and _CODE in manifest["files"]:

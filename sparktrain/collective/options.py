@@ -11,6 +11,7 @@ import numpy as np
 
 from sparktrain._arrays import Array, Choice
 from sparktrain._checks import instance, number, one_of
+from sparktrain._described import Described
 from sparktrain.collective.algorithms import ALGORITHMS
 from sparktrain.errors import ConfigurationError
 
@@ -66,7 +67,7 @@ class Handle:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AllReduceOptions:
+class AllReduceOptions(Described):
     """Options of one collective operation.
 
     Args:

@@ -15,10 +15,11 @@ import numpy as np
 
 from sparktrain._arrays import Array, even_bounds
 from sparktrain._checks import whole
+from sparktrain._described import Described
 from sparktrain.collective.algorithms import Span
 
 
-class Packer(ABC):
+class Packer(Described, ABC):
     @abstractmethod
     def _cut(self, sizes: Sequence[int], itemsize: int) -> list[Span]:
         """The packs of arrays with these sizes, in the order in which they are sent."""

@@ -72,6 +72,10 @@ class Encoding(Described):
     def columns(self) -> list[str]:
         return [column for columns in self.sources.values() for column in columns]
 
+    def reading(self, column: str) -> Encoding:
+        """For an encoding of one column: the same, of a column by another name."""
+        return Encoding(column)
+
     def inputs(self, table: Table, dtype: np.dtype) -> Inputs:
         made = {}
         for name, columns in self.sources.items():

@@ -29,6 +29,7 @@ class Settings:
     queue_timeout: float
     snapshot_interval: float
     memory: int
+    trust: bool
 
     @classmethod
     def read(cls, conf: Mapping[str, str]) -> Settings:
@@ -59,6 +60,7 @@ class Settings:
             queue_timeout=setting("queueTimeout", _seconds, 3600.0),
             snapshot_interval=setting("snapshotInterval", _seconds, 3.0),
             memory=setting("memory", _budget, 2**30),
+            trust=setting("trust", _boolean, False),
         )
         for key in conf:
             if key.startswith(PREFIX) and (name := key.removeprefix(PREFIX)) not in known:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sparktrain._described import Described
 from sparktrain.data.plan import BatchPlan
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.staging import Staged
@@ -49,7 +50,7 @@ class Setup:
         return sum(slots) + sum(x.nbytes for x in weights.values()) * (1 + self.course.keeps_best)
 
 
-class Strategy(ABC):
+class Strategy(Described, ABC):
     """How workers combine what they learn."""
 
     workers: int | None

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparktrain._checks import number, whole
+from sparktrain._described import Described
 
 _RELAXATION = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class DropStragglers:
+class DropStragglers(Described):
     """Lets a replica give up on work that takes unusually long. The fit is then not repeatable.
 
     Args:

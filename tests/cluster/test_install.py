@@ -70,13 +70,20 @@ def test_the_readmes_example(site, launcher, tmp_path):
     assert (site / "sparktrain" / "py.typed").exists()
 
 
-def test_the_demo_learns_the_digits_with_no_log_noise(tmp_path):
-    done = run(sys.executable, ROOT / "examples" / "digits.py", cwd=tmp_path, PYTHONPATH=str(ROOT))
-    assert float(re.search(r"Held-out accuracy: (\S+)%", done.stdout)[1]) > 95
-    assert "epoch 20" in done.stderr
-    # The JVM prints one line about its own modules, before any logging is set up.
-    expected = "epoch ", "sparktrain: ", "WARNING: Using incubator modules"
-    assert [line for line in done.stderr.splitlines() if not line.startswith(expected)] == []
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_the_demo_learns_the_digits(tmp_path, launcher):
+    command = [
+        *LAUNCHERS[launcher],
+        run(BIN / "sparktrain", "submit-file", cwd=tmp_path).stdout.strip(),
+    ]
+    command = [BIN / "sparktrain"] if launcher == "python" else command
+    job = "train", "--config", ROOT / "conf/digits.toml", "--out", "model"
+    done = run(*command, *job, cwd=tmp_path)
+    assert float(re.search(r"Held-out accuracy (\S+)", done.stdout)[1]) > 0.95
+    assert "epoch 10 " in done.stdout + done.stderr
+    if launcher == "python":
+        lines = done.stderr.splitlines()
+        assert [line for line in lines if not line.startswith(("epoch ", "sparktrain: "))] == []
 
 
 def example(name, folder):

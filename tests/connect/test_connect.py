@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from pyspark.ml import Pipeline, PipelineModel
 
 import sparktrain as st
 from sparktrain import optim
+from sparktrain.ml import NeuralClassifier
 from sparktrain.nn.module import first_values
 from sparktrain.spark.choosing import choose_strategy
 from sparktrain.spark.cluster import Cluster
@@ -42,3 +44,14 @@ def test_what_connect_cannot_do_is_refused(spark):
     cluster.conf |= {"spark.master": "yarn", "spark.dynamicAllocation.enabled": "true"}
     with pytest.raises(st.ConfigurationError, match="No strategy can run here"):
         choose_strategy(cluster)
+
+
+def test_an_estimator_in_a_pipeline_saves_and_loads(spark, tmp_path):
+    df = spark.range(100).selectExpr("id as x", "if(id < 50, 'low', 'high') as label")
+    fitted = Pipeline(stages=[NeuralClassifier(featuresCols=["x"], epochs=20)]).fit(df)
+    fitted.save(path := str(tmp_path / "pipeline"))
+    rows = PipelineModel.load(path).transform(df).collect()
+    assert np.mean([row.prediction == row.label for row in rows]) > 0.9
+    assert len(rows[0].probability) == 2
+    fitted.stages[0].write().overwrite().save(path)
+    assert st.load(path).predict({"x": [0]}).tolist() == ["low"]

@@ -1,0 +1,1 @@
+"""The `sparktrain` command. Its flags and job files are public; these modules are not."""

@@ -1,0 +1,228 @@
+"""The commands' flags, their output and their exit codes."""
+
+import contextlib
+import json
+import math
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from sparktrain._storage import Folder
+from sparktrain._version import __version__
+from sparktrain.cli.job import FORMATS, Job
+from sparktrain.cli.session import session
+from sparktrain.errors import ConfigurationError, DataError, SparkTrainError, StorageError
+from sparktrain.model import load
+from sparktrain.spark.failures import translate
+
+FAILED, MISTAKE = 1, 2
+
+app = typer.Typer(
+    help="Train neural networks on tables, with Spark. Exit codes: 0 done, 1 failed, 2 bad input.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Text = str | None
+Count = int | None
+Data = Annotated[Text, Argument(help="A file, a folder or a catalog table.")]
+ModelPath = Annotated[str, Argument(help="A saved model's folder.")]
+Config = Annotated[Path | None, Option(help="A TOML job file. Flags override it.")]
+Format = Annotated[Text, Option(help=f"{', '.join(FORMATS)}. By default, by the name.")]
+Columns = Annotated[Text, Option(help="Names for a file with no header: a,b,c.")]
+Encoding = Annotated[Text, Option(help="Of a text file, if not UTF-8.")]
+Delimiter = Annotated[Text, Option(help="By default, whichever of , ; tab | fits.")]
+Decimal = Annotated[Text, Option(help="The decimal mark, where it can't be told: . or ,")]
+DateOrder = Annotated[Text, Option(help="dmy or mdy, where it can't be told.")]
+Missing = Annotated[Text, Option(help="More words for a missing value: unknown,-999.")]
+Master = Annotated[Text, Option(help="Spark's master, or sc://host for Spark Connect.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out.")]
+SkipUnlabelled = Annotated[bool, Option("--skip-unlabelled", help="Leave out rows with no label.")]
+Trust = Annotated[bool, Option("--trust", help="Run the code that the model's author saved in it.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+Verbose = Annotated[bool, Option("--verbose", help="Show Spark's log, and stack traces.")]
+_NOT_OF_THE_JOB = ("config", "model", "trust", "as_json", "verbose")
+
+
+@app.command()
+def train(
+    data: Data = None,
+    label: Annotated[Text, Option(help="The column to learn.")] = None,
+    out: Annotated[Text, Option(help="The folder to save the model in.")] = None,
+    config: Config = None,
+    task: Annotated[Text, Option(help="classification or regression.")] = None,
+    features: Annotated[Text, Option(help="The columns to learn from. By default, all.")] = None,
+    ignore: Annotated[Text, Option(help="Columns to leave out.")] = None,
+    categorical: Annotated[Text, Option(help="Columns of ids that look like numbers.")] = None,
+    weight: Annotated[Text, Option(help="A column of row weights.")] = None,
+    validation_fraction: Annotated[float | None, Option(help="The share held out.")] = None,
+    epochs: Annotated[Count, Option(help="The most passes over the rows.")] = None,
+    batch_size: Annotated[Count, Option(help="The rows of one step.")] = None,
+    workers: Annotated[Count, Option(help="By default, by the data and the cluster.")] = None,
+    seed: Annotated[Count, Option(help="The same seed gives the same model.")] = None,
+    checkpoint: Annotated[Text, Option(help="A folder to checkpoint to and resume from.")] = None,
+    skip_unlabelled: SkipUnlabelled = False,
+    overwrite: Overwrite = False,
+    format: Format = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    missing: Missing = None,
+    master: Master = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Learn one column of a table from the others."""
+    with _reported(flags := dict(locals())) as (job, result):
+        job.require(data="the data's path", label="--label", out="--out")
+        _claim(job)
+        Folder(job.out).check_writable()
+        with _spark(job, flags) as spark:
+            from sparktrain.cli import commands
+
+            result |= commands.train(spark, job, _say, progress=not as_json)
+
+
+@app.command()
+def evaluate(
+    model: ModelPath,
+    data: Data = None,
+    skip_unlabelled: SkipUnlabelled = False,
+    trust: Trust = False,
+    format: Format = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    missing: Missing = None,
+    master: Master = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Score a model on rows that have labels."""
+    with _reported(flags := dict(locals())) as (job, result):
+        job.require(data="the data's path")
+        loaded = load(model, trust=trust)
+        with _spark(job, flags) as spark:
+            from sparktrain.cli import commands
+
+            result |= commands.evaluate(spark, job, loaded, _say)
+
+
+@app.command()
+def predict(
+    model: ModelPath,
+    data: Data = None,
+    out: Annotated[Text, Option(help="A folder. A name such as x.parquet sets the format.")] = None,
+    overwrite: Overwrite = False,
+    trust: Trust = False,
+    format: Format = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    date_order: DateOrder = None,
+    missing: Missing = None,
+    master: Master = None,
+    as_json: AsJson = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write a table's rows with their predictions."""
+    with _reported(flags := dict(locals())) as (job, result):
+        job.require(data="the data's path", out="--out")
+        _claim(job, job.data, model)
+        loaded = load(model, trust=trust)
+        with _spark(job, flags) as spark:
+            from sparktrain.cli import commands
+
+            result |= commands.predict(spark, job, loaded, _say)
+
+
+@app.command()
+def doctor(
+    config: Config = None, master: Master = None, as_json: AsJson = False, verbose: Verbose = False
+) -> None:
+    """Check the cluster, and say which strategy will run."""
+    with _reported(flags := dict(locals())) as (job, result), _spark(job, flags) as spark:
+        from sparktrain.cli.doctor import examine
+
+        result |= examine(spark)
+    if result["problems"]:
+        raise typer.Exit(FAILED)
+
+
+@app.command()
+def submit_file() -> None:
+    """Print the file for: spark-submit "$(sparktrain submit-file)" train ..."""
+    print(Path(__file__).with_name("submit.py"))
+
+
+@app.callback(invoke_without_command=True)
+def _top(version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(f"sparktrain {__version__}")
+
+
+def main() -> None:
+    app(prog_name="sparktrain")
+
+
+def _say(message: object, *_: object) -> None:
+    print(f"sparktrain: {message}", file=sys.stderr, flush=True)
+
+
+def _spark(job: Job, flags: dict[str, Any]) -> Any:
+    return session(job.master, job.settings(), log=flags["verbose"])
+
+
+def _claim(job: Job, *inputs: str) -> None:
+    if any(Path(path).resolve().is_relative_to(Path(job.out).resolve()) for path in inputs):
+        raise ConfigurationError(f"--out {job.out} holds this command's own input. Name another.")
+    on_this_machine = "://" not in job.out or not inputs  # elsewhere Spark's writer refuses
+    if not job.overwrite and on_this_machine and Folder(job.out).names():
+        raise StorageError(f"{job.out} is not empty. Give --overwrite, or another --out.")
+
+
+@contextlib.contextmanager
+def _reported(flags: dict[str, Any]) -> Iterator[tuple[Job, dict[str, Any]]]:
+    result: dict[str, Any] = {}
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _say  # type: ignore[assignment]
+            own = {name: value for name, value in flags.items() if name not in _NOT_OF_THE_JOB}
+            yield Job.of(flags.get("config"), **own), result
+    except Exception as raised:
+        if flags["verbose"]:
+            raise
+        message, code = _explained(translate(raised))
+        _say(f"error: {message}")
+        if flags["as_json"]:
+            print(json.dumps({"error": message}))
+        raise typer.Exit(code) from None
+    text = result.pop("text")
+    finite = {
+        key: None if isinstance(x, float) and math.isnan(x) else x for key, x in result.items()
+    }
+    print(json.dumps(finite, default=str) if flags["as_json"] else text)
+
+
+def _explained(error: BaseException) -> tuple[str, int]:
+    if isinstance(error, SparkTrainError):
+        mistake = isinstance(error, ConfigurationError | DataError | StorageError)
+        return str(error), MISTAKE if mistake else FAILED
+    if ours := re.search(r"sparktrain\.errors\.DataError: (.+)", str(error)):  # raised in a task
+        return ours[1], MISTAKE
+    causes = re.findall(r"^(?:Caused by)?: [\w.$]+: (.+)", str(error), re.MULTILINE)
+    first = (causes[-1:] or str(error).strip().splitlines() or [type(error).__name__])[0]
+    mistake = type(error).__name__ in ("AnalysisException", "IllegalArgumentException")
+    return first[:500] + " (--verbose shows more)" * (not mistake), MISTAKE if mistake else FAILED

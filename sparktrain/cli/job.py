@@ -1,0 +1,150 @@
+"""What a command is asked to do: a TOML job file, with flags laid over it."""
+
+from __future__ import annotations
+
+import difflib
+import sys
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, get_origin, get_type_hints
+
+from sparktrain._checks import number, one_of, whole
+from sparktrain.errors import ConfigurationError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FORMATS = ("csv", "tsv", "parquet", "jsonl", "libsvm", "table")
+_CHOICES = {
+    "task": ("classification", "regression"),
+    "format": FORMATS,
+    "decimal": (".", ","),
+    "date_order": ("dmy", "mdy"),
+}
+_NETWORK_PARAMS = {
+    "hidden_layers": "hiddenLayers",
+    "dropout": "dropout",
+    "max_categories": "maxCategories",
+}
+_KINDS = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "a table",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """Empty and zero mean "not given"."""
+
+    data: str = ""
+    format: str = ""
+    columns: list[str] = field(default_factory=list)
+    encoding: str = "utf-8"
+    delimiter: str = ""
+    decimal: str = ""
+    date_order: str = ""
+    missing: list[str] = field(default_factory=list)
+    out: str = ""
+    overwrite: bool = False
+    master: str = ""
+    label: str = ""
+    task: str = ""
+    features: list[str] = field(default_factory=list)
+    ignore: list[str] = field(default_factory=list)
+    categorical: list[str] = field(default_factory=list)
+    weight: str = ""
+    skip_unlabelled: bool = False
+    validation_fraction: float = -1.0
+    epochs: int = 0
+    patience: int = 0
+    batch_size: int = 0
+    workers: int = 0
+    seed: int = 0
+    checkpoint: str = ""
+    network: dict[str, Any] = field(default_factory=dict)
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    strategy: dict[str, Any] = field(default_factory=dict)
+    spark: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: Path | None, **flags: Any) -> Job:
+        values = _read(config) if config else {}
+        _check_keys(values, [one.name for one in fields(cls)], str(config))
+        kinds = {name: get_origin(hint) or hint for name, hint in get_type_hints(cls).items()}
+        for name, value in flags.items():
+            if value is not None and value is not False:
+                listed = kinds[name] is list
+                values[name] = [one.strip() for one in value.split(",")] if listed else value
+        for name, value in values.items():
+            if type(value) is not kinds[name] and (type(value), kinds[name]) != (int, float):
+                raise ConfigurationError(f"{name} must be {_KINDS[kinds[name]]}, not {value!r}.")
+            if name in _CHOICES:
+                values[name] = one_of(name, value.lower(), _CHOICES[name])
+            if name in ("epochs", "patience", "batch_size", "workers"):
+                whole(name, value)
+            if name == "validation_fraction":
+                number(name, value, below=1)
+        _check_keys(values.get("network", {}), _NETWORK_PARAMS, f"[network] of {config}")
+        return cls(**values)
+
+    def require(self, **ways: str) -> None:
+        for name, way in ways.items():
+            if not getattr(self, name):
+                raise ConfigurationError(f"Give {way}, or `{name}` in a job file.")
+
+    def settings(self) -> dict[str, str]:
+        """`[spark]`, where TOML has made tables of any dotted names that weren't quoted."""
+        found, tables = {}, [("", self.spark)]
+        for prefix, table in tables:
+            for key, value in table.items():
+                if isinstance(value, dict):
+                    tables.append((f"{prefix}{key}.", value))
+                else:
+                    text = str(value).lower() if isinstance(value, bool) else str(value)
+                    found["spark." + f"{prefix}{key}".removeprefix("spark.")] = text
+        return found
+
+    def params(self) -> dict[str, Any]:
+        """For an estimator."""
+        given: dict[str, Any] = {
+            "epochs": self.epochs,
+            "patience": self.patience,
+            "batchSize": self.batch_size,
+            "numWorkers": self.workers,
+            "seed": self.seed,
+            "checkpoint": self.checkpoint,
+        }
+        for section in ("optimizer", "strategy"):
+            options = dict(getattr(self, section))
+            given |= {section: options.pop("name", None), f"{section}Options": options}
+        params = {name: value for name, value in given.items() if value}
+        params |= {_NETWORK_PARAMS[key]: value for key, value in self.network.items()}
+        if self.validation_fraction >= 0:
+            params["validationFraction"] = self.validation_fraction
+        return params
+
+
+def _read(config: Path) -> dict[str, Any]:
+    try:
+        values: dict[str, Any] = tomllib.loads(config.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ConfigurationError(f"Could not read the job file {config}: {error}") from None
+    for name in ("data", "out", "checkpoint"):  # relative to the job file, wherever it is run from
+        path = values.get(name)
+        is_table = name == "data" and values.get("format") == "table"
+        if isinstance(path, str) and "://" not in path and not is_table:
+            values[name] = str((config.parent / Path(path).expanduser()).resolve())
+    return values
+
+
+def _check_keys(given: Mapping[str, Any], known: Collection[str], where: str) -> None:
+    for key in given.keys() - known:
+        nearest = difflib.get_close_matches(key.lower(), list(known), 1, 0)[0]
+        raise ConfigurationError(f"{where} has the unknown key {key!r}. Did you mean {nearest!r}?")

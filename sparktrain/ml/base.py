@@ -1,0 +1,152 @@
+"""What the estimators share: from Params to a `Trainer`'s fit, and from its model to columns."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from pyspark.ml import Estimator
+from pyspark.ml import Model as SparkModel
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparktrain._arrays import Array
+from sparktrain._checks import number, one_of, optional_whole, whole
+from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.ml import defaults
+from sparktrain.ml.params import FitParams
+from sparktrain.ml.persistence import Persistent
+from sparktrain.ml.summary import Summary
+from sparktrain.ml.tables import KeyedRows, complete_rows, keyed_rows
+from sparktrain.model import Model, load
+from sparktrain.spark.choosing import choose_strategy
+from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.dist_belief import DistBelief
+from sparktrain.spark.frames import quoted, resolve
+from sparktrain.spark.jobs import own_interrupts
+from sparktrain.spark.predictions import with_predictions
+from sparktrain.spark.ring import RingAllReduce
+from sparktrain.spark.strategy import Strategy
+from sparktrain.trainer import Trainer
+
+_STRATEGIES = {"ringallreduce": RingAllReduce, "ring": RingAllReduce, "distbelief": DistBelief}
+
+
+class BaseEstimator(Estimator, FitParams, Persistent):
+    def _features(self, dataset: DataFrame) -> list[str]:
+        names = self.getFeaturesCols() or [self.getFeaturesCol()]
+        names = list(dict.fromkeys(resolve(dataset, name) for name in names))
+        if (label := resolve(dataset, self.getLabelCol())) in names:
+            raise ConfigurationError(f"The label {label!r} is among the features. Leave it out.")
+        return names
+
+    @contextlib.contextmanager
+    def _rows(self, dataset: DataFrame, features: Sequence[str]) -> Iterator[KeyedRows]:
+        cluster = Cluster.of(dataset)
+        self._check_params(cluster)
+        optional = self.getLabelCol(), self.getWeightCol(), self.getValidationIndicatorCol()
+        names = list(dict.fromkeys([*features, *(resolve(dataset, x) for x in optional if x)]))
+        frame = dataset.select([F.col(quoted(name)) for name in names])
+        if self.getHandleInvalid() == "skip":
+            frame = complete_rows(frame, names)
+        with own_interrupts(), keyed_rows(cluster, frame, self.getSeed()) as rows:
+            yield rows
+
+    def _check_params(self, cluster: Cluster) -> None:
+        one_of("handleInvalid", self.getHandleInvalid(), ("keep", "skip", "error"))
+        for name in ("epochs", "batchSize", "numWorkers", "patience"):
+            optional_whole(name, self.getOrDefault(name))
+        whole("seed", self.getSeed(), 0)
+        number("validationFraction", self.getValidationFraction() or 0, below=1)
+        self._strategy(cluster, 1)
+
+    def _batch_size(self, rows: KeyedRows) -> int:
+        return self.getBatchSize() or defaults.batch_size(rows.count)
+
+    def _strategy(self, cluster: Cluster, batch_size: int) -> Strategy:
+        name = one_of("strategy", self.getStrategy().lower(), ("auto", *_STRATEGIES))
+        kind = _STRATEGIES.get(name) or type(choose_strategy(cluster)[0])
+        workers = self.getNumWorkers() or defaults.workers(batch_size, cluster.slots())
+        return built(kind, {"workers": workers} | (self.getStrategyOptions() or {}))
+
+    def _split(self, rows: KeyedRows, fraction: float) -> tuple[DataFrame, DataFrame | None]:
+        """`fraction` holds unless a Param says otherwise."""
+        given, frame = self.getValidationFraction(), rows.frame
+        if indicator := self.getValidationIndicatorCol():
+            if frame.schema[name := resolve(frame, indicator)].dataType.typeName() != "boolean":
+                raise DataError(f"Column {name!r} must be a boolean, true for held-out rows.")
+            held_out = F.coalesce(F.col(quoted(name)), F.lit(False))
+        elif (fraction := fraction if given is None else given) == 0:
+            return frame, None
+        else:
+            held_out = rows.draw(1) < fraction
+        return frame.where(~held_out), frame.where(held_out)
+
+    def _train(self, trainer: Trainer, rows: KeyedRows, train: DataFrame, **options: Any) -> Model:
+        weight = self.getWeightCol()
+        return trainer.fit(
+            train,
+            label=resolve(train, self.getLabelCol()),
+            weight=resolve(train, weight) if weight else None,
+            batch_size=self._batch_size(rows),
+            checkpoint=self.getCheckpoint(),
+            verbose=self.getVerbose(),
+            **options,
+        )
+
+    def _holding(self, fitted: BaseModel, model: Model) -> Any:
+        fitted.model = model
+        fitted._resetUid(self.uid)
+        return self._copyValues(fitted)
+
+
+class BaseModel(SparkModel, FitParams, Persistent):
+    model: Model
+    """The same model without Spark ML, as `st.load` would open it."""
+
+    @property
+    def history(self) -> Any:
+        return self.model.history
+
+    @property
+    def summary(self) -> Summary:
+        """Each column's role, the curves, and the score beside a constant baseline."""
+        return Summary(self.model)
+
+    def predict(self, x: Any) -> Array:
+        """`Model.predict`: a pandas frame, an Arrow table or a dict of columns, with no Spark."""
+        return self.model.predict(x)
+
+    def _transform(self, dataset: DataFrame) -> DataFrame:
+        model, encoding = self.model, self.model._columns.encoding
+        if self.isSet("featuresCol") and not self.getFeaturesCols():
+            encoding = encoding.reading(self.getFeaturesCol())
+        if self.getHandleInvalid() == "skip":
+            dataset = complete_rows(dataset, [resolve(dataset, name) for name in encoding.columns])
+        names = self.getPredictionCol(), self.getProbabilityCol(), self.getRawPredictionCol()
+        return with_predictions(
+            dataset, model._predictor, encoding, *names, logits=self._has_logits()
+        )
+
+    def _has_logits(self) -> bool:
+        return False
+
+    def _save_files(self, folder: Any) -> None:
+        self.model.save(folder)
+
+    def _load_files(self, folder: Any, *, trust: bool) -> None:
+        self.model = load(folder, trust=trust)
+
+
+def built(kind: type, options: Mapping[str, Any]) -> Any:
+    """`kind(**options)`, with a suggestion for an unknown option."""
+    known = list(inspect.signature(kind.__init__).parameters)[1:]  # type: ignore[misc]
+    for name in options.keys() - known:
+        nearest = difflib.get_close_matches(name, known, 1, 0)[0]
+        raise ConfigurationError(
+            f"{kind.__name__} has no option {name!r}. Did you mean {nearest!r}?"
+        )
+    return kind(**options)

@@ -1,0 +1,107 @@
+"""`NetworkEstimator`: a `Trainer` of your own as a Spark ML stage."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from pyspark.sql import DataFrame
+
+from sparktrain import triggers
+from sparktrain._checks import instance, number
+from sparktrain._described import NotBuiltInError, from_json, to_json
+from sparktrain._storage import Folder
+from sparktrain.errors import StorageError
+from sparktrain.ml.base import BaseEstimator, BaseModel
+from sparktrain.optim import Optimizer
+from sparktrain.spark.cluster import Cluster
+from sparktrain.trainer import Trainer
+
+_FORMAT_VERSION = 1
+_CODE = "code.pkl"
+_OF_LOGITS = ("CrossEntropyLoss", "NLLLoss", "BCEWithLogitsLoss")
+_STRATEGY_PARAMS = ("numWorkers", "strategy", "strategyOptions")
+
+
+class NetworkModel(BaseModel):
+    """Adds `prediction` and, if the loss is a cross-entropy, `probability` and `rawPrediction`."""
+
+    def _has_logits(self) -> bool:
+        loss = self.model._part("loss")
+        return type(getattr(loss, "_function", loss)).__name__ in _OF_LOGITS
+
+
+class NetworkEstimator(BaseEstimator):
+    """Fits `trainer`, built-in or torch, on numeric columns as they are.
+
+    `learningRate`, `seed` and the strategy's Params replace the trainer's own where they are set.
+    With held-out rows it stops early. `epochs` is 10 by default.
+    """
+
+    def __init__(self, trainer: Trainer | None = None, **params: Any) -> None:
+        super().__init__()
+        self.trainer = trainer
+        self._setDefault(epochs=10, patience=3)
+        self.setParams(**params)
+
+    def _fit(self, dataset: DataFrame) -> NetworkModel:
+        features = self._features(dataset)
+        trainer = copy.copy(self._given())
+        recipe = trainer._recipe
+        if (rate := self.getLearningRate()) is not None:
+            recipe = replace(recipe, optimizer=_at_rate(recipe.optimizer, rate))
+        trainer._recipe = replace(recipe, seed=self.getSeed()) if self.isSet("seed") else recipe
+        with self._rows(dataset, features) as rows:
+            if trainer._strategy is None or any(map(self.isSet, _STRATEGY_PARAMS)):
+                trainer._strategy = self._strategy(Cluster.of(dataset), self._batch_size(rows))
+            train, validation = self._split(rows, 0)
+            model = self._train(
+                trainer,
+                rows,
+                train,
+                features=features if self.getFeaturesCols() else features[0],
+                epochs=self.getEpochs(),
+                validation=validation,
+                until=None
+                if validation is None
+                else triggers.EarlyStopping(patience=self.getPatience()),
+            )
+        return self._holding(NetworkModel(), model)
+
+    def _given(self) -> Trainer:
+        return instance("trainer", self.trainer, Trainer, "st.Trainer(network, ...)")  # type: ignore[return-value]
+
+    def _save_files(self, folder: Path) -> None:
+        recipe = self._given()._recipe
+        arguments = {name: getattr(recipe, name) for name in recipe.__dataclass_fields__}
+        arguments |= {"dtype": recipe.dtype.name, "strategy": self._given()._strategy}
+        try:
+            content, files = {"arguments": to_json(arguments)}, {}
+        except NotBuiltInError:
+            content, files = {}, {_CODE: cloudpickle.dumps(arguments)}
+        Folder(folder).write("trainer", _FORMAT_VERSION, content, files)
+
+    def _load_files(self, folder: Path, *, trust: bool) -> None:
+        manifest = Folder(folder).manifest("trainer", _FORMAT_VERSION)
+        if "arguments" in manifest:
+            self.trainer = Trainer(**from_json(manifest["arguments"]))
+        elif trust:
+            self.trainer = Trainer(**pickle.loads(Folder(folder).read(manifest, _CODE)))
+        else:
+            raise StorageError(
+                "This estimator holds its author's own code, and loading runs it. If you trust the "
+                "source, set spark.sparktrain.trust to true."
+            )
+
+
+def _at_rate(optimizer: Optimizer | Mapping[str, Optimizer], rate: float) -> Any:
+    if isinstance(optimizer, Mapping):
+        return {name: _at_rate(one, rate) for name, one in optimizer.items()}
+    changed = copy.copy(optimizer)
+    changed.lr = number("learningRate", rate)
+    return changed

@@ -1,0 +1,88 @@
+"""Saving and loading stages through DataFrames, which reach any path that Spark can write."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pyspark.ml.util import (
+    DefaultParamsReader,
+    DefaultParamsWriter,
+    MLReadable,
+    MLReader,
+    MLWritable,
+    MLWriter,
+)
+from pyspark.sql import SparkSession
+
+from sparktrain._storage import PACKED, packed, unpacked
+from sparktrain.errors import StorageError
+from sparktrain.spark.cluster import Cluster
+
+_SCHEMA = "name string, offset long, data binary"
+
+
+class Persistent(MLWritable, MLReadable):
+    """A stage's Params go to `metadata`, and any files of its own to `data`."""
+
+    _has_files = True
+
+    def write(self) -> MLWriter:
+        return _Writer(self)
+
+    @classmethod
+    def read(cls) -> MLReader:
+        return _Reader(cls)
+
+    def _save_files(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    def _load_files(self, folder: Path, *, trust: bool) -> None:
+        raise NotImplementedError
+
+
+class _Writer(MLWriter):
+    def __init__(self, stage: Any) -> None:
+        super().__init__()
+        self._stage = stage
+
+    def save(self, path: str) -> None:
+        spark, stage, path = self.sparkSession, self._stage, str(path)
+        with tempfile.TemporaryDirectory() as folder:  # first, so that a failure here loses nothing
+            if stage._has_files:
+                stage._save_files(Path(folder))
+            rows = packed(Path(folder))
+        # MLWriter's own way of claiming the path needs a JVM, which Spark Connect lacks.
+        claim = spark.createDataFrame([], "unused string").write
+        claim.mode("overwrite" if self.shouldOverwrite else "errorifexists").text(path)
+        if rows:
+            spark.createDataFrame(rows, _SCHEMA).write.parquet(f"{path}/{PACKED}")
+        public = {"class": f"sparktrain.ml.{type(stage).__name__}"}
+        ours = type(stage).__module__.startswith("sparktrain.")
+        DefaultParamsWriter.saveMetadata(stage, path, _handle(spark), public if ours else None)
+
+
+class _Reader(MLReader):
+    def __init__(self, kind: Any) -> None:
+        super().__init__()
+        self._kind = kind
+
+    def load(self, path: str) -> Any:
+        spark, stage = self.sparkSession, self._kind()
+        metadata = DefaultParamsReader.loadMetadata(str(path), _handle(spark))
+        if (saved := metadata["class"].rpartition(".")[2]) != self._kind.__name__:
+            raise StorageError(
+                f"{path} holds a {saved}, not a {self._kind.__name__}. Use {saved}.load."
+            )
+        stage._resetUid(metadata["uid"])
+        DefaultParamsReader.getAndSetParams(stage, metadata)
+        if stage._has_files:
+            rows = spark.read.schema(_SCHEMA).parquet(f"{path}/{PACKED}").collect()
+            with unpacked(rows) as folder:
+                stage._load_files(folder, trust=Cluster(spark).settings.trust)
+        return stage
+
+
+def _handle(spark: SparkSession) -> Any:
+    return spark.sparkContext if spark.version < "4" else spark

@@ -1,0 +1,124 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+import sparktrain as st
+from sparktrain.cli.app import app
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli")
+    lines = [
+        f"{n:04},{n % 10},{'ab'[n % 3 == 0]},{'Yes' if n % 10 > 4 or n % 3 == 0 else 'No'}"
+        for n in range(300)
+    ]
+    (folder / "rows.csv").write_text("\n".join(["id,the.x,kind,Good", *lines]))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def command(spark, folder):
+    def run(words):
+        result = CliRunner().invoke(app, words.format(folder).split())
+        assert "Traceback" not in result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def trained(command):
+    result = command(
+        "train {0}/rows.csv --label good --ignore id --epochs 25 --out {0}/model --json"
+    )
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_train(trained):
+    assert trained["columns"] == {"the.x": "number", "kind": "category, 2 values"}
+    assert (trained["task"], trained["classes"], trained["score"]) == (
+        "classification",
+        ["No", "Yes"],
+        1,
+    )
+
+
+def test_evaluate_overlooks_letter_case_and_names_unknown_labels(command, folder, trained):
+    text = (folder / "rows.csv").read_text()
+    (folder / "upper.csv").write_text(text.upper())
+    scores = json.loads(command("evaluate {0}/model {0}/upper.csv --json").stdout)
+    assert (scores["rows"], scores["accuracy"]) == (300, 1)
+    (folder / "dots.csv").write_text(text.replace("Yes", "Yes."))
+    result = command("evaluate {0}/model {0}/dots.csv")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "has the labels ['Yes.']" in result.stderr
+    (folder / "new.csv").write_text(text.replace(",a,", ",c,").replace(",b,", ",d,"))
+    assert "No value of column 'kind'" in command("evaluate {0}/model {0}/new.csv").stderr
+
+
+def test_predict_keeps_the_rows_and_overwrites_only_if_asked(command, folder, trained):
+    words = "predict {0}/model {0}/rows.csv --out {0}/scored"
+    assert command(words).exit_code == 0
+    (part,) = (folder / "scored").glob("*.csv")
+    rows = list(csv.DictReader(part.read_text().splitlines()))
+    assert [row["id"] for row in rows] == [f"{n:04}" for n in range(300)]
+    assert all(
+        row["prediction"] == row["Good"] and float(row[f"probability_{row['Good']}"]) > 0.5
+        for row in rows
+    )
+    assert (command(words).exit_code, part.exists()) == (2, True)
+    assert command(f"{words} --overwrite").exit_code == 0
+
+
+def test_a_job_file_with_a_flag_over_it(command, folder):
+    (folder / "job.toml").write_text(
+        'data = "rows.csv"\nlabel = "the.x"\nout = "amounts"\nepochs = 1\ntask = "classification"\n'
+        '[network]\nhidden_layers = [3]\n[optimizer]\nname = "sgd"\nlr = 0.1\n'
+        '[strategy]\nname = "DistBelief"\nlocal_steps = 16\n'
+    )
+    result = command("train --config {0}/job.toml --task regression")
+    assert "Held-out rmse" in result.stdout, result.stderr
+    assert st.load(folder / "amounts").weights["head.0.weight"].shape[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("words", "job", "message"),
+    [
+        ("train {0}/rows.csv --label good --out {0}/model", "", "is not empty. Give --overwrite"),
+        ("train {0}/rows.csv --label god --out {0}/x", "", "Did you mean 'good'"),
+        ("train {0}/nothing.csv --label good --out {0}/x", "", "does not exist"),
+        ("train {0}/rows.csv --out {0}/x", "", "Give --label"),
+        ("train --config {0}/bad.toml", "epoch = 3", "unknown key 'epoch'. Did you mean 'epochs'"),
+        ("train --config {0}/bad.toml", "[network]\nlayers = [3]", "Did you mean 'hidden_layers'"),
+        ("train --config {0}/bad.toml", 'epochs = "3"', "epochs must be a whole number"),
+        ("train --config {0}/bad.toml", "epochs 3", "Could not read the job file"),
+        ("predict {0}/model {0}/rows.csv --out {0} --overwrite", "", "own input"),
+        ("evaluate {0}/x {0}/rows.csv", "", "holds no model"),
+    ],
+)
+def test_a_mistake_is_one_line(command, folder, trained, words, job, message):
+    (folder / "bad.toml").write_text(job)
+    result = command(words)
+    assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1), result.stderr
+    assert message in result.stderr
+
+
+def test_doctor_in_a_process_of_its_own_has_no_log_noise():
+    words = [sys.executable, "-m", "sparktrain", "doctor", "--master", "local[2]", "--json"]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=150)
+    assert (done.returncode, done.stderr) == (0, "")
+    report = json.loads(done.stdout)
+    assert (report["slots"], report["problems"]) == (2, [])
+    assert "RingAllReduce" in report["strategy"]
+    assert report["bytes_per_second"] > 0
+    assert "numpy" in report["executors"][0]
+    no_java = os.environ | {"JAVA_HOME": "/nowhere"}
+    done = subprocess.run(words, capture_output=True, text=True, timeout=60, env=no_java)
+    assert (done.returncode, done.stderr.count("\n"), "Java 17" in done.stderr) == (1, 1, True)
