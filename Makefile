@@ -19,9 +19,9 @@ demo: $(VENV)/.demo | java
 test: lint
 	$(BIN)/pytest
 
-test-cluster: $(VENV)/.test test-oldest | java
+test-cluster: $(VENV)/.cluster test-oldest | java
 	$(BIN)/pytest -m cluster
-	$(BIN)/pytest -m connect
+	$(BIN)/pytest -m connect tests/connect
 
 test-oldest: $(OLDEST)/.test | java
 	$(OLDEST)/bin/pytest $(CORE_TESTS)
@@ -45,6 +45,10 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/pip
 $(VENV)/.test: pyproject.toml Makefile | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check '$(TORCH)'
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test]'
+	@touch $@
+
+$(VENV)/.cluster: $(VENV)/.test
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test-cluster]'
 	@touch $@
 
 $(OLDEST)/.test: pyproject.toml Makefile | $(BIN)/pip
