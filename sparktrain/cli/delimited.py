@@ -46,11 +46,13 @@ def read_delimited(
             f"--encoding {job.encoding} is unknown. Try windows-1252."
         ) from None
     # Whole-file parsing lets a quoted value hold line breaks.
-    options = {"encoding": encoding, "multiLine": "true", "maxColumns": "100000"}
+    options = {"encoding": encoding, "multiLine": "true", "maxColumns": "100000", "lineSep": "\n"}
     lines = (
         spark.read.options(**options, sep="\x01", quote="\x02").schema("line string").csv(job.data)
     )
-    head = [row.line.lstrip("\ufeff") for row in lines.head(_HEAD_LINES) if row.line]
+    head = [row.line.strip("\ufeff\r") for row in lines.head(_HEAD_LINES) if row.line]
+    if len(head) == 1 and "\r" in head[0]:  # as Excel on a Mac ends lines
+        head, options["lineSep"] = head[0].split("\r")[:_HEAD_LINES], "\r"
     _check_decoded(job, next((line for line in head if re.search("[\ufffd\0]", line)), None))
     layout = find_layout(head, job, wanted)
     for cells in layout.above:
@@ -122,7 +124,11 @@ def folded(name: str) -> str:
 
 
 def _cells(lines: Sequence[str], delimiter: str) -> list[list[str]]:
-    rows = csv.reader((f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True)
+    rows = csv.reader(
+        (line.replace("\r", " ") + "\n" for line in lines),
+        delimiter=delimiter,
+        skipinitialspace=True,
+    )
     return [cells for row in rows if any(cells := [cell.strip() for cell in row])]
 
 

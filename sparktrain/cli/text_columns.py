@@ -78,7 +78,7 @@ def _amount(text: Column) -> Column:
 
 def _digits(text: Column) -> Column:
     plain = F.trim(F.translate(F.regexp_replace(text, _ORNAMENTS, ""), "\u2212\u00a0", "- "))
-    return F.regexp_replace(plain, r"^\((.*)\)$", "-$1")  # an accountant's negative
+    return F.regexp_replace(plain, r"^\((.*)\)$|^(.*\d)-$", "-$1$2")  # accountants' negatives
 
 
 def _profiles(frame: DataFrame, texts: list[Column]) -> dict[int, Any]:
@@ -91,7 +91,7 @@ def _profiles(frame: DataFrame, texts: list[Column]) -> dict[int, Any]:
     matches["date"] = value.rlike(
         "|".join(f"({x})" for x in (_ISO, _EITHER_ORDER, _DAY_FIRST, _MONTH_FIRST))
     )
-    figures = [F.sum("count").alias("values"), F.count("*").alias("distinct")]
+    figures = [F.sum("count").alias("values")]
     figures += [
         F.sum(F.when(match, F.col("count")).otherwise(0)).alias(name)
         for name, match in matches.items()
@@ -113,7 +113,7 @@ def _holds(name: str, profile: Any, kind: str, role: str | None) -> bool:
     if role:
         expected = kind == ("date" if role == "timestamp" else role)
     else:
-        expected = share >= 0.9 or (share >= 0.5 and words <= 3 and profile.distinct > 5 * words)
+        expected = share >= 0.9 or (share > 0.5 and words <= 3)
     if expected and words:
         stray = profile[f"not_a_{kind}"]
         raise DataError(

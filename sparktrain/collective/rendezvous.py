@@ -136,7 +136,8 @@ def _await_callers(
             peer = min(missing)[0]
             raise CollectiveTimeoutError(
                 f"Rank {peer} ({cards[peer]['host']}) did not connect to rank {rank} "
-                f"({cards[rank]['host']} port {cards[rank]['port']}) within {timeout:g} s.",
+                f"({cards[rank]['host']} port {cards[rank]['port']}) within {timeout:g} s. If a "
+                "firewall is in the way, open spark.sparktrain.portRange, or use DistBelief.",
                 rank=peer,
             ) from None
         if (peer, purpose) in missing:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -28,7 +30,7 @@ class _Counted(Metric):
     def __init__(self, *, average: str | None = None) -> None:
         self.average = one_of("average", average, (None, "binary", "macro", "micro", "weighted"))
 
-    @property
+    @cached_property
     def name(self) -> str:
         return super().name + (f"_{self.average}" if self.average else "")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import cached_property
 
 from numpy.typing import ArrayLike
 
@@ -13,7 +14,7 @@ from sparktrain._described import Described
 class Metric(Described):
     """The base of metrics. A subclass defines `totals`, and `result` unless it is a mean."""
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Its key in the history. By default the class's name, in snake case."""
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()

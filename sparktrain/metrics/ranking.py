@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -20,7 +22,7 @@ class _Ranking(Metric):
     def __init__(self, k: int = 10) -> None:
         self.k = whole("k", k)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"{self._prefix}_at_{self.k}"
 
@@ -69,7 +71,7 @@ class TopKAccuracy(HitRatio):
     def __init__(self, k: int = 5) -> None:
         super().__init__(k)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"top_{self.k}_accuracy"
 

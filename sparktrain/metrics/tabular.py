@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,7 +28,7 @@ class LabelUnitsRMSE(Metric):
     def __init__(self, scale: float, *, baseline: bool = False) -> None:
         self.scale, self.baseline = scale, baseline
 
-    @property
+    @cached_property
     def name(self) -> str:
         return "baseline_rmse" if self.baseline else "rmse"
 

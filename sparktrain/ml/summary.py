@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from sparktrain.data.tabular import Spec
 from sparktrain.model import Model
 
 _BARS = "▁▂▃▄▅▆▇█"
+_MOST_LINES = 30  # more columns than that are listed by role
 
 
 class Summary:
@@ -34,6 +36,12 @@ class Summary:
     def __repr__(self) -> str:
         width = max(map(len, self.columns), default=0)
         lines = [f"{name:{width}}  {role}" for name, role in self.columns.items()]
+        if len(lines) > _MOST_LINES:
+            by_role: dict[str, list[str]] = {}
+            for name, role in self.columns.items():
+                by_role.setdefault(role, []).append(name)
+            listed = (f"{role}: {', '.join(names)}" for role, names in by_role.items())
+            lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in listed]
         for key in ("loss", "val_loss")[: 1 + bool(self._checks)]:
             lines.append(f"{key:8}  {_curve([one[key] for one in self._checks or self.history])}")
         where = "Held-out" if self._checks else "Training"

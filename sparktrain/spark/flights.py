@@ -130,10 +130,11 @@ class Flights:
                 payloads.forget()
             return []
 
-        tasks = self._cluster.slots() or 1
-        rdd = self._cluster.spark.sparkContext.parallelize([], tasks).mapPartitions(release)
-        with Job(self._cluster, "releasing the workers' Caches", rdd.collect) as job:
-            job.done(_RELEASE_SECONDS)
+        with contextlib.suppress(Exception):  # the session may be gone, and that error came first
+            context, slots = self._cluster.spark.sparkContext, self._cluster.slots() or 1
+            action = context.parallelize(range(0), slots).mapPartitions(release).collect
+            with Job(self._cluster, "releasing the workers' Caches", action) as job:
+                job.done(_RELEASE_SECONDS)
 
     def _reap(self) -> None:
         for flight in list(self._flying):

@@ -18,7 +18,7 @@ from sparktrain.errors import DataError
 from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.failures import Failure
-from sparktrain.spark.frames import as_table, plain_columns, quoted
+from sparktrain.spark.frames import as_table, plain_columns
 from sparktrain.spark.jobs import own_interrupts, run_job
 from sparktrain.spark.worker import resources_of
 from sparktrain.training.predictor import Predictor
@@ -68,9 +68,10 @@ def with_column(
             *kept, rows = batch.columns
             yield pa.record_batch([*kept, task(rows)], batch.schema.names)
 
-    schema = StructType([*frame.schema.fields, StructField(output, kind)])
-    columns = [functions.col(quoted(name)) for name in frame.columns]
-    return frame.select(*columns, inputs.alias(output)).mapInArrow(append, schema)
+    # mapInArrow would parse the columns' names, so they go through under plain ones.
+    joined = frame.select("*", inputs).toDF(*(f"c{at}" for at in range(len(frame.columns) + 1)))
+    schema = StructType([*joined.schema.fields[:-1], StructField("output", kind)])
+    return joined.mapInArrow(append, schema).toDF(*frame.columns, output)
 
 
 def evaluate(

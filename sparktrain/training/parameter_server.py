@@ -71,13 +71,13 @@ class ParameterServer:
     def _averaged(
         self, assignment: Assignment, total: RoundSum, share: float, staleness: int
     ) -> dict[str, Array]:
-        new = {key: total.arrays[key] / share for key in self._state}
+        new = {key: np.asarray(total.arrays[key] / share) for key in self._state}
         # Rounds that overlap make much the same move, and added in full they would overshoot.
         changes = {key: total.arrays[key] / (share * (1 + staleness)) for key in self._trained}
         if self._outer and not assignment.alone:
             new |= self._outer_step(self._outer, assignment, changes)
         else:
-            new |= {key: np.add(x, self.arrays[key], out=x) for key, x in changes.items()}
+            new |= {key: np.asarray(self.arrays[key] + x) for key, x in changes.items()}
         if not all(np.isfinite(new[key]).all() for key in self._trained):
             raise DivergenceError._at("update", assignment.moment.step + assignment.steps)
         return new

@@ -205,3 +205,25 @@ def test_the_choice_is_explained(train):
 def test_bad_options(wrong):
     with pytest.raises(st.ConfigurationError, match=next(iter(wrong))):
         st.DistBelief(**wrong)
+
+
+class Tempered(Identity):
+    def __init__(self):
+        self.temperature = nn.Parameter((), 1.0)
+
+    def forward(self, x):
+        self.x = x
+        return x * self.temperature.value
+
+    def backward(self, grad):
+        self.temperature.grad[...] = np.vdot(grad, self.x)
+        return grad * self.temperature.value
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "bfloat16", "outer_optimizer": optim.LAMB()}]
+)
+def test_a_parameter_with_no_axes(train, options):
+    model = fit(train, mlp(Tempered()), local_steps=6, **options)
+    assert model.weights["2.temperature"].shape == ()
+    assert model.weights["2.temperature"] != 1
