@@ -49,4 +49,5 @@ print(*loaded - sys.stdlib_module_names - {"numpy", "pyarrow"}, sep="\\n")
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
     # Compiled parts of numpy register Cython's runtime as modules.
-    assert [name for name in printed.split() if "cython" not in name] == ["sparktrain"]
+    others = [name for name in printed.split() if "cython" not in name]
+    assert [name for name in others if not name.startswith("_sysconfigdata")] == ["sparktrain"]

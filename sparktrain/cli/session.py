@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 _FOR_READING = {
+    # With a filter on all columns, this takes time exponential in the columns that are renamed.
+    "spark.sql.constraintPropagation.enabled": "false",
     "spark.sql.legacy.javaCharsets": "true",
     "spark.sql.legacy.timeParserPolicy": "CORRECTED",
 }

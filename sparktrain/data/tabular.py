@@ -150,8 +150,6 @@ class TableEncoding(Encoding):
 
     def _question(self, feature: Spec, strangers: pa.Array, known: pa.Array) -> None:
         """No value at all is known, which is more often a changed spelling than a changed world."""
-        if feature["rare_share"] > 0.25:
-            return
         example = (
             f"such as {strangers[0].as_py()!r}, is known from training, like {known[0].as_py()!r}"
         )
@@ -161,7 +159,7 @@ class TableEncoding(Encoding):
             raise DataError(
                 f"{message} They differ in spaces or letter case: trim or convert them."
             )
-        if len(strangers) >= _SUSPICIOUS_ROWS:
+        if len(strangers) >= _SUSPICIOUS_ROWS and feature["rare_share"] < 0.9:
             warnings.warn(f"{message} All count as unknown.", stacklevel=2)
 
     def _check_present(self, feature: Spec, missing: bool) -> None:

@@ -82,6 +82,12 @@ def test_no_header_a_junk_line_and_another_encoding(spark, tmp_path):
     assert found == [(1, "caf\u00e9"), (2, "x"), (3, "y")]
 
 
+def test_many_columns(spark, tmp_path):
+    names = [f"x{at}" for at in range(40)]
+    path = written(tmp_path, ",".join(names) + "\n" + ",".join(["1"] * 40))
+    assert rows(spark, path, names) == [(1,) * 40]
+
+
 def test_times_of_day(spark, tmp_path):
     path = written(
         tmp_path, "at,x\n2024-01-31T13:05:00,1\n1/31/2024 1:05 PM,2\n2024-01-31 13:05:00.0,3\n"
