@@ -100,7 +100,7 @@ def read(
 def write(frame: DataFrame, job: Job, like: Table) -> None:
     """In the format that the name of `job.out` says, or else in that of the input."""
     kind = format_of(job.out) or like.job.format
-    writer = frame.write.mode("overwrite" if job.overwrite else "errorifexists")
+    writer = frame.write.mode("overwrite" if job.overwrite else "error")
     if kind in ("csv", "tsv"):
         writer.csv(job.out, sep="\t" if kind == "tsv" else ",", header=True, escape='"')
     elif kind == "jsonl":

@@ -55,7 +55,7 @@ class _Writer(MLWriter):
             rows = packed(Path(folder))
         # MLWriter's own way of claiming the path needs a JVM, which Spark Connect lacks.
         claim = spark.createDataFrame([], "unused string").write
-        claim.mode("overwrite" if self.shouldOverwrite else "errorifexists").text(path)
+        claim.mode("overwrite" if self.shouldOverwrite else "error").text(path)
         if rows:
             spark.createDataFrame(rows, _SCHEMA).write.parquet(f"{path}/{PACKED}")
         public = {"class": f"sparktrain.ml.{type(stage).__name__}"}
