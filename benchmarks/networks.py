@@ -75,7 +75,7 @@ def embeddings(spark: SparkSession, runs: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=10, help="of the run for accuracy")
+    parser.add_argument("--epochs", type=int, default=9, help="of the run for accuracy")
     parser.add_argument("--only", choices=["convolutions", "embeddings"])
     arguments = parser.parse_args()
     with harness.session() as spark:
