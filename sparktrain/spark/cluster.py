@@ -110,7 +110,8 @@ class Cluster:
         """A frame of one binary column as a cached JVM RDD, which tasks read without SQL."""
         spark = self._context._jvm.org.apache.spark
         rdd = getattr(frame._jdf, "as")(spark.sql.Encoders.BINARY()).javaRDD()
-        return rdd.persist(spark.storage.StorageLevel.MEMORY_AND_DISK())
+        # On the heap, G1 gives arrays of this size up to twice the room that Spark counts.
+        return rdd.persist(spark.storage.StorageLevel.DISK_ONLY())
 
     def last_shuffle(self, source: Any) -> int | None:
         """The number of the shuffle that feeds a cached frame, or the result of `cache_blobs`."""
