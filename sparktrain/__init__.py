@@ -46,6 +46,8 @@ from sparktrain.model import Model, load
 from sparktrain.nn.torch_module import TorchModule
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import History
+from sparktrain.report.timeline import Timeline
+from sparktrain.report.trackers import MLflow, TensorBoard
 from sparktrain.spark.dist_belief import DistBelief
 from sparktrain.spark.ring import RingAllReduce
 from sparktrain.spark.run import run
@@ -77,6 +79,7 @@ __all__ = [
     "Group",
     "Handle",
     "History",
+    "MLflow",
     "Mirrored",
     "MirroredVariable",
     "Model",
@@ -88,6 +91,8 @@ __all__ = [
     "SparkTrainError",
     "SparseRows",
     "StorageError",
+    "TensorBoard",
+    "Timeline",
     "TorchModule",
     "Trainer",
     "VariableAggregation",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -46,3 +47,14 @@ def instance(name: str, value: T, kind: type | tuple[type, ...], example: str) -
     if not isinstance(value, kind):
         raise ConfigurationError(f"{name} must be something like {example}, not {value!r}.")
     return value
+
+
+def extra(module: str, name: str) -> Any:
+    """Import a library that comes with one of our extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ConfigurationError(
+            f"This needs {module.partition('.')[0]}: {error}. Install it, or sparktrain's extra "
+            f"{name!r}."
+        ) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from sparktrain.errors import ClusterError
 from sparktrain.model import Model
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import History
+from sparktrain.report.timeline import Timeline
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.failures import is_transient
 from sparktrain.spark.jobs import own_interrupts, run_job
@@ -51,6 +53,7 @@ class Fit:
         self._rows: str | None = None
         self._events: list[dict[str, Any]] = []
         self._entries_reported = 0
+        self._timeline = Timeline()
 
     def notify(self, message: str) -> None:
         for callback in self._callbacks:
@@ -75,8 +78,16 @@ class Fit:
             raise
         finally:
             self._release()
-            for callback in self._callbacks:
+            self._end(model)
+
+    def _end(self, model: Model | None) -> None:
+        """A callback that fails now, as on an upload, must not cost the model or hide a cause."""
+        for callback in self._callbacks:
+            try:
                 callback.on_end(model)
+            except Exception as error:
+                name = type(callback).__name__
+                warnings.warn(f"{name}.on_end failed: {error!r}", stacklevel=4)
 
     def _resume(self) -> None:
         if self._store and (saved := self._store.newest()):
@@ -134,7 +145,8 @@ class Fit:
             setup.data = self._staged = Staged(
                 setup.cluster, self._source, workers, recipe.seed, recipe.dtype
             )
-        self._staged.materialize()
+        with self._timeline._on_driver("reading the data"):
+            self._staged.materialize()
         total = self._staged.censuses[0].total
         rows, cut = (
             f"{total.rows} rows with fingerprint {total.fingerprint:016x}",
@@ -176,9 +188,11 @@ class Fit:
     def _accept(self, update: Snapshot | Pulse) -> None:
         if isinstance(update, Snapshot):
             self._snapshot, progress = update, update.progress
+            self._timeline._add(update.laps)
             if self._store and self._setup.course.checkpoint_due(progress):
                 identity = self._setup.recipe.identity() | {"training data": self._rows}
-                self._store.write(Saved(update, identity, self._cut, self._events))
+                with self._timeline._on_driver("checkpoint"):
+                    self._store.write(Saved(update, identity, self._cut, self._events))
             update = Pulse(progress.step, progress.loss, 0, progress.history)
         # After a restart, workers make entries again that have been reported already.
         fresh = update.entries[max(self._entries_reported - update.first_entry, 0) :]
@@ -211,4 +225,4 @@ class Fit:
         }
         parts = {"network": recipe.network, "loss": recipe.loss, "metrics": list(recipe.metrics)}
         history = History(snapshot.progress.history, self._events)
-        return Model(parts, ordered, recipe.dtype, self._source.columns, history)
+        return Model(parts, ordered, recipe.dtype, self._source.columns, history, self._timeline)

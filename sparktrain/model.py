@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import pickle
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sparktrain import _html as html
 from sparktrain._arrays import Array
 from sparktrain._described import NotBuiltInError, from_json, to_json
 from sparktrain._storage import (
@@ -33,7 +35,8 @@ from sparktrain.nn import (
     piecewise,  # noqa: F401
 )
 from sparktrain.nn.torch_module import TorchModule
-from sparktrain.report.history import History
+from sparktrain.report.history import History, charts, describe
+from sparktrain.report.timeline import Timeline
 from sparktrain.spark import scoring
 from sparktrain.spark.predictions import centered, softmax, with_predictions
 from sparktrain.training.predictor import Predictor
@@ -45,6 +48,7 @@ if TYPE_CHECKING:
 _FORMAT_VERSION = 1
 _WEIGHTS, _CODE = "weights.safetensors", "code.pkl"
 _AS_FITTED: Any = object()
+_NOT_LOADED = "Its network is not loaded: that needs trust=True."
 
 
 class Model:
@@ -53,6 +57,7 @@ class Model:
     Attributes:
         weights: Each parameter and buffer, by name. The arrays are read-only.
         history: What happened in each epoch.
+        timeline: Where the fit's time went.
     """
 
     def __init__(
@@ -62,11 +67,12 @@ class Model:
         dtype: np.dtype,
         columns: Columns,
         history: History,
+        timeline: Timeline | None = None,
     ) -> None:
         self.weights = {name: array.view() for name, array in weights.items()}
         for array in self.weights.values():
             array.flags.writeable = False
-        self.history = history
+        self.history, self.timeline = history, timeline or Timeline()
         self._parts, self._dtype, self._columns = parts, dtype, columns
         self._ready: Predictor | None = None
 
@@ -145,9 +151,17 @@ class Model:
         folder.write("model", _FORMAT_VERSION, *self._contents())
 
     def __repr__(self) -> str:
-        count = sum(array.size for array in self.weights.values())
-        network = self._parts.get("network", "a network that is not loaded")
-        return f"Model({network}, {count:,} weights)"
+        return "\n".join([*self._facts(), str(self._parts.get("network", _NOT_LOADED))])
+
+    def _repr_html_(self) -> str:
+        network = self._parts.get("network")
+        layers = network._repr_html_() if network else html.paragraph(_NOT_LOADED)
+        return "".join([*map(html.paragraph, self._facts()), charts(self.history), layers])
+
+    def _facts(self) -> list[str]:
+        features = textwrap.shorten(", ".join(self._columns.encoding.columns), 400)
+        title = f"Model of {self._columns.label} from {features}, in {self._dtype.name}"
+        return [title, *map(describe, self.history[-1:])]
 
     def _contents(self) -> tuple[dict[str, Any], dict[str, bytes]]:
         import cloudpickle

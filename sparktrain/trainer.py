@@ -24,6 +24,7 @@ from sparktrain.nn.torch_loss import TorchLoss
 from sparktrain.nn.torch_module import TorchModule, is_torch_module
 from sparktrain.optim import Optimizer
 from sparktrain.report.callbacks import Callback, as_callback
+from sparktrain.report.notebook import NotebookProgress, in_notebook
 from sparktrain.report.progress import ConsoleProgress
 from sparktrain.spark import shipping
 from sparktrain.spark.choosing import choose_strategy
@@ -159,8 +160,10 @@ class Trainer:
         for _, module in recipe.network.named_modules():
             module._shed()
         shipping.serialize(recipe)
-        observers = [ConsoleProgress()] * verbose + [as_callback(one) for one in callbacks]
+        observers = [as_callback(one) for one in callbacks]
         store = CheckpointStore(checkpoint) if checkpoint else None
+        if verbose:
+            observers.insert(0, NotebookProgress() if in_notebook() else ConsoleProgress())
         fit = Fit(cluster, recipe, course, source, snapshot, store, observers)
         strategy = self._strategy
         if strategy is None:

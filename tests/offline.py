@@ -34,7 +34,7 @@ def sharded(table, columns, recipe, workers, space=Space(2**30)):  # noqa: B008
 
 class RecordingDriver:
     def __init__(self, start):
-        self.fill, self.deliveries = start.fill, []
+        self.fill, self.deliveries, self.laps = start.fill, [], []
 
     def tick(self):
         pass
@@ -42,7 +42,8 @@ class RecordingDriver:
     def show(self, progress):
         pass
 
-    def deliver(self, progress, pieces):
+    def deliver(self, progress, pieces, laps):
+        self.laps.append(laps)
         copies = [piece._replace(values=np.array(piece.values)) for piece in pieces]
         self.deliveries.append((progress.copy(), copies))
 
@@ -99,4 +100,6 @@ def outcomes_offline(
     if not (whole := list(zip(*(driver.deliveries for driver in drivers), strict=False))):
         return errors, None
     pieces = [piece for _, part in whole[-1] for piece in part]
-    return errors, Snapshot.assemble(whole[-1][0][0], pieces)
+    snapshot = Snapshot.assemble(whole[-1][0][0], pieces)
+    snapshot.laps = [laps for driver in drivers for laps in driver.laps]
+    return errors, snapshot

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import inspect
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from sparktrain.ml.persistence import Persistent
 from sparktrain.ml.summary import Summary
 from sparktrain.ml.tables import KeyedRows, complete_rows, keyed_rows
 from sparktrain.model import Model, load
+from sparktrain.report.notebook import in_notebook
 from sparktrain.spark.choosing import choose_strategy
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.dist_belief import DistBelief
@@ -93,9 +95,14 @@ class BaseEstimator(Estimator, FitParams, Persistent):
             weight=resolve(train, weight) if weight else None,
             batch_size=self._batch_size(rows),
             checkpoint=self.getCheckpoint(),
-            verbose=self.getVerbose(),
+            verbose=self._shows_progress(),
             **options,
         )
+
+    def _shows_progress(self) -> bool:
+        """Spark's tuners fit on other threads, and would fill a cell with dozens of charts."""
+        by_hand = threading.current_thread() is threading.main_thread()
+        return (by_hand and in_notebook()) if self.getVerbose() is None else self.getVerbose()
 
     def _holding(self, fitted: BaseModel, model: Model) -> Any:
         fitted.model = model
@@ -119,6 +126,9 @@ class BaseModel(SparkModel, FitParams, Persistent):
     def predict(self, x: Any) -> Array:
         """`Model.predict`: a pandas frame, an Arrow table or a dict of columns, with no Spark."""
         return self.model.predict(x)
+
+    def _repr_html_(self) -> str:
+        return self.summary._repr_html_()
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
         model, encoding = self.model, self.model._columns.encoding

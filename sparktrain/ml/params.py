@@ -127,7 +127,9 @@ class FitParams(Params):
     )
     getSeed, setSeed = _accessors("seed")
 
-    verbose = _param("verbose", "whether to show progress", TypeConverters.toBoolean)
+    verbose = _param(
+        "verbose", "whether to show progress; by default, in a notebook", TypeConverters.toBoolean
+    )
     getVerbose, setVerbose = _accessors("verbose")
 
     def __init__(self) -> None:
@@ -143,7 +145,7 @@ class FitParams(Params):
             patience=12,
             strategy="auto",
             seed=0,
-            verbose=False,
+            verbose=None,
         )
 
     def setParams(self: P, **params: Any) -> P:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Mapping, Sequence
 
+from sparktrain import _html as html
 from sparktrain.data.tabular import Spec
 from sparktrain.model import Model
+from sparktrain.report.history import charts
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_LINES = 30  # more columns than that are listed by role
@@ -24,7 +26,7 @@ class Summary:
     """
 
     def __init__(self, model: Model) -> None:
-        table, self.history = model._table, model.history
+        table, self.history, self._timeline = model._table, model.history, model.timeline
         self.columns = {one["name"]: described(one) for one in table.features} if table else {}
         self.metric = "loss" if not table else "rmse" if table.classes is None else "accuracy"
         self._checks = [entry for entry in self.history if "val_loss" in entry]
@@ -44,10 +46,19 @@ class Summary:
             lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in listed]
         for key in ("loss", "val_loss")[: 1 + bool(self._checks)]:
             lines.append(f"{key:8}  {_curve([one[key] for one in self._checks or self.history])}")
+        return "\n".join([*lines, *self._conclusion()])
+
+    def _repr_html_(self) -> str:
+        roles = html.table(("column", "taken for"), self.columns.items(), texts=2)
+        conclusion = map(html.paragraph, self._conclusion())
+        return "".join([roles if self.columns else "", charts(self.history), *conclusion])
+
+    def _conclusion(self) -> list[str]:
         where = "Held-out" if self._checks else "Training"
         beside = "" if self.baseline is None else f" (always the same answer: {self.baseline:.4g})"
         epochs = f"epoch {self._best['epoch']} of {self.history[-1]['epoch']}"
-        return "\n".join([*lines, f"{where} {self.metric} {self.score:.4g}{beside}, at {epochs}."])
+        score = f"{where} {self.metric} {self.score:.4g}{beside}, at {epochs}."
+        return [*[self._timeline.summary] * bool(self._timeline.ranks), score]
 
 
 def described(feature: Spec) -> str:

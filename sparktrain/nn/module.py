@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import math
+import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from sparktrain._arrays import Array, SparseBatch, VariableAggregation
 from sparktrain._described import Described
+from sparktrain.nn import outline
 
 Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
 
@@ -136,6 +138,20 @@ class Module(Described):
 
     def named_buffers(self) -> dict[str, Buffer]:
         return self._named(Buffer)
+
+    def __str__(self) -> str:
+        return outline.as_text(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return outline.as_html(self)
+
+    def _titles(self, name: str) -> Iterator[tuple[str, str]]:
+        """Its lines in an outline, each with its name in the network."""
+        has_layers = any(isinstance(member, Module) for _, member in self._members())
+        yield name, type(self).__name__ if has_layers else textwrap.shorten(repr(self), 100)
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         for name, member in vars(self).items():

@@ -101,6 +101,11 @@ class TorchModule(Module):
     def _members(self) -> Iterator[tuple[str, Any]]:
         return iter(self._state.items())
 
+    def _titles(self, name: str) -> Iterator[tuple[str, str]]:
+        for inner, module in self._module.named_modules():
+            title = f"{type(module).__name__}({module.extra_repr()})".removesuffix("()")
+            yield ".".join(filter(None, (name, inner))), title if inner else f"TorchModule({title})"
+
     def _shed(self) -> None:
         for one in self.named_parameters().values():
             one._init = _gone

@@ -26,8 +26,7 @@ class ConsoleProgress(Callback):
         from tqdm import tqdm
 
         self._total = settings["total_steps"]
-        workers = f"{settings['workers']} worker" + "s" * (settings["workers"] > 1)
-        self.on_notice(f"Training on {settings['rows']:,} rows with {workers}.")
+        self.on_notice(opening(settings))
         if sys.stderr.isatty():
             self._bar = tqdm(total=self._total, initial=settings["step"], unit="step", leave=False)
 
@@ -49,6 +48,9 @@ class ConsoleProgress(Callback):
     def on_end(self, model: Model | None) -> None:
         if self._bar is not None:
             self._bar.close()
+            self._bar = None
+        if model is not None:
+            self.on_notice(model.timeline.summary)
 
     def _write(self, line: str) -> None:
         self._written_at = time.monotonic()
@@ -56,3 +58,8 @@ class ConsoleProgress(Callback):
             print(line, file=sys.stderr, flush=True)
         else:
             self._bar.write(line, file=sys.stderr)
+
+
+def opening(settings: Mapping[str, Any]) -> str:
+    workers = f"{settings['workers']} worker" + "s" * (settings["workers"] > 1)
+    return f"Training on {settings['rows']:,} rows with {workers}."

@@ -18,7 +18,7 @@ from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.failures import DriverLinkError, Failure, NoSlotsError
 from sparktrain.spark.hub import Hub
-from sparktrain.spark.jobs import Job
+from sparktrain.spark.jobs import QUEUE_NOTICE_SECONDS, Job
 from sparktrain.spark.messages import Message
 from sparktrain.spark.worker import RESULT_SCHEMA, BarrierTask, Worker
 from sparktrain.training.snapshot import Snapshot
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
 _POLL_SECONDS = 0.1
-_QUEUE_NOTICE_SECONDS = 10.0
 _CAUSE_SECONDS = 3.0  # how long the first cause may trail its effects
 _WIND_DOWN_SECONDS = 0.5  # tasks that end by themselves free their slots sooner than killed ones
 
@@ -109,7 +108,7 @@ class BarrierJob:
                 self._check_pulses(hub, began)
                 if (
                     not (hub.heard_at or noticed)
-                    and time.monotonic() - began > _QUEUE_NOTICE_SECONDS
+                    and time.monotonic() - began > QUEUE_NOTICE_SECONDS
                 ):
                     self.notify(
                         f"Queued: waiting for {self.workers} task slots to be free at once."

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import socket
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ from sparktrain.collective.group import alone
 from sparktrain.data.blobs import BlockId, encode_block
 from sparktrain.data.census import Census
 from sparktrain.spark import shipping
-from sparktrain.spark.failures import Failure
+from sparktrain.spark.failures import failure_report, read_report
 from sparktrain.spark.frames import blob_array, partition_keys
 from sparktrain.spark.jobs import run_job
 from sparktrain.spark.staging import blocks_of, load_shards
@@ -59,10 +58,7 @@ class BlockStore:
             self._blobs.count()
             return self._cluster.regroup(self._blobs, [[_REPORTS]]).collect()
 
-        reports = list(map(json.loads, run_job(self._cluster, "cutting blocks", read_reports)))
-        for report in reports:
-            if "failure" in report:
-                raise Failure(**report["failure"]).to_error()
+        reports = map(read_report, run_job(self._cluster, "cutting blocks", read_reports))
         self.metric_sizes: list[int] = max(report["sizes"] for report in reports)
 
     def grouped(self, groups: Iterable[Sequence[BlockId]]) -> RDD[bytes]:
@@ -102,8 +98,7 @@ class _Cutter:
             with contextlib.closing(cache), blas_threads(1):
                 cache.inspect(shards, self.label_column)
         except Exception as error:
-            failure = Failure.of(error, rank, socket.gethostname())
-            yield sent(_REPORTS, json.dumps({"failure": failure.to_json()}).encode())
+            yield sent(_REPORTS, failure_report(error).encode())
             return
         yield sent(_REPORTS, json.dumps({"sizes": cache.scorer.sizes}).encode())
         for part, rows in enumerate(shards):

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from sparktrain._arrays import Array
 from sparktrain.data.blobs import BlockId
@@ -29,10 +29,13 @@ _WARM_ROUND_STEPS = 64
 
 @dataclass(eq=False)
 class _Round:
-    assignment: Assignment
     flight: Flight
     staleness: int = 0  # the rounds applied since its weights were broadcast
     applied: bool = False
+
+    @property
+    def assignment(self) -> Assignment:
+        return cast(Assignment, self.flight.assignment)  # only validation has none
 
 
 class Downpour:
@@ -62,9 +65,9 @@ class Downpour:
             if self._rounds and self._rounds[0].applied:
                 self._count(self._rounds.pop(0))
                 arrays = self._server.arrays | {"totals": self._totals}
-                yield Snapshot(self._progress.copy(), arrays)
+                yield Snapshot(self._progress.copy(), arrays, self._flights.take_laps())
             elif self._has_room() and (assignment := self._next_assignment()):
-                self._rounds.append(_Round(assignment, self._launch(assignment)))
+                self._rounds.append(_Round(self._launch(assignment)))
                 if upcoming := self._next_assignment():  # planned while the driver would be idle
                     self._store.grouped(self._blocks(upcoming))
             elif not any(map(self._try_to_apply, self._rounds)):
@@ -117,8 +120,8 @@ class Downpour:
         assignment, flight, total = landing.assignment, landing.flight, landing.flight.total
         if not self._deadline.tolerates(len(total.late) + len(total.missing), total.workers):
             self._deadline.relax()
-            landing.assignment = replace(assignment, patience=math.inf)
-            landing.flight, landing.staleness = self._launch(landing.assignment), 0
+            landing.flight = self._launch(replace(assignment, patience=math.inf))
+            landing.staleness = 0
             return True
         if not assignment.alone:
             stalled = [flight.ended - flight.began] * len(total.missing)
@@ -136,12 +139,9 @@ class Downpour:
         progress, total, extras = self._progress, landed.flight.total, self._progress.period.extras
         self._totals = self._totals + total.arrays["totals"]
         progress.seconds = time.perf_counter() - self._clock
-        progress.period.loss += float(total.arrays["totals"][0])
-        progress.period.weight += total.weight
-        progress.period.rows += total.rows
-        if self._options.stragglers:
-            dropped = landed.assignment.rows(self._plan) - total.rows
-            extras["dropped_rows"] = extras.get("dropped_rows", 0) + dropped
+        planned = landed.assignment.rows(self._plan) if self._options.stragglers else None
+        loss = float(total.arrays["totals"][0])
+        progress.period.count(loss, total.weight, total.rows, planned=planned)
         if self._options.staleness:
             extras["staleness"] = max(extras.get("staleness", 0), landed.staleness)
         steps, scores = landed.assignment.steps, (self._training_scores, self._validation_scores)

@@ -8,6 +8,7 @@ import socket
 import traceback
 from dataclasses import asdict, dataclass
 from types import FrameType
+from typing import Any
 
 from sparktrain import errors
 from sparktrain.collective.addresses import PortsTakenError
@@ -96,6 +97,22 @@ class Failure:
     def to_exception(self) -> RuntimeError:
         """For a task to raise. Hexadecimal survives all that Spark does to a message."""
         return RuntimeError(f"{self.message}\n{MARKER}{json.dumps(self.to_json()).encode().hex()}")
+
+
+def failure_report(error: BaseException) -> str:
+    """For an ordinary task to return as a row, since Spark would run one that raised again."""
+    from pyspark import TaskContext
+
+    task = TaskContext.get().partitionId()  # type: ignore[union-attr]
+    return json.dumps({"failure": Failure.of(error, task, socket.gethostname()).to_json()})
+
+
+def read_report(text: str | bytes) -> Any:
+    """A task's JSON, on the driver. Raises if it is a `failure_report`."""
+    report = json.loads(text)
+    if isinstance(report, dict) and "failure" in report:
+        raise Failure(**report["failure"]).to_error()
+    return report
 
 
 def translate(error: BaseException) -> BaseException:

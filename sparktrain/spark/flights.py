@@ -15,15 +15,15 @@ from sparktrain.errors import ClusterError, CollectiveMismatchError
 from sparktrain.spark import shipping
 from sparktrain.spark.block_store import BlockStore
 from sparktrain.spark.failures import Failure, NoSlotsError
-from sparktrain.spark.jobs import Job
+from sparktrain.spark.jobs import QUEUE_NOTICE_SECONDS, Job
 from sparktrain.spark.round_task import RoundTask
 from sparktrain.spark.strategy import Setup
 from sparktrain.training.ledger import Ledger, RoundSum
 from sparktrain.training.local_round import Assignment
+from sparktrain.training.stopwatch import Laps
 from sparktrain.training.stragglers import Deadline
 
 _POLL_SECONDS = 0.05
-_QUEUE_NOTICE_SECONDS = 10.0
 _RELEASE_SECONDS = 3.0
 # Cancelling kills the task's Python worker, and a cold one would look like a straggler too.
 _ABANDONED_SECONDS = 15.0
@@ -60,6 +60,7 @@ class Flights:
         self._resources = contextlib.ExitStack()
         self._task = self._resources.enter_context(shipping.task(self._cluster, task))
         self._flying: list[Flight] = []
+        self._laps: list[Laps] = []
         self._launched, self._slowest = 0, 0.0
 
     def launch(
@@ -110,9 +111,21 @@ class Flights:
                 "accumulator that raised in addInPlace breaks all later ones: restart Spark."
             )
         flight.ended = time.monotonic()
-        self._slowest = max(self._slowest, flight.ended - flight.began)
+        seconds, busiest = (
+            flight.ended - flight.began,
+            max((x.total for x in total.laps), default=0),
+        )
+        self._slowest = max(self._slowest, seconds)
+        for laps in total.laps:
+            laps.fill_round(time.time() - seconds, seconds, busiest)
+        self._laps += total.laps
         self._reap()
         return True
+
+    def take_laps(self) -> list[Laps]:
+        """Of the rounds that have landed since the last call."""
+        laps, self._laps = self._laps, []
+        return laps
 
     def close(self) -> None:
         with self._resources:
@@ -168,7 +181,7 @@ class Flights:
         flight.running_seconds += running * (now - max(flight.checked_at, heard_at))
         flight.checked_at, timeout = now, settings.links.timeout
         steps = flight.assignment.steps if flight.assignment else self._setup.plan.steps
-        limit = 2 * timeout + _QUEUE_NOTICE_SECONDS + (10 * self._slowest or steps * timeout)
+        limit = 2 * timeout + QUEUE_NOTICE_SECONDS + (10 * self._slowest or steps * timeout)
         if flight.running_seconds > limit:
             raise ClusterError(
                 f"Ranks {flight.total.missing} were silent for {limit:.0f} s: frozen or cut off."
@@ -179,6 +192,6 @@ class Flights:
                 f"No task slot was free within {settings.queue_timeout:g} s. Stop other jobs, or "
                 "raise spark.sparktrain.queueTimeout."
             )
-        if queued > _QUEUE_NOTICE_SECONDS and not flight.noticed:
+        if queued > QUEUE_NOTICE_SECONDS and not flight.noticed:
             self._setup.notify("Queued: waiting for a task slot.")
             flight.noticed = True

@@ -34,6 +34,11 @@ def resolve(frame: DataFrame, name: str) -> str:
     return matches[0]
 
 
+def require_absent(frame: DataFrame, name: str) -> None:
+    if name.lower() in (one.lower() for one in frame.columns):
+        raise DataError(f"The DataFrame already has a column {name!r}. Drop it, or name another.")
+
+
 def plain_columns(frame: DataFrame, names: Sequence[str]) -> list[Column]:
     """The named columns, with Vectors as the structs that they are stored in."""
     from pyspark.sql import functions

@@ -18,6 +18,7 @@ from sparktrain.spark import messages
 from sparktrain.spark.failures import Failure
 from sparktrain.spark.messages import Message
 from sparktrain.training.snapshot import Piece, Progress, Snapshot
+from sparktrain.training.stopwatch import Laps
 
 
 class Hub:
@@ -42,8 +43,9 @@ class Hub:
         self._workers, self._timeout = workers, settings.timeout
         self._snapshot, self._most_bytes = snapshot, most_bytes
         self._arrays: dict[str, Array] = {}
-        self._delivered = self._waiting_snapshots = 0
+        self._waiting_snapshots = 0
         self._progress = Progress()
+        self._laps: list[Laps] = []
         self._closed = False
         self._changed = threading.Condition()
         self._served: dict[int, tuple[socket.socket, threading.Thread]] = {}
@@ -131,10 +133,10 @@ class Hub:
         with self._changed:
             if rank == 0:
                 self._progress = Progress.from_json(message["progress"])
-            self._delivered += 1
-            if self._delivered == self._workers:
-                self.events.put(Snapshot(self._progress, self._arrays))
-                self._arrays, self._delivered = {}, 0
+            self._laps.append(Laps(**message["laps"]))
+            if len(self._laps) == self._workers:
+                self.events.put(Snapshot(self._progress, self._arrays, self._laps))
+                self._arrays, self._laps = {}, []
                 self._waiting_snapshots += 1
 
     def _read(self, rank: int, sock: socket.socket, into: memoryview) -> None:

@@ -14,6 +14,7 @@ from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.failures import translate
 
 T = TypeVar("T")
+QUEUE_NOTICE_SECONDS = 10.0  # a job that has waited this long for slots says so
 _CANCEL_SECONDS = 30.0
 
 

@@ -12,7 +12,7 @@ from sparktrain._arrays import Array
 from sparktrain.data.columns import Encoding
 from sparktrain.data.tabular import TableEncoding
 from sparktrain.errors import DataError
-from sparktrain.spark.frames import quoted
+from sparktrain.spark.frames import quoted, require_absent
 from sparktrain.spark.scoring import list_array, predict_in_task, with_column
 from sparktrain.training.predictor import Predictor
 
@@ -46,11 +46,8 @@ def with_predictions(
     numbers = types.ArrayType(types.DoubleType())
     fields += [types.StructField(name, numbers) for name in ("probability", "raw") if classifies]
     names = (raw, probability, prediction) if classifies else ("", "", prediction)
-    for name in names:
-        if name and name.lower() in (one.lower() for one in frame.columns):
-            raise DataError(
-                f"The DataFrame already has a column {name!r}. Drop it, or name another."
-            )
+    for name in filter(None, names):
+        require_absent(frame, name)
     compute = _Predictions(predictor, encoding, classifies)
     scored = with_column(frame, _ALL, types.StructType(fields), encoding.columns, compute)
     for field, name in zip(("raw", "probability", "prediction"), names, strict=True):

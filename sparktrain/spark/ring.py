@@ -31,6 +31,7 @@ from sparktrain.training.cache import Cache, Wiring
 from sparktrain.training.recipe import Recipe
 from sparktrain.training.ring_round import Orders, RingRound
 from sparktrain.training.snapshot import Piece, Progress, Snapshot
+from sparktrain.training.stopwatch import Laps, Stopwatch
 from sparktrain.training.stragglers import DropStragglers
 
 _UNLINKED_ROUND_SECONDS = 60.0
@@ -177,7 +178,7 @@ class _RingWork:
     start: Any  # with no link: the snapshot, or a broadcast of it
 
     def __call__(self, worker: Worker) -> None:
-        group, resources = worker.group, worker.resources
+        group, resources, stopwatch = worker.group, worker.resources, Stopwatch(worker.group.rank)
         train, *others = load_shards(
             worker.batches, group.rank, self.censuses, self.memory, worker.tick
         )
@@ -188,7 +189,7 @@ class _RingWork:
             blas_threads(max(1, resources.cpus // self.wiring.replicas)),
             contextlib.closing(Cache(self.recipe, self.wiring, group, resources)) as cache,
         ):
-            validation = others[0] if others else None
+            cache.stopwatch, validation = stopwatch, others[0] if others else None
             RingRound(cache, self.orders, self.progress, train, validation, driver).run()
 
 
@@ -214,20 +215,24 @@ class _Driver:
             )
             self._entries_shown, self._shown_at = len(progress.history), now
 
-    def deliver(self, progress: Progress, pieces: list[Piece]) -> None:
+    def deliver(self, progress: Progress, pieces: list[Piece], laps: Laps) -> None:
         described = (
             progress if self._worker.group.rank == 0 else replace(progress, history=[])
         ).to_json()
         if self._uplink:
-            self._uplink.ask("snapshot", pieces, self.tick, progress=described)
+            self._uplink.ask("snapshot", pieces, self.tick, progress=described, laps=vars(laps))
         else:
-            self._worker.result = b"".join(messages.encode({"progress": described}, pieces))
+            self._worker.result = b"".join(
+                messages.encode({"progress": described, "laps": vars(laps)}, pieces)
+            )
 
 
 def _assembled(results: list[bytes], most_bytes: int) -> Snapshot:
     arrays: dict[str, Array] = {}
+    laps = []
     for result in reversed(results):  # so that rank 0, which has the history, is read last
         read = io.BytesIO(result).readinto
         message = messages.read_message(read)
         messages.read_pieces(message, read, arrays, most_bytes)
-    return Snapshot(Progress.from_json(message["progress"]), arrays)
+        laps.append(Laps(**message["laps"]))
+    return Snapshot(Progress.from_json(message["progress"]), arrays, laps)

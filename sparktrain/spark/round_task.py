@@ -30,6 +30,7 @@ from sparktrain.training.ledger import Contribution
 from sparktrain.training.local_round import Assignment, LocalRound
 from sparktrain.training.recipe import Recipe
 from sparktrain.training.snapshot import Progress, Snapshot
+from sparktrain.training.stopwatch import Stopwatch
 
 
 @dataclass
@@ -56,15 +57,19 @@ class RoundTask:
         resources = resources_of(TaskContext.get())
 
         def work() -> Contribution:
-            result = Contribution(number, rank)
+            result, stopwatch = Contribution(number, rank), Stopwatch(rank)
             if self._cache is None:
                 self._cache = Cache(self.recipe, Wiring(replicas=self.replicas), alone(), resources)
                 self._cache.scorer.sizes = self.metric_sizes
-            blocks = self._blocks(blobs, block_counts[rank])
+            self._cache.stopwatch, blocks = stopwatch, self._blocks(blobs, block_counts[rank])
             with np.errstate(all="ignore"):
                 if assignment is None:
-                    return self._validate(self._cache, result, mirrored.value, blocks)
-                return self._train(self._cache, result, mirrored.value, blocks, assignment)
+                    self._validate(self._cache, result, mirrored.value, blocks)
+                else:
+                    self._train(self._cache, result, mirrored.value, blocks, assignment)
+            stopwatch.interlude("validation" if assignment is None else "communication")
+            result.laps = stopwatch.take()
+            return result
 
         with blas_threads(max(1, resources.cpus // self.replicas)):
             result = self._watched(rank, work)
@@ -87,21 +92,18 @@ class RoundTask:
 
     def _train(
         self, cache: Cache, result: Contribution, mirrored: Any, blocks: Any, assignment: Assignment
-    ) -> Contribution:
+    ) -> None:
         if not (held := list(blocks)):
-            return result
+            return
         rows = FetchedRows(held, self.plan, scratch_space(self.memory, result.rank))
         held.clear()
         batches = assignment.batches(self.plan, result.rank, rows)
-        return LocalRound(cache, mirrored, assignment, self.plan).run(result, batches, self._tick)
+        LocalRound(cache, mirrored, assignment, self.plan).run(result, batches, self._tick)
 
-    def _validate(
-        self, cache: Cache, result: Contribution, mirrored: Any, blocks: Any
-    ) -> Contribution:
+    def _validate(self, cache: Cache, result: Contribution, mirrored: Any, blocks: Any) -> None:
         cache.load(Snapshot(Progress(), mirrored).fill, 0)
         parts = {name: cache.validate(rows, self._tick) for name, rows in blocks}
         result.arrays["totals"] = sum((parts[name] for name in sorted(parts)), cache.scorer.zeros())
-        return result
 
     def _tick(self) -> None:
         self._advanced_at = time.monotonic()

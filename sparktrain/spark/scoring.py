@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +16,8 @@ from sparktrain.data.columns import Columns, Encoding, Inputs
 from sparktrain.errors import DataError
 from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.failures import Failure
-from sparktrain.spark.frames import as_table, plain_columns
+from sparktrain.spark.failures import failure_report, read_report
+from sparktrain.spark.frames import as_table, plain_columns, require_absent
 from sparktrain.spark.jobs import own_interrupts, run_job
 from sparktrain.spark.worker import resources_of
 from sparktrain.training.predictor import Predictor
@@ -51,8 +50,7 @@ def with_column(
     cluster = (
         Cluster(frame.sparkSession) if getattr(frame, "isStreaming", False) else Cluster.of(frame)
     )
-    if output.lower() in (name.lower() for name in frame.columns):
-        raise DataError(f"The DataFrame already has a column {output!r}. Drop it, or name another.")
+    require_absent(frame, output)
     inputs = functions.struct(*plain_columns(frame, sources))
     task = shipping.bootstrap(cluster, shipping.serialize(_Computer(list(sources), compute)))
     if hasattr(functions, "arrow_udf"):  # from Spark 4.1, the other columns can stay in the JVM
@@ -81,10 +79,7 @@ def evaluate(
     selected = frame.select(plain_columns(frame, columns.names))
     with own_interrupts(), shipping.task(cluster, _Totals(predictor, columns, scorer)) as task:
         rows = run_job(cluster, "evaluating", selected.mapInArrow(task, "report string").collect)
-    reports = [json.loads(row.report) for row in rows]
-    for report in reports:
-        if "failure" in report:
-            raise Failure(**report["failure"]).to_error()
+    reports = [read_report(row.report) for row in rows]
     if not reports:
         raise DataError("The DataFrame to evaluate has no rows. Check the filters that made it.")
     totals = np.sum([report["totals"] for report in reports], axis=0)
@@ -133,17 +128,14 @@ class _Totals:
     scorer: Scorer
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        from pyspark import TaskContext
-
-        report: dict[str, Any] = {}
         try:
-            if totals := [self._score(batch) for batch in batches if len(batch)]:
-                report = {"totals": np.sum(totals, axis=0).tolist(), "sizes": self.scorer.sizes}
+            if not (totals := [self._score(batch) for batch in batches if len(batch)]):
+                return
+            summed = np.sum(totals, axis=0).tolist()
+            report = json.dumps({"totals": summed, "sizes": self.scorer.sizes})
         except Exception as error:
-            task = TaskContext.get().partitionId()  # type: ignore[union-attr]
-            report = {"failure": Failure.of(error, task, socket.gethostname()).to_json()}
-        if report:
-            yield pa.record_batch([pa.array([json.dumps(report)])], ["report"])
+            report = failure_report(error)
+        yield pa.record_batch([pa.array([report])], ["report"])
 
     def _score(self, arrow: pa.RecordBatch) -> Array:
         batch = self.columns.read(as_table(arrow, self.columns.names), self.predictor.dtype)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import json
 import os
-import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ from sparktrain.data.shard import ShardBuilder, Space
 from sparktrain.errors import ConfigurationError
 from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.failures import Failure
+from sparktrain.spark.failures import failure_report, read_report
 from sparktrain.spark.frames import as_table, blob_array, partition_keys, plain_columns
 from sparktrain.spark.jobs import run_job
 
@@ -84,10 +83,7 @@ class Staged:
         if rows and self._shuffle is None:
             self._shuffle = self._cluster.last_shuffle(self.frame)
         for part, text in rows:
-            report = json.loads(text)
-            if "failure" in report:
-                raise Failure(**report["failure"]).to_error()
-            censuses[part].include(Census.from_json(report["census"]), self._columns)
+            censuses[part].include(Census.from_json(read_report(text)), self._columns)
         for what, census in zip(_PARTS, censuses, strict=False):
             census.require_rows(what, self._columns)
         Census([], censuses[0].format).adopt_format(censuses[-1].format, self._columns)
@@ -110,15 +106,15 @@ class _Splitter:
 
         task = TaskContext.get().partitionId()  # type: ignore[union-attr]
         census = Census.empty(len(self.keys))
-        report: dict[str, object] = {}
+        report = ""
         for batch in batches:
             try:
                 if not report:  # the rest is still read, or Spark would discard this worker
                     yield from self._split(batch, census)
             except Exception as error:
-                report = {"failure": Failure.of(error, task, socket.gethostname()).to_json()}
+                report = failure_report(error)
         if report or census.format:
-            text = json.dumps(report or {"census": census.to_json()})
+            text = report or json.dumps(census.to_json())
             yield piece_batch(self.keys[task % len(self.keys)], self.part, [], text)
 
     def _split(self, batch: pa.RecordBatch, census: Census) -> Iterator[pa.RecordBatch]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import socket
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -18,7 +17,7 @@ from sparktrain.data.arrow import to_numpy, uneven_rows
 from sparktrain.data.tabular import QUANTILE_ROLES, Spec, missing_label
 from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.failures import Failure
+from sparktrain.spark.failures import failure_report, read_report
 from sparktrain.spark.frames import plain_columns
 from sparktrain.spark.jobs import run_job
 
@@ -62,8 +61,8 @@ class Survey:
             action = (then(results) if then else results).collect
             found = run_job(cluster, "fitting the columns' encoding", action)
         for row in found:
-            if row.at == _REPORT and isinstance(report := json.loads(row.key), dict):
-                raise Failure(**report).to_error()
+            if row.at == _REPORT:
+                read_report(row.key)
         return found
 
     def _count(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -76,7 +75,7 @@ class Survey:
                     spellings, rows = raw.keys(batch[at]).drop_null().value_counts().flatten()
                     yield _rows(at, raw.keys(spellings, fold=self.fold), spellings, rows)
         if ranges:
-            yield _report(ranges)
+            yield _report(json.dumps(ranges))
 
     def _range(self, spec: Spec, column: pa.Array) -> Spec:
         name, role = spec["name"], spec["role"]
@@ -142,7 +141,8 @@ class _Summarizer:
         columns = sum(len(spec.get("least", ())) for spec in self.specs)
         bins = statistics.bins_for(self.rows, max(columns, 1))
         pairs = zip(self.specs, table.columns, strict=True)
-        yield _report([self._summary(spec, one.combine_chunks(), bins) for spec, one in pairs])
+        specs = [self._summary(spec, one.combine_chunks(), bins) for spec, one in pairs]
+        yield _report(json.dumps(specs))
 
     def _summary(self, spec: Spec, column: pa.Array, bins: int) -> Spec:
         def sample(role: str) -> Array:
@@ -165,15 +165,13 @@ class _Summarizer:
 
 @dataclass(frozen=True)
 class _Reporting:
-    """Returns a failure as a row, since Spark would run a task that raised again."""
-
     work: Callable[[Iterable[pa.RecordBatch]], Iterator[pa.RecordBatch]]
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         try:
             yield from self.work(batches)
         except Exception as error:
-            yield _report(Failure.of(error, -1, socket.gethostname()).to_json())
+            yield _report(failure_report(error))
 
 
 def _joined(spec: Spec, one: Spec, other: Spec) -> Spec:
@@ -188,5 +186,5 @@ def _rows(at: int, keys: pa.Array, spellings: pa.Array, rows: pa.Array) -> pa.Re
     return pa.record_batch([numbers, keys, spellings, rows], ["at", "key", "spelling", "rows"])
 
 
-def _report(content: Any) -> pa.RecordBatch:
-    return _rows(_REPORT, pa.array([json.dumps(content)]), pa.array([""]), pa.array([0]))
+def _report(text: str) -> pa.RecordBatch:
+    return _rows(_REPORT, pa.array([text]), pa.array([""]), pa.array([0]))

@@ -32,6 +32,7 @@ from sparktrain.training.recipe import Recipe
 from sparktrain.training.replica import Outcome, Replica
 from sparktrain.training.scoring import Scorer
 from sparktrain.training.snapshot import Piece
+from sparktrain.training.stopwatch import Stopwatch
 from sparktrain.training.updater import Updater
 
 _DROPOUT_STREAM = 3
@@ -84,6 +85,7 @@ class Cache:
         self.gradient = group.zeros(recipe.flat_size, recipe.dtype)
         self.buffers = Buffers(recipe.network.named_buffers(), recipe.dtype, group, wiring.replicas)
         self.step = MirroredVariable(0, aggregation="ONLY_FIRST_REPLICA", group=group)
+        self.stopwatch = Stopwatch(group.rank)
         self.outcomes: list[Outcome] = []
         self.tables: dict[str, SparseRows] = {}
         self._outside = {
@@ -192,6 +194,7 @@ class Cache:
         if sums.weight:
             factor = self._clipped(1 / (scale * sums.weight), sums.squared_norm)
             self.updater.step(moment, factor, self.tables, sums.unused, self._summed)
+            self.stopwatch.lap("optimizer")
             self._gather_weights()
         self.buffers.commit()
         self.step.assign_add(1)

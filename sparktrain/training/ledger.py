@@ -12,6 +12,7 @@ import numpy as np
 
 from sparktrain._arrays import Array, SparseRows, merge_rows
 from sparktrain.collective import bfloat16
+from sparktrain.training.stopwatch import Laps
 
 Value = Array | SparseRows
 
@@ -45,6 +46,7 @@ class Contribution:
     arrays: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0  # what all of its steps took or, if it gave up, would have taken
     late: bool = False
+    laps: Laps | None = None
     failure: dict[str, Any] | None = None
 
 
@@ -76,6 +78,7 @@ class RoundSum:
         self.seconds: dict[int, float] = {}  # by rank, of those that have arrived
         self.late: set[int] = set()
         self.arrivals: list[float] = []
+        self.laps: list[Laps] = []
         self.failure: dict[str, Any] | None = None
         self.mismatch: str | None = None
         self.arrays: dict[str, Any] = {}
@@ -89,6 +92,7 @@ class RoundSum:
     def take(self, contribution: Contribution) -> None:
         self.seconds[contribution.rank] = contribution.seconds
         self.arrivals.append(time.monotonic())
+        self.laps += [contribution.laps] if contribution.laps else []
         self.late |= {contribution.rank} if contribution.late else set()
         self.failure = self.failure or contribution.failure
         self._waiting[contribution.rank] = contribution
@@ -121,7 +125,6 @@ class Ledger:
     """The value of a fit's accumulator: on the driver the open rounds, in a task what it adds."""
 
     def __init__(self, on_arrival: Callable[[], None] | None = None) -> None:
-        self.late = self.doubled = 0
         self.outgoing: list[Contribution] = []
         self._on_arrival = on_arrival
         self._rounds: dict[int, RoundSum] = {}
@@ -148,11 +151,8 @@ class Ledger:
             return
         with self._lock:
             for contribution in contributions:
-                if (total := self._rounds.get(contribution.round)) is None:
-                    self.late += 1
-                elif contribution.rank in total.seconds:
-                    self.doubled += 1
-                else:
+                total = self._rounds.get(contribution.round)
+                if total and contribution.rank not in total.seconds:  # neither late nor doubled
                     total.take(contribution)
         self._on_arrival()
 

@@ -66,24 +66,29 @@ class LocalRound:
         self._start = Snapshot(Progress(), {key: restored(x) for key, x in mirrored.items()})
         self._scale = 1 / assignment.rows(plan)  # keeps sums near the size of one term
         cache.load(self._start.fill, assignment.moment.step)
+        cache.stopwatch.interlude("loading")
 
-    def run(
-        self, result: Contribution, batches: Iterator[Batch], tick: Callable[[], None]
-    ) -> Contribution:
+    def run(self, result: Contribution, batches: Iterator[Batch], tick: Callable[[], None]) -> None:
+        """Train on `batches`, and fill in `result`."""
         cache, assignment = self._cache, self._assignment
         began, totals, finished = time.perf_counter(), cache.scorer.zeros(), 0
-        for batch in batches:
+        watch = cache.stopwatch
+        for step, batch in enumerate(batches, assignment.moment.step):
+            watch.begin_step(step)
+            watch.lap("loading")
             left = assignment.patience - (time.perf_counter() - began)
             if left <= 0:
                 break
             scale = self._scale if assignment.sends_gradient else 1 / max(len(batch.labels), 1)
             cache.compute(batch, scale, result.rank, left)
+            watch.lap("compute")
             if not assignment.sends_gradient:
                 moment = assignment.moment._replace(step=int(cache.step.read()))
                 cache.apply(cache.reduce(), scale, moment)
             for outcome in cache.outcomes:
                 totals += outcome.totals
                 result.rows += outcome.rows
+                watch.end_step(outcome.rows)
             tick()
             if any(outcome.late for outcome in cache.outcomes):
                 break
@@ -94,7 +99,6 @@ class LocalRound:
             share = 1.0 if assignment.sends_gradient else result.weight * self._scale
             learned = self._gradient() if assignment.sends_gradient else self._changes(share)
             result.arrays = learned | self._buffers(share, result.rank) | {"totals": totals}
-        return result
 
     def _gradient(self) -> dict[str, Any]:
         cache = self._cache

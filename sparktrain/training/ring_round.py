@@ -13,12 +13,14 @@ import numpy as np
 
 from sparktrain.collective import MirroredVariable, PerDevice
 from sparktrain.collective.alarms import PeerRaisedError
+from sparktrain.data.columns import Batch
 from sparktrain.data.plan import BatchPlan, EpochOrder
 from sparktrain.data.rows import Rows
 from sparktrain.errors import DivergenceError
 from sparktrain.training.cache import Cache, Sums
 from sparktrain.training.course import Course, Scores
 from sparktrain.training.snapshot import Piece, Progress
+from sparktrain.training.stopwatch import Laps
 from sparktrain.training.stragglers import Deadline, DropStragglers
 
 _SNAPSHOT_SHARE = 0.04  # of the fit's time, at most
@@ -35,7 +37,7 @@ class Driver(Protocol):
 
     def show(self, progress: Progress) -> None: ...
 
-    def deliver(self, progress: Progress, pieces: list[Piece]) -> None:
+    def deliver(self, progress: Progress, pieces: list[Piece], laps: Laps) -> None:
         """Hand over this rank's part of a snapshot."""
 
 
@@ -65,6 +67,10 @@ class RingRound:
         self._group, self._leads = cache.group, cache.group.rank == 0
         self._order = EpochOrder(orders.plan, self._group.rank, progress.epoch)
         self._deadline = Deadline(orders.stragglers)
+        self._watch = cache.stopwatch
+        self._watch.interlude("loading")
+        self._group.barrier()
+        self._watch.interlude("waiting")
         cache.load(driver.fill, progress.step)
         cache.inspect([train] if validation is None else [train, validation], orders.label_column)
         weights = cache.weight_pieces(replicated=self._leads) if orders.course.keeps_best else ()
@@ -90,6 +96,7 @@ class RingRound:
             progress.step + orders.most_steps,
             progress.seconds + orders.most_seconds,
         )
+        self._watch.interlude("loading")
         self._clock = time.perf_counter() - progress.seconds
         self._snapshot_at = time.perf_counter() + orders.snapshot_seconds
         with np.errstate(all="ignore"):  # a step checks for non-finite values itself
@@ -113,14 +120,12 @@ class RingRound:
         rows = plan.rows_before(progress.position + 1) - plan.rows_before(progress.position)
         sums = self._gradient(1 / rows)
         cache.apply(sums, 1 / rows, progress.moment)
+        self._watch.lap("communication")
+        self._watch.end_step(sum(outcome.rows for outcome in cache.outcomes))
         self._totals.assign_add(PerDevice([outcome.totals for outcome in cache.outcomes]))
         progress.seconds, snapshot_due = sums.extras[:2]
-        period = progress.period
-        period.loss += sums.loss
-        period.weight += sums.weight
-        period.rows += sums.rows
-        if self._deadline.policy:
-            period.extras["dropped_rows"] = period.extras.get("dropped_rows", 0) + rows - sums.rows
+        planned = rows if self._deadline.policy else None
+        progress.period.count(sums.loss, sums.weight, sums.rows, planned=planned)
         course = self._orders.course
         recorded = course.advance(progress, 1, plan.steps, self._training_scores, self._validate)
         if recorded and course.best_entry(progress) == len(progress.history) - 1:
@@ -135,23 +140,35 @@ class RingRound:
 
     def _gradient(self, scale: float) -> Sums:
         cache, progress, deadline = self._cache, self._progress, self._deadline
+        began = self._watch.begin_step(progress.step)
         if self._order.epoch != progress.epoch:
             self._order = EpochOrder(self._orders.plan, self._group.rank, progress.epoch)
         batch = self._train.batch(self._order.positions(progress.position))
-        cache.compute(batch, scale, self._group.rank, deadline.seconds)
-        sums = cache.reduce(self._extras())
+        self._watch.lap("loading")
+        sums = self._attempt(batch, scale, deadline.seconds, began)
         if not deadline.tolerates(sums.late_replicas, self._group.size * len(cache.replicas)):
             cache.discard()
             deadline.relax()
-            cache.compute(batch, scale, self._group.rank)
-            sums = cache.reduce(self._extras())
-        deadline.observe(sums.extras[2:])
+            sums = self._attempt(batch, scale, math.inf, time.perf_counter())
+        deadline.observe(sums.extras[2 + self._group.size :])
         return sums
 
-    def _extras(self) -> list[float]:
-        """What rides on the step's sum: rank 0's clock and each replica's time."""
-        now = time.perf_counter()
+    def _attempt(self, batch: Batch, scale: float, patience: float, began: float) -> Sums:
+        rank, size = self._group.rank, self._group.size
+        self._cache.compute(batch, scale, rank, patience)
+        self._watch.lap("compute")
+        sums = self._cache.reduce(self._extras(began))
+        # Time on a socket may be the link's or the peer's, so ranks compare when they were ready.
+        ready = sums.extras[2 : 2 + size]
+        self._watch.lap("communication", waited=max(ready) - ready[rank])
+        return sums
+
+    def _extras(self, began: float) -> list[float]:
+        """What rides on the step's sum: rank 0's clock, each rank's time, and each replica's."""
+        now, ready = time.perf_counter(), [0.0] * self._group.size
+        ready[self._group.rank] = now - began
         extras = [now - self._clock, float(now >= self._snapshot_at)] if self._leads else [0.0, 0.0]
+        extras += ready
         if self._deadline.policy:
             times = np.zeros((self._group.size, len(self._cache.replicas)))
             times[self._group.rank] = [outcome.seconds for outcome in self._cache.outcomes]
@@ -167,14 +184,18 @@ class RingRound:
         if self._validation is None:
             return {}
         totals = self._cache.validate(self._validation, self._driver.tick)
-        return self._cache.scorer.results(self._group.all_reduce(totals))
+        self._watch.interlude("validation")
+        self._group.all_reduce(totals)
+        self._watch.interlude("waiting")
+        return self._cache.scorer.results(totals)
 
     def _deliver(self) -> None:
         began = time.perf_counter()
         totals = [Piece.whole("totals", self._totals.read())] * self._leads
         pieces = [*self._cache.pieces(replicated=self._leads), *self._best, *totals]
-        self._driver.deliver(self._progress, pieces)
+        self._driver.deliver(self._progress, pieces, self._watch.take())
         self._group.barrier()  # so that the slowest rank's cost is counted
+        self._watch.interlude("snapshots")
         now = time.perf_counter()
         self._snapshot_at = now + max(
             self._orders.snapshot_seconds, (now - began) / _SNAPSHOT_SHARE

@@ -12,6 +12,7 @@ import numpy as np
 
 from sparktrain._arrays import Array
 from sparktrain.optim.optimizer import Moment
+from sparktrain.training.stopwatch import Laps
 
 
 @dataclass
@@ -23,6 +24,14 @@ class Period:
     weight: float = 0.0
     rows: int = 0
     extras: dict[str, float] = field(default_factory=dict)
+
+    def count(self, loss: float, weight: float, rows: int, *, planned: int | None) -> None:
+        """`planned` is the rows that were due, in a fit that may drop some."""
+        self.loss += loss
+        self.weight += weight
+        self.rows += rows
+        if planned is not None:
+            self.extras["dropped_rows"] = self.extras.get("dropped_rows", 0) + planned - rows
 
 
 @dataclass
@@ -80,6 +89,7 @@ class Snapshot:
 
     progress: Progress
     arrays: dict[str, Array]
+    laps: list[Laps] = field(default_factory=list)  # the workers' time since the snapshot before
 
     @classmethod
     def assemble(cls, progress: Progress, pieces: Iterable[Piece]) -> Snapshot:

@@ -12,7 +12,7 @@ import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.data.columns import Columns, Encoding
 from sparktrain.nn.module import first_values
-from sparktrain.spark.flights import Flights
+from sparktrain.training.ledger import Ledger
 from tests.offline import sharded
 from tests.problems import assert_close, bits, classes, mlp, torch_mlp
 from tests.spark.fits import Recorder, frame, trainer
@@ -152,9 +152,13 @@ def test_bfloat16_changes_the_result_only_by_rounding(train, local_steps):
 
 
 def test_a_stalled_task_is_abandoned(train, tmp_path, monkeypatch):
-    ledgers, close = [], Flights.close
-    monkeypatch.setattr(Flights, "close", lambda self: ledgers.append(self._ledger) or close(self))
-    stalled = tmp_path / "stalled"
+    late, enter, stalled = [], Ledger.enter, tmp_path / "stalled"
+
+    def noting_late_updates(self, term):
+        late.extend(one.rank for one in term.outgoing if one.round not in self._rounds)
+        enter(self, term)
+
+    monkeypatch.setattr(Ledger, "enter", noting_late_updates)
 
     class AwaitsTheLateUpdate(st.Callback):
         def on_epoch(self, entry):
@@ -165,7 +169,7 @@ def test_a_stalled_task_is_abandoned(train, tmp_path, monkeypatch):
     model = fit(train, network, stragglers=policy, callbacks=[AwaitsTheLateUpdate()])
     (entry,) = model.history
     assert 30 < entry["dropped_rows"] == 240 - entry["rows"] < 50
-    assert ledgers[0].late == 1
+    assert late == [1]
 
 
 class Paces(Identity):

@@ -21,7 +21,7 @@ def test_any_order_of_arrival_gives_the_sum_in_rank_order():
         assert (total.arrays["x"].item(), total.rows, total.weight) == (3.0, 8, 2.0)
 
 
-def test_missing_late_and_doubled_updates_are_seen_and_not_added():
+def test_missing_late_and_doubled_updates_are_not_added():
     ledger = Ledger(lambda: None)
     total = ledger.open(1, 4)
     for rank in (3, 1, 3):
@@ -31,7 +31,6 @@ def test_missing_late_and_doubled_updates_are_seen_and_not_added():
     ledger.close(1)
     ledger.enter(contribution(0))
     assert (total.arrays["x"].item(), total.missing) == (4.0, [0, 2])
-    assert (ledger.late, ledger.doubled) == (1, 1)
 
 
 def test_a_mismatch_is_recorded_and_not_raised():
