@@ -31,8 +31,7 @@ def fit(
     batch_size: int = 256,
     workers: int = 2,
 ) -> Figures:
-    def train(files: list[str]) -> tuple[dict, float, float]:
-        import resource
+    def train(files: list[str]) -> tuple[dict, float]:
 
         import pyarrow.parquet as pq
         import torch.distributed as dist
@@ -55,7 +54,7 @@ def fit(
                 optimizer.step()
         speed = epochs * workers * int(rows) / (time.perf_counter() - began)
         dist.destroy_process_group()
-        return module.state_dict(), speed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return module.state_dict(), speed
 
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
@@ -64,14 +63,14 @@ def fit(
         files = sorted(map(str, Path(folder, "rows").glob("*.parquet")))
         distributor = TorchDistributor(num_processes=workers, local_mode=False, use_gpu=False)
         distributor.logger.setLevel(logging.ERROR)
-        weights, speed, peak = distributor.run(train, files)
+        weights, speed = distributor.run(train, files)
     seconds = time.perf_counter() - began
     trained = copy.deepcopy(module).eval()
     trained.load_state_dict(weights)
     with torch.no_grad():
         guesses = torch.cat([trained(part).argmax(1) for part in torch.tensor(test[0]).split(512)])
     accuracy = float((guesses.numpy() == test[1]).mean())
-    return {"seconds": seconds, "loop": speed, "accuracy": accuracy, "peak_mib": peak}
+    return {"seconds": seconds, "loop": speed, "accuracy": accuracy}
 
 
 def mlp(widths: tuple[int, ...]) -> torch.nn.Module:

@@ -25,6 +25,15 @@ class Host:
         """A command line that runs `words` on this host."""
         return ["ip", "netns", "exec", self.namespace, *words]
 
+    def shape(self, bits_per_second: float) -> None:
+        """Limit what it sends."""
+        _shape(self.namespace, INTERFACE, bits_per_second)
+
+    def shape_inbound(self, bits_per_second: float) -> None:
+        """Limit what the switch passes to it, which matters where several hosts send to one."""
+        switch, _, at = self.namespace.rpartition("-")
+        _shape(switch, f"port{at}", bits_per_second)
+
     def bytes_sent(self) -> int:
         """The kernel's count for the host's interface, headers included."""
         shown = _run(f"ip -n {self.namespace} -json -stats link show {INTERFACE}")
@@ -44,7 +53,7 @@ def network(count: int, bits_per_second: float | None = None) -> Iterator[list[H
         for at, host in enumerate(hosts):
             _plug_in(host, switch, f"port{at}")
             if bits_per_second:
-                _shape(host, bits_per_second)
+                host.shape(bits_per_second)
         yield hosts
 
 
@@ -57,9 +66,9 @@ def _plug_in(host: Host, switch: str, port: str) -> None:
     _run(f"{inside} link set lo up")
 
 
-def _shape(host: Host, bits_per_second: float) -> None:
+def _shape(namespace: str, interface: str, bits_per_second: float) -> None:
     bucket = f"tbf rate {bits_per_second:.0f}bit burst 128kb latency 50ms"
-    _run(f"tc -n {host.namespace} qdisc add dev {INTERFACE} root {bucket}")
+    _run(f"tc -n {namespace} qdisc replace dev {interface} root {bucket}")
 
 
 def _run(command: str) -> str:

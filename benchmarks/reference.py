@@ -50,8 +50,10 @@ def fit(
     return {"seconds": seconds, "loop": rows / looping, "accuracy": accuracy}
 
 
-def products_alone(spark: SparkSession, widths: tuple[int, ...], rows: int = 128) -> Figures:
-    """The rate of two workers that do a step's matrix products and nothing else: the limit."""
+def products_alone(
+    spark: SparkSession, widths: tuple[int, ...], rows: int = 128, workers: int = 2
+) -> Figures:
+    """The rate of workers that do a step's matrix products and nothing else: the limit."""
 
     def multiply(group: st.Group) -> float:
         rng = np.random.default_rng(0)
@@ -69,7 +71,7 @@ def products_alone(spark: SparkSession, widths: tuple[int, ...], rows: int = 128
             steps += 1
         return steps * rows / (time.perf_counter() - began)
 
-    return {"loop": sum(st.run(spark, multiply, workers=2))}
+    return {"loop": sum(st.run(spark, multiply, workers=workers))}
 
 
 def report(results: Mapping[str, Figures]) -> None:

@@ -118,15 +118,18 @@ def train(group, widths, batch_size, steps, lr=1e-3, seed=0, scored_rows=None, *
         began = time.perf_counter()
         for step in range(steps):
             rows = order[step * batch_size : (step + 1) * batch_size][group.rank :: group.size]
+            started = time.perf_counter()
             cache.compute(Batch(x[rows], y[rows], None), 1 / batch_size, group.rank)
             sums = cache.reduce()
             parts.append([backward[1] - backward[0], time.perf_counter() - backward[1]])
             cache.apply(sums, 1 / batch_size, Progress(step=step).moment)
+            parts[-1] += backward[1] - started, time.perf_counter() - started
         seconds = time.perf_counter() - began
         x, y = (column[:scored_rows] for column in data("test"))
         accuracy = np.mean(cache.replicas[0].predict(Batch(x, y, None)).argmax(axis=1) == y)
-    backward, reduce = np.median(parts[steps // 3 :], axis=0).tolist()
-    return {"seconds": seconds, "backward": backward, "reduce": reduce, "accuracy": float(accuracy)}
+    medians = np.median(parts[steps // 3 :], axis=0).tolist()
+    timed = dict(zip(("backward", "reduce", "compute", "step"), medians, strict=True))
+    return {"seconds": seconds, "accuracy": float(accuracy), **timed}
 
 
 def timed_backward(network):

@@ -14,8 +14,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pyspark.ml.functions import predict_batch_udf
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.functions import arrow_udf
 from pyspark.sql.types import ArrayType, FloatType
 from sklearn import datasets, ensemble, metrics
 
@@ -101,9 +103,13 @@ def scoring(spark: SparkSession, runs: int) -> None:
             batch_size=1024,
             input_tensor_shapes=[[784]],
         )
+        idle = arrow_udf(lambda rows: pa.nulls(len(rows), pa.float32()), "float")
         contenders = {
             "predict_batch_udf": lambda: timed(frame.withColumn("prediction", udf("features"))),
             "transform": lambda: timed(model.transform(frame)),
+            "a UDF that does nothing": lambda: timed(
+                frame.withColumn("prediction", idle("features"))
+            ),
         }
         speeds = {name: one["rows/s"] for name, one in harness.alternate(contenders, runs).items()}
     rows = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
@@ -122,6 +123,14 @@ class SparseBatch:
         rows, columns = np.nonzero(dense)
         counts = np.bincount(rows, minlength=len(dense))
         return cls(counts, columns, dense[rows, columns], dense.shape[1])
+
+
+@functools.lru_cache(maxsize=64)
+def filled(length: int, value: float, dtype: np.dtype) -> Array:
+    """A shared, read-only row. Making a small array costs more than using it."""
+    row = np.full(length, value, dtype)
+    row.flags.writeable = False
+    return row
 
 
 def even_bounds(length: int, parts: int) -> tuple[int, ...]:

@@ -15,6 +15,7 @@ from sparktrain._arrays import Array
 
 # Below this, the call through ctypes costs more than the passes that it saves.
 _FUSED_LENGTH = 8192
+_first_byte: Any = ctypes.c_char.from_buffer
 
 
 @contextlib.contextmanager
@@ -32,11 +33,18 @@ def blas_threads(count: int) -> Iterator[None]:
 def scaled_sum(target: Array, keep: float, source: Array, factor: float, scratch: Array) -> None:
     """`target = keep * target + factor * source`, on flat arrays. `scratch` may be `source`."""
     length, dtype = len(target), target.dtype
-    alike = source.dtype == dtype and source.shape == target.shape == (length,)
-    packed = source.strides == target.strides == (dtype.itemsize,)
-    if length >= _FUSED_LENGTH and alike and packed and (axpby := _axpby(dtype)):
-        axpby(length, factor, source.ctypes.data, 1, keep, target.ctypes.data, 1)
-        return
+    if (
+        len(source) == length >= _FUSED_LENGTH
+        and source.dtype == dtype
+        and (axpby := _axpby(dtype))
+    ):
+        try:  # the quickest way to an address, which also checks that the arrays are packed
+            x, y = _first_byte(source), _first_byte(target)
+        except TypeError:
+            pass
+        else:
+            axpby(length, factor, ctypes.byref(x), 1, keep, ctypes.byref(y), 1)
+            return
     if keep != 1:
         target *= keep
     target += source if factor == 1 else np.multiply(source, factor, out=scratch)

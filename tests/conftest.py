@@ -14,6 +14,7 @@ os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 settings.register_profile(
     "seeded",
@@ -38,6 +39,7 @@ def spark(tmp_path_factory):
         .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
         .config("spark.driver.maxResultSize", "4m")  # so that every test shows how little returns
         .config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1")  # short jobs only
+        .config("spark.python.daemon.module", "tests.warm_daemon")
         .getOrCreate()
     )
     yield session

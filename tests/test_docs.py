@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+from tests import api_reference
 from tests.conftest import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
@@ -38,3 +39,8 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\(([^):#]+)[)#]", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_that_of_the_code():
+    """If this fails, run `python -m tests.api_reference`, and see that its diff only adds."""
+    assert api_reference.PAGE.read_text() == api_reference.reference()

@@ -13,14 +13,11 @@ from sparktrain.errors import DataError
 from sparktrain.spark.frames import quoted
 
 _MISSING = ("", "na", "n/a", "#n/a", "?", "nan", "null")
-_NO_AMOUNT = (
-    "none",
-    "-",
-    "--",
-    "\u2013",
-    "\u2014",
-)  # missing in a number, but a value in a category
+# These are missing in a number, but values in a category.
+_NO_AMOUNT = "none", "-", "--", "\u2013", "\u2014"
 _ORNAMENTS = r"[$\u20ac\u00a3\u00a5%]|(?<=\d)[\s\u00a0\u202f'\u2019](?=\d{3}\b)"
+# A minus sign, a no-break space, and full-width digits and marks.
+_LOOKALIKES = "\u2212\u00a0" + "".join(map(chr, range(0xFF0B, 0xFF1A))), "- +,-./0123456789"
 _NUMBERS = {
     mark: rf"(?i)^[+-]?((\d+|[1-9]\d{{0,2}}([{other}]\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)"
     r"(e[+-]?\d+)?$"
@@ -50,9 +47,11 @@ def converted(frame: DataFrame, roles: Mapping[str, str | None], job: Job) -> di
     for at, profile in profiles.items():
         name = open_names[at]
         if _holds(name, profile, "number", roles[name]):
-            texts[name] = _number(
-                texts[name], _decimal_mark(name, profile, job.decimal, usual_mark)
-            )
+            mark = _decimal_mark(name, profile, job.decimal, usual_mark)
+            if mark == "." and profile.plain == profile["values"]:  # far less for Spark to compile
+                texts[name] = _amount(texts[name]).cast("double")
+            else:
+                texts[name] = _number(texts[name], mark)
         elif _holds(name, profile, "date", roles[name]):
             moment = _moment(texts[name], _day_comes_first(name, profile, job))
             for (bad,) in (
@@ -77,7 +76,7 @@ def _amount(text: Column) -> Column:
 
 
 def _digits(text: Column) -> Column:
-    plain = F.trim(F.translate(F.regexp_replace(text, _ORNAMENTS, ""), "\u2212\u00a0", "- "))
+    plain = F.trim(F.regexp_replace(F.translate(text, *_LOOKALIKES), _ORNAMENTS, ""))
     return F.regexp_replace(plain, r"^\((.*)\)$|^(.*\d)-$", "-$1$2")  # accountants' negatives
 
 
@@ -91,6 +90,7 @@ def _profiles(frame: DataFrame, texts: list[Column]) -> dict[int, Any]:
     matches["date"] = value.rlike(
         "|".join(f"({x})" for x in (_ISO, _EITHER_ORDER, _DAY_FIRST, _MONTH_FIRST))
     )
+    matches["plain"] = value.rlike(r"^-?\d+(\.\d+)?$")
     figures = [F.sum("count").alias("values")]
     figures += [
         F.sum(F.when(match, F.col("count")).otherwise(0)).alias(name)

@@ -17,6 +17,7 @@ from sparktrain.collective.frames import SEQUENCE_BYTES, Call
 from sparktrain.collective.links import Cargo
 from sparktrain.collective.mesh import Mesh
 from sparktrain.collective.options import COMBINE, DEFAULT_OPTIONS, AllReduceOptions, Reduction
+from sparktrain.collective.shortcut import Shortcut
 from sparktrain.errors import CollectiveError
 
 T = TypeVar("T")
@@ -167,11 +168,16 @@ class Engine:
         plan = self._plan(operation, method, len(flat), root, bounds)
         combine, timeout = COMBINE[how.reduction], how.options.timeout_seconds
 
+        way: Plan | Shortcut = plan
+
         def run() -> None:
+            nonlocal way
             foreground = self._take_turn(how)
+            if cargo.call and way is plan and self.mesh.links:  # its second run
+                way = Shortcut(plan, cargo, self.mesh.links)
             self._sequence += 1
             cargo.call = self._sequence.to_bytes(SEQUENCE_BYTES, "little") + unnumbered
-            self.mesh.run(plan, cargo, combine, timeout, spin=foreground)
+            self.mesh.run(way, cargo, combine, timeout, spin=foreground)
 
         return run
 

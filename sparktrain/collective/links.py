@@ -38,6 +38,9 @@ class Cargo:
         self.region, self.offset = region, offset  # where `flat` is shared, unless region is 0
         self.wire_dtype = np.dtype(np.uint16) if compressed else flat.dtype
         self.call = b""
+        # Spans that were read where they lie, by peer, start and stop.
+        self.lent: dict[tuple[int, int, int], Place] = {}
+        self.borrowed: dict[tuple[int, int, int], Place] = {}
 
     def outgoing(self, start: int, stop: int) -> Array:
         values = self.flat[start:stop]
@@ -67,7 +70,7 @@ class SocketLink:
         sock.setblocking(False)
         self.rank, self.peer = rank, peer
         self.bytes_sent = self.frames_sent = 0
-        self._socket = sock
+        self.socket = sock
         self._segment_bytes = segment_bytes
         self._header = bytearray(HEADER_BYTES)
         self._landing = np.empty(segment_bytes, np.uint8)
@@ -100,7 +103,7 @@ class SocketLink:
         yield from ()
 
     def close(self) -> None:
-        self._socket.close()
+        self.socket.close()
 
     def _send_span(self, cargo: Cargo, start: int, stop: int) -> Progress:
         itemsize = cargo.wire_dtype.itemsize
@@ -140,9 +143,9 @@ class SocketLink:
     def _write(self, data: memoryview) -> Progress:
         while data:
             try:
-                data = data[self._socket.send(data) :]
+                data = data[self.socket.send(data) :]
             except (BlockingIOError, ssl.SSLWantWriteError):
-                yield self._socket.fileno(), POLLOUT
+                yield self.socket.fileno(), POLLOUT
             else:
                 if data:
                     yield None
@@ -150,9 +153,9 @@ class SocketLink:
     def _read(self, into: memoryview) -> Progress:
         while into:
             try:
-                count = self._socket.recv_into(into)
+                count = self.socket.recv_into(into)
             except (BlockingIOError, ssl.SSLWantReadError):
-                yield self._socket.fileno(), POLLIN
+                yield self.socket.fileno(), POLLIN
                 continue
             if not count:
                 raise ConnectionResetError("the connection was closed")
@@ -201,6 +204,9 @@ class SharedMemoryLink(SocketLink):
         self._staging = None
         self._peer_regions.clear()
 
+    def peer_bytes(self, place: Place) -> Array:
+        return self._peer_regions.get(place.region, _NOTHING)[place.offset :][: place.nbytes]
+
     def _send_span(self, cargo: Cargo, start: int, stop: int) -> Progress:
         itemsize = cargo.wire_dtype.itemsize
         nbytes = (stop - start) * itemsize
@@ -210,6 +216,8 @@ class SharedMemoryLink(SocketLink):
             self._lent |= cargo.settles
             where = Where.SHARED if cargo.settles else Where.LENT
             place = Place(where, cargo.region, cargo.offset + start * itemsize, nbytes)
+            if where == Where.LENT:
+                cargo.lent[self.peer, start, stop] = place
             return self._point_to(cargo, self._regions[cargo.region], place)
         try:
             self._staging = self._staging or Region(STAGING_SLOTS * self._segment_bytes)
@@ -232,9 +240,9 @@ class SharedMemoryLink(SocketLink):
         header = memoryview(encode_header(cargo.call, *place))
         while place.region not in self._introduced:
             try:
-                sent = socket.send_fds(self._socket, [header], [region.descriptor, self._receipts])
+                sent = socket.send_fds(self.socket, [header], [region.descriptor, self._receipts])
             except BlockingIOError:
-                yield self._socket.fileno(), POLLOUT
+                yield self.socket.fileno(), POLLOUT
             else:
                 header = header[sent:]
                 self._introduced.add(place.region)
@@ -252,9 +260,9 @@ class SharedMemoryLink(SocketLink):
         into = memoryview(self._header)
         while into:
             try:
-                count, extras, _, _ = self._socket.recvmsg_into([into], _DESCRIPTOR_SPACE)
+                count, extras, _, _ = self.socket.recvmsg_into([into], _DESCRIPTOR_SPACE)
             except BlockingIOError:
-                yield self._socket.fileno(), POLLIN
+                yield self.socket.fileno(), POLLIN
                 continue
             if not count:
                 raise ConnectionResetError("the connection was closed")
@@ -267,12 +275,14 @@ class SharedMemoryLink(SocketLink):
     ) -> int:
         if len(self._arrived) == 2:
             self._adopt(place.region)
-        raw = self._peer_regions.get(place.region, _NOTHING)[place.offset :][: place.nbytes]
+        raw = self.peer_bytes(place)
         if len(raw) != place.nbytes or place.nbytes % cargo.wire_dtype.itemsize:
             return super()._receive_shared(cargo, start, place, combine)
         stop = cargo.absorb(start, raw, combine)
         if place.where == Where.SHARED:
             os.eventfd_write(self._peer_receipts, 1)
+        else:
+            cargo.borrowed[self.peer, start, stop] = place
         return stop
 
     def _adopt(self, region: int) -> None:

@@ -14,6 +14,7 @@ from sparktrain.collective.algorithms import Plan, Topology
 from sparktrain.collective.frames import Call, Note, Signal
 from sparktrain.collective.links import Cargo, Progress, SharedMemoryLink, SocketLink, Wait
 from sparktrain.collective.shared_memory import Region
+from sparktrain.collective.shortcut import Shortcut
 from sparktrain.errors import CollectiveError, CollectiveTimeoutError
 
 # Waking from a sleep costs more than most waits last, so a rank with a core of its own spins.
@@ -39,7 +40,6 @@ class Mesh:
     ) -> None:
         self.topology, self.links, self.timeout = topology, links, timeout
         self.shares_memory = any(isinstance(link, SharedMemoryLink) for link in links.values())
-        self.waited_seconds = 0.0
         self.busy = False
         self._alarms, self._regions = alarms, regions
         self._has_own_core = has_own_core
@@ -69,7 +69,13 @@ class Mesh:
         return 0, 0
 
     def run(
-        self, plan: Plan, cargo: Cargo, combine: np.ufunc, timeout: float | None, *, spin: bool
+        self,
+        plan: Plan | Shortcut,
+        cargo: Cargo,
+        combine: np.ufunc,
+        timeout: float | None,
+        *,
+        spin: bool,
     ) -> None:
         if self._failure:
             raise self._failure
@@ -77,7 +83,10 @@ class Mesh:
         spin = spin and self._has_own_core
         self.busy = True
         try:
-            self._follow(plan, cargo, combine, limit, spin)
+            if isinstance(plan, Shortcut):
+                plan = plan.follow(cargo.call, combine, _SPIN_SECONDS * spin)
+            if plan:
+                self._follow(plan, cargo, combine, limit, spin)
             if cargo.region and cargo.settles:
                 jobs = {peer: (peer, link.settle()) for peer, link in self.links.items()}
                 while jobs:
@@ -162,7 +171,6 @@ class Mesh:
                 self._sleep(poller, waits[-1][0], call, limit)
                 break
             os.sched_yield()
-        self.waited_seconds += time.perf_counter() - began
 
     def _sleep(self, poller: select.poll, peer: int, call: bytes, limit: float) -> None:
         """Block until a link is ready, listening for alarms and telling peers who holds us up."""

@@ -15,6 +15,8 @@ Value: TypeAlias = Array | SparseRows
 
 
 class Device(NamedTuple):
+    """One replica of one rank."""
+
     rank: int
     replica: int = 0
 

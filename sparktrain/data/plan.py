@@ -9,6 +9,7 @@ Every shard gives to each global batch in proportion to its size.
 from __future__ import annotations
 
 import bisect
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -62,11 +63,11 @@ class BatchPlan:
     batch_size: int
     seed: int
 
-    @property
+    @functools.cached_property
     def rows(self) -> int:
         return sum(self.shard_rows)
 
-    @property
+    @functools.cached_property
     def steps(self) -> int:
         """Steps in an epoch."""
         return -(-self.rows // self.batch_size)
@@ -92,9 +93,15 @@ class EpochOrder:
         sizes = self._blocks.start(self._order + 1) - self._blocks.start(self._order)
         self._edges = [*(np.cumsum(sizes) - sizes)[::WINDOW_BLOCKS].tolist(), self._blocks.rows]
         self._current: tuple[int, Array] = -1, np.empty(0, np.intp)
+        self._next = 0, 0  # the step that will likely be asked for, and the rows used before it
 
     def positions(self, step: int) -> Array:
         """Where in the shard the rows of the epoch's `step` lie."""
+        start = self._next[1] if self._next[0] == step else self._plan.used_before(self._rank, step)
+        stop, (at, window) = self._plan.used_before(self._rank, step + 1), self._current
+        self._next = step + 1, stop
+        if at >= 0 and (first := self._edges[at]) <= start and stop <= first + len(window):
+            return window[start - first : stop - first]
         parts = [self._window(at)[part] for at, part in self._windows(step, step + 1)]
         return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.intp), *parts])
 

@@ -62,6 +62,7 @@ class Rows:
     format: RowFormat
     records: Array
     entries: dict[str, Array]
+    order: Array | None = None  # the record at each position, if they are not stored in order
 
     def __len__(self) -> int:
         return len(self.records)
@@ -95,6 +96,7 @@ class Rows:
 
     def take(self, positions: Array) -> Rows:
         """A compact copy of the rows at `positions`."""
+        positions = positions if self.order is None else self.order.take(positions)
         records, entries = self.records.take(positions), {}
         for name, stored in self.entries.items():
             starts, counts = records[name].T
@@ -119,7 +121,7 @@ class Rows:
         return Batch(inputs.get(None, inputs), others["label"], others.get("weight"))
 
     def column(self, role: str) -> Array:
-        """A view of all labels, or of all weights."""
+        """A view of all labels, or of all weights, as they are stored."""
         return self.records[str([field.role for field in self.format.fields].index(role))]
 
     def _store(self, name: str, value: Input) -> None:

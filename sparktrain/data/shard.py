@@ -6,7 +6,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -59,9 +59,10 @@ class ShardBuilder:
         sizes = {name: expected.entries.get(name, 0) for name in kinds}
         nbytes = expected.rows * (row_format.record.itemsize + 32)
         nbytes += sum(sizes[name] * kind.itemsize for name, kind in kinds.items())
-        # Dealing needs a second copy, and the validation rows need room too.
+        # The validation rows and the sorting need room too.
+        self._spills = 3 * nbytes > space.budget
         self._allocate: Callable[[int, np.dtype], Array] = (
-            np.empty if 3 * nbytes <= space.budget else space.spilled
+            space.spilled if self._spills else np.empty
         )
         entries = {name: self._allocate(sizes[name], kind) for name, kind in kinds.items()}
         self._rows = Rows(row_format, self._allocate(expected.rows, row_format.record), entries)
@@ -88,17 +89,23 @@ class ShardBuilder:
     def finish(self, blocks: Blocks, on_progress: Callable[[], None]) -> Rows:
         if self._seen != self._expected:
             raise RowsChangedError
+        # In memory an index will do. In a file, a block's rows must lie together.
         source, done = self._rows.records, 0
-        dealt = self._allocate(len(source), source.dtype)
-        chunk = max(1, _CHUNK_BYTES // source.itemsize)
+        dealt = self._allocate(len(source), source.dtype if self._spills else np.dtype(np.intp))
+        chunk = max(1, _CHUNK_BYTES // dealt.itemsize)
         for order in self._in_key_order():
             for start in range(0, len(order), chunk):
                 part = order[start : start + chunk]
                 positions = blocks.dealt_to(np.arange(done, done + len(part)))
-                _opaque(dealt)[positions] = _opaque(source).take(part)
+                if self._spills:
+                    _opaque(dealt)[positions] = _opaque(source).take(part)
+                else:
+                    dealt[positions] = part
                 done += len(part)
                 on_progress()
-        return Rows(self._rows.format, dealt, self._rows.entries)
+        return (
+            replace(self._rows, records=dealt) if self._spills else replace(self._rows, order=dealt)
+        )
 
     def _in_key_order(self) -> Iterator[Array]:
         """Row numbers by rising key, a range of keys at a time so that sorting stays in budget."""

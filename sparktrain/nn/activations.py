@@ -30,10 +30,10 @@ class ReLU(Module):
         pass
 
     def forward(self, x: Array) -> Array:
-        zeros = self._zeros
-        if zeros.shape != x.shape or zeros.dtype != x.dtype:
-            zeros = self._zeros = np.zeros_like(x)  # numpy is three times slower with a scalar
-        self._y: Array = np.maximum(x, zeros)
+        zeros = self._zeros  # numpy is three times slower with a scalar
+        if zeros.shape[1:] != x.shape[1:] or len(zeros) < len(x) or zeros.dtype != x.dtype:
+            zeros = self._zeros = np.zeros_like(x)
+        self._y: Array = np.maximum(x, zeros[: len(x)])
         return self._y
 
     def backward(self, grad: Array) -> Array:

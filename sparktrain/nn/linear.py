@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseBatch, SparseRows, merge_rows, sum_runs
+from sparktrain._arrays import Array, SparseBatch, SparseRows, filled, merge_rows, sum_runs
 from sparktrain._checks import whole
 from sparktrain.errors import DataError
 from sparktrain.nn.module import Module, Parameter, described_input
@@ -61,16 +61,16 @@ class Linear(Module):
         elif self.weight.trainable:
             np.matmul(rows.T, x, out=self.weight.grad)  # type: ignore[arg-type]
         if self.bias:
-            np.matmul(np.ones(len(rows), rows.dtype), rows, out=self.bias.grad)  # beats sum()
+            np.matmul(filled(len(rows), 1, rows.dtype), rows, out=self.bias.grad)  # beats sum()
         if not self.needs_input_gradient:
             return None
         below: Array = rows @ self.weight.value
         return below.reshape(*grad.shape[:-1], self.in_features)
 
     def _sparse_product(self, x: SparseBatch) -> Array:
-        y, filled = np.zeros((len(x), self.out_features), self._context.dtype), x.counts > 0
+        y, some = np.zeros((len(x), self.out_features), self._context.dtype), x.counts > 0
         terms = self.weight.value.T[x.columns] * x.values[:, None]
-        y[filled] = sum_runs(terms, (np.cumsum(x.counts) - x.counts)[filled])
+        y[some] = sum_runs(terms, (np.cumsum(x.counts) - x.counts)[some])
         return y
 
     def _takes_sparse(self, name: str | None) -> bool:

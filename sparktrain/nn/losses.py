@@ -46,9 +46,9 @@ class CrossEntropyLoss(Loss):
         chosen = np.arange(len(outputs)), class_numbers(labels)
         if outputs.shape[1] < len(outputs):  # numpy is slow along a short innermost axis
             outputs = np.asfortranarray(outputs)
-        shifted = outputs - outputs.max(axis=1, keepdims=True)
+        shifted = outputs - np.maximum.reduce(outputs, 1, keepdims=True)
         gradient = np.exp(np.maximum(shifted, _LEAST_LOG_PROBABILITY[outputs.itemsize]))
-        total = gradient.sum(axis=1, keepdims=True)
+        total = np.add.reduce(gradient, 1, keepdims=True)
         gradient /= total
         if self.weight is None and not self.label_smoothing:
             gradient[chosen] -= 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import sys
@@ -67,8 +68,11 @@ class TorchModule(Module):
             seed = hash(self._context._stream) % 2**63
             (torch.manual_seed if self._staged else torch.default_generator.manual_seed)(seed)
         self._upload()
-        lower = torch.autocast(self._device.type, torch.bfloat16, enabled=bool(self.autocast))
-        with torch.set_grad_enabled(self.training), lower:
+        with contextlib.ExitStack() as modes:
+            if torch.is_grad_enabled() != self.training:
+                modes.enter_context(torch.set_grad_enabled(self.training))
+            if self.autocast:
+                modes.enter_context(torch.autocast(self._device.type, torch.bfloat16))
             outputs = self._call(x)
         self._outputs = getattr(outputs, "logits", outputs)
         if not isinstance(self._outputs, torch.Tensor):
@@ -78,20 +82,26 @@ class TorchModule(Module):
             )
         if self.training:
             self._download_buffers()
-        return np.array(self._outputs.detach().to("cpu", self._dtype).numpy())
+        if self._outputs.dtype != self._dtype:
+            self._outputs = self._outputs.to(self._dtype)
+        return np.array(self._outputs.numpy(force=True))
 
     def backward(self, grad: Array) -> Array | None:
         import torch
 
         outputs, self._outputs = self._outputs, None
         if outputs.requires_grad:
-            outputs.backward(torch.tensor(grad).to(outputs))
+            # `outputs.backward(grad)` would first import sympy, which takes seconds.
+            factors = torch.from_numpy(np.array(grad, self._context.dtype, order="C").reshape(-1))
+            outputs.reshape(-1).dot(factors.to(self._device)).backward()
         for ours, theirs in self._trained:
             gradient, theirs.grad = theirs.grad, None
             ours._used = gradient is not None
-            if not ours.sparse:
-                target = torch.from_numpy(ours.grad)
-                target.zero_() if gradient is None else self._download(target, gradient.to_dense())
+            if gradient is None and not ours.sparse:
+                ours.grad.fill(0)
+            elif not ours.sparse:
+                dense = gradient.to_dense() if gradient.is_sparse else gradient
+                ours.grad[...] = (self._through_pinned(dense) if self._staged else dense).numpy()
             elif gradient is not None:
                 rows = gradient.cpu() if gradient.is_sparse else gradient.cpu().to_sparse(1)
                 ours.grad = SparseRows(rows._indices()[0].numpy(), rows._values().numpy())
@@ -180,9 +190,6 @@ class TorchModule(Module):
                 self._tensor(name).data.copy_(self._through_pinned(host))
         self._uploaded = True
 
-    def _download(self, host: Any, value: Any) -> None:
-        host.copy_(self._through_pinned(value) if self._staged else value)
-
     def _through_pinned(self, value: Any) -> Any:
         if not value.is_floating_point():
             return value
@@ -192,7 +199,9 @@ class TorchModule(Module):
         for name in self._buffer_names:
             host, theirs = self._hosts[name], self._tensor(name)
             if theirs.data_ptr() != host.data_ptr():  # it is on a GPU, or forward has replaced it
-                self._download(host, theirs.detach())
+                host.copy_(
+                    self._through_pinned(theirs.detach()) if self._staged else theirs.detach()
+                )
                 owner, _, attribute = name.rpartition(".")
                 setattr(
                     self._module.get_submodule(owner), attribute, theirs if self._staged else host

@@ -99,8 +99,7 @@ def _curves(entries: Sequence[Mapping[str, float]], name: str) -> dict[str, html
 
 
 def describe(entry: Mapping[str, float]) -> str:
-    scores = "  ".join(
-        f"{name} {value:.4g}" for name, value in entry.items() if name not in _COUNTS
-    )
-    speed = f"{entry['rows_per_second']:,.0f} rows/s"
-    return f"epoch {entry['epoch']}  step {entry['step']}  {scores}  {speed}"
+    parts = [f"{name} {entry[name]}" for name in ("epoch", "step") if name in entry]
+    parts += [f"{name} {value:.4g}" for name, value in entry.items() if name not in _COUNTS]
+    speed = entry.get("rows_per_second")
+    return "  ".join(parts if speed is None else [*parts, f"{speed:,.0f} rows/s"])

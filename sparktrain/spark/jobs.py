@@ -16,6 +16,8 @@ from sparktrain.spark.failures import translate
 T = TypeVar("T")
 QUEUE_NOTICE_SECONDS = 10.0  # a job that has waited this long for slots says so
 _CANCEL_SECONDS = 30.0
+# For our jobs alone, unless the session sets it. Spark's default takes fresh memory for each batch.
+_ARROW_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch", "4m"
 
 
 class Job(Generic[T]):
@@ -74,8 +76,10 @@ class Job(Generic[T]):
             if self._cluster.is_connect:
                 self._cluster.spark.addTag(self._tag)
             else:
-                self._cluster.spark.sparkContext.addJobTag(self._tag)
-                self._cluster.spark.sparkContext.setJobDescription(f"sparktrain: {description}")
+                context = self._cluster.spark.sparkContext
+                context.addJobTag(self._tag)
+                context.setJobDescription(f"sparktrain: {description}")
+                context.setLocalProperty(*_ARROW_BATCH_BYTES)
             self._result = action()
         except BaseException as error:
             self._error = error

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._arrays import Array, filled
 from sparktrain.data.columns import Batch
 from sparktrain.errors import DataError
 from sparktrain.metrics.metric import Metric
 from sparktrain.nn.losses import Loss
 
 _CHECK_ROWS = 64 * 1024
+_FLOAT64 = np.dtype(np.float64)
 
 
 class Scorer:
@@ -39,16 +40,18 @@ class Scorer:
                 f"{self.loss!r} must return a loss a row, and a gradient shaped like the outputs "
                 f"{outputs.shape}, but returned shapes {np.shape(losses)} and {np.shape(gradient)}."
             )
-        weights = np.ones(len(outputs)) if batch.weights is None else batch.weights
-        if batch.weights is not None:
-            gradient = gradient * weights.astype(outputs.dtype).reshape(
-                -1, *[1] * (outputs.ndim - 1)
-            )
+        if (weights := batch.weights) is None:
+            weights, weight = filled(len(outputs), 1, _FLOAT64), len(outputs)
+        else:
+            shape, weight = (-1, *[1] * (outputs.ndim - 1)), weights.sum()
+            gradient = gradient * weights.astype(outputs.dtype).reshape(shape)
         shares = self.loss._row_weights(batch.labels)
-        own = weights @ losses, weights.sum() if shares is None else weights @ shares
+        own = np.array([weights @ losses, weight if shares is None else weights @ shares], _FLOAT64)
+        if not self.metrics:
+            return own, gradient
         parts = [np.ravel(one.totals(outputs, batch.labels, weights)) for one in self.metrics]
         self.sizes = [len(part) for part in parts]
-        return np.concatenate([own, *parts], dtype=np.float64), gradient
+        return np.concatenate([own, *parts], dtype=_FLOAT64), gradient
 
     def zeros(self) -> Array:
         return np.zeros(2 + sum(self.sizes))

@@ -65,7 +65,8 @@ def wait_until(condition, seconds=90):
 class Standalone:
     """A master and two workers, on loopback or on the three `hosts` of `benchmarks.namespaces`."""
 
-    def __init__(self, stack, folder, hosts=(None, None, None)):
+    def __init__(self, stack, folder, hosts=(None, None, None), slots=SLOTS_AN_EXECUTOR):
+        self._slots = slots
         self.python, self._stack, self._folder = bare_python(folder / "python"), stack, folder
         self.address, port = hosts[0].address if hosts[0] else "127.0.0.1", free_port()
         self.url, self._hosts = f"spark://{self.address}:{port}", hosts
@@ -74,7 +75,7 @@ class Standalone:
         self.workers = [self.start_worker(at) for at in (1, 2)]
 
     def start_worker(self, at):
-        sizes = "--cores", SLOTS_AN_EXECUTOR, "--memory", "1g", "--work-dir", self._folder / "work"
+        sizes = "--cores", self._slots, "--memory", "1g", "--work-dir", self._folder / "work"
         return self._daemon(f"worker-{at}", self._hosts[at], "worker.Worker", *sizes, self.url)
 
     @contextlib.contextmanager

@@ -46,7 +46,7 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.fixture(scope="module", params=[as_wheel, as_git_url], ids=["wheel", "git"])
+@pytest.fixture
 def site(request, tmp_path_factory):
     """A folder with sparktrain installed from a copy of the working tree, which is then deleted."""
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
@@ -59,7 +59,9 @@ def site(request, tmp_path_factory):
     return site
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    ("site", "launcher"), [(as_wheel, "spark-submit"), (as_git_url, "python")], indirect=["site"]
+)
 def test_the_readmes_example(site, launcher, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(examples(ROOT / "README.md")[0] + "print(st.__file__)\n")

@@ -33,7 +33,7 @@ def test_ranks_on_ipv6_loopback():
 
     def work(group):
         links = group._engine.mesh.links.values()
-        return count(group), {link._socket.getpeername()[0] for link in links}
+        return count(group), {link.socket.getpeername()[0] for link in links}
 
     host = addresses.host_of("[::1]:7077")
     assert run_ranks(3, work, host=host, shared_memory=False) == [(3, {"::1"})] * 3

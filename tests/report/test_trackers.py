@@ -1,0 +1,88 @@
+"""What TensorBoard and MLflow read back, through their own libraries, from local folders."""
+
+import datetime
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import sparktrain as st
+from sparktrain import pyfunc
+from tests.conftest import ROOT
+from tests.problems import classes, mlp
+from tests.spark.fits import frame, trainer
+from tests.spies import Identity, Raises
+
+TABLE = classes(60)
+
+
+@pytest.fixture
+def mlflow(tmp_path, monkeypatch):
+    library = pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    library.set_tracking_uri((tmp_path / "runs").as_uri())
+    yield library
+    library.set_tracking_uri(None)
+
+
+def fit(spark, network, *callbacks):
+    df = frame(spark, TABLE)
+    options = {"epochs": 3, "batch_size": 20, "validation": df, "verbose": False}
+    return trainer(network, workers=1).fit(df, callbacks=callbacks, **options)
+
+
+def curve(model, key):
+    return [(entry["step"], pytest.approx(entry[key])) for entry in model.history]
+
+
+def test_tensorboard_reads_the_history(spark, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_file_loader")
+    model = fit(spark, mlp(), st.TensorBoard(tmp_path))
+    for run, key in (("train", "loss"), ("validation", "val_loss")):
+        (path,) = (tmp_path / run).iterdir()
+        found = [
+            (event.step, value.tensor.float_val[0])
+            for event in events.EventFileLoader(str(path)).Load()
+            for value in event.summary.value
+            if value.tag == "loss"
+        ]
+        assert found == curve(model, key)
+
+
+def test_mlflow_gets_the_fit_and_its_model_loads_as_a_pyfunc(spark, mlflow):
+    model = fit(spark, mlp(Identity()), callback := st.MLflow())
+    run = mlflow.get_run(callback.run_id)
+    assert (run.info.status, run.data.params["batch_size"]) == ("FINISHED", "20")
+    logged = mlflow.MlflowClient().get_metric_history(callback.run_id, "val_accuracy")
+    assert sorted({(one.step, one.value) for one in logged}) == curve(model, "val_accuracy")
+    loaded, x = mlflow.pyfunc.load_model(callback.model_uri), TABLE["features"]
+    for rows in (x, pd.DataFrame({"features": list(x)})):
+        np.testing.assert_array_equal(loaded.predict(rows), model.predict(x))
+
+
+def test_mlflow_uses_an_active_run_and_marks_its_own_as_failed(spark, mlflow):
+    with mlflow.start_run() as run:
+        mlflow.log_param("batch_size", "the user's own")
+        fit(spark, mlp(), callback := st.MLflow(log_model=False))
+        assert mlflow.active_run().info.run_id == callback.run_id == run.info.run_id
+    with pytest.raises(st.WorkerError):
+        fit(spark, mlp(Raises(0, 2)), callback)
+    assert (mlflow.get_run(callback.run_id).info.status, callback.model_uri) == ("FAILED", None)
+    assert mlflow.active_run() is None
+
+
+def test_a_model_of_a_table_logs_by_hand(mlflow):
+    model = st.load(ROOT / "tests/fixtures/stage-v1")
+    with mlflow.start_run():
+        uri = pyfunc.log_model(model).model_uri
+    rows = pd.DataFrame({"x": [0.1, 0.9], "kind": ["a", "b"], "day": datetime.date(2020, 1, 5)})
+    assert mlflow.pyfunc.load_model(uri).predict(rows).tolist() == model.predict(rows).tolist()
+
+
+def test_a_callback_that_fails_at_the_end_does_not_cost_the_model(spark):
+    class Fails(st.Callback):
+        def on_end(self, model):
+            raise OSError("the server is down")
+
+    with pytest.warns(UserWarning, match="Fails.on_end failed.*server is down"):
+        assert len(fit(spark, mlp(), Fails()).history) == 3
