@@ -65,13 +65,12 @@ def ring_step(net: Network, cluster: Cluster, workers: int, batch: int) -> float
 
 
 def dist_belief_round(
-    net: Network, cluster: Cluster, workers: int, batch: int, steps: int, copies: int = 1
+    net: Network, cluster: Cluster, workers: int, batch: int, steps: int
 ) -> float:
-    """`copies` of the broadcast leave the driver."""
     crowding, state = max(1, workers / cluster.cores), STATE * net.nbytes
     own = steps * (net.step + net.row * batch / workers + net.update)
-    driver = cluster.job + workers * (cluster.task + cluster.byte * state)
-    return crowding * own + driver + (workers + copies) * state / cluster.bandwidth
+    moving = state * max(workers * cluster.byte, (workers + 1) / cluster.bandwidth)
+    return crowding * own + cluster.job + workers * cluster.task + moving
 
 
 def measure_network(widths: tuple[int, ...], runs: int) -> Network:

@@ -85,6 +85,8 @@ def serve():
 
     rank, size, address, secret = json.loads(input())
     credentials = Credentials(bytes.fromhex(secret))
+    if size == 1:  # it meets nobody, but the caller expects a card
+        swap_cards({})
     with join(rank, size, address, credentials, LinkSettings(timeout=60), swap_cards) as group:
         say("joined")
         for name, arguments in map(json.loads, sys.stdin):

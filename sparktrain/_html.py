@@ -11,7 +11,7 @@ Curve = Sequence[tuple[float, float]]
 _MOST_ROWS = 40
 _MOST_POINTS = 300
 _COLOURS = "#2b7bba", "#e8710a"
-_LEFT, _RIGHT, _TOP, _BOTTOM = 52, 312, 24, 150  # of a chart's plotting area
+_LEFT, _RIGHT, _TOP, _BOTTOM = 68, 312, 24, 150  # of a chart's plotting area
 
 
 def paragraph(text: str) -> str:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _FOR_READING = {
     # With a filter on all columns, this takes time exponential in the columns that are renamed.
     "spark.sql.constraintPropagation.enabled": "false",
+    # Beyond this, the code that converts all columns is too long for one Java method.
+    "spark.sql.codegen.maxFields": "24",
     "spark.sql.legacy.javaCharsets": "true",
     "spark.sql.legacy.timeParserPolicy": "CORRECTED",
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -66,10 +66,16 @@ class Sequential(Container):
     def _mark_first(self) -> None:
         """Backward can stop at the first layer that is trained."""
         super()._mark_first()
-        for layer in self._children.values():
-            if any(parameter.trainable for parameter in layer.named_parameters().values()):
+        layers = list(self._children.values())
+        for layer, following in zip(layers, [*layers[1:], None], strict=True):
+            if _is_trained(layer):
                 layer._mark_first()
+                if following and isinstance(layer, Branches) and layer.join == "concat":
+                    following._spare_gradient(layer._trained_columns())
                 return
+
+    def _spare_gradient(self, wanted: Callable[[], slice]) -> None:
+        next(iter(self._children.values()))._spare_gradient(wanted)
 
     def _takes_sparse(self, name: str | None) -> bool:
         return next(iter(self._children.values()))._takes_sparse(name)
@@ -149,5 +155,21 @@ class Branches(Container):
         for child in self._children.values():
             child._mark_first()
 
+    def _trained_columns(self) -> Callable[[], slice]:
+        """After a forward pass, it gives the joined columns whose gradient is of any use."""
+        trained = [at for at, child in enumerate(self._children.values()) if _is_trained(child)]
+
+        def columns() -> slice:
+            if self.needs_input_gradient:
+                return slice(None)
+            widths = [y.shape[-1] for y in self._outputs]
+            return slice(sum(widths[: trained[0]]), sum(widths[: trained[-1] + 1]))
+
+        return columns
+
     def _takes_sparse(self, name: str | None) -> bool:
         return True  # each branch decides for itself
+
+
+def _is_trained(module: Module) -> bool:
+    return any(parameter.trainable for parameter in module.named_parameters().values())

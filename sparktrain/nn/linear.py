@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,8 @@ class FanInUniform:
 
 class Linear(Module):
     """`y = x @ weight.T + bias`, over the last axis of `x`. A wide Vector stays sparse."""
+
+    _wanted: Callable[[], slice] | None = None
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features = whole("in_features", in_features)
@@ -64,7 +67,11 @@ class Linear(Module):
             np.matmul(filled(len(rows), 1, rows.dtype), rows, out=self.bias.grad)  # beats sum()
         if not self.needs_input_gradient:
             return None
-        below: Array = rows @ self.weight.value
+        if self._wanted is None:
+            below: Array = rows @ self.weight.value
+        else:
+            below, wanted = np.zeros((len(rows), self.in_features), rows.dtype), self._wanted()
+            np.matmul(rows, self.weight.value[:, wanted], out=below[:, wanted])
         return below.reshape(*grad.shape[:-1], self.in_features)
 
     def _sparse_product(self, x: SparseBatch) -> Array:
@@ -72,6 +79,9 @@ class Linear(Module):
         terms = self.weight.value.T[x.columns] * x.values[:, None]
         y[some] = sum_runs(terms, (np.cumsum(x.counts) - x.counts)[some])
         return y
+
+    def _spare_gradient(self, wanted: Callable[[], slice]) -> None:
+        self._wanted = wanted
 
     def _takes_sparse(self, name: str | None) -> bool:
         return True

@@ -174,6 +174,9 @@ class Module(Described):
         """Note that the input is data, which needs no gradient."""
         self.needs_input_gradient = False
 
+    def _spare_gradient(self, wanted: Callable[[], slice]) -> None:
+        """Note that `backward` need only get right the columns that `wanted()` gives."""
+
     def _takes_sparse(self, name: str | None) -> bool:
         """Whether the input (the one called `name`, of several) may be a `SparseBatch`."""
         return False

@@ -78,7 +78,7 @@ class Timeline:
         self._ended = time.time()
         for laps in stretches:
             total = self._totals.setdefault((laps.rank, laps.host), Laps(laps.rank, laps.host))
-            total.rows += laps.rows
+            total.rows, total.steps = total.rows + laps.rows, total.steps + laps.steps
             for phase in PHASES:
                 total.seconds[phase] += laps.seconds[phase]
             if laps.spans and self._room > 0:

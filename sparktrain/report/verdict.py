@@ -10,6 +10,7 @@ from sparktrain.training.stopwatch import Laps
 _OUTLIER = 1.3  # times the others' median
 _NOTICEABLE_WAIT = 0.1  # of the workers' time
 _WORTHWHILE_GAIN = 1.35  # from twice the workers
+_SHORT_STEP_SECONDS = 0.0015  # about half of this doesn't depend on the rows
 
 
 def verdict(workers: Sequence[Laps], fit_seconds: float) -> str:
@@ -34,6 +35,11 @@ def verdict(workers: Sequence[Laps], fit_seconds: float) -> str:
             f"Workers spent {shared:.0%} of their time communicating and waiting, so more won't "
             f"help: twice as many would be at most {gain:.1f} times as fast. Try a larger batch."
         )
+    if (each := share("compute") * total / sum(one.steps for one in workers)) < _SHORT_STEP_SECONDS:
+        return (
+            f"A step computes for only {each * 1e3:.1f} ms, so more workers won't help. Try a "
+            "larger batch."
+        )
     return (
         f"Workers spent {share('compute', 'optimizer', 'validation'):.0%} of their time computing "
         f"and {shared:.0%} communicating and waiting, so more workers may help."
@@ -46,11 +52,13 @@ def _slow_host(workers: Sequence[Laps]) -> str | None:
     def name(one: Laps) -> str:
         return f"Host {one.host}" if several else f"Rank {one.rank} ({one.host})"
 
-    seconds = _totals(workers, name, lambda one: one.seconds["compute"])
-    rows = _totals(workers, name, lambda one: one.rows)
     # A few rows a step cost more each, without their host being slow.
-    usual = statistics.median(rows.values())
-    paces = {key: seconds[key] / rows[key] for key in rows if rows[key] * _OUTLIER > usual}
+    shards = _totals(workers, lambda one: str(one.rank), lambda one: one.rows)
+    least = statistics.median(shards.values()) / _OUTLIER
+    compared = [one for one in workers if one.rows and shards[str(one.rank)] > least]
+    seconds = _totals(compared, name, lambda one: one.seconds["compute"])
+    rows = _totals(compared, name, lambda one: one.rows)
+    paces = {key: seconds[key] / rows[key] for key in rows}
     if found := _outlier(paces):
         return f"{found[0]} is slow: it took {found[1]:.1f} times as long a row as the others"
     return None

@@ -121,7 +121,8 @@ def translate(error: BaseException) -> BaseException:
     if found := re.search(MARKER + "([0-9a-f]+)", text):
         return Failure(**json.loads(bytes.fromhex(found[1]))).to_error()
     if lost := _LOSSES.search(text):
-        return ClusterError(f"Spark lost a worker: {text[lost.start() :].splitlines()[0][:300]}")
+        cause = text[lost.start() :].splitlines()[0].partition(" Consider setting")[0]
+        return ClusterError(f"Spark lost a worker: {cause[:300]}")
     return error
 
 

@@ -58,6 +58,11 @@ def plain_columns(frame: DataFrame, names: Sequence[str]) -> list[Column]:
     return columns
 
 
+def is_narrow(frame: DataFrame) -> bool:
+    """For a frame of `plain_columns`: whether all are single values."""
+    return not any(field.dataType.typeName() in ("array", "struct") for field in frame.schema)
+
+
 def as_table(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, pa.Array]:
     return dict(zip(names, batch.columns, strict=True))
 

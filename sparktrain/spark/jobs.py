@@ -16,12 +16,17 @@ from sparktrain.spark.failures import translate
 T = TypeVar("T")
 QUEUE_NOTICE_SECONDS = 10.0  # a job that has waited this long for slots says so
 _CANCEL_SECONDS = 30.0
-# For our jobs alone, unless the session sets it. Spark's default takes fresh memory for each batch.
-_ARROW_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch", "4m"
+# Set for our jobs alone, unless the session sets it. Spark's 64 MiB take fresh memory for each
+# batch. And with any limit it weighs the batch after each row, which is slow for narrow rows.
+_ARROW_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
+_SMALL_BATCHES, _NO_LIMIT = "4m", str(2**31 - 1)
 
 
 class Job(Generic[T]):
-    """Starts at once. Leaving the `with` cancels whatever is still running."""
+    """Starts at once. Leaving the `with` cancels whatever is still running.
+
+    `narrow` says that the rows which Python reads hold no arrays.
+    """
 
     def __init__(
         self,
@@ -29,10 +34,13 @@ class Job(Generic[T]):
         description: str,
         action: Callable[[], T],
         on_done: Callable[[], None] | None = None,
+        *,
+        narrow: bool = False,
     ) -> None:
         from pyspark import InheritableThread
 
         self._cluster, self._tag = cluster, f"sparktrain-{uuid.uuid4().hex}"
+        self._batch_bytes = _NO_LIMIT if narrow else _SMALL_BATCHES
         self._error: BaseException | None = None
         self._done, self._on_done = threading.Event(), on_done
         kind: Any = threading.Thread if cluster.is_connect else InheritableThread
@@ -79,7 +87,7 @@ class Job(Generic[T]):
                 context = self._cluster.spark.sparkContext
                 context.addJobTag(self._tag)
                 context.setJobDescription(f"sparktrain: {description}")
-                context.setLocalProperty(*_ARROW_BATCH_BYTES)
+                context.setLocalProperty(_ARROW_BATCH_BYTES, self._batch_bytes)
             self._result = action()
         except BaseException as error:
             self._error = error
@@ -89,8 +97,10 @@ class Job(Generic[T]):
                 self._on_done()
 
 
-def run_job(cluster: Cluster, description: str, action: Callable[[], T]) -> T:
-    with Job(cluster, description, action) as job:
+def run_job(
+    cluster: Cluster, description: str, action: Callable[[], T], *, narrow: bool = False
+) -> T:
+    with Job(cluster, description, action, narrow=narrow) as job:
         return job.result()
 
 

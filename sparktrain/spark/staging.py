@@ -26,7 +26,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.failures import failure_report, read_report
-from sparktrain.spark.frames import as_table, blob_array, partition_keys, plain_columns
+from sparktrain.spark.frames import as_table, blob_array, is_narrow, partition_keys, plain_columns
 from sparktrain.spark.jobs import run_job
 
 if TYPE_CHECKING:
@@ -66,8 +66,9 @@ class Staged:
         self.censuses: list[Census] = []
         self._shuffle: int | None = None
         self._resources.callback(lambda: self._cluster.remove_shuffle(self._shuffle))
-        pieces = []
-        for part, frame in enumerate(source.selected()):
+        pieces, selected = [], source.selected()
+        self._narrow = all(map(is_narrow, selected))
+        for part, frame in enumerate(selected):
             split = _Splitter(part, source.columns, partition_keys(workers), seed, dtype)
             task = self._resources.enter_context(shipping.task(cluster, split))
             pieces.append(frame.mapInArrow(task, _SCHEMA))
@@ -79,7 +80,7 @@ class Staged:
         """Compute whatever isn't cached, in an ordinary job, which Spark can retry."""
         reports = self.frame.select("part", "report").where("report IS NOT NULL")
         censuses = [Census.empty(self.workers) for _ in range(self._parts)]
-        rows = run_job(self._cluster, "reading the data", reports.collect)
+        rows = run_job(self._cluster, "reading the data", reports.collect, narrow=self._narrow)
         if rows and self._shuffle is None:
             self._shuffle = self._cluster.last_shuffle(self.frame)
         for part, text in rows:

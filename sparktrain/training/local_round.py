@@ -88,7 +88,7 @@ class LocalRound:
             for outcome in cache.outcomes:
                 totals += outcome.totals
                 result.rows += outcome.rows
-                watch.end_step(outcome.rows)
+            watch.end_step(sum(outcome.rows for outcome in cache.outcomes))
             tick()
             if any(outcome.late for outcome in cache.outcomes):
                 break

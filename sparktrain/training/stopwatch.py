@@ -16,13 +16,14 @@ Span = tuple[str, float, float]  # a name, and its start and end in seconds sinc
 
 @dataclass
 class Laps:
-    """A stretch of one worker's time. `rows` were trained on in it."""
+    """A stretch of one worker's time. `rows` were trained on in it, in `steps`."""
 
     rank: int
     host: str
     rows: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     spans: list[Span] = field(default_factory=list)
+    steps: int = 0
 
     @property
     def total(self) -> float:
@@ -75,6 +76,7 @@ class Stopwatch:
 
     def end_step(self, rows: int) -> None:
         self._laps.rows += rows
+        self._laps.steps += 1
 
     def interlude(self, phase: str) -> None:
         """End a phase that is no part of a step, which always gets a span."""

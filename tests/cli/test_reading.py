@@ -36,6 +36,7 @@ def separated(by):
 VARIANTS = {
     "clean": CLEAN,
     "decimal commas": separated(";").replace("1234.5", "1.234,5").replace("0.25", "0,25"),
+    "full-width digits": CLEAN.replace("1234.5", "\uff11\uff12\uff13\uff14\uff0e\uff15"),
     "tabs": separated("\t"),
     "spaces": separated(" , "),
     "missing words": CLEAN.replace("\n,b", "\nNA,b").replace(",,", ",?,"),

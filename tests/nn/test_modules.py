@@ -4,7 +4,7 @@ import pytest
 import sparktrain as st
 from sparktrain import nn
 from sparktrain.nn.module import Context, bind, first_values
-from tests.problems import bits, mlp
+from tests.problems import assert_close, bits, mlp
 
 FLOAT32 = np.dtype("float32")
 
@@ -73,3 +73,22 @@ def test_labels_that_do_not_suit_the_outputs(loss, labels, shape, message):
 def test_bad_arguments(build, message):
     with pytest.raises(st.ConfigurationError, match=message):
         build()
+
+
+def test_a_first_layer_of_branches_gets_the_same_gradients_from_fewer_columns():
+    branches = {"a": nn.Identity(), "b": nn.Linear(3, 2), "c": nn.Tanh(), "d": nn.Linear(3, 4)}
+    head = nn.Sequential(nn.Linear(15, 2), nn.Tanh())
+    network = nn.Sequential(nn.Branches(branches | {"e": nn.Identity()}), head)
+    values, found = first_values(network, 0, np.dtype("float64")), []
+    for spared in (True, False):
+        gradients = {name: np.zeros_like(value) for name, value in values.items()}
+        bound = bind(network, Context(np.dtype("float64")), values, gradients)
+        linear = dict(bound.named_modules())["1.0"]
+        outputs = bound.forward(np.random.default_rng(0).normal(size=(6, 3)))
+        assert linear._wanted() == slice(3, 12)
+        linear._wanted = linear._wanted if spared else None
+        bound.backward(outputs)
+        found.append(gradients)
+    assert all(gradient.all() for gradient in found[0].values())
+    assert_close(*found, 1e-14)
+    nn.check_gradient(network, np.random.default_rng(0).normal(size=(6, 3)))

@@ -81,7 +81,7 @@ def test_a_long_fit_has_few_spans_which_cover_all_of_its_time():
 
 
 def worker(rank, host="a", rows=100, **seconds):
-    return Laps(rank, host, rows, dict.fromkeys(PHASES, 0.0) | seconds)
+    return Laps(rank, host, rows, dict.fromkeys(PHASES, 0.0) | seconds, steps=1000)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,7 @@ def worker(rank, host="a", rows=100, **seconds):
     [
         ([worker(at, compute=9, communication=1) for at in (0, 1)], 11, "more workers may help"),
         ([worker(at, compute=2, communication=8) for at in (0, 1)], 11, "at most 1.1 times"),
+        ([worker(0, compute=0.4, optimizer=0.5)], 1, "only 0.4 ms, so more workers won't help"),
         ([worker(at, compute=1) for at in (0, 1)], 10, "took 90% of the fit's 10.0 s"),
         (
             [worker(at, "ab"[at // 2], compute=5, waiting=5) for at in range(4)]

@@ -1,4 +1,4 @@
-"""What TensorBoard and MLflow read back, through their own libraries, from local folders."""
+"""What TensorBoard and MLflow read back, through their own libraries, from local files."""
 
 import datetime
 
@@ -16,13 +16,14 @@ from tests.spies import Identity, Raises
 TABLE = classes(60)
 
 
-@pytest.fixture
-def mlflow(tmp_path, monkeypatch):
-    library = pytest.importorskip("mlflow")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    library.set_tracking_uri((tmp_path / "runs").as_uri())
-    yield library
-    library.set_tracking_uri(None)
+@pytest.fixture(scope="module")
+def mlflow(tmp_path_factory):
+    library, folder = pytest.importorskip("mlflow"), tmp_path_factory.mktemp("mlflow")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)  # where it keeps artifacts
+        library.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
+        yield library
+        library.set_tracking_uri(None)
 
 
 def fit(spark, network, *callbacks):
