@@ -120,7 +120,8 @@ class Fit:
                 if failures > setup.cluster.settings.max_restarts:
                     raise ClusterError(
                         f"{error}\nThe fit gave up after {failures - 1} restarts without progress "
-                        "(spark.sparktrain.maxRestarts). The executors' logs may say more."
+                        "(spark.sparktrain.maxRestarts). The executors' logs may say more. If a "
+                        "batch or a UDF is only slow, raise spark.sparktrain.timeout."
                     ) from None
                 self._record("restart", f"Restarting from step {reached}. {error}")
                 if isinstance(error, RowsChangedError):

@@ -103,9 +103,9 @@ class ShardBuilder:
                     dealt[positions] = part
                 done += len(part)
                 on_progress()
-        return (
-            replace(self._rows, records=dealt) if self._spills else replace(self._rows, order=dealt)
-        )
+        if self._spills:
+            return replace(self._rows, records=dealt)
+        return replace(self._rows, order=dealt)
 
     def _in_key_order(self) -> Iterator[Array]:
         """Row numbers by rising key, a range of keys at a time so that sorting stays in budget."""

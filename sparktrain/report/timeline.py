@@ -97,7 +97,7 @@ class Timeline:
         for rank, host, spans in self._stretches:
             ticks = [(name, self._ticks(start), self._ticks(end)) for name, start, end in spans]
             if rank not in free_from:
-                name = "driver" if rank == DRIVER else f"rank {rank}"
+                name = "driver" if rank == DRIVER else f"rank {rank} ({host})"
                 yield {"ph": "M", "name": "process_name", "pid": rank + 2, "args": {"name": name}}
             lanes = free_from.setdefault(rank, [])
             lane = next((at for at, free in enumerate(lanes) if free <= ticks[0][1]), len(lanes))

@@ -20,7 +20,7 @@ MARKER = "sparktrain-failure:"
 _LOSSES = re.compile(
     r"Python worker exited unexpectedly|ExecutorLostFailure|FetchFailed|TaskResultLost"
     r"|Connection reset|Broken pipe|Python worker failed to connect|Python daemon failed"
-    r"|Fetch ?failure|executor \S+ lost|Executor is not registered|indeterminate",
+    r"|Fetch ?failure|executor \S+ lost|Executor is not registered|indeterminate|idle timeout",
     re.IGNORECASE,
 )
 

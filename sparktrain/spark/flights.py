@@ -111,10 +111,8 @@ class Flights:
                 "accumulator that raised in addInPlace breaks all later ones: restart Spark."
             )
         flight.ended = time.monotonic()
-        seconds, busiest = (
-            flight.ended - flight.began,
-            max((x.total for x in total.laps), default=0),
-        )
+        seconds = flight.ended - flight.began
+        busiest = max((laps.total for laps in total.laps), default=0)
         self._slowest = max(self._slowest, seconds)
         for laps in total.laps:
             laps.fill_round(time.time() - seconds, seconds, busiest)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from sparktrain.spark.cluster import Cluster
@@ -16,8 +17,9 @@ from sparktrain.spark.failures import translate
 T = TypeVar("T")
 QUEUE_NOTICE_SECONDS = 10.0  # a job that has waited this long for slots says so
 _CANCEL_SECONDS = 30.0
-# Set for our jobs alone, unless the session sets it. Spark's 64 MiB take fresh memory for each
-# batch. And with any limit it weighs the batch after each row, which is slow for narrow rows.
+_LEAST_IDLE_SECONDS = 60  # a new Python worker is silent while it imports
+# Spark's default of 64 MiB takes fresh memory for each batch. And with any limit it weighs the
+# batch after each row, which is slow for narrow rows.
 _ARROW_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
 _SMALL_BATCHES, _NO_LIMIT = "4m", str(2**31 - 1)
 
@@ -25,7 +27,7 @@ _SMALL_BATCHES, _NO_LIMIT = "4m", str(2**31 - 1)
 class Job(Generic[T]):
     """Starts at once. Leaving the `with` cancels whatever is still running.
 
-    `narrow` says that the rows which Python reads hold no arrays.
+    `properties` are SQL settings for this job's tasks alone. The session's own win.
     """
 
     def __init__(
@@ -34,13 +36,12 @@ class Job(Generic[T]):
         description: str,
         action: Callable[[], T],
         on_done: Callable[[], None] | None = None,
-        *,
-        narrow: bool = False,
+        properties: Mapping[str, str] | None = None,
     ) -> None:
         from pyspark import InheritableThread
 
         self._cluster, self._tag = cluster, f"sparktrain-{uuid.uuid4().hex}"
-        self._batch_bytes = _NO_LIMIT if narrow else _SMALL_BATCHES
+        self._properties = {_ARROW_BATCH_BYTES: _SMALL_BATCHES, **(properties or {})}
         self._error: BaseException | None = None
         self._done, self._on_done = threading.Event(), on_done
         kind: Any = threading.Thread if cluster.is_connect else InheritableThread
@@ -87,7 +88,8 @@ class Job(Generic[T]):
                 context = self._cluster.spark.sparkContext
                 context.addJobTag(self._tag)
                 context.setJobDescription(f"sparktrain: {description}")
-                context.setLocalProperty(_ARROW_BATCH_BYTES, self._batch_bytes)
+                for name, value in self._properties.items():
+                    context.setLocalProperty(name, value)
             self._result = action()
         except BaseException as error:
             self._error = error
@@ -100,7 +102,17 @@ class Job(Generic[T]):
 def run_job(
     cluster: Cluster, description: str, action: Callable[[], T], *, narrow: bool = False
 ) -> T:
-    with Job(cluster, description, action, narrow=narrow) as job:
+    """An ordinary job. `narrow` says that the rows which Python reads hold no arrays.
+
+    Nothing of ours watches its tasks, so from 4.1 Spark ends a Python worker that stays silent.
+    """
+    seconds = max(math.ceil(cluster.settings.links.timeout), _LEAST_IDLE_SECONDS)
+    properties = {
+        _ARROW_BATCH_BYTES: _NO_LIMIT if narrow else _SMALL_BATCHES,
+        "spark.sql.execution.pyspark.udf.idleTimeoutSeconds": str(seconds),
+        "spark.sql.execution.pyspark.udf.killOnIdleTimeout": "true",
+    }
+    with Job(cluster, description, action, properties=properties) as job:
         return job.result()
 
 

@@ -110,6 +110,7 @@ def test_a_mistake_is_one_line(command, folder, trained, words, job, message):
     assert message in result.stderr
 
 
+@pytest.mark.cluster
 def test_doctor_in_a_process_of_its_own_has_no_log_noise():
     words = [sys.executable, "-m", "sparktrain", "doctor", "--master", "local[2]", "--json"]
     done = subprocess.run(words, capture_output=True, text=True, timeout=150)

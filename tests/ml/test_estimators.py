@@ -192,6 +192,8 @@ print(json.dumps({
 """
 
 
+@pytest.mark.cluster
+@pytest.mark.timeout(400)
 def test_tuning_in_parallel_and_loading_in_a_new_process(spark, tmp_path):
     df = spark.range(120, numPartitions=2).selectExpr("id as a", "sin(id) as b", "id / 50 as label")
     estimator = NeuralRegressor(numWorkers=4, hiddenLayers=[4], epochs=2, validationFraction=0)

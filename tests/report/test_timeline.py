@@ -52,7 +52,9 @@ def test_a_fit_writes_a_trace_whose_spans_never_overlap(spark, strategy, tmp_pat
 
     model.timeline.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    names = {one["pid"]: one["args"]["name"] for one in events if one["ph"] == "M"}
+    names = {
+        one["pid"]: one["args"]["name"].partition(" (")[0] for one in events if one["ph"] == "M"
+    }
     assert sorted(names.values()) == ["driver", "rank 0", "rank 1"]
     spans = sorted((one for one in events if one["ph"] == "X"), key=lambda x: (x["tid"], x["ts"]))
     for one, following in itertools.pairwise(spans):

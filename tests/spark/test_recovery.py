@@ -175,3 +175,25 @@ def test_a_fit_leaves_nothing(spark, train, kind, fails):
     while belongings(spark) - before and time.monotonic() < deadline:
         time.sleep(0.1)
     assert belongings(spark) - before == set()
+
+
+def test_a_python_worker_that_stalls_while_the_data_is_read_is_replaced(
+    spark, configured, tmp_path, monkeypatch
+):
+    if tuple(map(int, spark.version.split(".")[:2])) < (4, 1):
+        pytest.skip("Spark can't end an idle worker")
+    mark = str(tmp_path / "stalled")
+
+    def stalls_once(batches):
+        if not os.path.exists(mark):
+            open(mark, "w").close()
+            time.sleep(3600)
+        yield from batches
+
+    monkeypatch.setattr("sparktrain.spark.jobs._LEAST_IDLE_SECONDS", 0)
+    df = frame(spark, classes(40)).coalesce(1)
+    with configured(timeout="6s"):
+        model = trainer().fit(df.mapInArrow(stalls_once, df.schema), verbose=False)
+    assert os.path.exists(mark)
+    assert model.history.events[0]["kind"] == "restart"
+    assert model.history[0]["rows"] == 40

@@ -26,9 +26,11 @@ def with_two_cpus(tmp_path_factory):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.cluster
 def test_a_task_with_two_cpus_uses_two_threads(with_two_cpus):
     assert with_two_cpus["threads"] == [2]
 
 
+@pytest.mark.cluster
 def test_slots_are_cores_over_task_cpus(with_two_cpus):
     assert "needs 4 task slots at once, but this cluster has 2" in with_two_cpus["refusal"]
