@@ -18,7 +18,7 @@ from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.failures import DriverLinkError, Failure, NoSlotsError
 from sparktrain.spark.hub import Hub
-from sparktrain.spark.jobs import QUEUE_NOTICE_SECONDS, Job
+from sparktrain.spark.jobs import QUEUE_NOTICE_SECONDS, SMALL_BATCHES, Job
 from sparktrain.spark.messages import Message
 from sparktrain.spark.worker import RESULT_SCHEMA, BarrierTask, Worker
 from sparktrain.training.snapshot import Snapshot
@@ -66,7 +66,9 @@ class BarrierJob:
             task = stack.enter_context(shipping.task(self.cluster, work))
             # Not on the job's thread: Spark attaches the broadcasts that this thread has pickled.
             action = self.frame.mapInArrow(task, RESULT_SCHEMA, barrier=True).collect
-            job = Job(self.cluster, self.description, action, hub.wake if hub else None)
+            job = Job(
+                self.cluster, self.description, action, hub.wake if hub else None, SMALL_BATCHES
+            )
             stack.enter_context(job)
             if hub:
                 yield from self._watch(hub, job)

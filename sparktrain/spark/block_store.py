@@ -21,7 +21,7 @@ from sparktrain.data.census import Census
 from sparktrain.spark import shipping
 from sparktrain.spark.failures import failure_report, read_report
 from sparktrain.spark.frames import blob_array, partition_keys
-from sparktrain.spark.jobs import run_job
+from sparktrain.spark.jobs import SMALL_BATCHES, run_job
 from sparktrain.spark.staging import blocks_of, load_shards
 from sparktrain.spark.strategy import Setup
 from sparktrain.spark.worker import resources_of
@@ -58,7 +58,8 @@ class BlockStore:
             self._blobs.count()
             return self._cluster.regroup(self._blobs, [[_REPORTS]]).collect()
 
-        reports = map(read_report, run_job(self._cluster, "cutting blocks", read_reports))
+        texts = run_job(self._cluster, "cutting blocks", read_reports, SMALL_BATCHES)
+        reports = map(read_report, texts)
         self.metric_sizes: list[int] = max(report["sizes"] for report in reports)
 
     def grouped(self, groups: Iterable[Sequence[BlockId]]) -> RDD[bytes]:

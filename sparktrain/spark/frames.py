@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain.errors import DataError
+from sparktrain.spark.jobs import UNWEIGHED_BATCHES
 
 if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame
@@ -58,9 +59,10 @@ def plain_columns(frame: DataFrame, names: Sequence[str]) -> list[Column]:
     return columns
 
 
-def is_narrow(frame: DataFrame) -> bool:
-    """For a frame of `plain_columns`: whether all are single values."""
-    return not any(field.dataType.typeName() in ("array", "struct") for field in frame.schema)
+def batching(frame: DataFrame) -> dict[str, str]:
+    """The properties of a job that hands this frame of `plain_columns` to Python."""
+    wide = any(field.dataType.typeName() in ("array", "struct") for field in frame.schema)
+    return {} if wide else UNWEIGHED_BATCHES
 
 
 def as_table(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, pa.Array]:

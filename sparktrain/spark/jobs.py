@@ -18,10 +18,12 @@ T = TypeVar("T")
 QUEUE_NOTICE_SECONDS = 10.0  # a job that has waited this long for slots says so
 _CANCEL_SECONDS = 30.0
 _LEAST_IDLE_SECONDS = 60  # a new Python worker is silent while it imports
-# Spark's default of 64 MiB takes fresh memory for each batch. And with any limit it weighs the
-# batch after each row, which is slow for narrow rows.
-_ARROW_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
-_SMALL_BATCHES, _NO_LIMIT = "4m", str(2**31 - 1)
+_BATCH_BYTES = "spark.sql.execution.arrow.maxBytesPerBatch"
+# For tasks that read a shard: Spark's default of 64 MiB takes fresh memory for each batch. Not for
+# one that writes much while it reads, where it can wedge the TCP connection to the JVM.
+SMALL_BATCHES = {_BATCH_BYTES: "4m"}
+# For rows without arrays: with any limit, Spark weighs the batch after each row.
+UNWEIGHED_BATCHES = {_BATCH_BYTES: str(2**31 - 1)}
 
 
 class Job(Generic[T]):
@@ -41,7 +43,7 @@ class Job(Generic[T]):
         from pyspark import InheritableThread
 
         self._cluster, self._tag = cluster, f"sparktrain-{uuid.uuid4().hex}"
-        self._properties = {_ARROW_BATCH_BYTES: _SMALL_BATCHES, **(properties or {})}
+        self._properties = properties or {}
         self._error: BaseException | None = None
         self._done, self._on_done = threading.Event(), on_done
         kind: Any = threading.Thread if cluster.is_connect else InheritableThread
@@ -100,19 +102,18 @@ class Job(Generic[T]):
 
 
 def run_job(
-    cluster: Cluster, description: str, action: Callable[[], T], *, narrow: bool = False
+    cluster: Cluster,
+    description: str,
+    action: Callable[[], T],
+    properties: Mapping[str, str] | None = None,
 ) -> T:
-    """An ordinary job. `narrow` says that the rows which Python reads hold no arrays.
-
-    Nothing of ours watches its tasks, so from 4.1 Spark ends a Python worker that stays silent.
-    """
+    """Nothing of ours watches its tasks, so from 4.1 Spark ends a Python worker that is silent."""
     seconds = max(math.ceil(cluster.settings.links.timeout), _LEAST_IDLE_SECONDS)
-    properties = {
-        _ARROW_BATCH_BYTES: _NO_LIMIT if narrow else _SMALL_BATCHES,
+    deadline = {
         "spark.sql.execution.pyspark.udf.idleTimeoutSeconds": str(seconds),
         "spark.sql.execution.pyspark.udf.killOnIdleTimeout": "true",
     }
-    with Job(cluster, description, action, properties=properties) as job:
+    with Job(cluster, description, action, properties={**deadline, **(properties or {})}) as job:
         return job.result()
 
 

@@ -17,7 +17,7 @@ from sparktrain.errors import DataError
 from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.failures import failure_report, read_report
-from sparktrain.spark.frames import as_table, is_narrow, plain_columns, require_absent
+from sparktrain.spark.frames import as_table, batching, plain_columns, require_absent
 from sparktrain.spark.jobs import own_interrupts, run_job
 from sparktrain.spark.worker import resources_of
 from sparktrain.training.predictor import Predictor
@@ -79,7 +79,7 @@ def evaluate(
     selected = frame.select(plain_columns(frame, columns.names))
     with own_interrupts(), shipping.task(cluster, _Totals(predictor, columns, scorer)) as task:
         action = selected.mapInArrow(task, "report string").collect
-        rows = run_job(cluster, "evaluating", action, narrow=is_narrow(selected))
+        rows = run_job(cluster, "evaluating", action, batching(selected))
     reports = [read_report(row.report) for row in rows]
     if not reports:
         raise DataError("The DataFrame to evaluate has no rows. Check the filters that made it.")

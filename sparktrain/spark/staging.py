@@ -26,7 +26,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.failures import failure_report, read_report
-from sparktrain.spark.frames import as_table, blob_array, is_narrow, partition_keys, plain_columns
+from sparktrain.spark.frames import as_table, batching, blob_array, partition_keys, plain_columns
 from sparktrain.spark.jobs import run_job
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class Staged:
         self._shuffle: int | None = None
         self._resources.callback(lambda: self._cluster.remove_shuffle(self._shuffle))
         pieces, selected = [], source.selected()
-        self._narrow = all(map(is_narrow, selected))
+        self._batching = batching(selected[0])
         for part, frame in enumerate(selected):
             split = _Splitter(part, source.columns, partition_keys(workers), seed, dtype)
             task = self._resources.enter_context(shipping.task(cluster, split))
@@ -80,7 +80,7 @@ class Staged:
         """Compute whatever isn't cached, in an ordinary job, which Spark can retry."""
         reports = self.frame.select("part", "report").where("report IS NOT NULL")
         censuses = [Census.empty(self.workers) for _ in range(self._parts)]
-        rows = run_job(self._cluster, "reading the data", reports.collect, narrow=self._narrow)
+        rows = run_job(self._cluster, "reading the data", reports.collect, self._batching)
         if rows and self._shuffle is None:
             self._shuffle = self._cluster.last_shuffle(self.frame)
         for part, text in rows:

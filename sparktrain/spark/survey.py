@@ -18,7 +18,7 @@ from sparktrain.data.tabular import QUANTILE_ROLES, Spec, missing_label
 from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.failures import failure_report, read_report
-from sparktrain.spark.frames import is_narrow, plain_columns
+from sparktrain.spark.frames import batching, plain_columns
 from sparktrain.spark.jobs import run_job
 
 if TYPE_CHECKING:
@@ -59,9 +59,7 @@ class Survey:
         with shipping.task(cluster, _Reporting(work)) as task:
             results = frame.mapInArrow(task, "at int, key string, spelling string, rows long")
             action = (then(results) if then else results).collect
-            found = run_job(
-                cluster, "fitting the columns' encoding", action, narrow=is_narrow(frame)
-            )
+            found = run_job(cluster, "fitting the columns' encoding", action, batching(frame))
         for row in found:
             if row.at == _REPORT:
                 read_report(row.key)
