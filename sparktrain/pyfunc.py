@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from sparktrain._checks import extra, instance
-from sparktrain._version import __version__
 from sparktrain.model import Model, load
 from sparktrain.nn.torch_module import TorchModule
 
 __all__ = ["log_model"]
+
+_NEEDED_TO_PREDICT = "cloudpickle", "fsspec", "numpy", "pandas", "pyarrow", "safetensors"
 
 
 def log_model(model: Model, name: str = "model", **options: Any) -> Any:
@@ -22,9 +24,12 @@ def log_model(model: Model, name: str = "model", **options: Any) -> Any:
     """
     pyfunc = extra("mlflow.pyfunc", "mlflow")
     model = instance("model", getattr(model, "model", model), Model, "trainer.fit(df)")
+    # The model carries our source, since sparktrain is on no index for MLflow to install it from.
+    options["code_paths"] = [str(Path(__file__).parent), *options.get("code_paths", ())]
     if not options.keys() & {"pip_requirements", "extra_pip_requirements", "conda_env"}:
-        extras = "[torch]" * isinstance(model.network, TorchModule)
-        options["pip_requirements"] = [f"sparktrain{extras}>={__version__}"]
+        uses_torch = isinstance(model.network, TorchModule)
+        names = [*_NEEDED_TO_PREDICT, *["torch"] * uses_torch]
+        options["pip_requirements"] = [f"{one}=={version(one).partition('+')[0]}" for one in names]
     with tempfile.TemporaryDirectory() as folder:
         model.save(path := Path(folder, "sparktrain"))
         return pyfunc.log_model(name=name, loader_module=__name__, data_path=str(path), **options)

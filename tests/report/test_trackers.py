@@ -1,6 +1,8 @@
 """What TensorBoard and MLflow read back, through their own libraries, from local files."""
 
 import datetime
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -72,12 +74,28 @@ def test_mlflow_uses_an_active_run_and_marks_its_own_as_failed(spark, mlflow):
     assert mlflow.active_run() is None
 
 
-def test_a_model_of_a_table_logs_by_hand(mlflow):
+SERVER = """
+import datetime, sys
+sys.modules["pyspark"] = None  # as if it weren't installed
+import mlflow, pandas
+rows = pandas.DataFrame({"x": [0.1, 0.9], "kind": ["a", "b"], "day": datetime.date(2020, 1, 5)})
+print(mlflow.pyfunc.load_model(sys.argv[1]).predict(rows).tolist())
+print(sys.modules["sparktrain"].__file__)
+"""
+
+
+def test_a_model_logged_by_hand_is_served_from_its_own_files(mlflow, tmp_path):
     model = st.load(ROOT / "tests/fixtures/stage-v1")
     with mlflow.start_run():
         uri = pyfunc.log_model(model).model_uri
+    folder = mlflow.artifacts.download_artifacts(uri, dst_path=str(tmp_path))
+    printed = subprocess.check_output(
+        [sys.executable, "-c", SERVER, folder], text=True, timeout=120
+    )
+    labels, source = printed.splitlines()[-2:]
     rows = pd.DataFrame({"x": [0.1, 0.9], "kind": ["a", "b"], "day": datetime.date(2020, 1, 5)})
-    assert mlflow.pyfunc.load_model(uri).predict(rows).tolist() == model.predict(rows).tolist()
+    assert labels == str(model.predict(rows).tolist())
+    assert source.startswith(str(tmp_path))
 
 
 def test_a_callback_that_fails_at_the_end_does_not_cost_the_model(spark):
