@@ -188,7 +188,6 @@ def main() -> None:
         return drive([Host(*word.split("=")) for word in arguments.drive])
     nets = {name: measure_network(widths, arguments.runs) for name, widths in NETWORKS.items()}
     cluster, steps = check_ring(nets, arguments.runs)
-    print(nets, cluster, steps, file=sys.stderr)
     cluster, rounds = check_dist_belief(nets["reference"], cluster)
     print(*nets.items(), cluster, sep="\n")
     print_table(["", "workers", "measured, ms", "model, ms", "error"], steps + rounds)

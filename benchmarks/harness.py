@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
 
-from sparktrain import nn
+from sparktrain import Model, nn
 
 REFERENCE_WIDTHS = (784, 256, 128, 100, 10)
 Figures = dict[str, float]
@@ -76,6 +76,16 @@ def worker_memory() -> Iterator[Figures]:
     finally:
         ended.set()
         thread.join()
+
+
+def with_memory(measure: Callable[[], Figures]) -> Figures:
+    with worker_memory() as peak:
+        return measure() | peak
+
+
+def loop_speed(model: Model) -> float:
+    rows, seconds = (sum(entry[key] for entry in model.history) for key in ("rows", "seconds"))
+    return rows / seconds
 
 
 def repeated(frame: DataFrame, copies: int) -> DataFrame:

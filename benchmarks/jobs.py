@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import time
-from collections.abc import Callable
 from functools import partial
 
 from pyspark.sql import SparkSession
@@ -18,11 +17,6 @@ from sparktrain.ml import NeuralClassifier
 WIDE_WIDTHS = (784, 4096, 4096, 1024, 10)
 
 
-def with_memory(measure: Callable[[], Figures]) -> Figures:
-    with harness.worker_memory() as peak:
-        return measure() | peak
-
-
 def wide(spark: SparkSession, runs: int, steps: int = 40) -> None:
     """A wide MLP, where the optimizer and the exchange are bound by memory."""
     (x, y), test = fashion.load("train"), [part[:1000] for part in fashion.load("test")]
@@ -32,7 +26,7 @@ def wide(spark: SparkSession, runs: int, steps: int = 40) -> None:
             reference.PEER: lambda: ddp.fit(frame, ddp.mlp(WIDE_WIDTHS), test, epochs=1),
             "ring": lambda: reference.fit(frame, harness.mlp(WIDE_WIDTHS), test, ring, epochs=1),
         }
-        contenders = {name: partial(with_memory, fit) for name, fit in fits.items()}
+        contenders = {name: partial(harness.with_memory, fit) for name, fit in fits.items()}
         contenders[reference.LIMIT] = lambda: reference.products_alone(spark, WIDE_WIDTHS)
         results = harness.alternate(contenders, runs)
     reference.report(results)
@@ -99,11 +93,14 @@ def table(spark: SparkSession, runs: int, rows: int = 5_000_000) -> None:
         print(model.timeline)
         shapes = [x.shape for name, x in model.weights.items() if "head" in name and x.ndim == 2]
         widths[:] = shapes[0][1], *(shape[0] for shape in shapes)
-        done, looping = (sum(entry[key] for entry in model.history) for key in ("rows", "seconds"))
-        return {"seconds": seconds, "loop": done / looping, "accuracy": fitted.summary.score}
+        return {
+            "seconds": seconds,
+            "loop": harness.loop_speed(model),
+            "accuracy": fitted.summary.score,
+        }
 
     contenders = {
-        "NeuralClassifier": partial(with_memory, fit),
+        "NeuralClassifier": partial(harness.with_memory, fit),
         reference.LIMIT: lambda: reference.products_alone(spark, tuple(widths), rows=1024),
     }
     reference.report(harness.alternate(contenders, runs))

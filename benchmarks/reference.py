@@ -45,9 +45,8 @@ def fit(
     began = time.perf_counter()
     model = trainer.fit(frame, epochs=epochs, batch_size=batch_size, verbose=False)
     seconds = time.perf_counter() - began
-    rows, looping = (sum(entry[key] for entry in model.history) for key in ("rows", "seconds"))
     accuracy = float((model.predict(test[0]).argmax(axis=1) == test[1]).mean())
-    return {"seconds": seconds, "loop": rows / looping, "accuracy": accuracy}
+    return {"seconds": seconds, "loop": harness.loop_speed(model), "accuracy": accuracy}
 
 
 def products_alone(

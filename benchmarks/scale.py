@@ -21,9 +21,10 @@ def main() -> None:
         reference.fit(frame, *options, epochs=1)  # warms the JVM, which would flatter the ratio
 
         def measure(copies: int) -> harness.Figures:
-            with harness.worker_memory() as peak:
-                rows = harness.repeated(frame, copies)
-                return reference.fit(rows, *options, epochs=arguments.epochs) | peak
+            rows = harness.repeated(frame, copies)
+            return harness.with_memory(
+                lambda: reference.fit(rows, *options, epochs=arguments.epochs)
+            )
 
         sizes = {f"{copies} x 60,000 rows": partial(measure, copies) for copies in (1, 10)}
         results = harness.alternate(sizes, arguments.runs)

@@ -126,9 +126,9 @@ class SparseBatch:
 
 
 @functools.lru_cache(maxsize=64)
-def filled(length: int, value: float, dtype: np.dtype) -> Array:
-    """A shared, read-only row. Making a small array costs more than using it."""
-    row = np.full(length, value, dtype)
+def shared_ones(length: int, dtype: np.dtype) -> Array:
+    """A read-only row. Making a small array costs more than using it."""
+    row = np.ones(length, dtype)
     row.flags.writeable = False
     return row
 

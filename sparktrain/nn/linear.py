@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseBatch, SparseRows, filled, merge_rows, sum_runs
+from sparktrain._arrays import Array, SparseBatch, SparseRows, merge_rows, shared_ones, sum_runs
 from sparktrain._checks import whole
 from sparktrain.errors import DataError
 from sparktrain.nn.module import Module, Parameter, described_input
@@ -64,7 +64,7 @@ class Linear(Module):
         elif self.weight.trainable:
             np.matmul(rows.T, x, out=self.weight.grad)  # type: ignore[arg-type]
         if self.bias:
-            np.matmul(filled(len(rows), 1, rows.dtype), rows, out=self.bias.grad)  # beats sum()
+            np.matmul(shared_ones(len(rows), rows.dtype), rows, out=self.bias.grad)  # beats sum()
         if not self.needs_input_gradient:
             return None
         if self._wanted is None:

@@ -101,7 +101,7 @@ class TorchModule(Module):
                 ours.grad.fill(0)
             elif not ours.sparse:
                 dense = gradient.to_dense() if gradient.is_sparse else gradient
-                ours.grad[...] = (self._through_pinned(dense) if self._staged else dense).numpy()
+                ours.grad[...] = self._through_pinned(dense).numpy()
             elif gradient is not None:
                 rows = gradient.cpu() if gradient.is_sparse else gradient.cpu().to_sparse(1)
                 ours.grad = SparseRows(rows._indices()[0].numpy(), rows._values().numpy())
@@ -191,7 +191,7 @@ class TorchModule(Module):
         self._uploaded = True
 
     def _through_pinned(self, value: Any) -> Any:
-        if not value.is_floating_point():
+        if not (self._staged and value.is_floating_point()):
             return value
         return self._pinned[: value.numel()].view(value.shape).copy_(value)
 
@@ -199,9 +199,7 @@ class TorchModule(Module):
         for name in self._buffer_names:
             host, theirs = self._hosts[name], self._tensor(name)
             if theirs.data_ptr() != host.data_ptr():  # it is on a GPU, or forward has replaced it
-                host.copy_(
-                    self._through_pinned(theirs.detach()) if self._staged else theirs.detach()
-                )
+                host.copy_(self._through_pinned(theirs.detach()))
                 owner, _, attribute = name.rpartition(".")
                 setattr(
                     self._module.get_submodule(owner), attribute, theirs if self._staged else host

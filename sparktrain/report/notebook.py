@@ -38,7 +38,7 @@ class NotebookProgress(Callback):
         self._output = display(self._content(), raw=True, display_id=True)
 
     def on_start(self, settings: Mapping[str, Any]) -> None:
-        self._step = self._first_step = settings["step"]
+        self._step = settings["step"]
         self._total, self._status = settings["total_steps"], "Starting the workers"
         self.on_notice(opening(settings))
 

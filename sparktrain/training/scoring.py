@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparktrain._arrays import Array, filled
+from sparktrain._arrays import Array, shared_ones
 from sparktrain.data.columns import Batch
 from sparktrain.errors import DataError
 from sparktrain.metrics.metric import Metric
@@ -41,7 +41,7 @@ class Scorer:
                 f"{outputs.shape}, but returned shapes {np.shape(losses)} and {np.shape(gradient)}."
             )
         if (weights := batch.weights) is None:
-            weights, weight = filled(len(outputs), 1, _FLOAT64), len(outputs)
+            weights, weight = shared_ones(len(outputs), _FLOAT64), len(outputs)
         else:
             shape, weight = (-1, *[1] * (outputs.ndim - 1)), weights.sum()
             gradient = gradient * weights.astype(outputs.dtype).reshape(shape)
