@@ -15,6 +15,10 @@ Location: TypeAlias = str | os.PathLike[str]
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(/+)")
 # For these, a path with no host means the default file system. The others need a bucket.
 _HOSTLESS = ("dbfs", "file", "hdfs", "memory", "viewfs")
+# A password may hold a slash or an @, as the keys in s3a://key:secret@bucket do. A port is none.
+_SECRET = re.compile(
+    r"(://[^\s/:@\[]*:)(?!\d+/)\S+(?=@)|(https?://)[^\s/:@]+(?=@)|([?&][\w.-]+=)[^\s&'\"]+"
+)
 
 
 def has_scheme(location: Location) -> bool:
@@ -44,6 +48,15 @@ def local_path(location: Location) -> str | None:
     if not has_scheme(text):
         return text
     return re.sub(r"^file:(//)?", "", text) if text.startswith("file:") else None
+
+
+def redacted(text: Location) -> str:
+    """A location, or any text, with *** for the passwords, tokens and query values of its URIs."""
+
+    def hide(uri: re.Match[str]) -> str:
+        return _SECRET.sub(lambda found: f"{found[1] or found[2] or found[3]}***", uri[0])
+
+    return re.sub(r"\w*://\S+", hide, os.fspath(text))
 
 
 def warn_if_disk_vanishes(location: Location) -> None:
