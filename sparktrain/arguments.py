@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sparktrain import nn
@@ -12,11 +13,15 @@ from sparktrain.backends.pytorch.loss import TorchLoss, is_torchs_own
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
 from sparktrain.data.columns import Columns, Encoding, Label, RawEncoding, by_name
 from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.fit.initial import NewRows
 from sparktrain.fit.objective import Losses, Metrics, Objective
 from sparktrain.metrics import Metric
 from sparktrain.nn import Loss, Module
 from sparktrain.optim import Optimizer
-from sparktrain.spark.dataframes import fields_named, has_column, resolve
+from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.dataframes import fields_named, has_column, quoted, resolve
+from sparktrain.spark.jobs import supervised
+from sparktrain.spark.passes import collect
 from sparktrain.spark.vocabularies import require_readable_ids, taken_apart
 
 if TYPE_CHECKING:
@@ -94,6 +99,19 @@ def checked_columns(
     require_readable_ids(df, encoding)
     made = [name for name in names if not has_column(df, name)] if collates else ()
     return Columns(encoding, label, weight, made)
+
+
+def new_rows(df: DataFrame) -> NewRows:
+    """For a fit that starts from a model."""
+
+    def new_labels(column: str, known: Sequence[str], most: int) -> list[str]:
+        labels = df.select(quoted(resolve(df, column))).toDF("label").dropna()
+        new = labels.where(~labels["label"].isin(list(known))).distinct().limit(most)
+        with supervised(cluster := Cluster.of(df)):
+            rows = collect(cluster, f"finding the new labels of {column!r}", new)
+        return sorted(row.label for row in rows)
+
+    return NewRows(partial(has_column, df), new_labels)
 
 
 def check_vocabularies(encoding: Encoding, earlier: Encoding) -> None:

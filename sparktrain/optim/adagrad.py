@@ -9,6 +9,8 @@ from sparktrain._blas import scaled_sum
 from sparktrain._checks import number
 from sparktrain.optim.optimizer import Optimizer, Schedule, Slots, Step, add_scaled, blend
 
+_LEAST_BETA = 1e-12  # or a weight that never had a gradient would be 0 / 0
+
 
 class Adagrad(Optimizer):
     """Adagrad (Duchi, Hazan and Singer 2011).
@@ -157,7 +159,8 @@ class FTRL(Optimizer):
         n += g**2
         w = -sign(z) * max(abs(z) - l1, 0) / ((beta + sqrt(n)) / lr + l2)
 
-    The weights are a function of `z`, which starts at zero: it suits linear parts of a network.
+    Weights that are given, by `initial=` or by a torch module, start with the `z` that yields them.
+    Those that a layer draws at random start with a `z` of zero as in the paper, so they can vanish.
     """
 
     def __init__(
@@ -177,20 +180,30 @@ class FTRL(Optimizer):
     def slots(self) -> dict[str, float]:
         return {"z": 0.0, "n": 0.0}
 
+    def _state_for(self, weights: Array) -> dict[str, Array]:
+        return {"z": self._z_of(weights, 0, self.lr or 1)}
+
     def update(self, weights: Array, grad: Array, state: Slots, step: Step) -> None:
-        scratch = step.scratch
         if not step.lr:
             return
         z, n = state["z"], state["n"]
+        old_root = np.sqrt(n, out=step.scratch)
+        # The weights decide: the rate may have changed, or DistBelief may have averaged them.
+        implied = self._z_of(weights, old_root, step.lr) * (z != 0)
+        z[...] = implied + np.clip(z, -self.l1, self.l1) * (weights == 0)
         z += grad
-        np.sqrt(n, out=scratch)
         n += np.square(grad, out=grad)
         root = np.sqrt(n, out=grad)
-        scratch -= root
-        scratch *= weights
-        add_scaled(z, scratch, 1 / step.lr, scratch)
+        old_root -= root
+        old_root *= weights
+        add_scaled(z, old_root, 1 / step.lr, old_root)
         np.clip(z, -self.l1, self.l1, out=weights)
         weights -= z
-        root += self.beta + self.l2 * step.lr + np.finfo(root.dtype).tiny
-        weights /= root
-        weights *= step.lr
+        weights /= self._curvature(root, step.lr)
+
+    def _z_of(self, weights: Array, root: Array | float, lr: float) -> Array:
+        z: Array = -(weights * self._curvature(root, lr) + np.sign(weights) * self.l1)
+        return z
+
+    def _curvature(self, root: Array | float, lr: float) -> Array | float:
+        return (root + max(self.beta, _LEAST_BETA)) / lr + self.l2

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 
 from sparktrain._arrays import Array
@@ -11,7 +9,8 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.optim.layerwise import LayerwiseOptimizer
 from sparktrain.optim.optimizer import Optimizer, Step, fresh_state
 
-_LENGTH, _STEPS = 8, 3
+_LENGTH, _STEPS = 8, 64
+_TINY_RATE = 1e-6
 
 
 def check_optimizer(optimizer: Optimizer) -> None:
@@ -23,26 +22,45 @@ def check_optimizer(optimizer: Optimizer) -> None:
     for slot in optimizer.slots():
         if not str(slot).isidentifier():
             raise ConfigurationError(f"{name} has the slot {slot!r}. Name it like a variable.")
-    if isinstance(optimizer, LayerwiseOptimizer):
-        return
-    if type(optimizer).update.__module__.startswith("sparktrain."):
+    if not _is_users_rule(optimizer):
         return
     start, *gradients = np.random.default_rng(0).normal(size=(1 + _STEPS, _LENGTH))
     whole = _updated(optimizer, start, gradients, slice(None))
     if np.array_equal(whole, start):
-        warnings.warn(
+        raise ConfigurationError(
             f"{name}.update left the weights as they were. Change them in place, as "
-            "`weights -= step.lr * grad` does.",
-            stacklevel=2,
+            "`weights -= step.lr * grad` does."
         )
     part = slice(_LENGTH // 2, None)
     if not np.allclose(_updated(optimizer, start, gradients, part), whole[part], 1e-9, 0, True):
-        warnings.warn(
+        raise ConfigurationError(
             f"What {name}.update does to a weight depends on other weights, on chance or on "
-            "earlier calls. It gets any span of the weights, so the fit will depend on the worker "
-            "count. Keep state in slots, and use no norm or mean.",
-            stacklevel=2,
+            "earlier calls. It gets any span of the weights, so the fit would depend on the worker "
+            "count. Keep state in slots and use no norm or mean, or use st.TorchOptimizer."
         )
+
+
+def require_keeps_weights(optimizer: Optimizer) -> None:
+    """That it doesn't compute the weights anew from a state which knows nothing of them."""
+    if not _is_users_rule(optimizer):
+        return
+    weights = (start := np.linspace(1, 2, _LENGTH) / 4).copy()
+    state = fresh_state(optimizer, weights)
+    state.update(optimizer._state_for(weights))
+    step = Step(1, _TINY_RATE, np.empty_like(weights))
+    optimizer.update(weights, np.full(_LENGTH, _TINY_RATE), state, step)
+    if (np.abs(weights) < start / 100).all():
+        raise ConfigurationError(
+            f"{type(optimizer).__name__}.update makes the weights of its slots alone, so its first "
+            "step would wipe out those of initial=. Have it set the slots from the weights when "
+            "step.number is 1, or fit without initial."
+        )
+
+
+def _is_users_rule(optimizer: Optimizer) -> bool:
+    """Whether it updates element by element, in code that isn't ours."""
+    is_ours = type(optimizer).update.__module__.startswith("sparktrain.")
+    return not (is_ours or optimizer.is_foreign or isinstance(optimizer, LayerwiseOptimizer))
 
 
 def _updated(optimizer: Optimizer, start: Array, gradients: list[Array], part: slice) -> Array:

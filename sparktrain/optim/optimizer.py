@@ -63,6 +63,10 @@ class Optimizer(Described):
         """The state that each weight has: each slot's name, and its first value."""
         return {}
 
+    def _state_for(self, weights: Array) -> dict[str, Array]:
+        """The slots that must start otherwise, if these first weights are to be built on."""
+        return {}
+
     @property
     def slot_count(self) -> int:
         """The size of its state, as a multiple of that of the weights."""

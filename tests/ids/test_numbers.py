@@ -11,7 +11,6 @@ from hypothesis import strategies as some
 
 import sparktrain as st
 from sparktrain import nn, optim
-from sparktrain.arguments import check_vocabularies
 from sparktrain.data.columns import RawEncoding
 from tests.conftest import ROOT
 from tests.ids.views import FEATURES, IDS, VIEWS, known, towers
@@ -118,22 +117,3 @@ def test_a_stored_model_with_vocabularies_stays_readable():
     np.testing.assert_array_equal(
         stored.predict(RECORDS)["user"], stored.weights["user.weight"][[5, 1]]
     )
-
-
-def test_a_grown_table_keeps_its_old_rows(model):
-    spec = spec_of(towers(more=3))
-    start, fresh = (spec.first_snapshot(x).state.weights for x in (model.weights, None))
-    for name, old in model.weights.items():
-        np.testing.assert_array_equal(start[name], [*old, *fresh[name][-3:]])
-    with pytest.raises(st.ConfigurationError, match="another network"):
-        spec_of(towers(more=-1)).first_snapshot(model.weights)
-
-
-def test_a_vocabulary_that_was_fitted_anew_may_not_take_over_the_rows():
-    check_vocabularies(
-        FEATURES.with_vocabularies(IDS | {"user": known(["a"], IDS["user"])}), FEATURES
-    )
-    anew = known(["a", *VIEWS["user"].to_pylist() * 2][::-1] + ["u6"] * 9)
-    for vocabularies in (IDS | {"user": anew}, {}):
-        with pytest.raises(st.ConfigurationError, match=r"vocabularies\['user'\].extend"):
-            check_vocabularies(FEATURES.with_vocabularies(vocabularies), FEATURES)

@@ -78,13 +78,6 @@ def test_a_batch_of_empty_bags_gives_zeros(mode):
     assert model.predict([{"tags": []}], method="movie.tags").tolist() == [[0] * 4]
 
 
-def test_a_torch_table_may_grow():
-    specs = [oracle.spec_of(Towers(more=more), nn.InBatchSoftmaxLoss()) for more in (0, 2)]
-    old = specs[0].first_snapshot().state.weights
-    grown = specs[1].first_snapshot(old).state.weights
-    np.testing.assert_array_equal(grown["user.weight"][:-2], old["user.weight"])
-
-
 def test_dist_belief_says_that_each_worker_has_only_its_own_negatives():
     way = {"features": FEATURES, "label": None, "workers": 2, "local_steps": 1}
     with pytest.warns(UserWarning, match="can't see each other's rows"):

@@ -83,8 +83,8 @@ class Normalizes(optim.Optimizer):
     ("kind", "message"),
     [(Rebinds, "left the weights as they were"), (Normalizes, "depend on the worker count")],
 )
-def test_mistakes_that_no_fit_would_show_get_a_warning(kind, message):
-    with pytest.warns(UserWarning, match=message):
+def test_mistakes_that_no_fit_would_show_are_refused(kind, message):
+    with pytest.raises(st.ConfigurationError, match=message):
         spec_of(optimizer=kind(0.1))
 
 

@@ -1,0 +1,297 @@
+"""Starting from a fitted model: which of its inputs and weights are which of this fit's."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from sparktrain import nn
+from sparktrain._arrays import Array
+from sparktrain.data.columns import Columns, Encoding, RawEncoding
+from sparktrain.errors import ConfigurationError
+from sparktrain.fit.spec import TrainingSpec
+from sparktrain.nn.binding import stream_for
+from sparktrain.optim.checking import require_keeps_weights
+
+Growth: TypeAlias = tuple[int, int]  # the length of an axis, then and now
+
+# Layers by the names of their classes, which are alike in `sparktrain.nn` and in torch.
+_OWN_PACKAGES = "sparktrain.", "torch.nn."
+_COLUMN_BY_COLUMN = "Identity", "Flatten", "Dropout", "BatchNorm1d", "LayerNorm"
+_OF_CLASSES = "CrossEntropyLoss", "NLLLoss"
+
+
+class NewRows(NamedTuple):
+    """What may be asked of the rows of the new fit.
+
+    Attributes:
+        new_labels: Of a column, its known labels and a limit: so many of the others, sorted.
+    """
+
+    has_column: Callable[[str], bool]
+    new_labels: Callable[[str, Sequence[str], int], list[str]]
+
+
+def carried_over(
+    spec: TrainingSpec,
+    columns: Columns,
+    rows: NewRows,
+    old_columns: Columns,
+    old_weights: Mapping[str, Array],
+) -> tuple[Columns, dict[str, Array]]:
+    """The fit's columns and its first weights, with which it answers as the old model does."""
+    for optimizer in spec.distinct_optimizers:
+        require_keeps_weights(optimizer)
+    weights, vocabularies = dict(old_weights), []
+    if type(columns.encoding) in (Encoding, RawEncoding):  # a table's estimator matches its own
+        _require_same_roles("label", old_columns.label_columns, columns.label_columns)
+        old = old_columns.encoding
+        new = _in_order_of(old, columns.encoding)
+        columns = replace(columns, encoding=new)
+        for then, now in _paired_inputs(old, new):
+            vocabularies += _vocabulary_growth(old, then, new, now)
+            if order := _new_order(old.sources[then], new.sources[now], now, rows):
+                axes = _column_axes(spec.network, "", now, list(new.sources))
+                weights |= _reordered(spec, weights, axes, order, old.sources[then])
+    facts = old_columns.facts_for(columns)
+    shapes = _shapes(spec, weights)
+    of_ids = {*vocabularies, *_grown_tables(spec, shapes, weights, vocabularies)}
+    outputs = _grown_outputs(spec, shapes, weights, of_ids, facts.classes)
+    classes = _with_new_classes(facts.classes, outputs, of_ids, rows)
+    adopted = {name: _adopted(spec, name, weights.get(name)) for name in spec.parameters}
+    adopted |= {name: _adopted(spec, name, weights.get(name)) for name in spec.buffers}
+    return replace(columns, facts=replace(facts, classes=classes)), adopted
+
+
+def _require_same_roles(role: str, old: Mapping[Any, str], new: Mapping[Any, str]) -> None:
+    """A named input or label may read a new column, but not one that another name had."""
+    for name in old.keys() & new.keys():
+        if new[name] != old[name] and new[name] in old.values():
+            raise ConfigurationError(
+                f"The {role} {name!r} reads {new[name]!r}, but in initial= that column was another "
+                f"{role}: it has {dict(old)}. Keep each column in its role, or fit without initial."
+            )
+
+
+def _in_order_of(old: Encoding, new: Encoding) -> Encoding:
+    """A torch module or a collate may take named inputs in the order in which they come."""
+    if list(old.sources) == list(new.sources) or old.sources.keys() != new.sources.keys():
+        return new
+    (features,), _ = new._arguments
+    return new.reading_from({name: features[name] for name in old.sources})
+
+
+def _paired_inputs(old: Encoding, new: Encoding) -> list[tuple[Any, Any]]:
+    """Each input's name, then and now. A lone input needs none, and a collate's are columns."""
+    if len(old.sources) == len(new.sources) == 1:
+        return [(*old.sources, *new.sources)]
+    if type(old) is not type(new) and set(old.columns) == set(new.columns):
+        names = {columns[0]: name for name, columns in new.sources.items() if len(columns) == 1}
+        lone = {name: columns[0] for name, columns in old.sources.items() if len(columns) == 1}
+        return [(name, names[column]) for name, column in lone.items() if column in names]
+    if old.sources.keys() - new.sources.keys() and new.sources.keys() - old.sources.keys():
+        raise ConfigurationError(
+            f"Inputs are matched by name, but initial= has {_inputs(old)} and this fit has "
+            f"{_inputs(new)}. Give them the names that they had, or fit without initial."
+        )
+    read = ({name: ", ".join(x) for name, x in one.sources.items()} for one in (old, new))
+    _require_same_roles("input", *read)
+    return [(name, name) for name in old.sources if name in new.sources]
+
+
+def _inputs(encoding: Encoding) -> list[str]:
+    return encoding.sources.get(None) or list(encoding.sources)
+
+
+def _vocabulary_growth(old: Encoding, then: Any, new: Encoding, now: Any) -> list[Growth]:
+    """It raises unless a table's rows stand for the same ids as before."""
+    before, after = old.vocabularies.get(then), new.vocabularies.get(now)
+    key = then or old.columns[0]
+    if before is None and after is None:
+        return []
+    if before is None:
+        raise ConfigurationError(
+            f"initial= took the numbers of {key!r} as they are, and a vocabulary would give them "
+            "each other's rows. Name the column itself in features=, or fit without initial."
+        )
+    if after is None or not after.begins_with(before):
+        raise ConfigurationError(
+            f"The ids of {key!r} have other numbers than in initial=, so they would get each "
+            f"other's rows. Use initial.vocabularies[{key!r}].extend(df) in features=."
+        )
+    return [(len(before), len(after))]
+
+
+def _new_order(old: list[str], new: list[str], name: str | None, rows: NewRows) -> list[int] | None:
+    """For each column of an input, its old place. None if all are where they were."""
+    before, after = ([column.lower() for column in one] for one in (old, new))  # as Spark does
+    is_renamed = len(old) == len(new) == 1 and (name is not None or not rows.has_column(old[0]))
+    if before == after or is_renamed:
+        return None
+    if sorted(before) != sorted(after):
+        raise ConfigurationError(
+            f"Columns are matched by name, but initial= read {old[:20]} where this fit reads "
+            f"{new[:20]}. Give them the names that they had, or fit without initial."
+        )
+    return [before.index(column) for column in after]
+
+
+def _reordered(
+    spec: TrainingSpec,
+    weights: Mapping[str, Array],
+    axes: Iterator[tuple[str, int]],
+    order: list[int],
+    old: list[str],
+) -> dict[str, Array]:
+    """The weights that have a value for each of an input's columns, in the columns' new order."""
+    changed = {}
+    for key, axis in axes:
+        is_own = key in weights and list(spec.owners.values()).count(spec.owners.get(key, "")) == 1
+        if not is_own or weights[key].shape[axis:] != (len(order),):
+            raise ConfigurationError(
+                f"initial= read the columns in the order {old[:20]}, and this network's weights "
+                "can't be put in another. List them in that order."
+            )
+        changed[key] = weights[key].take(order, axis)
+    return changed
+
+
+def _column_axes(
+    layer: Any, prefix: str, name: str | None, inputs: list[str]
+) -> Iterator[tuple[str, int]]:
+    """Each array that follows an input's columns, with that axis. "" stands for an unknown one."""
+    layer = getattr(layer, "_module", layer) if _kind(layer) == "TorchModule" else layer
+    if _kind(layer) == "Linear":
+        yield f"{prefix}weight", 1
+    elif isinstance(layer, nn.Branches) and _kind(layer):
+        for key, branch in layer._children.items():
+            if name is None or key == name:
+                yield from _column_axes(branch, f"{prefix}{key}.", None, inputs)
+            elif key not in inputs and name in branch._inputs_used(inputs):
+                yield from _column_axes(branch, f"{prefix}{key}.", name, inputs)
+    elif _kind(layer) == "Sequential":
+        for key, one in (getattr(layer, "_children", None) or layer._modules).items():
+            if _kind(one) not in _COLUMN_BY_COLUMN:
+                yield from _column_axes(one, f"{prefix}{key}.", name, inputs)
+                return
+            arrays = {**dict(one.named_parameters()), **dict(one.named_buffers())}
+            yield from ((f"{prefix}{key}.{x}", 0) for x in arrays if x != "num_batches_tracked")
+        yield "", 0
+    else:
+        yield "", 0
+
+
+def _kind(layer: object) -> str | None:
+    """A subclass may do anything."""
+    return type(layer).__name__ if type(layer).__module__.startswith(_OWN_PACKAGES) else None
+
+
+def _shapes(spec: TrainingSpec, old: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
+    """Of each array that both networks have. Only a loss's own may be in just one of them."""
+    own = {name: one.shape for name, one in spec.parameters.items()}
+    own |= {name: one.value.shape for name, one in spec.buffers.items()}
+    shapes = {name: own[owner] for name, owner in spec.owners.items()}
+    for name in shapes.keys() - old.keys() - spec._later_names:
+        raise _another_network(name, None, shapes[name])
+    for name in old.keys() - shapes.keys():
+        if not name.startswith("loss."):
+            raise _another_network(name, old[name].shape, None)
+    for name, owner in spec.owners.items():
+        is_now_tied = name != owner and name in old and owner in old
+        if is_now_tied and not np.array_equal(old[name], old[owner], equal_nan=True):
+            raise ConfigurationError(
+                f"{name!r} is tied to {owner!r}, but in initial= they differ. Untie them, or fit "
+                "without initial."
+            )
+    return {name: shape for name, shape in shapes.items() if name in old}
+
+
+def _grown_outputs(
+    spec: TrainingSpec,
+    shapes: Mapping[str, tuple[int, ...]],
+    old: Mapping[str, Array],
+    of_ids: Collection[Growth],
+    classes: Mapping[str, Sequence[str]],
+) -> set[Growth]:
+    """How layers may have grown for new classes. It raises for a change that has no reason."""
+    losses = (getattr(one, "_function", one) for one in spec.objective.losses.values())
+    numbers_classes = not classes and any(type(one).__name__ in _OF_CLASSES for one in losses)
+    outputs = set()
+    for name, shape in shapes.items():
+        if len(shape) != old[name].ndim:
+            raise _another_network(name, old[name].shape, shape)
+        for axis, (then, now) in enumerate(zip(old[name].shape, shape, strict=True)):
+            # A hidden layer grows along its first axis too, but then the next one along its second.
+            had_classes = then > 1 if numbers_classes else then in map(len, classes.values())
+            if had_classes and axis == 0 and now > then:
+                outputs.add((then, now))
+            elif then != now and (then, now) not in of_ids:
+                raise _another_network(name, old[name].shape, shape)
+    return outputs
+
+
+def _grown_tables(
+    spec: TrainingSpec,
+    shapes: Mapping[str, tuple[int, ...]],
+    old: Mapping[str, Array],
+    vocabularies: Sequence[Growth],
+) -> Iterator[Growth]:
+    """An id is its row's number, so an embedding table may always get more rows at its end."""
+    groups = [*itertools.combinations(vocabularies, 2), vocabularies]
+    shared = {tuple(np.sum(some, axis=0)) for some in groups if len(some) > 1} - {*vocabularies}
+    for prefix, module in spec.network.named_modules():
+        for name in (f"{prefix}.{own}".lstrip(".") for own in module._table_names()):
+            if name not in shapes or len(old[name]) >= shapes[name][0]:
+                continue
+            if (growth := (len(old[name]), shapes[name][0])) in shared:
+                raise ConfigurationError(
+                    f"{name!r} holds the rows of several vocabularies, so its old rows may have "
+                    "moved. Give each vocabulary a table of its own, or fit without initial."
+                )
+            yield growth
+
+
+def _with_new_classes(
+    classes: Mapping[str, Sequence[str]],
+    outputs: Collection[Growth],
+    of_ids: Collection[Growth],
+    rows: NewRows,
+) -> dict[str, Sequence[str]]:
+    """Known labels keep their numbers, and new ones get those of the outputs that were added."""
+    extended = dict(classes)
+    for then, now in outputs if classes else ():
+        columns = [name for name, known in classes.items() if len(known) == then]
+        found = {name: rows.new_labels(name, classes[name], now - then + 1) for name in columns}
+        fitting = [name for name in columns if then + len(found[name]) == now]
+        if not fitting and (then, now) not in of_ids:
+            raise ConfigurationError(
+                f"An output layer has grown from {then} classes in initial= to {now}, but the new "
+                f"labels are {found}. Give it one more output for each new label."
+            )
+        extended |= {name: [*classes[name], *found[name]] for name in fitting}
+    return extended
+
+
+def _adopted(spec: TrainingSpec, name: str, old: Array | None) -> Array:
+    """What it has gained starts as in a fresh fit."""
+    if name in spec.buffers:
+        first = spec.buffers[name].first_value(spec.dtype)
+    else:
+        parameter = spec.parameters[name]
+        if old is not None and old.shape == parameter.shape:
+            return old.astype(getattr(parameter, "dtype", None) or spec.dtype)
+        first = parameter.first_value(stream_for(name, spec.seed), spec.dtype)
+    if old is not None:
+        first[tuple(map(slice, old.shape))] = old
+    return first
+
+
+def _another_network(name: str, then: object, now: object) -> ConfigurationError:
+    return ConfigurationError(
+        f"initial= is another network: {name!r} has shape {then} there and {now} here. A layer may "
+        "grow only with a vocabulary, an embedding table or the classes."
+    )
