@@ -10,6 +10,7 @@ import numpy as np
 
 from sparktrain import _trees as trees
 from sparktrain._arrays import Array, even_spans
+from sparktrain._forks import delaying_forks, renew_in_children
 from sparktrain.backends.outputs import with_row_axis
 from sparktrain.backends.passes import ForwardPass, TorchPass, forward_pass
 from sparktrain.backends.pytorch.module import TorchModule, gpu_for, torch_modules
@@ -53,6 +54,7 @@ class Predictor:
         self.collator, self.traits, self.method = collator, traits, method
         self._bound: _Bound | None = None
         self._lock = threading.Lock()  # layers keep their activations on themselves
+        renew_in_children(self)
         if method is not None:
             _check_method(network, method)
 
@@ -64,18 +66,23 @@ class Predictor:
         """An array, or a tree of them for several outputs."""
         if not row_count(inputs):
             raise DataError("There are no rows to predict.")
-        with self._lock:
+        with delaying_forks(), self._lock:
             device = gpu_for(self.network, gpu) if gpu is not None else None
             if self._bound is None or self._bound.gpu != device:
                 context = Context(self.dtype, threads=threads, gpu=device)
                 context.serves = self.serves
                 self._bound = _Bound(self.network, self.weights, context)
-            batches = self._batches(Batch(inputs, None), self.collator)
-            parts = [self._outputs(self._bound, batch) for batch in batches]
+            bound, batches = self._bound, self._batches(Batch(inputs, None), self.collator)
+            parts = [self._outputs(bound, batch) for batch in batches]
         if len(parts) == 1:
             return parts[0]
         by_leaf = zip(*map(trees.leaves, parts), strict=True)
         return _by_rows(trees.with_leaves(parts[0], list(map(_stacked, by_leaf))))
+
+    def after_fork(self) -> None:
+        """The call of another thread will never end here, and may have edited the bound weights."""
+        if self._lock.locked():
+            self._lock, self._bound = threading.Lock(), None
 
     @property
     def output_names(self) -> list[str] | None:

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain._arrays import Array, SparseBatch
+from sparktrain._forks import renew_in_children
 from sparktrain.data.columns import Batch, Columns, Inputs, Labels, by_name, from_names
 from sparktrain.data.facts import require_known
 from sparktrain.data.ragged import common_shape, holds_numbers, is_list, is_text, lengths
@@ -24,7 +25,19 @@ from sparktrain.data.time_zones import with_arrow_zone
 from sparktrain.data.vocabulary import PADDING, UNKNOWN, KnownIds, padded
 from sparktrain.errors import DataError
 
-_GLOBAL_GENERATORS = threading.Lock()
+
+class _GlobalGenerators:
+    """Guards the generators of `random`, numpy and torch, which one batch at a time seeds."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        renew_in_children(self)
+
+    def after_fork(self) -> None:
+        self.lock = threading.Lock()
+
+
+_GLOBAL_GENERATORS = _GlobalGenerators()
 
 
 class RawBatch(Mapping[str, Any]):
@@ -260,7 +273,7 @@ def _numbers(values: pa.Array) -> Array:
 def _seeded(seeds: np.random.SeedSequence) -> Iterator[None]:
     """Augmentation draws from the global generators. Their states are put back afterward."""
     for_random, for_numpy, for_torch = seeds.generate_state(3).tolist()
-    with _GLOBAL_GENERATORS, contextlib.ExitStack() as stack:
+    with _GLOBAL_GENERATORS.lock, contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         random.seed(for_random)
         stack.callback(np.random.set_state, np.random.get_state())

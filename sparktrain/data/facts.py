@@ -40,12 +40,14 @@ def column_facts(
 
 
 def _input_facts(training: DatasetStats, columns: Columns) -> Iterator[InputFacts]:
-    for _, field in training.row_format.by_role["input"]:
+    for key, field in training.row_format.by_role["input"]:
         if field.kind != "raw":
             yield InputFacts(field.name, field.dtype or "float32", list(field.shape))
         elif field.name in columns.encoding.vocabularies:
             longest = training.longest[columns.sources("input", field.name)[0]]
             yield InputFacts(field.name, "int64", [min(max(longest, 1), _MOST_PADDING)])
+        else:  # for collate, under Arrow's name for the type
+            yield InputFacts(field.name, str(training.row_format.ragged.field(key).type), [])
 
 
 def require_known(column: str, labels: Iterable[str], classes: Sequence[str]) -> None:
