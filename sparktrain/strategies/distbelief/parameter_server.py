@@ -222,7 +222,8 @@ def _outer_step(
     number = state.outer_rounds + 1
     for name, change in changes.items():
         weights[name] = weights[name].copy()
-        stored = _slots(outer, weights[name], state.outer.get(name, {}))
+        kept = state.outer.get(name) or outer._state_for(weights[name])
+        stored = _slots(outer, weights[name], kept)
         outer_state[name] = {slot: values.copy() for slot, values in stored.items()}
         slots = Slots({slot: values.reshape(-1) for slot, values in outer_state[name].items()})
         flat = weights[name].reshape(-1)
