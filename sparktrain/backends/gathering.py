@@ -19,6 +19,7 @@ from sparktrain._arrays import Array
 from sparktrain.backends.passes import ForwardPass
 from sparktrain.backends.terms import EXACT_FORM, NOTHING, Judged, Part, Term
 from sparktrain.errors import DataError
+from sparktrain.fit.objective import Traits
 
 # Outside training, a loss of the whole batch is given about this much at once.
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 32 * 2**20
@@ -134,6 +135,13 @@ class Chunks:
         found = shares(self._term, pieces, 0, device) if pieces else []
         total, count = sum(one.total for one in found), sum(one.count for one in found)
         return replace(NOTHING, total=total, count=count)
+
+
+def chunk_count(rows: int, traits: Traits | None, dtype: np.dtype) -> int:
+    """How many full chunks so many rows make, and at least one."""
+    shapes = traits.shapes.values() if traits else ()
+    row_bytes = dtype.itemsize * sum(math.prod(shape[1:]) for shape in shapes)
+    return max(rows // _CHUNK_ROWS, rows * row_bytes // _CHUNK_BYTES, 1)
 
 
 def _whole(pieces: Sequence[Piece], padding: int) -> tuple[Piece, list[_Joined]]:

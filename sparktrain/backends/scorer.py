@@ -238,6 +238,11 @@ class Scorer:
         totals[: self.objective.first_metric] += self._leading(rest)
         return totals
 
+    def report(self, batches: Iterable[Batch], after_each: Callable[[], None]) -> Any:
+        """What `validate` gives, as JSON."""
+        totals = self.validate(batches, after_each).tolist()
+        return {"totals": totals, "sizes": self.traits.metric_sizes if self.traits else []}
+
     def _judged(self, name: Any, forward: ForwardPass, batch: Batch, batch_rows: int) -> Judged:
         outputs, labels = forward.outputs, batch.labels
         if name is not None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from sparktrain._arrays import Array
 from sparktrain.metrics.metric import Metric
+from sparktrain.nn.in_batch import InBatchSoftmaxLoss
 from sparktrain.nn.losses import Loss
 from sparktrain.nn.module import Module
 
@@ -76,6 +77,17 @@ class Objective:
         """`network`, with any parameters that the losses have of their own."""
         held = {name: loss._state for name, loss in self.losses.items() if loss._state}
         return NetworkAndLosses(network, held) if held else network
+
+    def couples_rows(self, traits: Traits | None) -> bool:
+        """Whether a loss is given the outputs of many forward passes at once."""
+        forms = traits.forms if traits else ()
+        gathers = (form.get("returns", "pair") != "pair" for form in forms)
+        return any(gathers) or any(isinstance(x, InBatchSoftmaxLoss) for x in self.losses.values())
+
+    def results_of(self, reports: Sequence[Any]) -> dict[str, float]:
+        """Of several workers' `Scorer.report`."""
+        totals = np.sum([report["totals"] for report in reports], axis=0)
+        return self.results(totals, Traits(metric_sizes=reports[0]["sizes"]))
 
     def zeros(self, traits: Traits | None) -> Array:
         return np.zeros(self.first_metric + sum(traits.metric_sizes if traits else ()))
