@@ -28,7 +28,8 @@ from sparktrain.spark import inference
 from sparktrain.spark.dataframes import has_column
 from sparktrain.spark.vocabularies import Vocabulary, require_own, taken_apart
 from sparktrain.storage.folder import Folder
-from sparktrain.storage.locations import Location, warn_if_disk_vanishes
+from sparktrain.storage.locations import Location
+from sparktrain.storage.lock import in_turn
 from sparktrain.storage.model_format import CODE, StoredModel, read_model, write_model
 from sparktrain.tabular import evaluation, importances
 from sparktrain.tabular.encoding import TableEncoding
@@ -231,12 +232,6 @@ class Model:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Write a folder at a path or URI. A failed save leaves what was there as it was."""
-        warn_if_disk_vanishes(path)
-        folder = Folder(path, storage_options)
-        if not overwrite and folder.names():
-            raise StorageError(
-                f"{folder.location} is not empty. Pass overwrite=True, or another path."
-            )
         stored = StoredModel(
             parts={name: self._part(name) for name in self._part_names},
             weights=self.weights,
@@ -247,7 +242,7 @@ class Model:
             traits=self._traits,
             rows_at_once=self._rows_at_once,
         )
-        write_model(folder, stored)
+        write_model(Folder(path, storage_options), stored, overwrite=overwrite)
 
     def __repr__(self) -> str:
         return "\n".join([*self._facts(), str(self._parts.get("network", _NOT_LOADED))])
@@ -264,13 +259,17 @@ class Model:
         from sparktrain.export.onnx.models import exported  # which no executor needs
 
         folder, name = Folder.of_file(path)
-        if not overwrite and name in folder.names():
-            raise StorageError(f"{path} exists already. Pass overwrite=True, or another path.")
         columns = self._columns
         if method is not None:
             columns = replace(columns, encoding=self._encoding_for(method, columns.encoding.names))
         found = exported(self._new_predictor(columns, method), columns, example, self.classes)
-        folder.replace_file(name, found.data)
+        with in_turn(folder, name):
+            if not overwrite and name in folder.names():
+                raise StorageError(
+                    f"{folder.location}/{name} exists already. Pass overwrite=True, or another "
+                    "path."
+                )
+            folder.replace_file(name, found.data)
         return found.inputs, found.outputs
 
     def _facts(self) -> list[str]:

@@ -55,17 +55,34 @@ def test_of_several_that_come_at_once_one_gets_it(folder):
     assert folder.names() == []
 
 
-def test_a_folder_whose_last_lock_goes_while_it_is_listed_is_empty(folder, monkeypatch):
+def test_a_folder_that_went_with_its_last_lock_is_empty(folder):
     folder.put(".lock", b"")
-    exists = folder._system.exists
-
-    def exists_and_then_goes(path):
-        found = exists(path)
-        folder._system.rm_file(f"{path}/.lock")
-        return found
-
-    monkeypatch.setattr(folder._system, "exists", exists_and_then_goes)
+    assert folder.names() == [".lock"]
+    folder.remove()
     assert folder.names() == []
+
+
+@pytest.mark.parametrize(
+    ("failing", "message"),
+    [({0}, "Another fit"), ({1}, "Another fit"), (range(10**6), "timed out")],
+)
+def test_a_lock_that_could_not_be_read_holds(tmp_path, monkeypatch, failing, message):
+    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.1)
+    (live := tmp_path / ".lock-elsewhere-1-0").write_text("0")
+    reads, get = [], Folder.get
+
+    def flaky_get(self, name):
+        reads.append(name)
+        live.write_text(str(len(reads)))  # its holder's beat
+        if len(reads) - 1 in failing:
+            raise st.StorageError("timed out")
+        return get(self, name)
+
+    monkeypatch.setattr(Folder, "get", flaky_get)
+    with pytest.raises(st.StorageError, match=message), FolderLock(Folder(tmp_path), print):
+        pass
+    assert len(reads) > min(failing)
+    assert list(tmp_path.iterdir()) == [live]
 
 
 def test_another_process_holds_it_until_it_is_killed(tmp_path):

@@ -22,7 +22,7 @@ from sparktrain.errors import ConfigurationError, DataError, SparkTrainError, St
 from sparktrain.model import load
 from sparktrain.spark.failures import translate
 from sparktrain.storage.folder import Folder, without_nan
-from sparktrain.storage.locations import local_path
+from sparktrain.storage.locations import local_path, redacted
 
 FAILED, MISTAKE = 1, 2
 
@@ -97,11 +97,12 @@ def train(
     with _reported(flags := dict(locals())) as (job, result):
         job.require(data="the data's path", **{} if job.initial else {"label": "--label"})
         job.require(out="--out")
-        start = load(job.initial) if job.initial else None
-        if not job.overwrite and Folder(job.out).names():
-            raise StorageError(f"{job.out} is not empty. Give --overwrite, or another --out.")
-        Folder(job.out).check_writable()
         with _spark(job, flags) as spark:
+            start = load(job.initial) if job.initial else None
+            out = Folder(job.out)
+            if not (job.overwrite or out.is_free()):
+                raise StorageError(f"{job.out} is not empty. Give --overwrite, or another --out.")
+            out.check_writable()
             from sparktrain.cli import training  # and with it pyspark, which is slow to import
 
             result |= training.train(spark, job, start, progress=not as_json)
@@ -127,9 +128,8 @@ def evaluate(
     """Score a model on rows that have labels."""
     with _reported(flags := dict(locals())) as (job, result):
         job.require(data="the data's path")
-        loaded = load(model, trust=trust)
         with _spark(job, flags) as spark:
-            result |= scoring.evaluate(spark, job, loaded)
+            result |= scoring.evaluate(spark, job, load(model, trust=trust))
 
 
 @app.command()
@@ -152,9 +152,8 @@ def importances(
     """List the columns by how much the loss rises when each is shuffled."""
     with _reported(flags := dict(locals())) as (job, result):
         job.require(data="the data's path")
-        loaded = load(model, trust=trust)
         with _spark(job, flags) as spark:
-            result |= scoring.importances(spark, job, loaded)
+            result |= scoring.importances(spark, job, load(model, trust=trust))
 
 
 @app.command()
@@ -179,9 +178,8 @@ def predict(
     with _reported(flags := dict(locals())) as (job, result):
         job.require(data="the data's path", out="--out")
         _refuse_own_input(job.out, job.data, model)
-        loaded = load(model, trust=trust)
         with _spark(job, flags) as spark:
-            result |= scoring.predict(spark, job, loaded)
+            result |= scoring.predict(spark, job, load(model, trust=trust))
 
 
 @app.command()
@@ -195,9 +193,10 @@ def export(
     verbose: Verbose = False,
 ) -> None:
     """Write a model as an ONNX file. It needs no Spark."""
-    with _reported(dict(locals())) as (job, result):
+    with _reported(flags := dict(locals())) as (job, result):
         job.require(out="--out")
-        result |= scoring.export(job, load(model, trust=trust), method)
+        with _spark(job, flags):
+            result |= scoring.export(job, load(model, trust=trust), method)
 
 
 @app.command()
@@ -232,7 +231,10 @@ def main() -> None:
 @contextlib.contextmanager
 def _spark(job: JobConfig, flags: dict[str, Any]) -> Iterator[LazySpark]:
     with contextlib.ExitStack() as resources:
-        yield LazySpark(job.master, job.settings(), resources, log=flags["verbose"])
+        spark = LazySpark(job.master, job.settings(), resources, log=flags["verbose"])
+        if spark.is_elsewhere:
+            _ = spark.session  # which says what a path with no scheme means
+        yield spark
 
 
 def _refuse_own_input(out: str, *inputs: str) -> None:
@@ -258,11 +260,13 @@ def _reported(flags: dict[str, Any]) -> Iterator[tuple[JobConfig, dict[str, Any]
         if flags["verbose"]:
             raise
         message, code = _explained(translate(raised))
-        message = in_flag_words(message)
+        message = redacted(in_flag_words(message))
         say(f"error: {message}")
         if flags["as_json"]:
             print(json.dumps({"error": message}))
         raise typer.Exit(code) from None
+    for name in {"text", "out"} & result.keys():
+        result[name] = redacted(result[name])
     text = result.pop("text")
     print(json.dumps(without_nan(result), default=str) if flags["as_json"] else text)
 

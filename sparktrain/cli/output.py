@@ -15,11 +15,12 @@ import pyarrow as pa
 
 from sparktrain.cli import writers
 from sparktrain.cli.job import JobConfig
-from sparktrain.cli.reading.paths import escaped, format_of
+from sparktrain.cli.reading.paths import format_of
 from sparktrain.errors import StorageError
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.folders import open_folder
-from sparktrain.storage.locations import local_path
+from sparktrain.spark.folders import DRAFT, open_folder
+from sparktrain.storage.locations import escaped, local_path
+from sparktrain.storage.modes import Modes
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 _PART = re.compile(r"part-\d+-(?P<write>[0-9a-f-]{36})[-.][\w.-]+")
 _PREDICTION = re.compile(r'(^|[,\t{])"?prediction"?([,\t:]|$)')  # in a header, or a line of JSON
 _SUCCESS = "_SUCCESS"
-_DRAFT = "_sparktrain-new-"  # as Spark's folder names its own, so that each clears the other's
 
 
 class Output:
@@ -60,8 +60,7 @@ class LocalOutput:
             if self._path.is_file() and self._path.stat().st_size:
                 raise StorageError(f"{job.out} is a file, but --out is a folder. Name another.")
             listed = self._path.iterdir() if self._path.is_dir() else ()
-            names = sorted(x.name for x in listed if not x.name.startswith(_DRAFT))
-            self._outdated = _outdated(job, names, self._are_predictions)
+            self._outdated = _outdated(job, sorted(x.name for x in listed), self._are_predictions)
 
     def write(self, table: pa.Table, input_format: str) -> None:
         kind = format_of(self._out.rstrip("/")) or input_format
@@ -70,17 +69,21 @@ class LocalOutput:
             if self._path.is_file():  # an empty file, as mktemp leaves
                 self._path.unlink()
             self._path.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=self._path) as draft:
-                writers.by_driver(table, kind, Path(draft, name))
+            modes = Modes()
+            modes.adopt(str(self._path), (str(self._path / old) for old in self._outdated))
+            with tempfile.TemporaryDirectory(prefix=DRAFT, dir=self._path) as draft:
+                with modes.create(f"{draft}/{name}"):
+                    writers.by_driver(table, kind, Path(draft, name))
                 Path(draft, name).rename(self._path / name)
             self._clear()
-            (self._path / _SUCCESS).touch()
+            with modes.create(str(self._path / _SUCCESS)):
+                pass
 
     def _clear(self) -> None:
         for name in self._outdated:
             (self._path / name).unlink(missing_ok=True)
             (self._path / f".{name}.crc").unlink(missing_ok=True)  # Hadoop's checksum
-        for left in self._path.glob(f"{_DRAFT}*"):  # by a process that was killed
+        for left in self._path.glob(f"{DRAFT}*"):  # by a process that was killed
             shutil.rmtree(left, ignore_errors=True)
 
     def _are_predictions(self, parts: list[str]) -> bool:
@@ -106,7 +109,7 @@ def _outdated(
     job: JobConfig, names: list[str], are_predictions: Callable[[list[str]], bool]
 ) -> list[str]:
     """Those of a folder's `names` that new predictions replace."""
-    if names and not job.overwrite:
+    if not (job.overwrite or all(name.startswith(DRAFT) for name in names)):
         raise StorageError(f"{job.out} is not empty. Give --overwrite, or another --out.")
     writes: dict[str, list[str]] = {}
     for part in filter(None, map(_PART.fullmatch, names)):

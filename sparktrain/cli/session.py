@@ -67,7 +67,9 @@ class LazySpark:
     def is_elsewhere(self) -> bool:
         """Whether a path with no scheme may mean another file system than this machine's."""
         master = self._master or self._settings.get("spark.master", "local")
-        return not master.startswith("local") or any(map(os.environ.get, _SIGNS_OF_A_CLUSTER))
+        if not master.startswith("local") or "spark.hadoop.fs.defaultFS" in self._settings:
+            return True
+        return any(map(os.environ.get, _SIGNS_OF_A_CLUSTER))
 
     @cached_property
     def session(self) -> SparkSession:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from sparktrain._checks import extra
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import measured
-from sparktrain.storage.locations import local_path, normalized, warn_if_disk_vanishes
+from sparktrain.storage.locations import local_path, normalized
+from sparktrain.storage.spark_defaults import require_lasting
 
 if TYPE_CHECKING:
     from sparktrain.model import Model
@@ -24,7 +25,7 @@ class TensorBoard(Callback):
         self._writers: dict[str, Any] = {}
 
     def on_start(self, settings: Mapping[str, Any]) -> None:
-        warn_if_disk_vanishes(self.log_dir)
+        require_lasting(self.log_dir)
         self._writer("train")  # a folder that can't be written fails before the first step
 
     def on_epoch(self, entry: Mapping[str, float]) -> None:

@@ -13,7 +13,8 @@ from typing import Any
 from sparktrain import _html as html
 from sparktrain.errors import StorageError
 from sparktrain.report.verdict import verdict
-from sparktrain.storage.locations import Location, local_path, warn_if_disk_vanishes
+from sparktrain.storage.locations import Location, local_path, redacted
+from sparktrain.storage.spark_defaults import require_lasting
 from sparktrain.worker.timing import DRIVER, PHASES, Interval, PhaseTimes
 
 _MOST_SPANS = 200_000  # later ones count only in the totals
@@ -53,8 +54,10 @@ class Timeline:
     def save(self, path: Location) -> None:
         """Write a local file in the Trace Event format, which ui.perfetto.dev opens."""
         if (local := local_path(path)) is None:
-            raise StorageError(f"A timeline is saved to a local file, not to {path}. Name one.")
-        warn_if_disk_vanishes(path)
+            raise StorageError(
+                f"A timeline is saved to a local file, not to {redacted(path)}. Name one."
+            )
+        require_lasting(path)
         try:
             Path(local).write_text(json.dumps({"traceEvents": list(self._events())}))
         except OSError as error:

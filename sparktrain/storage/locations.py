@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import sys
-import warnings
 from typing import TypeAlias
+from urllib.parse import unquote
 
 from sparktrain.errors import StorageError
 
@@ -17,7 +16,7 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(/+)")
 _HOSTLESS = ("dbfs", "file", "hdfs", "memory", "viewfs")
 # A password may hold a slash or an @, as the keys in s3a://key:secret@bucket do. A port is none.
 _SECRET = re.compile(
-    r"(://[^\s/:@\[]*:)(?!\d+/)\S+(?=@)|(https?://)[^\s/:@]+(?=@)|([?&][\w.-]+=)[^\s&'\"]+"
+    r"(://?[^\s/:@\[]*:)(?!\d+/)\S+(?=@)|(https?://)[^\s/:@]+(?=@)|([?&][\w.-]+=)[^\s&'\"]+"
 )
 
 
@@ -36,9 +35,10 @@ def normalized(location: Location) -> str:
     scheme, path = found[1].lower(), text[found.end() :]
     if scheme in _HOSTLESS:
         return f"{scheme}:///{path}"
+    path = redacted(text)[found.end() :]
     raise StorageError(
-        f"{text} names no bucket or host. Write {scheme}://{path}, as a string, since Path drops "
-        f"one of the slashes. For a local folder of that name, write ./{text}."
+        f"{scheme}:/{path} names no bucket or host. Write {scheme}://{path}, as a string, since "
+        f"Path drops one of the slashes. For a local folder of that name, write ./{scheme}:/{path}."
     )
 
 
@@ -56,19 +56,21 @@ def redacted(text: Location) -> str:
     def hide(uri: re.Match[str]) -> str:
         return _SECRET.sub(lambda found: f"{found[1] or found[2] or found[3]}***", uri[0])
 
-    return re.sub(r"\w*://\S+", hide, os.fspath(text))
+    return re.sub(r"\w*:/\S+", hide, os.fspath(text))
+
+
+def without_secrets_of(location: str, text: str) -> str:
+    """For a library's message, which may quote a password apart from its URI."""
+    for found in _SECRET.finditer(location):
+        if found[1] and (password := found[0][len(found[1]) :]):
+            text = text.replace(password, "***").replace(unquote(password), "***")
+    return redacted(text)
+
+
+def escaped(path: object) -> str:
+    """Spark's readers take a path for a pattern."""
+    return re.sub(r"[*?\[\]{}\\]", r"\\\g<0>", str(path))
 
 
 def warn_if_disk_vanishes(location: Location) -> None:
-    """In deploy mode cluster, the driver's disk goes with its container."""
-    pyspark = sys.modules.get("pyspark")
-    context = pyspark and pyspark.SparkContext._active_spark_context
-    if not context or has_scheme(location):
-        return
-    if context.getConf().get("spark.submit.deployMode") == "cluster":
-        warnings.warn(
-            f"{location} is on the driver's own disk, which in deploy mode cluster is usually gone "
-            "when the job ends. Use a URI such as hdfs:///models/m or s3://bucket/m. For a mounted "
-            f"volume, write file://{os.path.abspath(location)}.",
-            stacklevel=3,
-        )
+    """`Folder` refuses such a disk."""

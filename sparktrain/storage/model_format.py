@@ -19,20 +19,17 @@ from sparktrain._arrays import Array
 from sparktrain._described import NotBuiltInError, from_json, to_json
 from sparktrain.data.columns import ColumnFacts, Columns
 from sparktrain.data.vocabulary import KnownIds
+from sparktrain.errors import StorageError
 from sparktrain.fit.objective import Traits
 from sparktrain.nn import ties
 from sparktrain.storage import pickling
-from sparktrain.storage.folder import (
-    PACKED,
-    Folder,
-    pack_arrays,
-    unpack_arrays,
-    unpacked,
-    with_nan,
-)
+from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, unpacked, with_nan
+from sparktrain.storage.lock import in_turn
+from sparktrain.storage.stage_format import METADATA, stage_names, stage_rows
 
 FORMAT_VERSION = 2
 CODE = "code.pkl"
+_MANIFEST = "model.json"
 _WEIGHTS = "weights.safetensors"
 
 
@@ -49,7 +46,7 @@ class StoredModel(NamedTuple):
     rows_at_once: int | None = None
 
 
-def write_model(folder: Folder, model: StoredModel) -> None:
+def write_model(folder: Folder, model: StoredModel, *, overwrite: bool) -> None:
     described, code = {}, {}
     for name, part in model.parts.items():
         try:
@@ -79,25 +76,36 @@ def write_model(folder: Folder, model: StoredModel) -> None:
         content["vocabularies"] = _listed(vocabularies, files)
     if code:
         files[CODE] = pickling.dumps(code)
-    folder.write("model", FORMAT_VERSION, content, files)
+    with in_turn(folder, _MANIFEST):
+        if not (overwrite or folder.is_free()):
+            raise StorageError(
+                f"{folder.location} is not empty. Pass overwrite=True, or another path."
+            )
+        folder.write("model", FORMAT_VERSION, content, files, outdated=stage_names(folder))
 
 
 def read_model(folder: Folder, *, trust: bool) -> StoredModel:
+    return folder.undisturbed(lambda: _read(folder, trust=trust))
+
+
+def _read(folder: Folder, *, trust: bool) -> StoredModel:
     names = folder.names()
-    if PACKED in names and "model.json" not in names:  # saved by Spark ML
-        with unpacked(folder.child(PACKED).parquet_rows()) as copy:
-            return read_model(Folder(copy), trust=trust)
+    if METADATA in names and _MANIFEST not in names and (rows := stage_rows(folder)):
+        with unpacked(rows) as copy:
+            return _read(Folder(f"file://{copy}"), trust=trust)
     manifest = folder.manifest("model", FORMAT_VERSION)
+    # First the bytes, so that an overwrite has the least time in which to remove them.
+    files = {x: folder.read(manifest, x) for x in manifest["files"] if trust or x != CODE}
     parts = {name: from_json(part) for name, part in manifest["parts"].items()}
     if "ties" in manifest:
         ties.tie(parts["network"], manifest["ties"])
-    if trust and CODE in manifest["files"]:
-        parts |= pickle.loads(folder.read(manifest, CODE))
-    weights = unpack_arrays(folder.read(manifest, _WEIGHTS))
+    if CODE in files:
+        parts |= pickle.loads(files.pop(CODE))
+    weights = unpack_arrays(files.pop(_WEIGHTS))
     columns = manifest["columns"]
     encoding = from_json(columns["encoding"])
     if "vocabularies" in manifest:
-        encoding = encoding.with_vocabularies(_read_vocabularies(folder, manifest))
+        encoding = encoding.with_vocabularies(_read_vocabularies(files, manifest))
     return StoredModel(
         parts=parts,
         weights={name: weights[name] for name in manifest["weights"]},
@@ -127,7 +135,7 @@ def _listed(vocabularies: Mapping[Any, KnownIds], files: dict[str, bytes]) -> li
     ]
 
 
-def _read_vocabularies(folder: Folder, manifest: dict[str, Any]) -> dict[Any, KnownIds]:
+def _read_vocabularies(files: dict[str, bytes], manifest: dict[str, Any]) -> dict[Any, KnownIds]:
     least = {entry["file"]: entry["min_count"] for entry in manifest["vocabularies"]}
-    known = {x: KnownIds.from_bytes(folder.read(manifest, x), least[x]) for x in least}
+    known = {x: KnownIds.from_bytes(files[x], least[x]) for x in least}
     return {entry["input"]: known[entry["file"]] for entry in manifest["vocabularies"]}

@@ -144,7 +144,7 @@ def test_a_default_file_system_that_is_not_the_drivers_disk(session, findings, t
     assert findings.facts["spark_folder"].startswith("viewfs://site/user/")
     (note,) = findings.notes
     assert findings.facts["spark_folder"] in note
-    assert f"checkpoint= take it to be under {os.getcwd()}" in note
+    assert note.startswith("model.save and checkpoint= will refuse a path with no scheme.")
 
     paths.check_shared_folder(findings, [replace(having(), sees_marker=False)])
     assert (findings.facts["shared_folder"], findings.notes) == (False, [note])

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import tempfile
-import uuid
 from collections.abc import Iterator, Sequence
 
 from sparktrain.cli.checks.findings import Findings, cause_of
 from sparktrain.cli.checks.pythons import Python
+from sparktrain.errors import StorageError
 from sparktrain.spark.cluster import Cluster
+from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import local_path
+from sparktrain.storage.spark_defaults import require_lasting, working_folder
 
 _USE_A_URI = "Give a full URI, such as hdfs:///models/m or s3://bucket/m."
 
@@ -36,16 +37,21 @@ def marker(findings: Findings) -> Iterator[str | None]:
 def check_default_folders(findings: Findings, cluster: Cluster) -> None:
     ours = findings.facts["driver_folder"] = os.getcwd()
     sparks = findings.facts["spark_folder"] = _working_folder_of_spark(findings, cluster)
-    if sparks is not None and local_path(sparks) != ours:
+    if sparks is None:
+        return
+    if local_path(sparks) not in (None, ours):
         findings.notes.append(
             f"Spark reads and writes a relative path under {sparks}, also for a Spark ML stage. "
-            f"model.save, st.load and checkpoint= take it to be under {ours}, on the driver's "
-            f"disk. {_USE_A_URI}"
+            f"model.save, st.load and checkpoint= take it to be under {ours}, where this process "
+            f"runs. {_USE_A_URI}"
         )
-    if cluster.conf.get("spark.submit.deployMode") == "cluster":
+    try:
+        Folder(sparks).names()
+        if local_path(sparks) is not None:
+            require_lasting(ours)
+    except StorageError as error:
         findings.notes.append(
-            "In deploy mode cluster, the driver's disk is usually gone when the job ends, with any "
-            f"model or checkpoint that was saved to a path with no scheme. {_USE_A_URI}"
+            f"model.save and checkpoint= will refuse a path with no scheme. {error}"
         )
 
 
@@ -63,14 +69,10 @@ def check_shared_folder(findings: Findings, executors: Sequence[Python]) -> None
 
 
 def _working_folder_of_spark(findings: Findings, cluster: Cluster) -> str | None:
-    """Spark gives the full URI of a path that it misses. No other public call does."""
-    name = f"sparktrain-{uuid.uuid4().hex}"
     try:
-        cluster.spark.read.format("binaryFile").load(name).inputFiles()
+        return working_folder(cluster.spark)
     except Exception as error:  # each file system has errors of its own
-        if found := re.search(rf"Path does not exist: (.*)/{name}", str(error)):
-            return f"{found[1]}/" if found[1].endswith(":") else found[1]
         findings.notes.append(
             f"Spark could not look up a path with no scheme: {cause_of(error)}. {_USE_A_URI}"
         )
-    return None
+        return None

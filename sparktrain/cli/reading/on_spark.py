@@ -17,7 +17,6 @@ from sparktrain.cli.reading.delimited import Delimited, Say
 from sparktrain.cli.reading.json_objects import not_an_object
 from sparktrain.cli.reading.layout import HEAD_LINES
 from sparktrain.cli.reading.options import ReadOptions
-from sparktrain.cli.reading.paths import escaped
 from sparktrain.errors import DataError
 from sparktrain.spark import shipping
 from sparktrain.spark.batches import BATCH_BYTES, cached, in_bounded_batches, real_rows, slices
@@ -26,6 +25,7 @@ from sparktrain.spark.failures import failure_report, read_report
 from sparktrain.spark.heartbeats import beating, ticking
 from sparktrain.spark.outbox import after_input
 from sparktrain.spark.passes import collect
+from sparktrain.storage.locations import escaped
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

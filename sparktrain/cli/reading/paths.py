@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -58,11 +57,6 @@ def suits_driver(path: Path, files: list[Path]) -> bool:
         return False
     sizes = (x.stat().st_size * (_INFLATION if x.suffix in _COMPRESSED else 1) for x in files)
     return sum(sizes) <= MOST_DRIVER_BYTES
-
-
-def escaped(path: object) -> str:
-    """Spark's readers take a path for a pattern."""
-    return re.sub(r"[*?\[\]{}\\]", r"\\\g<0>", str(path))
 
 
 def reachable(path: Path, files: list[Path], resources: contextlib.ExitStack) -> Path:

@@ -23,6 +23,7 @@ from sparktrain.cli.session import LazySpark
 from sparktrain.errors import DataError
 from sparktrain.spark.dataframes import quoted
 from sparktrain.spark.summaries import is_spark
+from sparktrain.storage.locations import escaped
 from sparktrain.tabular import kinds
 
 Rows: TypeAlias = Any  # an Arrow table, or a DataFrame
@@ -82,7 +83,7 @@ def read(spark: LazySpark, given: ReadOptions, wanted: Sequence[str], width: int
     if given.format in _OF_OUR_READERS and paths.suits_driver(local, files):
         spark.expect_few_rows()
         return _by_driver(files, given, wanted)
-    path = paths.escaped(paths.reachable(local, files, spark.resources))
+    path = escaped(paths.reachable(local, files, spark.resources))
     return _by_spark(spark, path, given, wanted, width)
 
 

@@ -1,0 +1,90 @@
+"""How a Spark ML stage is laid out in its folder.
+
+`metadata` has the Params as Spark ML writes them, and `data` and `initial` have files as rows of
+Parquet. Overwriting adds a *generation*: subfolders whose names end with it, and then a file in
+`metadata` that names it. The highest generation in `metadata` is the stage, and all lower ones may
+be removed. So a stage is replaced in one step, with no lock and without renaming a folder.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import uuid
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from sparktrain.errors import StorageError
+from sparktrain.storage.folder import Folder
+
+METADATA, DATA, INITIAL = "metadata", "data", "initial"
+_GENERATION = re.compile(r"\d{9}-[0-9a-f]{12}$")
+_PART = re.compile(
+    rf"({METADATA}|({DATA}|{INITIAL})(-{_GENERATION.pattern})?|\.?(_SUCCESS|part-).*)"
+)
+
+
+def next_generation(names: Iterable[str]) -> str:
+    """Higher than that of any of a folder's `names`, even of a save that is still under way."""
+    highest = max(map(generation_in, names), default="")
+    return f"{int(highest[:9] or 0) + 1:09d}-{uuid.uuid4().hex[:12]}"
+
+
+def generation_in(name: str) -> str:
+    """It is empty, and so the lowest, for what a first save wrote."""
+    return found[0] if (found := _GENERATION.search(name)) else ""
+
+
+def generation_of(metadata: Mapping[str, Any]) -> str:
+    return str(metadata.get("generation", ""))
+
+
+def subfolder(part: str, metadata: Mapping[str, Any]) -> str:
+    return f"{part}-{generation_of(metadata)}".rstrip("-")
+
+
+def stage_rows(folder: Folder) -> list[tuple[Any, ...]]:
+    """A stage's packed files, read without Spark."""
+    import pyarrow.parquet as pq
+
+    data = folder.child(subfolder(DATA, _metadata(folder)))
+    try:
+        tables = [pq.ParquetFile(io.BytesIO(part)).read() for part in _parts(data)]
+    except (OSError, ValueError) as error:
+        raise StorageError(f"Could not read {data.location}: {error}") from None
+    return [tuple(row.values()) for table in tables for row in table.to_pylist()]
+
+
+def stage_names(folder: Folder) -> list[str]:
+    """The names that a stage of ours has in `folder`. Any other Spark ML model is an error."""
+    names = folder.names()
+    if METADATA not in names or not (metadata := _metadata(folder)):
+        return []
+    if not str(metadata["class"]).startswith("sparktrain."):
+        raise StorageError(
+            f"{folder.location} holds a {metadata['class']} of Spark ML, which Model.save does not "
+            "replace. Remove it, or name another path."
+        )
+    return [name for name in names if _PART.fullmatch(name)]
+
+
+def newest(lines: Iterable[str | bytes]) -> dict[str, Any]:
+    """Of the lines in `metadata`. It is empty if none is Spark ML's."""
+    return max(filter(None, map(parsed, lines)), key=generation_of, default={})
+
+
+def parsed(line: str | bytes) -> dict[str, Any]:
+    try:
+        metadata = json.loads(line)
+    except ValueError:
+        return {}
+    return metadata if isinstance(metadata, dict) and "class" in metadata else {}
+
+
+def _metadata(folder: Folder) -> dict[str, Any]:
+    return newest(_parts(folder.child(METADATA)))
+
+
+def _parts(folder: Folder) -> list[bytes]:
+    return [folder.get(name) for name in folder.names() if name.startswith("part-")]

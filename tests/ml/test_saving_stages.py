@@ -1,0 +1,91 @@
+"""A Spark ML stage's folder holds one whole stage at all times."""
+
+import itertools
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pytest
+from py4j.java_gateway import JavaMember
+
+import sparktrain as st
+from sparktrain.cli.job import JobConfig
+from sparktrain.cli.output import LocalOutput, Output
+from sparktrain.ml import NeuralClassificationModel, NeuralClassifier
+from tests.conftest import ROOT
+from tests.problems import bits
+from tests.test_model import make
+from tests.test_saving import make_private, modes_in
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+@pytest.fixture(scope="module")
+def stage(spark):
+    return NeuralClassificationModel.load(str(FIXTURES / "stage-v1"))
+
+
+def overwrite(stage, path, **params):
+    stage.copy().setParams(**params).write().overwrite().save(str(path))
+
+
+def layout(path):
+    return sorted(name.partition("-")[0] for name in os.listdir(path) if name[0] != ".")
+
+
+def test_a_kill_at_any_moment_of_an_overwrite_leaves_a_stage(stage, tmp_path, monkeypatch):
+    path = shutil.copytree(FIXTURES / "stage-v1", tmp_path / "stage")
+    moments, call = [], JavaMember.__call__
+
+    def photographed(self, *arguments):
+        """A kill runs no clean-up, so it leaves what a copy shows."""
+        if self.name in ("rename", "delete"):
+            moments.append(shutil.copytree(path, tmp_path / str(len(moments))))
+        return call(self, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(JavaMember, "__call__", photographed)
+        overwrite(stage, path, predictionCol="new")
+    columns = []
+    for moment in moments:
+        assert bits(st.load(moment).weights) == bits(stage.model.weights)
+    for moment in moments[1::3]:
+        columns.append(NeuralClassificationModel.load(str(moment)).getPredictionCol())
+    assert [name for name, _ in itertools.groupby(columns)] == ["prediction", "new"]
+    overwrite(stage, moments[2])
+    assert layout(path) == layout(moments[2]) == ["data", "metadata"]
+    assert layout(moments[2] / "metadata") == ["_SUCCESS", "part"]
+
+
+def test_two_overwrites_at_once_replace_a_plain_model(stage, tmp_path):
+    make().save(tmp_path)
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda name: overwrite(stage, tmp_path, predictionCol=name), "ab"))
+    assert NeuralClassificationModel.load(str(tmp_path)).getPredictionCol() in "ab"
+    assert bits(st.load(tmp_path).weights) == bits(stage.model.weights)
+    assert layout(tmp_path) == ["data", "metadata"]
+
+
+def test_a_stage_stays_private_and_its_path_is_no_pattern(stage, tmp_path):
+    NeuralClassifier().save(str(tmp_path / "fold1"))
+    stage.save(str(path := tmp_path / "fold[1]"))
+    make_private(path)
+    overwrite(stage, path, checkpoint="sftp://me:hunter2@host/run")
+    assert modes_in(path) == {0o700, 0o600}
+    assert NeuralClassificationModel.load(str(path)).getCheckpoint() == "sftp://me:***@host/run"
+
+
+def test_a_stage_that_was_overwritten_stays_readable(stage):
+    loaded = NeuralClassificationModel.load(path := str(FIXTURES / "stage-v2"))
+    assert bits(loaded.model.weights) == bits(st.load(path).weights) == bits(stage.model.weights)
+
+
+def test_predictions_stay_private(spark, tmp_path):
+    job = JobConfig(out=str(tmp_path), overwrite=True)
+    LocalOutput(job).write(pa.table({"prediction": [1]}), "parquet")
+    make_private(tmp_path)
+    Output(spark, job).write(spark.range(3).selectExpr("id AS prediction"), "parquet")
+    assert modes_in(tmp_path) == {0o700, 0o600}
+    LocalOutput(job).write(pa.table({"prediction": [1]}), "parquet")
+    assert modes_in(tmp_path) == {0o700, 0o600}
