@@ -13,6 +13,7 @@ import numpy as np
 from sparktrain import _html as html
 from sparktrain._arrays import Array
 from sparktrain._checks import one_of
+from sparktrain._forks import delaying_forks
 from sparktrain.backends.outputs import as_logits, selected_output
 from sparktrain.backends.predictor import Predictor, inputs_of
 from sparktrain.backends.pytorch.module import TorchModule
@@ -84,6 +85,7 @@ class Model:
         network: Module = self._part("network")
         return network
 
+    @delaying_forks()
     def predict(self, x: Any, *, method: str | None = None) -> Any:
         """The network's outputs for `x`, with no Spark: an array, or a dict or tuple of several.
 
@@ -102,6 +104,7 @@ class Model:
         outputs, table = self._outputs(x), self._table
         return table.predictions(outputs).to_numpy(zero_copy_only=False) if table else outputs
 
+    @delaying_forks()
     def predict_proba(self, x: Any, *, select: str | None = None) -> Array:
         """Each class's probability, from outputs that are logits or probabilities.
 
