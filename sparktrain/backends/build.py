@@ -11,15 +11,18 @@ import numpy as np
 from sparktrain.backends.placement import Placement, find_placement
 from sparktrain.backends.pytorch.device_array import device_zeros, pinned_zeros, upload
 from sparktrain.backends.pytorch.distributed import DistributedReducer
-from sparktrain.backends.pytorch.optimizer import BoundOptimizer, TorchOptimizer
+from sparktrain.backends.pytorch.update import TorchUpdate, has_torch_update
 from sparktrain.backends.threads import ThreadedReplicas
 from sparktrain.collective import Group
+from sparktrain.collective.group import alone
 from sparktrain.fit.spec import TrainingSpec
+from sparktrain.fit.state import TrainingState
 from sparktrain.worker.buffers import Buffers
 from sparktrain.worker.cache import Cache, Resources
 from sparktrain.worker.device_buffers import DeviceBuffers
 from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.layout import FlatParameters
+from sparktrain.worker.lone_update import LoneUpdate
 from sparktrain.worker.protocols import Reducer, StepBuffers, StepOptimizer
 from sparktrain.worker.reducer import BaseReducer, CommConfig, GroupReducer, WholeGradientReducer
 from sparktrain.worker.replicated_optimizer import ReplicatedOptimizer
@@ -34,8 +37,10 @@ def build_cache(
     group: Group,
     resources: Resources,
     label_columns: Mapping[Any, str] | None = None,
+    *,
+    in_rounds: bool = False,
 ) -> Cache:
-    """All ranks call it. `label_columns` are for messages about labels."""
+    """All ranks call it. `label_columns` are for messages, and `in_rounds` is for DistBelief."""
     # Where Spark places ranks must not change the order of a sum, or a fit's bits would vary.
     group = group.with_defaults(comm.options, by_placement=False)
     placement = find_placement(spec, comm, group, resources)
@@ -64,7 +69,18 @@ def build_cache(
             master=reducer.compressed,
         )
     else:
-        optimizer = replicated_optimizer(spec, parameters, leads=group.rank == 0)
+        replica = replicas._replicas[0].network if len(replicas) == 1 and not in_rounds else None
+        update = TorchUpdate(
+            spec,
+            parameters,
+            buffers.views[0],
+            edits,
+            group,
+            replica=replica,
+            gpu=home,
+            in_rounds=in_rounds,
+        )
+        optimizer = _replicated_optimizer(spec, parameters, update, leads=group.rank == 0)
         reducer = _whole_gradient_reducer(spec, comm, group, parameters, placement)
     return Cache(
         spec=spec,
@@ -79,14 +95,28 @@ def build_cache(
     )
 
 
-def replicated_optimizer(
-    spec: TrainingSpec, parameters: FlatParameters, *, leads: bool = True
+def build_lone_update(spec: TrainingSpec, state: TrainingState) -> LoneUpdate:
+    """For DistBelief's driver. `state` has the frozen weights."""
+    parameters = FlatParameters(spec)
+    if has_torch_update(spec):  # nothing else reads them
+        state.fill(parameters.frozen_slices())
+    buffers = {name: one.first_value(spec.dtype) for name, one in spec.buffers.items()}
+    edits = ParameterEdits(parameters.views)
+    update = TorchUpdate(spec, parameters, buffers, edits, alone(), in_rounds=True)
+    optimizer = _replicated_optimizer(spec, parameters, update, leads=True)
+    return LoneUpdate(spec, parameters, buffers, edits, optimizer)
+
+
+def replicated_optimizer(spec: TrainingSpec, parameters: FlatParameters) -> ReplicatedOptimizer:
+    buffers = {name: one.first_value(spec.dtype) for name, one in spec.buffers.items()}
+    update = TorchUpdate(spec, parameters, buffers, ParameterEdits(parameters.views), alone())
+    return _replicated_optimizer(spec, parameters, update, leads=True)
+
+
+def _replicated_optimizer(
+    spec: TrainingSpec, parameters: FlatParameters, update: TorchUpdate, *, leads: bool
 ) -> ReplicatedOptimizer:
-    of_torch = [one for one in spec.distinct_optimizers if isinstance(one, TorchOptimizer)]
-    foreign = [
-        BoundOptimizer(one, spec, parameters.views, key=str(number))
-        for number, one in enumerate(of_torch)
-    ]
+    foreign = update if has_torch_update(spec) else None
     block_bytes = BLOCK_BYTES if isinstance(parameters.weights, np.ndarray) else _GPU_BLOCK_BYTES
     return ReplicatedOptimizer(spec, parameters, foreign, leads=leads, block_bytes=block_bytes)
 

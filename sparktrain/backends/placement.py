@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from sparktrain.backends.pytorch import devices
 from sparktrain.backends.pytorch.module import TorchModule, gpu_for, torch_modules
+from sparktrain.backends.pytorch.update import has_torch_update
 from sparktrain.collective import Group
 from sparktrain.collective.group import Endpoint
 from sparktrain.collective.options import TORCH_HINTS
@@ -65,7 +66,7 @@ def find_placement(
     )
     ranks = [RankDevices(*one) for one in exchanged(group, own)]
     backend = choose_backend(comm, group.endpoint, ranks)
-    replicates = backend or spec.has_foreign_optimizer or any(one.has_home for one in ranks)
+    replicates = backend or has_torch_update(spec) or any(one.has_home for one in ranks)
     return Placement(gpus, home, not replicates, backend, _described(ranks, backend))
 
 

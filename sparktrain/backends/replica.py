@@ -17,7 +17,7 @@ from sparktrain.fit.objective import Traits
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.nn.binding import TrainableNetwork
-from sparktrain.nn.module import Context, Parameter
+from sparktrain.nn.module import Context, Module, Parameter
 from sparktrain.worker.protocols import OnFinal, ReplicaResult, StepOptions
 
 _DROPOUT_STREAM = 3
@@ -57,6 +57,10 @@ class Replica:
         self._on_final: OnFinal | None = None
         self._final: set[Parameter] = set()
         self._pending: list[str] = []  # the dense parameters that `_on_final` has not heard of
+
+    @property
+    def network(self) -> Module:
+        return self._network.module
 
     def begin(self, batches: Sequence[Batch], options: StepOptions) -> None:
         """Take the micro-batches of a step."""

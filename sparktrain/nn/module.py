@@ -34,6 +34,7 @@ class Parameter:
 
     value: Array
     grad: Any
+    dtype: np.dtype | None = None  # of a frozen one that doesn't take the fit's
     used = True  # a network that skipped it clears this, and the step leaves it alone
 
     def __init__(
@@ -58,7 +59,9 @@ class Parameter:
                 "This network's weights are in its model. Wrap model.to_torch()."
             )
         drawn = self._init(rng, self.shape) if callable(self._init) else self._init
-        return np.broadcast_to(drawn, self.shape).astype(dtype, order="C")
+        return np.broadcast_to(drawn, self.shape).astype(
+            dtype if self.dtype is None else self.dtype, order="C"
+        )
 
 
 class Buffer:
@@ -66,6 +69,8 @@ class Buffer:
 
     After each step, the replicas' changes are combined as `aggregation` says.
     """
+
+    dtype: np.dtype | None = None  # of one that doesn't take the fit's
 
     def __init__(
         self,
@@ -77,7 +82,8 @@ class Buffer:
         self.aggregation = VariableAggregation(aggregation)  # type: ignore[arg-type]
 
     def first_value(self, dtype: np.dtype) -> Array:
-        return self.value.astype(dtype if self.value.dtype.kind == "f" else self.value.dtype)
+        follows = self.dtype is None and self.value.dtype.kind == "f"
+        return self.value.astype(dtype if follows else self.value.dtype)
 
 
 class Edits(Protocol):
@@ -88,6 +94,9 @@ class Edits(Protocol):
 
     def note(self, value: Array) -> None:
         """It may have changed."""
+
+    def has_changed(self, value: Array) -> bool:
+        """Whether it may have at any time, here or on another worker."""
 
 
 class Context:

@@ -166,6 +166,14 @@ class Buffers:
             for copy in kind.copies:
                 copy[:] = value
 
+    def committed(self) -> list[Array]:
+        return [kind.committed() for kind in self._kinds]
+
+    def restore(self, committed: Sequence[Array]) -> None:
+        for kind, value in zip(self._kinds, committed, strict=True):
+            kind.copies[0][:] = value
+        self.publish()
+
     def _may_have_changed(self, kind: _Kind, before: Array) -> bool:
         """Buffers that are constants as a rule then cost next to no traffic."""
         is_mask = kind.rule.dtype == bool

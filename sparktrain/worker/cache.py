@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from sparktrain._arrays import Array
@@ -75,8 +75,10 @@ class Cache:
     reducer: Reducer
     optimizer: StepOptimizer
     devices: str | None = None  # as `FitProgress` has them
-    # Frozen parameters that a forward pass has changed. From then on they count as weights.
-    edited_frozen: set[str] = field(default_factory=set)
+
+    @property
+    def edited_frozen(self) -> set[str]:
+        return self.edits.lasting
 
     def close(self) -> None:
         self.replicas.close()
@@ -87,13 +89,17 @@ class Cache:
 
         They are views, or copies of what lies on a GPU.
         """
-        slices = list(self.optimizer.weight_slices(replicated=replicated))
-        return on_host([*slices, *self._other_slices()] if replicated else slices)
+        with self.optimizer.evaluating() as is_brief:
+            slices = list(self.optimizer.weight_slices(replicated=replicated))
+            slices += self._other_slices() if replicated else ()
+            if is_brief:
+                slices = [one._replace(values=one.values.copy()) for one in slices]
+        return on_host(slices)
 
     def slices(self, *, replicated: bool) -> list[StateSlice]:
         """The weights, and the optimizer's state."""
-        state = on_host(self.optimizer.state_slices(replicated=replicated))
-        return [*self.weight_slices(replicated=replicated), *state]
+        weights = self.weight_slices(replicated=replicated)
+        return [*weights, *on_host(self.optimizer.state_slices(replicated=replicated))]
 
     def load_frozen(self, fill: Fill) -> None:
         if self.spec.untrained:
@@ -103,8 +109,8 @@ class Cache:
         """Start from the state that `fill` writes into the slices, but for frozen weights."""
         if others := list(self._other_slices()):
             fill_anywhere(fill, others)
-        self.buffers.publish()
         self.optimizer.load(fill)
+        self.buffers.publish()
         self.reducer.all_gather()
         self._await_peers()
 
@@ -146,7 +152,7 @@ class Cache:
         if local.options.may_overflow and sums.overflowed:
             return sums
         try:
-            sums.check_finite()
+            sums.check_finite(gradient=not self.optimizer.has_gradient_hooks)
         except DivergenceError:
             self.discard()
             raise
@@ -163,16 +169,15 @@ class Cache:
         if sums.edited:
             self._merge_edits(local.rows)
         self.edits.accept()
-        if sums.weight:
-            finite = self.optimizer.step(sums, rates)
-            if stopwatch:
-                stopwatch.lap("optimizer")
-            if not self.reducer.all_gather(finite=finite):
-                self._undo_update()
-                raise DivergenceError.at("update", sums.step + 1)
+        rows = [one.rows for one in local.replicas], sums.rows, sums.first_rank
+        if sums.weight and self.optimizer.runs_users_code:
+            self._update_with_users_code(sums, rates, stopwatch, rows)
+        else:
+            if sums.weight:
+                self._update(sums, rates, stopwatch)
+            self.buffers.commit(*rows)
         if sums.edited:  # the next forward pass will write into the weights too
             self._await_peers()
-        self.buffers.commit([one.rows for one in local.replicas], sums.rows, sums.first_rank)
 
     def discard(self) -> None:
         self.buffers.roll_back()
@@ -180,12 +185,39 @@ class Cache:
 
     def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Array:
         """The totals of this worker's validation rows. It changes nothing."""
-        totals = self.replicas.validate(batches, on_progress)
-        self.discard()
+        with self.optimizer.evaluating():
+            totals = self.replicas.validate(batches, on_progress)
+            self.discard()
         return totals
 
     def zeros(self) -> Array:
         return self.spec.objective.zeros(self.replicas.traits)
+
+    def _update(self, sums: StepSums, rates: Rates, stopwatch: Stopwatch | None) -> None:
+        finite = self.optimizer.step(sums, rates)
+        if stopwatch:
+            stopwatch.lap("optimizer")
+        if not self.reducer.all_gather(finite=finite):
+            self._undo_update()
+            raise DivergenceError.at("update", sums.step + 1)
+
+    def _update_with_users_code(
+        self,
+        sums: StepSums,
+        rates: Rates,
+        stopwatch: Stopwatch | None,
+        rows: tuple[list[int], int, int],
+    ) -> None:
+        """It sees the combined buffers, so that what it changes is alike on all ranks."""
+        before = self.buffers.committed()
+        self.buffers.commit(*rows)
+        try:
+            self._update(sums, rates, stopwatch)
+        except DivergenceError:
+            self.buffers.restore(before)
+            raise
+        self.buffers.publish()
+        self.edits.accept(trained=self.spec.optimizers)
 
     def _other_slices(self) -> Iterator[StateSlice]:
         """The weights that are not in the flat buffer."""

@@ -34,7 +34,10 @@ class DeviceBuffers:
             yield StateSlice.whole(StateKey(Section.WEIGHTS, name), view)
 
     def publish(self) -> None:
-        self._through_host(self._host.publish)
+        if self._is_alone:
+            self.commit([1], 1)
+        else:
+            self._through_host(self._host.publish)
 
     def commit(self, rows: Sequence[int], all_rows: int, first_rank: int = 0) -> None:
         if not self._is_alone:
@@ -49,6 +52,14 @@ class DeviceBuffers:
         for committed, copies in zip(self._committed, self._flat, strict=True):
             for copy in copies:
                 copy[:] = committed
+
+    def committed(self) -> list[Array]:
+        return [one.copy() for one in self._committed]
+
+    def restore(self, committed: Sequence[Array]) -> None:
+        for copies, value in zip(self._flat, committed, strict=True):
+            copies[0][:] = value
+        self.publish()
 
     def _through_host(self, combine: Callable[[], None]) -> None:
         for on_host, copies in zip(self._host.flat, self._flat, strict=True):

@@ -8,7 +8,7 @@ ranks that changed it.
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class ParameterEdits:
 
     Attributes:
         names: The parameters that the open step may have changed.
+        lasting: The frozen parameters that a step has changed. From then on they count as weights.
     """
 
     def __init__(self, values: Mapping[str, Array]) -> None:
@@ -30,7 +31,9 @@ class ParameterEdits:
         self._names_by_id = {id(value): name for name, value in values.items()}
         self._before: dict[str, Array] = {}
         self._lock = threading.Lock()
+        self._ever: set[str] = set()
         self.names: set[str] = set()
+        self.lasting: set[str] = set()
 
     def keep(self, value: Array) -> None:
         with self._lock:
@@ -38,7 +41,15 @@ class ParameterEdits:
                 self._before[name] = value.copy()
 
     def note(self, value: Array) -> None:
-        self.names.add(self._names_by_id[id(value)])
+        self.names.add(name := self._names_by_id[id(value)])
+        self._ever.add(name)
+
+    def has_changed(self, value: Array) -> bool:
+        name = self._names_by_id[id(value)]
+        return name in self._ever or name in self.lasting
+
+    def lasting_values(self) -> list[Array]:
+        return [self._values[name] for name in self.lasting]
 
     def terms(self, share: float) -> dict[str, SparseRows]:
         """For each changed element, its new value times `share`, and `share`. They add up."""
@@ -58,7 +69,10 @@ class ParameterEdits:
             self._values[name][...] = self._before[name]
         self.accept()
 
-    def accept(self) -> None:
+    def accept(self, *, trained: Container[str] | None = None) -> None:
+        """With `trained`, the changes to all other parameters are lasting."""
+        if trained is not None:
+            self.lasting.update(name for name in self.names if name not in trained)
         self._before.clear()
         self.names.clear()
 
@@ -80,4 +94,5 @@ def write_edits(total: SparseRows, values: Array, start: int = 0) -> None:
     """Into `values`, which are the elements of a flattened parameter from `start` on."""
     inside = (total.indices >= start) & (total.indices < start + len(values))
     weighted, shares = total.rows[inside].T
-    values[total.indices[inside] - start] = weighted / shares
+    means = weighted / shares
+    values[total.indices[inside] - start] = means if values.dtype.kind == "f" else np.rint(means)

@@ -9,6 +9,7 @@ import numpy as np
 from sparktrain._arrays import Array
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.fit.state import Section, StateKey, StateSlice
+from sparktrain.nn.module import Parameter
 
 
 class FlatParameters:
@@ -40,5 +41,8 @@ class FlatParameters:
             yield StateSlice.whole(StateKey(Section.FROZEN, name), array)
 
     def _zeros(self, spec: TrainingSpec, names: list[str]) -> dict[str, Array]:
-        shapes = {name: spec.parameters[name].shape for name in names}
-        return {x: np.zeros(shape, spec.dtype, like=self.weights) for x, shape in shapes.items()}
+        return {name: self._zeros_for(spec.parameters[name], spec.dtype) for name in names}
+
+    def _zeros_for(self, parameter: Parameter, dtype: np.dtype) -> Array:
+        own = dtype if parameter.dtype is None else parameter.dtype
+        return np.zeros(parameter.shape, own, like=self.weights)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
 from sparktrain._arrays import Array, SparseRows
@@ -83,10 +84,10 @@ class StepSums(NamedTuple):
         """Whether only the gradient is not finite."""
         return math.isfinite(self.loss) and not math.isfinite(self.squared_norm)
 
-    def check_finite(self) -> None:
+    def check_finite(self, *, gradient: bool = True) -> None:
         if not math.isfinite(self.loss):
             raise DivergenceError.at("loss", self.step + 1)
-        if not math.isfinite(self.squared_norm):
+        if gradient and not math.isfinite(self.squared_norm):
             raise DivergenceError.at("gradient", self.step + 1)
 
 
@@ -149,9 +150,25 @@ class StepBuffers(Protocol):
 
     def roll_back(self) -> None: ...
 
+    def committed(self) -> list[Array]:
+        """A copy of what `roll_back` would go back to, for `restore`."""
+
+    def restore(self, committed: Sequence[Array]) -> None: ...
+
 
 class StepOptimizer(Protocol):
     """Clips the summed gradient, and updates the weights that this rank owns."""
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether `step` may read and change buffers and frozen parameters too."""
+
+    @property
+    def has_gradient_hooks(self) -> bool:
+        """Whether `step` may yet mend a gradient that is not finite."""
+
+    def evaluating(self) -> AbstractContextManager[bool]:
+        """Meanwhile the weights are the model's. It gives whether those differ from training's."""
 
     def squared_norm(self, tables: Mapping[str, SparseRows]) -> float:
         """This rank's share of the summed gradient's."""

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Protocol, TypeAlias
 
 from sparktrain._arrays import Array, SparseRows, stayed_finite
-from sparktrain.fit.spec import TrainingSpec
+from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.fit.state import Fill, StateSlice
 from sparktrain.worker.layout import FlatParameters
 from sparktrain.worker.protocols import StepSums
 from sparktrain.worker.sharded_optimizer import BLOCK_BYTES, ShardedOptimizer
 
+Gradients: TypeAlias = Mapping[str, Array | SparseRows]  # the mean, of the parameters in use
 
-class ForeignOptimizer(Protocol):
-    """Another library's optimizer, bound to the parameters that it updates."""
 
-    def step(
-        self, gradients: Mapping[str, Array | SparseRows], step: int, total_steps: int | None
-    ) -> None:
-        """Update those of its parameters that are in `gradients`, after `step` earlier steps."""
+class ForeignUpdate(Protocol):
+    """The part of an update that is another library's: its hooks on gradients, and optimizers."""
+
+    has_gradient_hooks: bool
+
+    @property
+    def has_modes(self) -> bool:
+        """Whether `evaluating` is needed."""
+
+    def hook(self, gradients: Gradients) -> Gradients: ...
+
+    def step(self, gradients: Gradients, step: int, total_steps: int | None) -> None:
+        """Update the parameters of its optimizers, after `step` earlier steps."""
+
+    def evaluating(self) -> contextlib.AbstractContextManager[None]: ...
 
     def state_slices(self) -> Iterator[StateSlice]: ...
 
@@ -39,7 +51,7 @@ class ReplicatedOptimizer(ShardedOptimizer):
         self,
         spec: TrainingSpec,
         parameters: FlatParameters,
-        foreign: Sequence[ForeignOptimizer] = (),
+        foreign: ForeignUpdate | None = None,
         *,
         leads: bool = True,
         block_bytes: int = BLOCK_BYTES,
@@ -48,14 +60,45 @@ class ReplicatedOptimizer(ShardedOptimizer):
         self._gradient, self._foreign, self._speaks = parameters.gradient, foreign, leads
         self._foreign_slices = [one for one in self._slices if one.optimizer.is_foreign]
         self._foreign_tables = [name for name in spec.tables if spec.optimizers[name].is_foreign]
+        self._has_diverged = False
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self._foreign is not None
+
+    @property
+    def has_gradient_hooks(self) -> bool:
+        return bool(self._foreign and self._foreign.has_gradient_hooks)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[bool]:
+        # After a divergence the optimizer's state is not finite, so only the weights are good.
+        if self._foreign and self._foreign.has_modes and not self._has_diverged:
+            with self._foreign.evaluating():
+                yield True
+        else:
+            yield False
+
+    def step(self, sums: StepSums, rates: Rates) -> bool:
+        if self.has_gradient_hooks:
+            sums = self._hooked(sums)
+            if not math.isfinite(sums.squared_norm):
+                self._updated.clear()
+                self._rows_before.clear()
+                return False
+        return super().step(sums, rates)
+
+    def roll_back(self) -> None:
+        self._has_diverged = True
+        super().roll_back()
 
     def squared_norm(self, tables: Mapping[str, SparseRows]) -> float:
         return super().squared_norm(tables) if self._speaks else 0.0
 
     def load(self, fill: Fill) -> None:
         super().load(fill)
-        for optimizer in self._foreign:
-            optimizer.load(fill)
+        if self._foreign:
+            self._foreign.load(fill)
 
     def weight_slices(self, *, replicated: bool) -> Iterator[StateSlice]:
         if replicated:
@@ -64,14 +107,42 @@ class ReplicatedOptimizer(ShardedOptimizer):
     def state_slices(self, *, replicated: bool) -> Iterator[StateSlice]:
         if replicated:
             yield from super().state_slices(replicated=True)
-            for optimizer in self._foreign:
-                yield from optimizer.state_slices()
+            if self._foreign:
+                yield from self._foreign.state_slices()
+
+    def _hooked(self, sums: StepSums) -> StepSums:
+        """The sums of the mean gradient, after the user's hooks."""
+        assert self._foreign
+        factor = 1 / (sums.scale * sums.weight)
+        self._gradient *= factor
+        dense = self._spec.views(self._gradient)
+        tables = dict(sums.tables)
+        for table in tables.values():
+            table.rows *= factor
+        hooked = self._foreign.hook(
+            {name: x for name, x in dense.items() if name not in sums.unused}
+            | {name: x for name, x in tables.items() if len(x.indices)}
+        )
+        unused = frozenset(dense.keys() - hooked.keys())
+        for name in unused - sums.unused:
+            dense[name].fill(0)
+        for name, table in tables.items():
+            rows = hooked.get(name)
+            tables[name] = (
+                rows
+                if isinstance(rows, SparseRows)
+                else SparseRows(table.indices[:0], table.rows[:0])
+            )
+        squared_norm = self._squared_norm(tables)
+        return sums._replace(
+            scale=1 / sums.weight, squared_norm=squared_norm, tables=tables, unused=unused
+        )
 
     def _step_foreign(self, sums: StepSums, factor: float, total_steps: int | None) -> bool:
         if not self._foreign:
             return True
         # An optimizer may keep the gradient that it is given, so it gets new memory.
-        dense = self._spec.views(self._gradient * factor)
+        dense = self._spec.views(self._gradient * factor) if self._foreign_slices else {}
         gradients: dict[str, Array | SparseRows] = {
             name: gradient for name, gradient in dense.items() if name not in sums.unused
         }
@@ -84,8 +155,7 @@ class ReplicatedOptimizer(ShardedOptimizer):
             if len(indices):
                 gradients[name] = SparseRows(indices, rows * factor)
 
-        for optimizer in self._foreign:
-            optimizer.step(gradients, sums.step, total_steps)
+        self._foreign.step(gradients, sums.step, total_steps)
 
         changes = [(one.gradient, one.weights) for one in self._foreign_slices]
         for name in self._foreign_tables:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
@@ -111,6 +112,17 @@ class ShardedOptimizer:
         self._updated: list[_Slice] = []
         self._guarded = True  # whether this step's update is checked, and can be undone
         self._rows_before: dict[str, SparseRows] = {}
+
+    @property
+    def runs_users_code(self) -> bool:
+        return False
+
+    @property
+    def has_gradient_hooks(self) -> bool:
+        return False
+
+    def evaluating(self) -> contextlib.AbstractContextManager[bool]:
+        return contextlib.nullcontext(False)
 
     def squared_norm(self, tables: Mapping[str, SparseRows]) -> float:
         return self._squared_norm(tables)

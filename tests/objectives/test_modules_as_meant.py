@@ -1,6 +1,7 @@
 """A torch module trains and predicts as its author meant it."""
 
 import pickle
+import re
 import warnings
 
 import numpy as np
@@ -185,26 +186,31 @@ BOOLEANS = {
     "inverted": (lambda s, x, mask: x * ~mask, "mask"),
     "where": (lambda s, x, flag: torch.where(flag[:, None], x, -x), "flag"),
     "said to be booleans": (lambda s, x, mask: x * (mask.bool() + mask.bool().flip(1)), "mask"),
+    "added": (lambda s, x, mask: x * (mask + mask.flip(1)), "mask"),
     "selecting": (lambda s, x, mask: x.index_put([mask], x[mask] * 2), "mask"),
 }
-INTEGERS = {
+ERRORS = {
     "subtracted": (lambda s, x, mask: x * (1 - mask), "mask"),
     "looked up": (lambda s, x, flag: x + s.table(flag.unsqueeze(1))[:, 0], "flag"),
     "indexing a table": (lambda s, x, flag: x + s.table.weight[flag], "flag"),
-    "added": (lambda s, x, mask: x * (mask + mask.flip(1)), "mask"),
     "negated": (lambda s, x, mask: x * -mask, "mask"),
 }
 
 
-@pytest.mark.parametrize("case", BOOLEANS | INTEGERS)
-def test_booleans_arrive_as_booleans_and_still_act_as_integers(case):
-    compute, name = (BOOLEANS | INTEGERS)[case]
-    given = T | {name: T[name].long()} if case in INTEGERS else T
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert_as_in_torch(Custom(compute, table=table()), ["x", name], given=given)
-    is_doubtful = case in ("indexing a table", "added")
-    assert any("Call .bool() or .long()" in str(one.message) for one in caught) == is_doubtful
+@pytest.mark.parametrize("case", BOOLEANS)
+def test_booleans_arrive_as_booleans(case):
+    compute, name = BOOLEANS[case]
+    assert_as_in_torch(Custom(compute, table=table()), ["x", name])
+
+
+@pytest.mark.parametrize("case", ERRORS)
+def test_what_fails_on_booleans_raises_the_error_of_pytorch(case):
+    compute, name = ERRORS[case]
+    module = Custom(compute, table=table())
+    with pytest.raises((RuntimeError, IndexError, TypeError)) as plain:
+        module(T["x"], T[name])
+    with pytest.raises(plain.type, match=re.escape(str(plain.value))):
+        ours(module, MSE, TABLE, features={"first": "x", "second": name})
 
 
 class Masked(torch.nn.Module):
@@ -213,7 +219,7 @@ class Masked(torch.nn.Module):
         self.head = torch.nn.Linear(3, 1).double()
 
     def forward(self, values, mask):
-        return self.head(values * (1 - mask))
+        return self.head(values * ~mask)
 
 
 def scripted(module):
@@ -226,7 +232,7 @@ def scripted(module):
 def test_an_input_goes_to_the_argument_of_its_name_and_the_others_in_order(wrap):
     module = Masked()
     snapshot = ours(wrap(module), MSE, TABLE, features={"mask": "mask", "value": "x"})
-    trained, _ = theirs(module, lambda net: MSE(net(T["x"], T["mask"].long())[:, 0], T["label"]))
+    trained, _ = theirs(module, lambda net: MSE(net(T["x"], T["mask"])[:, 0], T["label"]))
     assert_same_weights(snapshot, trained)
     with pytest.raises(st.DataError, match="no argument left for the input 'third'"):
         ours(wrap(module), MSE, TABLE, features={"mask": "mask", "value": "x", "third": "x"})

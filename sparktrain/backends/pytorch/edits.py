@@ -1,25 +1,18 @@
-"""Noticing that a torch module's `forward` changes its own parameters."""
+"""Noticing that the user's code changes a torch module's parameters."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from sparktrain.nn.module import Context, Parameter
+from sparktrain._arrays import Array
+from sparktrain.backends.pytorch.tensors import Tracked
+from sparktrain.nn.module import Context
 
 _FIRST_PASS_BYTES = 64 * 2**20
-
-
-class Tracked(NamedTuple):
-    """A parameter: ours, the module's, and a tensor on the memory of our value."""
-
-    name: str
-    ours: Parameter
-    theirs: Any
-    home: Any
-    is_copy: bool  # whether the module's has memory of its own
+_listeners: dict[int, Any] = {}  # by the id of each parameter that is watched: what to call
 
 
 class EditWatcher:
@@ -27,30 +20,33 @@ class EditWatcher:
 
     torch counts the changes in place, but not those through `.data`, so that attribute tells of
     its use. A parameter is kept before each pass once it has changed, and so are the small ones
-    in the first pass, and any table with a `max_norm`.
+    in the first pass.
+
+    Args:
+        expected: The parameters that the module's settings say will change.
+        remembered: For code that is set up once, and may hold on to a parameter's `.data`: the
+            values that it has changed so far. Those count as changed each time, as do later ones.
     """
 
-    def __init__(self, module: Any, tracked: Sequence[Tracked], context: Context) -> None:
-        import torch
-
-        self._tracked, self._context = tracked, context
-        tables = {
-            id(x.weight)
-            for x in module.modules()
-            if getattr(x, "max_norm", None) and hasattr(x, "weight")
+    def __init__(
+        self,
+        tracked: Sequence[Tracked],
+        context: Context,
+        *,
+        expected: Iterable[Any] = (),
+        remembered: Iterable[Array] | None = None,
+    ) -> None:
+        self._tracked, self._context, self._remembers = tracked, context, remembered is not None
+        known = {id(one) for one in (*expected, *(remembered or ()))}
+        self._suspects = {
+            at for at, one in enumerate(tracked) if {id(one.theirs), id(one.ours.value)} & known
         }
-        self._suspects = {at for at, one in enumerate(tracked) if id(one.theirs) in tables}
-        self._touched: set[int] | None = None
+        self._touched: set[int] = set()
         self._modes_seen: set[bool] = set()
-        for at, one in enumerate(tracked):
-            if type(one.theirs) is torch.nn.Parameter:
-                one.theirs.__class__ = _watched_type()
-                one.theirs._on_touch = functools.partial(self._touch, at)
-
-    @property
-    def suspects(self) -> list[str]:
-        """The parameters that a pass may change."""
-        return [self._tracked[at].name for at in self._suspects]
+        self._on_touch = {
+            id(one.theirs): functools.partial(self._touch, at) for at, one in enumerate(tracked)
+        }
+        self._kinds = [(x.theirs, type(x.theirs), _watched(type(x.theirs))) for x in tracked]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -60,20 +56,21 @@ class EditWatcher:
         for at in self._suspects | self._small_ones():
             edits.keep(self._tracked[at].ours.value)
         versions = [one.theirs._version for one in self._tracked]
-        touched: set[int] = set()
-        self._touched = touched
+        self._touched = set(self._suspects if self._remembers else ())
+        _listeners.update(self._on_touch)
+        for theirs, _, watched in self._kinds:
+            theirs.__class__ = watched
         try:
             yield
         finally:
-            self._touched = None
-            for at, (_, ours, theirs, home, is_copy) in enumerate(self._tracked):
-                if at in touched or theirs._version != versions[at]:
-                    if theirs.data_ptr() != home.data_ptr():  # a copy, or `.data` was assigned
-                        home.copy_(theirs.detach())
-                        if not is_copy:
-                            theirs.data = home
+            for theirs, kind, _ in self._kinds:
+                theirs.__class__ = kind
+                del _listeners[id(theirs)]
+            for at, one in enumerate(self._tracked):
+                if at in self._touched or one.theirs._version != versions[at]:
+                    one.bring_home()
                     self._suspects.add(at)
-                    edits.note(ours.value)
+                    edits.note(one.ours.value)
 
     def _small_ones(self) -> set[int]:
         if self._context.training in self._modes_seen:
@@ -86,28 +83,21 @@ class EditWatcher:
         return small
 
     def _touch(self, at: int) -> None:
-        if self._touched is not None and self._context.edits:
-            self._touched.add(at)
-            self._context.edits.keep(self._tracked[at].ours.value)
+        assert self._context.edits
+        self._touched.add(at)
+        self._context.edits.keep(self._tracked[at].ours.value)
 
 
 @functools.cache
-def _watched_type() -> Any:
-    import torch
+def _watched(kind: Any) -> Any:
+    """A subclass that tells before its `.data` is read or set."""
 
-    plain: Any = torch.Tensor.data
+    def read(self: Any) -> Any:
+        _listeners.get(id(self), tuple)()
+        return kind.data.__get__(self)
 
-    class WatchedParameter(torch.nn.Parameter):  # type: ignore[misc]
-        """Calls `_on_touch` before its `.data` is read or set."""
+    def write(self: Any, value: Any) -> None:
+        _listeners.get(id(self), tuple)()
+        kind.data.__set__(self, value)
 
-        @property
-        def data(self) -> Any:
-            vars(self).get("_on_touch", tuple)()
-            return plain.__get__(self)
-
-        @data.setter
-        def data(self, value: Any) -> None:
-            vars(self).get("_on_touch", tuple)()
-            plain.__set__(self, value)
-
-    return WatchedParameter
+    return type(kind)(kind.__name__, (kind,), {"data": property(read, write)})

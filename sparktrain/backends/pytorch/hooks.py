@@ -1,16 +1,57 @@
-"""Hooks through which a torch module tells of its layers, as `nn.Sequential` does.
+"""The hooks on a bound torch module: the user's on gradients, and our own.
 
-That is what lets a replica give up when it is late, and send gradients during backward.
+Through ours it tells of its layers, as `nn.Sequential` does. That is what lets a replica give up
+when it is late, and send gradients during backward.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from sparktrain.errors import ConfigurationError
 from sparktrain.nn.module import Context, Parameter
+
+
+class _Deferred(NamedTuple):
+    """A hook that does nothing when torch calls it. It keeps its place, so handles still work."""
+
+    hook: Callable[[Any], Any]
+
+    def __call__(self, _: Any) -> None:
+        pass
+
+
+def defer_hooks(parameters: Iterable[Any]) -> None:
+    """A hook that clips a gradient must see the whole batch's, and a backward pass has a part."""
+    for one in parameters:
+        for hooks in filter(None, (one._backward_hooks, one._post_accumulate_grad_hooks)):
+            hooks.update(
+                {key: _Deferred(x) for key, x in hooks.items() if not isinstance(x, _Deferred)}
+            )
+
+
+def has_deferred_hooks(parameter: Any) -> bool:
+    return bool(
+        _deferred(parameter._backward_hooks) or _deferred(parameter._post_accumulate_grad_hooks)
+    )
+
+
+def run_deferred_hooks(parameter: Any, gradient: Any) -> None:
+    """As a backward pass would. The result is left in `parameter.grad`."""
+    import torch
+
+    with torch.no_grad():
+        for hook in _deferred(parameter._backward_hooks):
+            gradient = gradient if (changed := hook(gradient)) is None else changed
+        parameter.grad = gradient
+        for hook in _deferred(parameter._post_accumulate_grad_hooks):
+            hook(parameter)
+
+
+def _deferred(hooks: dict[int, Any] | None) -> list[Callable[[Any], Any]]:
+    return [one.hook for one in (hooks or {}).values() if isinstance(one, _Deferred)]
 
 
 class LayerHooks:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import sys
 import weakref
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,17 +16,22 @@ from sparktrain import _trees as trees
 from sparktrain._arrays import Array
 from sparktrain._checks import one_of
 from sparktrain.backends.outputs import with_row_axis
-from sparktrain.backends.pytorch import devices
-from sparktrain.backends.pytorch.booleans import as_flags
+from sparktrain.backends.pytorch import devices, old_pickles
 from sparktrain.backends.pytorch.edits import EditWatcher
-from sparktrain.backends.pytorch.hooks import LayerHooks
+from sparktrain.backends.pytorch.hooks import LayerHooks, defer_hooks
 from sparktrain.backends.pytorch.identity import described_layers
 from sparktrain.backends.pytorch.inputs import Routing, routing
-from sparktrain.backends.pytorch.skeleton import revived, skeleton_of
-from sparktrain.backends.pytorch.tensors import BoundTensors, tensor_at, tie_buffers
+from sparktrain.backends.pytorch.template import Template, tensor_at
+from sparktrain.backends.pytorch.tensors import (
+    BoundTensors,
+    Dtypes,
+    as_theirs,
+    built,
+    described_state,
+)
 from sparktrain.data.columns import row_count
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.nn.module import Buffer, Module, Parameter
+from sparktrain.nn.module import Module
 from sparktrain.worker.cache import GpuOffer
 
 
@@ -47,7 +53,8 @@ class TorchModule(Module):
 
     An input that has the name of an argument of `forward` goes there, and the others go in order.
     It may return a tensor, or tuples and dicts of them. Submodules that are in `eval()` stay so,
-    unless all are. `Model.to_torch` gives the trained module back.
+    unless all are. The copy has the module's hooks, closures and attributes. Its float32 or float64
+    gets the fit's dtype, and other types stay. `Model.to_torch` gives the trained module back.
 
     Args:
         autocast: "bfloat16" or "float16" computes under `torch.autocast`, the second with loss
@@ -56,7 +63,9 @@ class TorchModule(Module):
             "cuda", a fit that finds none is refused. "cpu" takes none.
     """
 
-    device = "auto"  # for pickles of release 0.1.0
+    device = "auto"  # which the pickles of model format 1 lack
+    _counts_with_booleans = False  # only a module of `old_pickles` does
+    _has_gradient_hooks = False
     _reports_layers = True
     _hooks: LayerHooks | None = None  # set once a replica first asks to hear of the layers
     _original: _Original | None = None
@@ -65,39 +74,47 @@ class TorchModule(Module):
     def __init__(self, module: Any, *, autocast: str | None = None, device: str = "auto") -> None:
         if not is_torch_module(module):
             raise ConfigurationError(f"TorchModule needs a torch.nn.Module, not {module!r}.")
-        import torch
-
         self.autocast = one_of("autocast", autocast, (None, "bfloat16", "float16"))
         self.device = one_of("device", device, ("auto", "cpu", "cuda"))
-        parameters = dict(module.named_parameters())
-        if any(map(torch.nn.parameter.is_lazy, parameters.values())):
-            raise ConfigurationError("The module has lazy parameters. Call it on a batch first.")
-        tables = {id(one.weight) for one in module.modules() if getattr(one, "sparse", 0) is True}
-        self._state: dict[str, Parameter | Buffer] = {
-            name: Parameter(
-                tuple(one.shape),
-                _copied(one),
-                sparse=id(one) in tables,
-                trainable=one.requires_grad,
-            )
-            for name, one in parameters.items()
-        }
-        saved = module.state_dict()
-        buffers = {name: one for name, one in module.named_buffers() if name in saved}
-        for name, one in buffers.items():  # those that aren't saved are taken for constants
-            rule = "MEAN" if one.is_floating_point() else "ONLY_FIRST_REPLICA"
-            self._state[name] = Buffer(_copied(one), aggregation=rule)
-        first_names = {id(one): name for name, one in (parameters | buffers).items()}
+        tensors, self._state, self._dtypes = described_state(module)
+        self._template = Template.of(module, tensors)  # copying and shipping it costs little
+        first_names = {id(one): name for name, one in tensors.items()}
         self._aliases = {
             name: first_names[id(one)]
             for listed in (module.named_parameters, module.named_buffers)
             for name, one in listed(remove_duplicate=False)
             if first_names.get(id(one), name) != name
         }
+        self._has_gradient_hooks = any(
+            one._backward_hooks or one._post_accumulate_grad_hooks for one in module.parameters()
+        )
         self._original = _Original(module)
-        self._module = skeleton_of(module)  # copying and shipping it costs little
         options = {"autocast": autocast, "device": None if device == "auto" else device}
-        self._arguments = (self._module,), {name: x for name, x in options.items() if x}
+        self._arguments = (self._template.data,), {name: x for name, x in options.items() if x}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """In plain tuples, so that a pickle names none of our private modules."""
+        state = {name: x for name, x in vars(self).items() if name != "_module"}
+        return state | {"_template": tuple(self._template), "_dtypes": tuple(self._dtypes)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if "_template" in state else old_pickles.migrated(state))
+        self._template, self._dtypes = Template(*self._template), Dtypes(*self._dtypes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TorchModule:
+        other = memo[id(self)] = object.__new__(type(self))
+        state = {name: x for name, x in vars(self).items() if name != "_module"}
+        vars(other).update(copy.deepcopy(state, memo))
+        return other
+
+    def __repr__(self) -> str:
+        options = (f"{name}={value!r}" for name, value in self._arguments[1].items())
+        return f"{type(self).__name__}({', '.join([repr(self._module), *options])})"
+
+    @functools.cached_property
+    def _module(self) -> Any:
+        """A copy with empty weights, to look at. Once this is bound, it is the one that runs."""
+        return self._template.build({})
 
     def forward(self, x: Any) -> Any:
         outputs = self.run(x)
@@ -120,7 +137,7 @@ class TorchModule(Module):
         if self.training:
             devices.reseed(self._device, self._context.next_seed())
         self._hook_if_asked()
-        self._tensors.refresh(self._watcher.suspects)
+        self._refresh()
         if self._context.threads not in (0, torch.get_num_threads()):
             torch.set_num_threads(self._context.threads)
         with contextlib.ExitStack() as modes:
@@ -140,7 +157,7 @@ class TorchModule(Module):
 
     def prepare(self) -> Any:
         """For a loss's module, which its term calls. Returns its device."""
-        self._tensors.refresh(())
+        self._refresh()
         self._set_mode(training=self.training)
         return self._device
 
@@ -171,11 +188,11 @@ class TorchModule(Module):
                 theirs.grad = None
         self._tensors.keep_buffers()  # a loss may have changed some
         below = getattr(self._input, "grad", None)
-        return None if below is None else np.asarray(below.cpu().numpy())
+        return None if below is None else np.asarray(below.to(self._dtype).cpu().numpy())
 
     def has(self, method: str) -> bool:
         try:
-            return callable(tensor_at(revived(copy.deepcopy(self._module)), method))
+            return callable(tensor_at(self._module, method))
         except AttributeError:
             return False
 
@@ -193,6 +210,10 @@ class TorchModule(Module):
             if self._module.training and not layer.training and has_weights and not inside:
                 found.append(name)
         return found
+
+    def _refresh(self) -> None:
+        edits = self._context.edits
+        self._tensors.refresh(edits.has_changed if edits else lambda _: False)
 
     def _hook_if_asked(self) -> None:
         if self._context.between_layers and not self._hooks:
@@ -239,38 +260,34 @@ class TorchModule(Module):
         import torch
 
         gpu = None if self.device == "cpu" else self._context.gpu
-        self._module = revived(self._module)
         self._tensors = BoundTensors(
-            self._module, self._state, self._aliases, self._context.dtype, gpu
+            self._template, self._state, self._dtypes, self._context.dtype, gpu
         )
+        self._module = self._tensors.module
+        defer_hooks(theirs for _, theirs in self._tensors.trained)
         self._device, self._trained = self._tensors.device, self._tensors.trained
         self._dtype = getattr(torch, self._context.dtype.name)
         self._input = self._outputs = None
         self._routings: dict[tuple[str | None, ...], Routing] = {}
-        self._takes_integers = False
         keeps_modes = self._module.training
         self._in_eval = [x for x in self._module.modules() if keeps_modes and not x.training]
         if not keeps_modes:
             self._module.train()
-        self._watcher = EditWatcher(self._module, self._tensors.tracked, self._context)
-
-    def holding(self, tensors: Mapping[str, Any], trained: Container[str]) -> Any:
-        """A new copy of the module, whose parameters and buffers of these names are `tensors`."""
-        module = revived(copy.deepcopy(self._module))
-        module.to(next(one.dtype for one in tensors.values() if one.is_floating_point()))
-        for name, tensor in tensors.items():
-            theirs = tensor_at(module, name)
-            theirs.data = tensor
-            theirs.requires_grad_(name in trained)
-        tie_buffers(module, self._aliases, self.named_buffers())
-        return module
+        bounded = [x for x in self._module.modules() if getattr(x, "max_norm", None)]
+        expected = [one for layer in bounded for one in layer.parameters(recurse=False)]
+        self._watcher = EditWatcher(self._tensors.tracked, self._context, expected=expected)
 
     def trained_module(self, weights: Mapping[str, Array]) -> Any:
         import torch
         from torch.nn.utils.weight_norm import WeightNorm
 
-        trained = {name for name, one in self.named_parameters().items() if one.trainable}
-        module = self.holding({name: torch.tensor(weights[name]) for name in self._state}, trained)
+        kept = self._dtypes.kept
+        tensors = {x: as_theirs(torch.tensor(weights[x]), kept.get(x), "cpu") for x in self._state}
+        converted = (x.dtype for name, x in tensors.items() if name not in kept)
+        dtype = next((x for x in converted if x.is_floating_point), torch.float32)
+        module = built(self._template, tensors, self._dtypes, dtype, "cpu")
+        for name, ours in self.named_parameters().items():
+            tensor_at(module, name).requires_grad_(ours.trainable)
         for layer in module.modules():  # or its `weight` would be stale until a forward
             for hook in layer._forward_pre_hooks.values():
                 if isinstance(hook, WeightNorm):
@@ -284,7 +301,6 @@ class TorchModule(Module):
                 layer.training = False
 
     def _call(self, x: Any, method: str | None) -> Any:
-        import torch
 
         function = self._module if method is None else tensor_at(self._module, method)
         self._input = None
@@ -297,25 +313,17 @@ class TorchModule(Module):
             self._routings[key] = (
                 routing(function, list(x), method) if isinstance(x, dict) else Routing([""], {})
             )
-        try:
-            return self._routings[key].call(function, trees.mapped(self._as_input, named))
-        except RuntimeError:
-            # TorchScript doesn't let `as_flags` step in where booleans won't do.
-            scripted = any(
-                isinstance(one, torch.jit.ScriptModule) for one in self._module.modules()
-            )
-            if self._takes_integers or not scripted or all(x.dtype != bool for x in named.values()):
-                raise
-            self._takes_integers = True
-            return self._call(x, method)
+        return self._routings[key].call(function, trees.mapped(self._as_input, named))
 
     def _as_input(self, array: Array) -> Any:
         import torch
 
         tensor = torch.from_numpy(np.array(array, order="C")).to(self._device)
-        if array.dtype != bool:
-            return tensor
-        return tensor.long() if self._takes_integers else as_flags(tensor)
+        if self._dtypes.of_inputs and tensor.is_floating_point():
+            return tensor.to(getattr(torch, self._dtypes.of_inputs))
+        if self._counts_with_booleans and array.dtype == bool:
+            return old_pickles.as_flags(tensor)
+        return tensor
 
 
 def is_torch_module(value: Any) -> bool:
@@ -337,12 +345,6 @@ def weighted_sum(tensor: Any, factors: Array) -> Any:
     return tensor.reshape(-1).dot(tensor.new_tensor(np.ascontiguousarray(factors)).reshape(-1))
 
 
-def _copied(tensor: Any) -> Array:
-    tensor = tensor.detach().cpu()
-    half = tensor.is_floating_point() and tensor.element_size() < 4
-    return np.array((tensor.float() if half else tensor).numpy())
-
-
 def _gone(*_: object) -> NoReturn:
-    """The first value of a fitted parameter, in pickles of release 0.1.0."""
+    """The first value of a fitted parameter, in the pickles of model format 1."""
     raise ConfigurationError("This network's weights are in its model. Wrap model.to_torch().")

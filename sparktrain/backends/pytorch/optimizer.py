@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from sparktrain._arrays import Array, SparseRows
-from sparktrain.backends.pytorch import devices
+from sparktrain._arrays import Array
 from sparktrain.backends.pytorch.device_array import as_tensor
 from sparktrain.backends.pytorch.module import TorchModule
 from sparktrain.backends.pytorch.optimizer_state import OptimizerState
-from sparktrain.backends.pytorch.tensors import tensor_at
-from sparktrain.backends.pytorch.tree_storage import fetched_tree, outlined, tree_slices
+from sparktrain.backends.pytorch.tensors import Tracked
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.names import listed
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.fit.state import Fill, StateSlice
+from sparktrain.nn.module import Module
 from sparktrain.optim.optimizer import Optimizer
 
 _EXAMPLE = "st.TorchOptimizer(lambda module: torch.optim.AdamW(module.parameters()))"
@@ -63,103 +61,89 @@ class TorchOptimizer(Optimizer):
 
 
 class BoundOptimizer:
-    """A `ForeignOptimizer`: a `TorchOptimizer` on the memory of a worker's parameters.
+    """A `TorchOptimizer`, made of a bound network's module.
 
     Its settings always come from the user's functions, and only what its steps have written is
     stored. The scheduler is a function of the step, so it is stepped up to there again.
+
+    Args:
+        tracked: The parameters of the network's torch modules, by the fit's names.
+        values: Those, and all others.
+
+    Attributes:
+        parameters: Those that it updates.
+        has_modes: Whether it has `train()` and `eval()`, as schedule-free optimizers do.
+        scheduled: The steps that its scheduler has taken.
     """
 
     def __init__(
-        self, described: TorchOptimizer, spec: TrainingSpec, values: Mapping[str, Array], key: str
+        self,
+        described: TorchOptimizer,
+        spec: TrainingSpec,
+        root: Module,
+        tracked: Mapping[str, Tracked],
+        values: Mapping[str, Array],
     ) -> None:
-        """`key` tells its state from that of the fit's other optimizers of torch."""
-        self._described, self._spec, self._values, self._key = described, spec, values, key
-        self._names = [name for name, one in spec.optimizers.items() if one is described]
-        self._state: OptimizerState | None = None
-        self._has_stepped = False
-
-    def load(self, fill: Fill) -> None:
-        # Only now are there weights, which an optimizer may copy as it is made.
-        stored = fetched_tree(self._key, fill)
-        # A worker that only sends gradients loads in every round, and its optimizer stays new.
-        state = self._state if self._state and (stored or self._state.is_new) else self._build()
-        if stored:
-            state.restore(stored)
-
-    def state_slices(self) -> Iterator[StateSlice]:
-        assert self._state
-        return tree_slices(self._key, self._state.tree())
-
-    def step(
-        self, gradients: Mapping[str, Array | SparseRows], step: int, total_steps: int | None
-    ) -> None:
-        self._schedule(step, total_steps)
-        assert self._state
-        for name, parameter in self._parameters.items():
-            parameter.grad = _as_gradient(gradients.get(name), parameter)
-        # All ranks must take the same step, also with an optimizer that draws random numbers.
-        devices.reseed(self._device, hash((self._spec.seed, step)) % 2**63)
-        self._state.step()
-        for name, parameter in self._parameters.items():
-            parameter.grad = None
-            if parameter.data_ptr() != self._homes[name].data_ptr():  # it assigned to `.data`
-                parameter.data = self._homes[name].copy_(parameter.detach())
-        if not self._has_stepped:  # refuse now what the first snapshot would
-            self._has_stepped = True
-            outlined(self._state.tree(), self._key, {})
-
-    def _build(self) -> OptimizerState:
         import torch
 
-        self._homes = {name: as_tensor(self._values[name]) for name in self._names}
-        self._device = self._homes[self._names[0]].device
-        devices.make_current(self._device)
-        module, inside = self._module()
-        optimizer = self._described.optimizer(module)
-        _check_optimizer(optimizer, module)
-        outside = {
-            name: torch.nn.Parameter(home)
-            for name, home in self._homes.items()
-            if name not in inside
-        }
-        if outside:  # such as a loss's own
-            optimizer.add_param_group({"params": list(outside.values())})
+        holder: Any = dict(root.named_modules())[holder_of(spec, described)[0].removesuffix(".")]
+        optimizer = described.optimizer(holder._module)
+        _check_optimizer(optimizer, holder._module)
+        ours = {}
+        for name in (name for name, one in spec.optimizers.items() if one is described):
+            home = as_tensor(values[name])
+            ours[name] = tracked.get(name) or Tracked(
+                name, spec.parameters[name], torch.nn.Parameter(home), home, is_copy=False
+            )
+        inside = set(map(id, holder._module.parameters()))
+        if outside := [one.theirs for one in ours.values() if id(one.theirs) not in inside]:
+            optimizer.add_param_group({"params": outside})  # such as a loss's own
 
         taken = {id(one) for group in optimizer.param_groups for one in group["params"]}
-        self._parameters = {x: one for x, one in (inside | outside).items() if id(one) in taken}
-        if left_out := [name for name in self._names if name not in self._parameters]:
+        self.parameters = {name: one for name, one in ours.items() if id(one.theirs) in taken}
+        if left_out := [name for name in ours if name not in self.parameters]:
             warnings.warn(
                 f"The torch optimizer was not given {listed(left_out)}, which stay as they are. "
                 "Add them to its groups, or to frozen=.",
                 stacklevel=1,
             )
+        self._optimizer, self._make_scheduler = optimizer, described.scheduler
         self._scheduler: Any = None
-        self._scheduled = 0
-        self._state = OptimizerState(optimizer, self._parameters)
-        return self._state
+        self.scheduled = 0
+        self.has_modes = all(callable(getattr(optimizer, x, None)) for x in ("train", "eval"))
+        if self.has_modes:
+            self.set_mode(training=True)
+        self.state = OptimizerState(optimizer, {x: y.theirs for x, y in self.parameters.items()})
 
-    def _module(self) -> tuple[Any, dict[str, Any]]:
-        """The first torch module that has some of our parameters, and those by our names."""
-        prefix, holder = holder_of(self._spec, self._described)
-        names = {x: self._spec.owners[f"{prefix}{x}"] for x in holder.named_parameters()}
-        ours = [inner for inner, name in names.items() if name in self._homes]
-        module = holder.holding({x: as_tensor(self._values[names[x]]) for x in names}, ours)
-        return module, {names[inner]: tensor_at(module, inner) for inner in ours}
+    @property
+    def is_new(self) -> bool:
+        return self.state.is_new
 
-    def _schedule(self, step: int, total_steps: int | None) -> None:
-        assert self._state
-        if self._described.scheduler is None:
-            return
-        if step < self._scheduled:  # a round of DistBelief is run again, or out of its turn
-            tree = self._state.tree()
-            self._build().restore(tree)
-        optimizer = self._state.optimizer
-        if self._scheduler is None:
-            self._scheduler = _made_scheduler(self._described.scheduler, optimizer, total_steps)
-        optimizer._opt_called = True  # or torch warns that the scheduler goes first
-        while self._scheduled < step:
-            self._scheduler.step()
-            self._scheduled += 1
+    @property
+    def has_hooks(self) -> bool:
+        kinds = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
+        return any(getattr(self._optimizer, kind, None) for kind in kinds)
+
+    def step(self, step: int, total_steps: int | None) -> None:
+        """With the gradients that the parameters have been given."""
+        if self._make_scheduler:
+            if self._scheduler is None:
+                self._scheduler = _made_scheduler(
+                    self._make_scheduler, self._optimizer, total_steps
+                )
+            self._optimizer._opt_called = True  # or torch warns that the scheduler goes first
+            while self.scheduled < step:
+                self._scheduler.step()
+                self.scheduled += 1
+        self.state.step()
+        for one in self.parameters.values():
+            one.theirs.grad = None
+            one.bring_home()
+
+    def set_mode(self, *, training: bool) -> None:
+        (self._optimizer.train if training else self._optimizer.eval)()
+        for one in self.parameters.values():
+            one.bring_home()
 
 
 def holder_of(spec: TrainingSpec, optimizer: Optimizer) -> tuple[str, TorchModule]:
@@ -223,12 +207,3 @@ def _made_scheduler(make: Callable[..., Any], optimizer: Any, total_steps: int |
             f"{scheduler!r}."
         )
     return scheduler
-
-
-def _as_gradient(gradient: Array | SparseRows | None, parameter: Any) -> Any:
-    import torch
-
-    if not isinstance(gradient, SparseRows):
-        return None if gradient is None else as_tensor(gradient)
-    parts = (as_tensor(x).to(parameter.device) for x in (gradient.indices[None], gradient.rows))
-    return torch.sparse_coo_tensor(*parts, parameter.shape, check_invariants=False)

@@ -22,6 +22,8 @@ class OptimizerState:
         self.is_new = True
         # Some optimizers keep state in their groups, such as a count or an estimated rate.
         self._written: list[set[str]] = [set() for _ in optimizer.param_groups]
+        # And some in plain attributes.
+        self._first_numbers = self._own_numbers()
 
     def step(self) -> None:
         self.is_new = False
@@ -49,6 +51,11 @@ class OptimizerState:
             "state": {name: by_number[at] for name, at in numbers.items() if at in by_number},
             "groups": groups if any(groups) else [],
             "others": whole,
+            "attributes": {
+                name: value
+                for name, value in self._own_numbers().items()
+                if name not in self._first_numbers or self._first_numbers[name] != value
+            },
         }
 
     def restore(self, tree: Mapping[str, Any]) -> None:
@@ -62,6 +69,7 @@ class OptimizerState:
                 "from an earlier model's weights, pass that model as initial=."
             )
         self.is_new = False
+        vars(self.optimizer).update(tree.get("attributes", {}))
         state = {name: own for name, own in tree["state"].items() if name in self._parameters}
         if kind.load_state_dict is torch.optim.Optimizer.load_state_dict:
             self._put(state)
@@ -80,6 +88,10 @@ class OptimizerState:
     @property
     def _groups(self) -> list[dict[str, Any]]:
         return list(self.optimizer.param_groups)
+
+    def _own_numbers(self) -> dict[str, float]:
+        found = vars(self.optimizer).items()
+        return {x: value for x, value in found if type(value) in (int, float)}
 
     def _numbers(self, numbered_groups: list[dict[str, Any]]) -> dict[str, int]:
         """What `state_dict` calls each parameter."""

@@ -13,12 +13,14 @@ from typing import Any
 import numpy as np
 
 from sparktrain._arrays import Array
+from sparktrain.backends.pytorch.tensors import as_real
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.fit.state import Fill, Section, StateKey, StateSlice
 
 _CONTAINERS = {"list": list, "tuple": tuple}
 # The types that numpy lacks travel as integers of their size.
 _CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+_CARRIERS |= {"complex64": "float32", "complex128": "float64"}  # with a last axis of two
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 
 
@@ -31,7 +33,7 @@ def tree_slices(key: str, tree: Any) -> Iterator[StateSlice]:
     yield _slice(f"{key}/outline", np.frombuffer(bytearray(text), np.uint8))
     for path, tensor in tensors.items():
         carrier = getattr(torch, _carrier(_dtype_name(tensor)))
-        yield _slice(path, tensor.detach().to_dense().view(carrier).numpy(force=True))
+        yield _slice(path, as_real(tensor.detach().to_dense()).view(carrier).numpy(force=True))
 
 
 def fetched_tree(key: str, fill: Fill) -> Any:
@@ -58,7 +60,8 @@ def outlined(value: Any, path: str, tensors: dict[str, Any]) -> Any:
         return value
     if type(value) in (torch.Tensor, torch.nn.Parameter) and _is_known(_dtype_name(value)):
         tensors[path] = value
-        form = {"path": path, "shape": list(value.shape), "dtype": _dtype_name(value)}
+        shape = [*value.shape, 2] if value.is_complex() else list(value.shape)
+        form = {"path": path, "shape": shape, "dtype": _dtype_name(value)}
         return form | {"kind": "tensor", "sparse": value.sparse_dim() if value.is_sparse else 0}
     if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
         items = [outlined(item, f"{path}/{key}", tensors) for key, item in value.items()]
@@ -68,7 +71,7 @@ def outlined(value: Any, path: str, tensors: dict[str, Any]) -> Any:
         return {"kind": type(value).__name__, "items": items}
     raise ConfigurationError(
         f"The torch optimizer keeps a {type(value).__name__} at {path.partition('/')[2]!r}, which "
-        "a snapshot can't hold. Its state may have real tensors, numbers and strings, in lists, "
+        "a snapshot can't hold. Its state may have tensors, numbers and strings, in lists, "
         "tuples and dicts."
     )
 
@@ -87,7 +90,8 @@ def _rebuilt(outline: Any, arrays: Mapping[str, Array]) -> Any:
     if not isinstance(outline, dict):
         return outline
     if outline["kind"] == "tensor":
-        tensor = torch.from_numpy(arrays[outline["path"]]).view(getattr(torch, outline["dtype"]))
+        tensor, dtype = torch.from_numpy(arrays[outline["path"]]), getattr(torch, outline["dtype"])
+        tensor = torch.view_as_complex(tensor) if dtype.is_complex else tensor.view(dtype)
         return tensor.to_sparse(outline["sparse"]) if outline["sparse"] else tensor
     items = [_rebuilt(item, arrays) for item in outline["items"]]
     if outline["kind"] == "dict":

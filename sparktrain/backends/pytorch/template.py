@@ -1,0 +1,378 @@
+"""The one way in which a user's torch module is copied: it is pickled whole, without its weights.
+
+`copy.deepcopy` and torch's own pickling won't do. They drop the hooks and the class of a parameter,
+refuse parametrizations and TorchScript, and leave a closure over `self` on the original.
+
+Classes, and functions that don't reach the module, are not in the pickle. They lie beside it, and
+all copies share them. Whoever pickles the `Template` decides how they travel.
+"""
+
+from __future__ import annotations
+
+import builtins
+import copy
+import dis
+import functools
+import gc
+import io
+import logging
+import operator
+import pickle
+import sys
+import types
+import warnings
+import weakref
+from collections.abc import Container, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparktrain.errors import ConfigurationError
+
+_CACHED_FUNCTION = type(functools.cache(len))
+_CODE = type | types.ModuleType | types.CodeType | types.FunctionType | _CACHED_FUNCTION
+_VALUES = bool | int | float | str | bytes | None
+
+
+class Template(NamedTuple):
+    """What copies of a module are built from. It never changes."""
+
+    data: bytes
+    shared: list[Any]  # what `data` refers to by number
+
+    @classmethod
+    def of(cls, module: Any, left_out: Mapping[str, Any]) -> Template:
+        """`left_out` has the tensors whose data `build` will be given, by name."""
+        # The first pass finds what the module holds, and the second which functions reach that.
+        first = _Writer(module, left_out, held={})
+        first.write()
+        return _Writer(module, left_out, held=first.written).write()
+
+    def build(self, tensors: Mapping[str, Any], device: Any = "cpu") -> Any:
+        """A new module on the memory of `tensors`. Those that are not given are empty."""
+        from torch.utils.hooks import RemovableHandle
+
+        module, hooks_made = _Reader(self, tensors, device).load()
+        # torch numbers a process's hooks, and a new one would replace another of its number.
+        RemovableHandle.next_id = max(RemovableHandle.next_id, hooks_made)
+        return module
+
+    def __deepcopy__(self, memo: object) -> Template:
+        return self
+
+
+def tensor_at(module: Any, name: str) -> Any:
+    return operator.attrgetter(name)(module)
+
+
+class _Reader(pickle.Unpickler):
+    """A pickle names these methods, so stored models depend on their names and arguments."""
+
+    def __init__(self, template: Template, tensors: Mapping[str, Any], device: Any) -> None:
+        super().__init__(io.BytesIO(template.data))
+        self._shared, self._tensors, self._device = template.shared, tensors, device
+
+    def persistent_load(self, pid: int | str) -> Any:
+        return self._shared[pid] if isinstance(pid, int) else getattr(self, pid)
+
+    def given(self, kind: type, name: str, dtype: Any, requires_grad: bool) -> Any:
+        import torch
+
+        data = self._tensors[name].data if name in self._tensors else torch.empty(0, dtype=dtype)
+        return torch.Tensor._make_subclass(kind, data, requires_grad)
+
+    def constant(self, kind: type, data: Any, requires_grad: bool, was_on_gpu: bool) -> Any:
+        import torch
+
+        own = data.to(self._device if was_on_gpu else "cpu", copy=True)
+        return torch.Tensor._make_subclass(kind, own, requires_grad)
+
+    def view(self, base: Any, shape: Any, strides: Any, offset: int, is_leaf: bool) -> Any:
+        import torch
+
+        base = base.detach() if is_leaf else base
+        if not base.numel():
+            return base
+        with torch.enable_grad():
+            return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+    def fill_tensor(self, tensor: Any, state: tuple[Any, ...]) -> None:
+        attributes, hooks, later_hooks = state
+        vars(tensor).update(attributes)
+        if hooks is not None:
+            tensor._backward_hooks = hooks
+        if later_hooks is not None:
+            tensor._post_accumulate_grad_hooks = later_hooks
+
+    def layer(self, kind: type, methods: dict[str, Any] | None, parametrized: list[str]) -> Any:
+        from torch.nn.utils import parametrize
+
+        if methods is not None:
+            kind = type(kind)(kind.__name__, (kind,), methods)
+        layer: Any = object.__new__(kind)
+        if parametrized:
+            parametrize._inject_new_class(layer)
+        for name in parametrized:
+            parametrize._inject_property(layer, name)
+        return layer
+
+    def fill_layer(self, layer: Any, state: tuple[Any, ...]) -> None:
+        from torch.nn.utils import parametrize
+
+        attributes, methods = state
+        layer.__setstate__(attributes)
+        for name, method in methods.items():
+            setattr(parametrize.type_before_parametrizations(layer), name, method)
+
+    def script(self, data: bytes, names: dict[str, str]) -> Any:
+        import torch
+
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that TorchScript is deprecated
+            script = torch.jit.load(io.BytesIO(data), self._device)
+        for inner, name in names.items():
+            if name in self._tensors:
+                tensor_at(script, inner).data = self._tensors[name]
+        return script
+
+    def part(self, script: Any, name: str) -> Any:
+        return tensor_at(script, name)
+
+    def function(self, code: types.CodeType, scope: dict[str, Any], cells: Any) -> Any:
+        scope["__builtins__"] = builtins
+        return types.FunctionType(code, scope, closure=cells)
+
+    def fill_function(self, function: Any, state: tuple[Any, ...]) -> None:
+        used, attributes, _ = state  # the last are submodules, which only need importing
+        function.__globals__.update(used)
+        for name, value in attributes.items():
+            setattr(function, name, value)
+
+    def fill_cell(self, cell: types.CellType, contents: list[Any]) -> None:
+        (cell.cell_contents,) = contents
+
+
+_STEPS = {id(one): name for name, one in vars(_Reader).items() if callable(one)}
+
+
+class _Writer(pickle.Pickler):
+    """Copies the functions that reach anything in `held`, and shares all others.
+
+    Attributes:
+        written: What it has copied that can be changed, by id.
+    """
+
+    def __init__(self, module: Any, left_out: Mapping[str, Any], held: Container[int]) -> None:
+        import torch
+
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=4)
+        self._module, self._left_out, self._held = module, left_out, held
+        self._names = {id(tensor): name for name, tensor in left_out.items()}
+        self._parts = {id(layer) for layer in module.modules()} | self._names.keys()
+        self._shared: list[Any] = []
+        self._numbers: dict[int, int] = {}
+        self._scopes: dict[int, dict[str, Any]] = {}
+        self._in_scripts: dict[int, tuple[Any, str, Any]] = {}
+        for layer in module.modules():
+            if isinstance(layer, torch.jit.ScriptModule) and id(layer) not in self._in_scripts:
+                _, *inner = layer.named_modules()
+                for name, part in (*inner, *layer.named_parameters(), *layer.named_buffers()):
+                    self._in_scripts.setdefault(id(part), (layer, name, part))
+        self.written: dict[int, Any] = {}
+        self._latest = module
+
+    def write(self) -> Template:
+        from torch.utils.hooks import RemovableHandle
+
+        try:
+            self.dump((self._module, RemovableHandle.next_id))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise ConfigurationError(
+                f"{type(self._module).__name__} holds a {type(self._latest).__name__}, which can't "
+                f"be sent to the workers: {error}. Keep sessions, DataFrames, locks and open files "
+                "out of code that runs there."
+            ) from error
+        return Template(self._file.getvalue(), self._shared)
+
+    def persistent_id(self, obj: Any) -> int | str | None:
+        if id(obj) in _STEPS:
+            return _STEPS[id(obj)]
+        if id(obj) in self._numbers or (isinstance(obj, _CODE) and not _reaches(obj, self._held)):
+            return self._share(obj)
+        if isinstance(obj, dict | list | set | np.ndarray) or type(obj).__dictoffset__:
+            self.written[id(obj)] = obj
+        return None
+
+    def reducer_override(self, obj: Any) -> Any:
+        import torch
+
+        self._latest = obj
+        if isinstance(obj, torch.Tensor) and _is_ordinary(obj):
+            state = dict(vars(obj)), *_hooks_of(obj)
+            return *self._tensor(obj), state, None, None, _Reader.fill_tensor
+        if id(obj) in self._in_scripts:
+            return _Reader.part, self._in_scripts[id(obj)][:2]
+        if isinstance(obj, torch.jit.ScriptModule):
+            return self._script(obj)
+        if isinstance(obj, torch.nn.Module):
+            return self._layer(obj)
+        if isinstance(obj, types.FunctionType):
+            return self._function(obj)
+        if isinstance(obj, types.CellType):
+            contents = self._outside_shared(gc.get_referents(obj))
+            return types.CellType, (), contents or None, None, None, _Reader.fill_cell
+        if isinstance(obj, types.MethodType):  # by its name, it might be another function
+            return types.MethodType, (obj.__func__, obj.__self__)
+        if type(obj) is weakref.ref and obj() is not None:
+            return weakref.ref, (obj(),)
+        return NotImplemented
+
+    def _share(self, obj: Any) -> int:
+        if id(obj) not in self._numbers:
+            self._numbers[id(obj)] = len(self._shared)
+            self._shared.append(obj)
+        return self._numbers[id(obj)]
+
+    def _outside_shared(self, used: list[Any]) -> list[Any]:
+        """A loss may use the same things as a hook, such as a dict of activations."""
+        for one in used:
+            if not isinstance(one, _VALUES) and not _reaches(one, self._held):
+                self._share(one)
+        return used
+
+    def _tensor(self, tensor: Any) -> tuple[Any, ...]:
+        if id(tensor) in self._in_scripts:
+            return _Reader.part, self._in_scripts[id(tensor)][:2]
+        learns = tensor.requires_grad and tensor.is_leaf
+        if id(tensor) in self._names:
+            return _Reader.given, (type(tensor), self._names[id(tensor)], tensor.dtype, learns)
+        for base in self._left_out.values():
+            if _lies_in(tensor, base):
+                offset = tensor.storage_offset() - base.storage_offset()
+                place = tuple(tensor.shape), tensor.stride(), offset
+                return _Reader.view, (base, *place, tensor.is_leaf)
+        with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
+            self._share(data := tensor.detach().to("cpu", copy=True))
+        return _Reader.constant, (type(tensor), data, learns, not tensor.is_cpu)
+
+    def _layer(self, layer: Any) -> Any:
+        """One whose class reaches the module through a global or a closure gets a subclass."""
+        from torch.nn.utils import parametrize
+
+        kind = parametrize.type_before_parametrizations(layer)
+        members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
+        methods = {
+            name: member
+            for name, member in members.items()
+            if isinstance(member, types.FunctionType) and name != "__init__"
+            if not _is_librarys(member) and self._held and _reaches(member, self._parts)
+        }
+        parametrized = list(layer.parametrizations) if kind is not type(layer) else []
+        if not (methods or parametrized):
+            return NotImplemented
+        state = getattr(kind, "__getstate__", vars)(layer), methods
+        made = kind, {"__module__": kind.__module__} if methods else None, parametrized
+        return _Reader.layer, made, state, None, None, _Reader.fill_layer
+
+    def _script(self, script: Any) -> tuple[Any, ...]:
+        import torch
+
+        tensors = (*script.named_parameters(), *script.named_buffers())
+        names = {inner: self._names[id(one)] for inner, one in tensors if id(one) in self._names}
+        with warnings.catch_warnings(), torch.no_grad(), io.BytesIO() as file:
+            warnings.simplefilter("ignore")
+            hollow = copy.deepcopy(script)
+            for inner in names:
+                tensor_at(hollow, inner).data = tensor_at(hollow, inner).new_empty(0)
+            torch.jit.save(hollow, file)
+            # The tensors are listed for the sake of their hooks and attributes.
+            state = [one for _, one in tensors]
+            return _Reader.script, (file.getvalue(), names), state, None, None, operator.is_
+
+    def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
+        used, known = _globals_of(function), function.__globals__
+        self._outside_shared([*used.values(), *_defaults_of(function)])
+        place = {name: known[name] for name in ("__name__", "__package__") if name in known}
+        scope = self._scopes.setdefault(id(known), place)
+        names = "__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__"
+        attributes = {name: getattr(function, name) for name in names} | vars(function)
+        state = used, attributes, _submodules(function)
+        made = function.__code__, scope, function.__closure__
+        return _Reader.function, made, state, None, None, _Reader.fill_function
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    """The others, such as quantized ones, know themselves how to be pickled."""
+    torch = sys.modules["torch"]
+    wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not (wraps or tensor.is_quantized or tensor.is_nested)
+
+
+def _hooks_of(tensor: Any) -> tuple[Any, Any]:
+    if not tensor.is_leaf:  # those belong to a pass that is over
+        return None, None
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def _lies_in(tensor: Any, base: Any) -> bool:
+    if tensor.layout != base.layout or tensor.dtype != base.dtype or not tensor.numel():
+        return False
+    start, end = memory_of(tensor)
+    return base.is_contiguous() and base.data_ptr() <= start and end <= memory_of(base)[1]
+
+
+def memory_of(tensor: Any) -> tuple[int, int]:
+    """The address of its first byte, and the one after its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+def _reaches(start: Any, targets: Container[int]) -> bool:
+    """Through attributes, items, closures and the globals of the user's own functions."""
+    seen, waiting = set(), [start]
+    while targets and waiting:
+        if id(one := waiting.pop()) in targets:
+            return True
+        if id(one) in seen:
+            continue
+        seen.add(id(one))
+        if isinstance(one, types.FunctionType):
+            waiting += [*(one.__closure__ or ()), *_defaults_of(one), *vars(one).values()]
+            waiting += () if _is_librarys(one) else _globals_of(one).values()
+        elif type(one) is weakref.ref:
+            waiting.append(one())
+        elif not isinstance(one, type | types.ModuleType | types.FrameType | logging.Logger):
+            waiting += gc.get_referents(one)
+    return False
+
+
+def _is_librarys(function: types.FunctionType) -> bool:
+    return "-packages" in function.__code__.co_filename
+
+
+def _defaults_of(function: types.FunctionType) -> list[Any]:
+    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
+def _globals_of(function: types.FunctionType) -> dict[str, Any]:
+    steps = (one for code in _codes(function.__code__) for one in dis.get_instructions(code))
+    names = (one.argval for one in steps if one.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def _submodules(function: types.FunctionType) -> list[types.ModuleType]:
+    """Those that it names as attributes. Another process may not have imported them."""
+    names = {name for code in _codes(function.__code__) for name in code.co_names}
+    used = [*_globals_of(function).values(), *gc.get_referents(*function.__closure__ or ())]
+    found = [one for one in used if isinstance(one, types.ModuleType)]
+    for package in found:  # which grows
+        found += filter(None, (sys.modules.get(f"{package.__name__}.{x}") for x in sorted(names)))
+    return list(dict.fromkeys(found))
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
