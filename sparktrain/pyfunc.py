@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+
 from sparktrain.export.mlflow import log_model
+from sparktrain.export.mlflow_internals import leave_checks_to_our_models
 from sparktrain.export.served import ServedModel
 from sparktrain.model import load
 
@@ -11,4 +14,5 @@ __all__ = ["log_model"]
 
 def _load_pyfunc(path: str) -> ServedModel:
     """An MLflow model can name any code to run, so whoever loads one has chosen to trust it."""
-    return ServedModel(load(path, trust=True))
+    leave_checks_to_our_models()
+    return ServedModel(load(f"file://{os.path.abspath(path)}", trust=True))  # not Spark's path

@@ -5,18 +5,19 @@ from __future__ import annotations
 import copy
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from sparktrain._checks import extra, instance
+from sparktrain.export.mlflow_internals import LOADER
 from sparktrain.export.requirements import needs_of
 from sparktrain.export.served import signature_of
 from sparktrain.model import Model
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import measured
+from sparktrain.storage.locations import redacted
 
-_LOADER = "sparktrain.pyfunc"
 _MOST_PARAM_CHARACTERS = 6000  # MLflow's limit
 
 
@@ -30,17 +31,17 @@ def log_model(model: Model, name: str = "model", **options: Any) -> Any:
     pyfunc = extra("mlflow.pyfunc", "mlflow")
     model = instance("model", getattr(model, "model", model), Model, "trainer.fit(df)")
     needs = needs_of([model._part(part) for part in model._part_names])
-    paths = {Path(one).name: str(one) for one in (*needs.paths, *options.get("code_paths", ()))}
-    options["code_paths"] = list(paths.values())
     if not options.keys() & {"pip_requirements", "conda_env"}:
         options["pip_requirements"] = needs.beside(options.pop("extra_pip_requirements", ()))
     if "signature" not in options:
         options["signature"] = signature_of(model)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*An input example was not provided")
+        code = (*needs.write_sources(Path(folder, "code")), *(options.get("code_paths") or ()))
+        options["code_paths"] = list({Path(one).name: str(one) for one in code}.values())
         path = Path(folder, "sparktrain")
         model.save(f"file://{path}")  # the scheme says that the driver's own disk is meant
-        return pyfunc.log_model(name=name, loader_module=_LOADER, data_path=str(path), **options)
+        return pyfunc.log_model(name=name, loader_module=LOADER, data_path=str(path), **options)
 
 
 class MLflow(Callback):
@@ -69,7 +70,7 @@ class MLflow(Callback):
         self._owns_run = active is None
         # MLflow refuses to change a parameter, and a run may hold several fits.
         logged = mlflow.get_run(self.run_id).data.params
-        new = {key: str(value) for key, value in settings.items() if key not in logged}
+        new = {key: redacted(str(value)) for key, value in settings.items() if key not in logged}
         mlflow.log_params({key: text[:_MOST_PARAM_CHARACTERS] for key, text in new.items()})
 
     def on_epoch(self, entry: Mapping[str, float]) -> None:
@@ -89,10 +90,20 @@ class MLflow(Callback):
                 mlflow.end_run("FAILED" if model is None else "FINISHED")
 
 
+def active_run_id(callbacks: Iterable[Any]) -> str | None:
+    """Of this thread, if one of the callbacks logs to MLflow."""
+    if not any(isinstance(one, MLflow) for one in callbacks):
+        return None
+    import mlflow
+
+    run = mlflow.active_run()
+    return str(run.info.run_id) if run else None
+
+
 class EstimatorRun(Callback):
     """An `MLflow` in an estimator's fit, which also logs the Params and the model's own scores.
 
-    A tuner's trial gets a run of its own, within the active one if there is any.
+    A tuner's trial gets a run of its own, within `parent` or else this thread's active run.
     """
 
     def __init__(
@@ -102,17 +113,24 @@ class EstimatorRun(Callback):
         scores_of: Callable[[Model], Mapping[str, float]],
         *,
         is_trial: bool,
+        parent: str | None = None,
     ) -> None:
         self._given = tracker
         self._tracker = copy.copy(tracker) if is_trial else tracker  # trials may run at once
         self._params, self._scores_of, self._is_trial = params, scores_of, is_trial
-        self._has_started = False
+        self._parent, self._has_started = parent, False
 
     def on_start(self, settings: Mapping[str, Any]) -> None:
         import mlflow
 
         if self._is_trial:
-            mlflow.start_run(nested=True)
+            parent = mlflow.active_run() or (self._parent and mlflow.get_run(self._parent))
+            within = (
+                {"parent_run_id": parent.info.run_id, "experiment_id": parent.info.experiment_id}
+                if parent
+                else {}
+            )
+            mlflow.start_run(nested=True, **within)
         self._has_started = True
         both = settings.keys() & self._params.keys()  # such as a strategy that was "auto"
         chosen = {f"chosen_{name}": settings[name] for name in both}

@@ -4,26 +4,38 @@ from __future__ import annotations
 
 import dis
 import functools
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import io
 import re
 import sys
 import types
-import warnings
+import zipfile
+import zipimport
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sparktrain import _version
+
 _OURS = "sparktrain"
+_MODULE_SUFFIXES = ".py", *importlib.machinery.EXTENSION_SUFFIXES
 _NEEDED_TO_PREDICT = "cloudpickle", "fsspec", "numpy", "pandas", "pyarrow", "safetensors"
 
 
 class Needs(NamedTuple):
-    """The names of installed distributions, and the paths of modules and packages."""
+    """The names of installed distributions, and the content of source files by their paths."""
 
     libraries: list[str]
-    paths: list[Path]
+    sources: dict[str, bytes]
+
+    def write_sources(self, folder: Path) -> list[Path]:
+        """Returns the path of each top-level module or package."""
+        for name, content in self.sources.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content)
+        return sorted(folder.iterdir())
 
     def beside(self, given: str | Iterable[str]) -> list[str]:
         """pip's requirements: those `given`, or in that file, and this version of each other."""
@@ -38,23 +50,18 @@ class Needs(NamedTuple):
 def needs_of(value: Any) -> Needs:
     """To unpickle `value`, and for the imports in its functions and the user's own modules."""
     libraries = set(_NEEDED_TO_PREDICT)
-    paths = {_OURS: Path(__file__).parent.parent}  # it is on no index
+    sources = {name: text for name, (text, _) in _version.sources().items()}  # it is on no index
     seen, waiting = {_OURS, "__main__", *sys.stdlib_module_names}, _modules_in_pickle(value)
     while waiting := waiting - seen:
         seen.add(name := waiting.pop())
-        path = _path_of(name)
-        if path and {"site-packages", "dist-packages"}.intersection(path.parts):
-            libraries.update(_distributions().get(name, ()))
-        elif path and not path.exists():
-            warnings.warn(
-                f"The model imports {name}, which lies in an archive. Give its source to "
-                "log_model in code_paths=.",
-                stacklevel=3,
-            )
-        elif path:
-            paths[name] = path
-            waiting |= _modules_in_source(path, name)
-    return Needs(sorted(libraries), list(paths.values()))
+        for root in _roots(name):
+            if {"site-packages", "dist-packages"}.intersection(Path(str(root)).parts):
+                libraries.update(_distributions().get(name, ()))
+                continue
+            own = dict(_modules(root, name if root.is_dir() else root.name))
+            sources = own | sources
+            waiting |= _modules_in_source(own)
+    return Needs(sorted(libraries), sources)
 
 
 def _modules_in_pickle(value: Any) -> set[str]:
@@ -80,12 +87,26 @@ def _modules_in_pickle(value: Any) -> set[str]:
     return {name.partition(".")[0] for name in found}
 
 
-def _modules_in_source(path: Path, name: str) -> set[str]:
-    """Of a package, only the modules that have been imported count."""
-    loaded = [x for key, x in list(sys.modules.items()) if key.partition(".")[0] == name]
-    files = [Path(file) for one in loaded if (file := getattr(one, "__file__", None))] or [path]
-    sources = (file for file in files if file.suffix == ".py")
-    codes = (compile(file.read_bytes(), file, "exec") for file in sources)
+def _modules(entry: Any, path: str) -> Iterator[tuple[str, bytes]]:
+    """Only what Python can import. Folders hold secrets and data too, and links lead anywhere."""
+    if entry.is_file() and path.endswith(_MODULE_SUFFIXES):
+        yield path, entry.read_bytes()
+    for inner in entry.iterdir() if entry.is_dir() else ():
+        name, inner_path = inner.name.partition(".")[0], f"{path}/{inner.name}"
+        is_link = isinstance(inner, Path) and inner.is_symlink()
+        if name.isidentifier() and (not is_link or _module_name(inner_path) in sys.modules):
+            yield from _modules(inner, inner_path)
+
+
+def _module_name(path: str) -> str:
+    return path.partition(".")[0].removesuffix("/__init__").replace("/", ".")
+
+
+def _modules_in_source(sources: dict[str, bytes]) -> set[str]:
+    """Of a package, only its top and the modules that have been imported count."""
+    names = {path: _module_name(path) for path in sources if path.endswith(".py")}
+    used = (path for path, name in names.items() if "." not in name or name in sys.modules)
+    codes = (compile(sources[path], path, "exec") for path in used)
     return {module.partition(".")[0] for code in codes for module in _imports(code)}
 
 
@@ -99,16 +120,19 @@ def _imports(code: types.CodeType) -> Iterator[str]:
             yield from _imports(one.argval)
 
 
-def _path_of(name: str) -> Path | None:
-    """None for what isn't installed here, as after an `import` that may fail."""
+def _roots(name: str) -> list[Any]:
+    """A module's file or a package's folders. There are none after an `import` that may fail."""
     try:
         spec = importlib.util.find_spec(name)
     except ValueError:  # a module that was made at run time
-        return None
+        return []
     if spec is None:
-        return None
-    folders = list(spec.submodule_search_locations or ())
-    return Path(folders[0]) if folders else Path(spec.origin) if spec.origin else None
+        return []
+    paths = list(map(Path, spec.submodule_search_locations or filter(None, [spec.origin])))
+    if not isinstance(spec.loader, zipimport.zipimporter):
+        return paths
+    archive = spec.loader.archive  # as --py-files gives
+    return [zipfile.Path(archive) / path.relative_to(archive).as_posix() for path in paths]
 
 
 @functools.cache

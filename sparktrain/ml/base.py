@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import inspect
+import sys
 import threading
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +20,7 @@ from pyspark.sql.types import StructField
 from sparktrain._arrays import Array
 from sparktrain._checks import number, one_of, optional_whole, whole
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.export.mlflow import EstimatorRun, MLflow
+from sparktrain.export.mlflow import EstimatorRun, MLflow, active_run_id
 from sparktrain.ml import trials
 from sparktrain.ml.params import FitParams
 from sparktrain.ml.persistence import Persistent
@@ -56,10 +57,13 @@ class BaseEstimator(Estimator, FitParams, Persistent):
     """What the Spark ML estimators share: finding their columns, and running the fit."""
 
     _has_own_folder = False
+    _tuner_run: str | None = None  # MLflow's active run belongs to a thread
 
     def copy(self, extra: Any = None) -> Any:
         other = super().copy(extra)
         other._has_own_folder = self._has_own_folder or self.checkpoint in (extra or {})
+        if trials.is_being_handed_out():
+            other._tuner_run = active_run_id(self.getCallbacks() or ())
         return other
 
     def _fit(self, dataset: DataFrame) -> Any:
@@ -172,7 +176,9 @@ class BaseEstimator(Estimator, FitParams, Persistent):
         params = {name: x for name, x in values.items() if name not in left_out}
         params["estimator"] = type(self).__name__
         return [
-            EstimatorRun(one, params, _kept_scores, is_trial=trials.is_trial())
+            EstimatorRun(
+                one, params, _kept_scores, is_trial=trials.is_trial(), parent=self._tuner_run
+            )
             if isinstance(one, MLflow)
             else one
             for one in self.getCallbacks() or ()
@@ -189,9 +195,11 @@ class BaseEstimator(Estimator, FitParams, Persistent):
         return trials.trial_folder(folder, settings | {"rows": rows.fingerprint})
 
     def _shows_progress(self) -> bool:
-        """Spark's tuners fit on other threads, and would fill a cell with dozens of charts."""
+        """Spark's tuners fit on other threads, whose charts or bars would fill a screen."""
+        if (verbose := self.getVerbose()) is not None:
+            return bool(verbose)
         by_hand = threading.current_thread() is threading.main_thread()
-        return (by_hand and in_notebook()) if self.getVerbose() is None else self.getVerbose()
+        return by_hand or not (in_notebook() or sys.stderr.isatty())
 
     def _holding(self, fitted: BaseModel, model: Model) -> Any:
         fitted.model = model

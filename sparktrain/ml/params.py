@@ -154,7 +154,7 @@ class FitParams(Params):
     getSeed, setSeed = _accessors("seed")
 
     verbose = _param(
-        "verbose", "whether to show progress; by default, in a notebook", TypeConverters.toBoolean
+        "verbose", "whether to show progress; true by default", TypeConverters.toBoolean
     )
     getVerbose, setVerbose = _accessors("verbose")
 

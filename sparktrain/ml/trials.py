@@ -1,4 +1,4 @@
-"""A checkpoint folder for each fit of a tuner."""
+"""Telling the fits of a tuner from others, and a checkpoint folder for each."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ def is_trial() -> bool:
         or frame.f_code.co_name == "fitSingleModel"
         for frame, _ in traceback.walk_stack(None)
     )
+
+
+def is_being_handed_out() -> bool:
+    """Whether `fitMultiple` is the caller. It runs on the tuner's thread, and the trials don't."""
+    return any(frame.f_code.co_name == "fitMultiple" for frame, _ in traceback.walk_stack(None))
 
 
 @contextlib.contextmanager

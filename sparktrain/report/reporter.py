@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.timeline import Timeline
+from sparktrain.storage.locations import redacted
 
 if TYPE_CHECKING:
     from sparktrain.model import Model
@@ -54,12 +55,13 @@ class Reporter:
                 callback.on_epoch(dict(entry))
 
     def notice(self, message: str) -> None:
+        message = redacted(message)
         logger.info("%s", message)
         for callback in self._callbacks:
             callback.on_notice(message)
 
     def event(self, kind: str, step: int, message: str) -> None:
-        self.events.append({"kind": kind, "step": step, "message": message})
+        self.events.append({"kind": kind, "step": step, "message": redacted(message)})
         self.notice(message)
 
     def end(self, model: Model | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import typing
@@ -17,7 +18,17 @@ from sparktrain._arrays import Array
 from sparktrain._blas import blas_threads
 from sparktrain.backends.outputs import selected_output
 from sparktrain.backends.predictor import Predictor
-from sparktrain.data.columns import Batch, Columns, Encoding, Inputs, Table, input_rows, row_count
+from sparktrain.data.columns import (
+    Batch,
+    Columns,
+    Encoding,
+    Inputs,
+    Table,
+    from_names,
+    input_rows,
+    row_count,
+)
+from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.errors import DataError
 from sparktrain.fit.objective import Objective, Traits
 from sparktrain.spark import shipping
@@ -25,6 +36,7 @@ from sparktrain.spark.batches import BATCH_BYTES, in_bounded_batches, real_rows,
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.dataframes import fields_named, plain_struct, require_absent
 from sparktrain.spark.invalid_rows import Compute, NullIfInvalid
+from sparktrain.spark.lazy_warnings import with_warnings_relayed
 from sparktrain.spark.resources import resources_of
 from sparktrain.spark.summaries import is_spark, summaries
 from sparktrain.spark.versions import arrow_calls
@@ -59,14 +71,28 @@ def transform(
     compute: Compute = _Outputs(predictor, encoding, select, names)
     if on_invalid == "null":
         _require_numbers(frame, encoding.never_null)
-        compute = null_if_invalid(compute, kind, encoding)
+        compute = null_if_invalid(compute, kind, predictor, encoding)
     return with_column(frame, output, kind, encoding.columns, compute)
 
 
-def null_if_invalid(compute: Compute, kind: DataType, encoding: Encoding) -> Compute:
+def null_if_invalid(
+    compute: Compute, kind: DataType, predictor: Predictor, encoding: Encoding
+) -> Compute:
+    """A network that takes plain numbers has a control before it has seen a good row."""
     from pyspark.sql.pandas.types import to_arrow_type
 
-    return NullIfInvalid(compute, to_arrow_type(kind), encoding.never_null)
+    known = {x.name for x in predictor.collator.columns.facts.inputs} if predictor.collator else ()
+    takes_zeros = type(encoding) is Encoding and encoding.sources.keys() <= set(known)
+    control = functools.partial(_predict_zeros, predictor, encoding) if takes_zeros else None
+    return NullIfInvalid(compute, to_arrow_type(kind), encoding.never_null, control)
+
+
+def _predict_zeros(predictor: Predictor, encoding: Encoding) -> list[Any]:
+    assert predictor.collator
+    facts = (one for one in predictor.collator.columns.facts.inputs if one.name in encoding.sources)
+    inputs = {one.name: np.zeros((1, *one.shape), one.dtype) for one in facts}
+    inputs |= dict.fromkeys(encoding.vocabularies, np.full(1, UNKNOWN))
+    return list(predict_in_task(predictor, from_names(inputs)))
 
 
 def _require_numbers(frame: DataFrame, columns: Sequence[str]) -> None:
@@ -100,6 +126,7 @@ def with_column(
     require_absent(frame, output)
     inputs = plain_struct(frame, sources)
     task = shipping.bootstrap(cluster, shipping.serialize(_Computer(list(sources), compute)))
+    task = with_warnings_relayed(cluster, task)
     if hasattr(functions, "arrow_udf"):  # from Spark 4.1, the other columns can stay in the JVM
 
         def sparktrain_predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:

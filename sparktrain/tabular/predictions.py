@@ -70,7 +70,7 @@ def with_predictions(
         require_absent(frame, name)
     compute: Compute = _Predictions(predictor, encoding, classifies, squashed_by, classes)
     if on_invalid == "null":
-        compute = null_if_invalid(compute, types.StructType(fields), encoding)
+        compute = null_if_invalid(compute, types.StructType(fields), predictor, encoding)
     scored = with_column(frame, _ALL, types.StructType(fields), encoding.columns, compute)
     for field, name in zip(("raw", "probability", "prediction"), names, strict=True):
         if name:
@@ -117,7 +117,7 @@ class _Predictions:
             yield self._columns(required_main_output(outputs, "A Spark ML stage"))
 
     def _inputs(self, table: dict[str, pa.Array]) -> Inputs:
-        """A lazy column can tell only the executor's log, so a worker tells it once."""
+        """A worker warns of one batch only, since the counts in its messages always differ."""
         dtype, unknown = self.predictor.dtype, UnknownValues()
         if self.has_warned or not isinstance(self.encoding, TableEncoding):
             return self.encoding.inputs(table, dtype)

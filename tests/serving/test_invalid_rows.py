@@ -33,6 +33,68 @@ def test_a_missing_library_is_no_fault_of_a_row():
         list(NullIfInvalid(compute, pa.float64(), [])({"x": pa.array([1, 2])}))
 
 
+def nulled(compute, values):
+    parts = NullIfInvalid(compute, pa.int64(), [], has_warned=True)({"x": pa.array(values)})
+    return pa.concat_arrays(list(parts)).to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("error", "rows"), [(RuntimeError("CUDA error: out of memory"), 1), (ValueError("a bug"), 10)]
+)
+def test_if_every_call_fails_so_does_the_task(error, rows):
+    def compute(table):
+        raise error
+
+    with pytest.raises(st.DataError, match=f"failed on every row.*{error}"):
+        nulled(compute, range(rows))
+
+
+def test_a_row_that_spoils_the_device_does_not_make_all_later_ones_null():
+    asserted = []
+
+    def compute(table):
+        for x in table["x"].to_pylist():
+            asserted.extend([x] * (x < 0))
+            if asserted:
+                raise RuntimeError("CUDA error: device-side assert triggered")
+            yield pa.array([x])
+
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        nulled(compute, [1, 2, -1, 3, 4])
+
+
+def test_a_failure_that_passes_gives_no_null():
+    outage = [OSError("no memory")]
+
+    def compute(table):
+        for x in table["x"].to_pylist():
+            if x == 2 and outage:
+                raise outage.pop()
+            yield pa.array([x])
+
+    assert nulled(compute, [1, 2]) == [1, 2]
+    assert not outage
+
+
+def test_a_lone_bad_row_is_told_from_a_broken_network(spark):
+    class Picky(nn.Linear):
+        is_broken = False
+
+        def forward(self, x):
+            if self.is_broken or x.min() < 0:
+                raise RuntimeError("no kernel")
+            return super().forward(x)
+
+    spec = st.Trainer(Picky(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD())._spec
+    model = model_offline(spec, {"features": np.eye(2), "label": np.ones(2)})
+    df = spark.range(0, 1, 1, 1).selectExpr("array(id, -1) AS features")
+    with pytest.warns(UserWarning, match="A row gets a null: RuntimeError: no kernel"):
+        assert model.transform(df, on_invalid="null").collect()[0].prediction is None
+    model.network.is_broken = True
+    with pytest.raises(Exception, match="no kernel"):
+        model.transform(df, on_invalid="null").collect()
+
+
 @pytest.fixture(scope="module")
 def model():
     spec = st.Trainer(nn.Linear(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD())._spec

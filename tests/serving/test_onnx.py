@@ -3,6 +3,7 @@
 import copy
 import datetime
 import json
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +14,13 @@ import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.cli.app import app
 from sparktrain.export.onnx import layers
+from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.members import Members
 from tests.conftest import ROOT
 from tests.ids.views import FEATURES, VIEWS, towers
 from tests.offline import model_offline
 from tests.serving.orders import as_from_a_file, later_records, order_model, orders
+from tests.tabular.tables import model_of
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(training|rare values)")
@@ -78,9 +81,9 @@ def test_a_layer(layer, x, tmp_path):
     first = nn.Linear(x.shape[-1], x.shape[-1]) if x.dtype.kind == "f" else nn.Identity()
     model = fitted(nn.Branches({"x": nn.Sequential(first, layer)}), {"x": x}, {"x": "x"})
     given = x[:5].astype(np.float32) if x.dtype.kind == "f" else x[:5]
-    assert_close(
-        session_of(model, tmp_path).run(None, {"x": given})[0], model.predict({"x": given})
-    )
+    session, wanted = session_of(model, tmp_path), model.predict({"x": given})
+    assert_close(session.run(None, {"x": given})[0], wanted)
+    assert_close(session.run(None, {"x": given[:0]})[0], wanted[:0])
 
 
 def test_the_cases_have_every_built_in_layer():
@@ -153,7 +156,72 @@ def test_a_table_with_missing_values_unseen_categories_and_dates(variant, tmp_pa
         labels, shares = session.run(["prediction", "probability"], as_inputs(rows, session))
         assert_close(shares, model.predict_proba(rows))
         assert labels.tolist() == model.predict(rows).tolist()
+    no_rows = {name: x[:0] for name, x in as_inputs(records, session).items()}
+    assert [x.shape for x in session.run(None, no_rows)] == [(0,), (0, 3)]
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == model.classes
+
+
+WORDS = [
+    *("S\u00e3o Jos\u00e9", "\u0130zmir", "\u041e\u041e\u041e \u0420\u0443\u0439", "Kiel"),
+    *("\u039f\u0394\u039f\u03a3", "Stra\u00dfe", "Vi\u1ec7t", "\uc11c\uc6b8", "\u30ac\u30b9"),
+    *("caf\u00e9", "cafe\u0301", "a.b|[c]\\", "007", "-1.50", "0", "1", "1.0"),
+]
+OTHERS = ["7", "+07.0", "-1.5", "-.0", "01", "\u212aiel", "Vi\u00ea\u0323t", "axb", " N/A\t", " "]
+
+
+def spelled_otherwise(words):
+    changes = str, str.lower, str.upper, str.title, str.swapcase, "\u00a0{}\t ".format, "{}x".format
+    changed = [change(word) for word in words for change in changes]
+    forms = (unicodedata.normalize(form, x) for form in ("NFC", "NFD") for x in changed)
+    return list(dict.fromkeys([*changed, *forms]))
+
+
+@pytest.mark.parametrize(
+    "spelling", [{}, {"spelling": {"kind": "category"}}], ids=["typed", "file"]
+)
+@pytest.mark.parametrize("fold", [False, True])
+def test_a_word_is_found_in_each_spelling_that_predict_finds(fold, spelling, tmp_path):
+    words = [*WORDS, None] * 3
+    rows = {"word": words, "tags": [[x] for x in words], "label": np.arange(len(words)) % 18.0}
+    model = model_of(rows, label="target", changes={"word": spelling})
+    table = model._table
+    model = model._with_table(TableEncoding(table.features, table.label, fold=fold, exact=True))
+    given = spelled_otherwise([*WORDS, *OTHERS])
+    rows = {"word": np.array(given, object), "tags": np.array(given[::-1], object)[:, None]}
+    found = session_of(model, tmp_path).run(None, rows)[0]
+    differs = np.abs(found - model.predict(rows)) > 1e-4
+    assert not [(given[at], given[-1 - at]) for at in np.flatnonzero(differs)]
+
+
+def test_what_predict_refuses_is_an_error_there_too(tmp_path):
+    model, record = order_model(), later_records()[0] | {"amount": 1.0, "city": "Oslo"}
+    record |= {"member": True, "day": datetime.date(2020, 1, 5), "tags": []}
+    table = model._table
+    model = model._with_table(TableEncoding(table.features, table.label, strict=True, exact=True))
+    session = session_of(model, tmp_path)
+    assert_close(session.run(None, as_inputs([record], session))[1], model.predict_proba(record))
+    for name, value in {"amount": None, "city": None, "shape": [0, np.inf]}.items():
+        with pytest.raises(st.DataError, match=f"Column '{name}' has"):
+            model.predict(record | {name: value})
+        with pytest.raises(Exception, match=f"Column '{name}' has"):
+            session.run(None, as_inputs([record | {name: value}], session))
+
+
+def test_integers_and_timestamps_keep_the_digits_that_float32_lacks(tmp_path):
+    steps = np.arange(60) % 6
+    moments = pa.array(1_700_000_000 + steps, pa.timestamp("s"))
+    rows = {"id": 2**60 + steps, "serial": 2**40 + steps, "at": moments, "label": steps * 1.0}
+    model = model_of(rows, id="category", label="target")
+    records = pa.table(rows).to_pylist()[:6]
+    session, wanted = session_of(model, tmp_path), model.predict(pa.table(rows)[:6])
+    assert np.diff(wanted).min() > 0.5
+    assert_close(session.run(None, as_inputs(records, session))[0], wanted)
+
+
+def test_a_network_whose_inputs_drown_in_float32_is_refused(tmp_path):
+    model = fitted(nn.BatchNorm1d(6, momentum=1.0), {"x": FLAT + 1.7e9}, dtype="float64")
+    with pytest.raises(st.ConfigurationError, match=r"can't tell apart values of 1.7e\+09"):
+        session_of(model, tmp_path)
 
 
 def test_a_regressor_gives_the_labels_units(tmp_path):

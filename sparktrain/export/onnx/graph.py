@@ -14,7 +14,7 @@ from sparktrain._checks import extra
 from sparktrain._version import __version__
 from sparktrain.errors import ConfigurationError
 
-OPSET = 20  # the first with Gelu and StringSplit
+OPSET = 20  # the first with Gelu and RegexFullMatch
 FLOAT = np.dtype(np.float32)  # onnxruntime lacks many operators for doubles
 ROWS = "rows"
 _ML = "ai.onnx.ml"
@@ -111,12 +111,23 @@ class Graph:
         return self.op("ReduceSum", value, integers(axis), keepdims=int(keep))
 
     def looked_up(self, value: str, table: Mapping[Any, int], default: int) -> str:
-        """The keys are all strings or all integers."""
+        """The keys are all strings or all integers, and there is at least one."""
         self._opsets[_ML] = 3
         keys = "keys_strings" if isinstance(next(iter(table)), str) else "keys_int64s"
         entries = {keys: list(table), "values_int64s": list(table.values())}
         self._count(sum(len(str(key)) + 8 for key in table))
         return self.op("LabelEncoder", value, domain=_ML, default_int64=default, **entries)
+
+    def matches(self, text: str, pattern: str) -> str:
+        self._count(len(pattern.encode()))
+        return self.op("RegexFullMatch", text, pattern=pattern)
+
+    def unless(self, is_bad: str, problem: str, value: str, dtype: DTypeLike) -> str:
+        """`value`, or an error that names the `problem`. Only an index out of range can raise."""
+        count = self.op("ReduceSum", self.cast(is_bad, np.int64), keepdims=0)
+        zero = self.op("Gather", np.zeros(1, dtype), count)
+        self._graph.node[-1].name = self._new_name(problem)
+        return self.op("Add", value, zero)
 
     def include(self, model: Any, inputs: Sequence[str]) -> list[str]:
         """Another model as a part of this one, on these inputs. Returns its outputs."""

@@ -19,6 +19,7 @@ from sparktrain.tabular.layers import Gates, WordBag
 from sparktrain.tabular.members import Members, members_of
 from sparktrain.tabular.piecewise import PiecewiseLinear
 
+_MOST_FLOAT_IDS = 2**24
 _PLAIN = {
     nn.ReLU: "Relu",
     nn.Tanh: "Tanh",
@@ -145,19 +146,26 @@ def _layer_norm(graph: Graph, layer: nn.LayerNorm, x: Value) -> str:
 
 
 def _flatten(graph: Graph, layer: nn.Flatten, x: Value) -> str:
-    """In a new shape, 0 keeps an axis as it is."""
-    after = x.shape[layer.end_dim % len(x.shape) + 1 :]
-    return graph.op("Reshape", x.name, integers(*[0] * layer.start_dim, -1, *after))
+    """In a new shape, 0 keeps an axis as it is. With no rows, a -1 would have no solution."""
+    start, stop = layer.start_dim % len(x.shape), layer.end_dim % len(x.shape) + 1
+    size = graph.op("ReduceProd", graph.op("Shape", x.name, start=start, end=stop))
+    shape = graph.op("Concat", integers(*[0] * start), size, integers(*x.shape[stop:]), axis=0)
+    return graph.op("Reshape", x.name, shape)
 
 
 def _unflatten(graph: Graph, layer: nn.Unflatten, x: Value) -> str:
-    at = layer.dim % len(x.shape)
-    return graph.op("Reshape", x.name, integers(*[0] * at, *layer.sizes, *x.shape[at + 1 :]))
+    after = run_forward(layer, x.sample).shape[(at := layer.dim % len(x.shape)) :]
+    return graph.op("Reshape", x.name, integers(*[0] * at, *after))
 
 
 def _embedding(graph: Graph, layer: nn.Embedding | nn.EmbeddingBag, x: Value) -> str:
     """ONNX would count a negative id from the end, so it becomes one that is out of range."""
     ids, table = graph.cast(x.name, np.int64), layer.weight.value
+    if x.dtype == FLOAT and len(table) > _MOST_FLOAT_IDS:
+        raise ConfigurationError(
+            f"In ONNX, {layer!r} would get its ids as float32, which rounds those beyond "
+            f"{_MOST_FLOAT_IDS:,}. Fit with a named input, such as features={{'id': ...}}."
+        )
     ids = graph.op("Where", graph.op("Less", ids, integers(0)), integers(len(table)), ids)
     return graph.op("Gather", table, ids)
 

@@ -25,6 +25,8 @@ from sparktrain.nn.module import Context, Module
 from sparktrain.tabular.encoding import TableEncoding
 
 _SAMPLE_ROWS = 3  # torch would take a length of 0 or 1 for a constant
+_MOST_OFFSET = 2**14  # in deviations, of which float32 then keeps three digits
+_CONSTANT = 1e-5  # a variance that small is lost in the layer's eps
 
 
 class Exported(NamedTuple):
@@ -42,6 +44,7 @@ def exported(predictor: Predictor, columns: Columns, example: Any, classes: Any)
             "ONNX can't express collate, which is Python code. Serve the model with predict or "
             "MLflow, or give model.to_torch() to torch's own exporter."
         )
+    _require_room_in_floats(predictor.weights)
     weights = {x: floats(w) if w.dtype.kind == "f" else w for x, w in predictor.weights.items()}
     network = bind(predictor.network, Context(FLOAT), weights)
     if isinstance(encoding, TableEncoding):
@@ -56,6 +59,21 @@ def exported(predictor: Predictor, columns: Columns, example: Any, classes: Any)
     graph.drop_unused()
     metadata = {"classes": json.dumps(classes, default=str)} if classes else {}
     return Exported(graph.to_bytes(metadata), graph.inputs, graph.outputs)
+
+
+def _require_room_in_floats(weights: Mapping[str, Array]) -> None:
+    """Batch normalization knows what it gets, such as timestamps that vary in their last digits."""
+    for name, mean in weights.items():
+        variance = weights.get(name.removesuffix("running_mean") + "running_var")
+        if variance is None:
+            continue
+        is_lost = (variance > _CONSTANT) & (np.abs(mean) > _MOST_OFFSET * np.sqrt(variance))
+        for at in np.flatnonzero(is_lost)[:1]:
+            raise ConfigurationError(
+                f"ONNX computes in float32, which can't tell apart values of {mean[at]:.6g} that "
+                f"vary by {np.sqrt(variance[at]):.3g}, as {name!r} has them. Subtract that offset "
+                "before the fit, or serve the model with predict."
+            )
 
 
 def _samples(predictor: Predictor, columns: Columns, example: Any) -> Mapping[Any, Array]:

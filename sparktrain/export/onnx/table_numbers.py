@@ -53,9 +53,15 @@ class Numbers:
         own = graph.summed(graph.op("Where", is_level, slots, integers(0)), 1, keep=True)
         return graph.op("Add", own, integers(self._encoding.first_slots[feature["name"]]))
 
+    def finite(self, name: str, width: int) -> str:
+        """The input for a column of vectors."""
+        graph, values = self._graph, self._graph.input(name, float, [width], "")
+        is_bad = graph.op("IsNaN", graph.op("Sub", values, values))
+        return graph.unless(is_bad, f"Column {name!r} has a NaN or an infinity", values, float)
+
     def _vector(self, feature: Spec) -> str:
         graph = self._graph
-        values = graph.input(feature["name"], float, [len(feature["center"])], "")
+        values = self.finite(feature["name"], len(feature["center"]))
         centered = graph.cast(graph.op("Sub", values, _doubles(feature["center"])), FLOAT)
         scaled = graph.op("Div", centered, floats(feature["scale"]))
         return graph.op("Clip", scaled, floats(-MOST_DEVIATIONS), floats(MOST_DEVIATIONS))
@@ -65,9 +71,12 @@ class Numbers:
         graph, op, role = self._graph, self._graph.op, feature["role"]
         about = f"{self._unit(feature)}NaN is a missing value."
         value = graph.with_axis(graph.input(feature["name"], float, [], about))
+        for code in filter(math.isfinite, missing_codes(feature) if role == "number" else ()):
+            value = op("Where", op("Equal", value, _doubles(code)), _doubles(np.nan), value)
+        if self._encoding.strict:
+            problem = f"Column {feature['name']!r} has a missing value"
+            value = graph.unless(op("IsNaN", value), problem, value, float)
         if role == "number":
-            for code in filter(math.isfinite, missing_codes(feature)):
-                value = op("Where", op("Equal", value, _doubles(code)), _doubles(np.nan), value)
             return [value]
         days = value
         if role == "timestamp":  # through whole microseconds, so that it rounds as in training

@@ -1,54 +1,59 @@
-"""A table's categories and tags, looked up in the graph.
-
-The graph's tables hold what the encoding itself answers for each spelling of a known value.
-"""
+"""A table's categories and tags, looked up in the graph as the encoding looks them up."""
 
 from __future__ import annotations
 
-import string
-import unicodedata
-from collections.abc import Iterator
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
 import pyarrow as pa
 
+from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import FLOAT, Graph, floats, integers
-from sparktrain.tabular import known
+from sparktrain.export.onnx.patterns import Spellings
+from sparktrain.tabular import known, raw
 from sparktrain.tabular.encoding import FIRST_KNOWN, TableEncoding
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.spelling import Spelling
+from sparktrain.tabular.text.profiles import present
 
-_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+Answers = Callable[[Iterable[str]], dict[str, int]]
+
 _UNKNOWN_SLOT, _MISSING_SLOT = (one + FIRST_KNOWN for one in (known.UNKNOWN, known.MISSING))
 _PADDING = -1
+_TRUTHS = "true", "false", "True", "False", "TRUE", "FALSE", "1", "0"
+_NUMBER = re.compile(r"(?:\+|(-))?(?=\.?[0-9])0*([0-9]*)(?:\.(?=[0-9])([0-9]*?)0*)?")
 
 
 def category(graph: Graph, encoding: TableEncoding, feature: Spec) -> str:
     """A column of its slots in the shared table."""
-    slots = _slots(encoding, feature)
-    gap = _MISSING_SLOT if feature["missing"] else _UNKNOWN_SLOT
-    about = "" if "" in slots else "The empty string is a missing value."
-    text = graph.input(feature["name"], object, [], f"{_form(feature)}{about}")
-    if encoding.fold or "spelling" in feature:
-        text = _trimmed(graph, text)
-    found = graph.looked_up(
-        _lowered(graph, text) if encoding.fold else text, {"": gap} | slots, _UNKNOWN_SLOT
-    )
+    op, name = graph.op, feature["name"]
+    has_empty = "" in feature["values"]
+    about = "" if has_empty else "The empty string is a missing value."
+    text = graph.input(name, object, [], f"{_form(feature)}{about}")
+    slots = _slots(graph, encoding, feature, text, {} if has_empty else {"": _MISSING_SLOT})
     if "spelling" in feature:
-        words = dict.fromkeys(["", *Spelling(**feature["spelling"]).missing], 1)
-        is_gap = graph.cast(graph.looked_up(_lowered(graph, text), words, 0), bool)
-        found = graph.op("Where", is_gap, integers(gap), found)
-    return graph.with_axis(graph.op("Add", found, integers(encoding.first_slots[feature["name"]])))
+        words = dict.fromkeys(["", *Spelling(**feature["spelling"]).missing], _MISSING_SLOT)
+        spellings = _spellings(folds=True, trims=True, decomposes=False)
+        slots = spellings.found(graph, text, spellings.patterns(words), slots)
+    is_gap = op("Equal", slots, integers(_MISSING_SLOT))
+    if encoding.strict:
+        slots = graph.unless(is_gap, f"Column {name!r} has a missing value", slots, int)
+    if not feature["missing"]:
+        slots = op("Where", is_gap, integers(_UNKNOWN_SLOT), slots)
+    return graph.with_axis(op("Add", slots, integers(encoding.first_slots[name])))
 
 
 def tags(graph: Graph, encoding: TableEncoding, feature: Spec, first_row: int) -> tuple[str, str]:
     """Each tag's row in the table, and its factor. Copies of a tag share one factor."""
     op, name = graph.op, feature["name"]
+    if "" in feature["values"]:
+        raise ConfigurationError(
+            f"In ONNX, '' pads the arrays of {name!r}, but the model knows that as a tag. Remove "
+            "it from the arrays before the fit."
+        )
     text = graph.input(name, object, [f"{name}_length"], "Tags, padded with the empty string.")
-    if encoding.fold:
-        flat = _lowered(graph, _trimmed(graph, op("Reshape", text, integers(-1))))
-        text = op("Reshape", flat, op("Shape", text))
-    slots = graph.looked_up(text, _slots(encoding, feature) | {"": _PADDING}, _UNKNOWN_SLOT)
+    slots = _slots(graph, encoding, feature, text, {"": _PADDING})
     are_alike = op("Equal", graph.with_axis(slots, 1), graph.with_axis(slots, 2))
     copies = graph.summed(graph.cast(are_alike, FLOAT), 2)
     shares = op("Div", graph.cast(op("Greater", slots, integers(_PADDING)), FLOAT), copies)
@@ -62,33 +67,52 @@ def _form(feature: Spec) -> str:
     return f"As text, such as {example!r}. " if example else ""
 
 
-def _slots(encoding: TableEncoding, feature: Spec) -> dict[str, int]:
-    spellings = [
-        one for value in feature["values"] for one in _spellings(value, fold=encoding.fold)
-    ]
-    numbers = encoding.known(feature).numbers(pa.array(spellings, pa.string())).tolist()
-    keys = (one.translate(_ASCII_LOWER) if encoding.fold else one for one in spellings)
-    return {key: at + FIRST_KNOWN for key, at in zip(keys, numbers, strict=True) if at >= 0}
+def _slots(
+    graph: Graph, encoding: TableEncoding, feature: Spec, text: str, special: dict[str, int]
+) -> str:
+    """The encoding's own answers for some texts, and for all that are spelled like them."""
+
+    def answers(texts: Iterable[str]) -> dict[str, int]:
+        numbers = encoding.known(feature).numbers(pa.array(texts := list(texts), pa.string()))
+        pairs = zip(texts, numbers.tolist(), strict=True)
+        return {one: at + FIRST_KNOWN for one, at in pairs if at >= 0}
+
+    values, is_spelled = feature["values"], "spelling" in feature
+    slots = answers([*values, *_TRUTHS, *(f"{x}.0" for x in values if x.lstrip("-").isdecimal())])
+    found = graph.looked_up(text, slots | special, _UNKNOWN_SLOT)
+    if feature.get("type", "string") not in ("string", "binary"):
+        return found
+    options = {"folds": encoding.fold, "trims": encoding.fold or is_spelled}
+    loose = _spellings(**options, decomposes=True)
+    if is_spelled:  # a file's 007 may have been saved again as 7
+        found = loose.found(graph, text, dict(_number_patterns(values, answers)), found)
+    varied = {x: at for x, at in slots.items() if options["trims"] or not x.isascii()}
+    patterns = loose.patterns(varied)
+    found = loose.found(graph, text, patterns, found)
+    reached = set(patterns.values())
+    if shadowed := {x: at for x, at in varied.items() if at not in reached}:
+        exact = _spellings(**options, decomposes=False)  # training had both forms of an accent
+        found = exact.found(graph, text, exact.patterns(shadowed), found)
+    return found
 
 
-def _spellings(value: str, *, fold: bool) -> Iterator[str]:
-    """Others that a program may well send. The graph changes the case of ASCII letters alone."""
-    cases = {value}
-    if value in ("true", "false") or (fold and not value.isascii()):
-        cases |= {value.upper(), value.capitalize(), value.title()}
-    if value.lstrip("-").isdecimal():
-        cases |= {f"{value}.0", value.lstrip("0") or "0"}
-    for one in sorted(cases):
-        yield from dict.fromkeys([one, *(unicodedata.normalize(x, one) for x in ("NFC", "NFD"))])
+def _number_patterns(values: list[str], answers: Answers) -> Iterator[tuple[str, int]]:
+    """All ways to write each number that only one of the values means."""
+    numbers = [found.groups("") for found in map(_NUMBER.fullmatch, values) if found]
+    others = {
+        f"{sign or '+'}0{whole}.{part}0": (sign, whole, part) for sign, whole, part in numbers
+    }
+    for other, slot in answers(others).items():
+        sign, whole, part = others[other]
+        if whole or part:
+            yield f"{sign or '[+]?'}0*{whole}" + (rf"\.{part}0*" if part else r"(?:\.0+)?"), slot
+        else:
+            yield r"[+-]?0*\.?0+", slot
 
 
-def _trimmed(graph: Graph, text: str) -> str:
-    """Without outer spaces. A split of only empty strings has no column, so one is added."""
-    words, _ = graph.op_with_outputs(2, "StringSplit", text, maxsplit=0)
-    empty = graph.op("Expand", np.array([[""]], object), graph.op("Shape", graph.with_axis(text)))
-    return graph.op("Gather", graph.joined([words, empty]), np.array(0, np.int64), axis=1)
+@functools.cache
+def _spellings(*, folds: bool, trims: bool, decomposes: bool) -> Spellings:
+    def key(text: pa.Array) -> pa.Array:
+        return raw.folded(text) if folds else present(text, ()).fill_null("") if trims else text
 
-
-def _lowered(graph: Graph, text: str) -> str:
-    """In the one locale that every machine has."""
-    return graph.op("StringNormalizer", text, case_change_action="LOWER", locale="C")
+    return Spellings(key, decomposes=decomposes)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,7 @@ def table_inputs(graph: Graph, encoding: TableEncoding) -> dict[str, Any]:
     features = [one for one in encoding.used if "center" in one]
     add("scaled", list(map(numbers.scaled, features)), sum(len(x["center"]) for x in features))
     features = encoding.with_role("sparse")
-    vectors = [graph.input(one["name"], float, [one["width"]], "") for one in features]
+    vectors = [numbers.finite(one["name"], one["width"]) for one in features]
     add("sparse", [graph.cast(x, FLOAT) for x in vectors], sum(x["width"] for x in features))
     slots = [
         numbers.level(one) if "levels" in one else table_strings.category(graph, encoding, one)
@@ -73,10 +72,4 @@ def _check(encoding: TableEncoding) -> None:
         raise ConfigurationError(
             f"ONNX can't express the hashed words of the text column {texts[0]!r}. Fit without "
             "that column, or serve the model with predict or MLflow."
-        )
-    if encoding.strict:
-        warnings.warn(
-            'ONNX can\'t express handleInvalid="error", so there a missing value counts as the '
-            "median, or as an unknown category. Check the rows before they reach it.",
-            stacklevel=6,
         )

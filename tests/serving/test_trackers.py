@@ -7,30 +7,22 @@ import sys
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
+from pyspark.ml import Pipeline
+from pyspark.ml.evaluation import RegressionEvaluator
+from pyspark.ml.tuning import TrainValidationSplit
 from sklearn.preprocessing import StandardScaler
 
 import sparktrain as st
 from sparktrain import pyfunc
 from sparktrain.export.requirements import needs_of
-from sparktrain.ml import NeuralClassifier
+from sparktrain.ml import NetworkEstimator, NeuralClassifier
 from tests.conftest import ROOT
 from tests.problems import classes, mlp
 from tests.spark.fits import frame, trainer
 from tests.spies import Identity, Raises
 
 TABLE = classes(60)
-
-
-@pytest.fixture(scope="module")
-def mlflow(tmp_path_factory):
-    library, folder = pytest.importorskip("mlflow"), tmp_path_factory.mktemp("mlflow")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(folder)  # where it keeps artifacts
-        library.set_tracking_uri(f"sqlite:///{folder}/mlflow.db")
-        yield library
-        library.set_tracking_uri(None)
 
 
 def fit(spark, network, *callbacks):
@@ -104,19 +96,6 @@ def test_a_model_logged_by_hand_is_served_from_its_own_files(mlflow, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_arrow_table_is_served_as_a_frame_or_without_a_signature(mlflow):
-    model = st.load(ROOT / "tests/fixtures/stage-v1")
-    rows = pa.table({"x": [0.1, 0.9], "kind": ["a", "b"], "day": [datetime.date(2020, 1, 5)] * 2})
-    with mlflow.start_run():
-        signed = mlflow.pyfunc.load_model(pyfunc.log_model(model).model_uri)
-        unsigned = mlflow.pyfunc.load_model(pyfunc.log_model(model, signature=False).model_uri)
-    with pytest.raises(mlflow.MlflowException, match="Expected input to be DataFrame"):
-        signed.predict(rows)
-    np.testing.assert_array_equal(signed.predict(rows.to_pandas()), model.predict(rows))
-    np.testing.assert_array_equal(unsigned.predict(rows), model.predict(rows))
-
-
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*training")
 def test_a_signature_names_the_columns_and_leaves_their_types_to_the_model(mlflow):
     model = st.load(ROOT / "tests/fixtures/stage-v1")
@@ -155,6 +134,33 @@ def test_an_estimators_run_has_its_params_and_scores_and_each_trial_has_one(spar
     assert sorted(children["params.seed"]) == ["1", "2"]
 
 
+@pytest.mark.slow
+def test_a_tuners_runs_are_nested_though_it_fits_on_other_threads(spark, mlflow):
+    estimator = NetworkEstimator(
+        trainer(workers=1), epochs=1, callbacks=[st.MLflow(log_model=False)]
+    )
+    tuner = TrainValidationSplit(
+        estimator=Pipeline(stages=[estimator]),
+        estimatorParamMaps=[{estimator.seed: seed} for seed in (1, 2)],
+        evaluator=RegressionEvaluator(),
+        parallelism=2,
+    )
+    with mlflow.start_run(experiment_id=mlflow.create_experiment("tuning")) as parent:
+        tuner.fit(frame(spark, TABLE))
+    runs = mlflow.search_runs([parent.info.experiment_id], output_format="list")
+    parents = [run.data.tags.get("mlflow.parentRunId") for run in runs]
+    assert parents == [*[parent.info.run_id] * 3, None]  # the third is the fit of the best
+
+
+def test_a_checkpoints_password_reaches_neither_mlflow_nor_the_log(spark, mlflow, capsys):
+    place = "memory://ann:hunter2@runs/fit?token=hunter2"
+    options = {"epochs": 1, "verbose": True, "callbacks": [tracker := st.MLflow(log_model=False)]}
+    NetworkEstimator(trainer(workers=1), checkpoint=place, **options).fit(frame(spark, TABLE))
+    params = mlflow.get_run(tracker.run_id).data.params
+    assert "@runs/fit" in params["checkpoint"]
+    assert "hunter2" not in f"{params} {capsys.readouterr()}"
+
+
 def test_needs_are_found_in_closures_in_imports_and_in_the_users_own_modules(tmp_path, monkeypatch):
     source = "def clean(text):\n    import psutil, absent_one\n    from .payroll import rules\n"
     (tmp_path / "cleaning.py").write_text(source)
@@ -170,7 +176,7 @@ def test_needs_are_found_in_closures_in_imports_and_in_the_users_own_modules(tmp
     needs = needs_of([collate])
     assert {"psutil", "scikit-learn", "tqdm", "numpy"} <= set(needs.libraries)
     assert not {"pyspark", "torch", "pytest"} & set(needs.libraries)
-    assert [path.name for path in needs.paths] == ["sparktrain", "cleaning.py"]
+    assert {path.split("/")[0] for path in needs.sources} == {"sparktrain", "cleaning.py"}
     assert [x for x in needs.beside(["TQDM>=4"]) if "tqdm" in x.lower()] == ["TQDM>=4"]
 
 

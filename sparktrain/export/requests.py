@@ -1,0 +1,172 @@
+"""What a request to MLflow's server makes of each column, and how to get its values back.
+
+JSON and CSV have no dates or bytes, and CSV has no arrays. MLflow also guesses the type of each
+column of a CSV, which makes 7 of 007, unless the signature says that it holds strings.
+"""
+
+from __future__ import annotations
+
+import base64
+import datetime
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparktrain.data.columns import Columns, InputFacts, RawEncoding
+from sparktrain.data.time_zones import arrow_zone
+from sparktrain.data.vocabulary import KnownIds
+from sparktrain.errors import DataError
+from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular.spelling import Spelling
+
+_LARGEST_EXACT = 2**53  # one gap makes doubles of a whole column of integers
+# pandas reads these as gaps, whatever the column's type.
+_GAP_WORDS = (
+    *("NA", "N/A", "n/a", "#NA", "#N/A", "#N/A N/A", "<NA>", "NULL", "null", "None"),
+    *("NaN", "-NaN", "nan", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
+)
+
+
+class RequestColumn(NamedTuple):
+    """How a column travels.
+
+    Attributes:
+        is_text: Whether MLflow must leave its text as it is.
+        read: Gives the value that a text stands for, if that is no text.
+        hidden: A known value that MLflow takes for a gap in a CSV.
+    """
+
+    is_text: bool = False
+    may_be_array: bool = False
+    read: Callable[[str], Any] | None = None
+    hidden: str | None = None
+
+
+def request_columns(columns: Columns) -> dict[str, RequestColumn]:
+    encoding = columns.encoding
+    if isinstance(encoding, TableEncoding):
+        return {feature["name"]: _of_feature(feature, encoding) for feature in encoding.used}
+    facts, found = {one.name: one for one in columns.facts.inputs}, {}
+    for name, sources in encoding.sources.items():
+        if name in encoding.vocabularies:
+            column = _of_ids(encoding.vocabularies[name], facts.get(name))
+        elif isinstance(encoding, RawEncoding):
+            column = _of_raw_column(facts.get(name))
+        else:
+            column = RequestColumn(may_be_array=True)
+        found |= dict.fromkeys(sources, column)
+    return found
+
+
+def restored(data: Any, columns: Mapping[str, RequestColumn]) -> Any:
+    """Records, columns or a frame, with the values that their texts stand for."""
+    import pandas as pd
+
+    if isinstance(data, list) and data and isinstance(data[0], Mapping):
+        return [restored(record, columns) for record in data]
+    if isinstance(data, Mapping):
+        readers = {name: one.read for name, one in columns.items() if one.read and name in data}
+        return {**data, **{name: _read(data[name], name, x) for name, x in readers.items()}}
+    if not isinstance(data, pd.DataFrame):
+        return data
+    data = data.copy(deep=False)
+    for name, column in columns.items():
+        if name in data and data[name].dtype.kind == "O":
+            _require_no_hidden_value(data[name], name, column.hidden)
+            if read := _array if column.may_be_array else column.read:
+                data[name] = pd.Series(_read(data[name], name, read), data.index, object)
+    return data
+
+
+def _of_feature(feature: Spec, encoding: TableEncoding) -> RequestColumn:
+    role, kind = feature["role"], feature.get("type", "string")
+    if role in ("vector", "sparse", "tags"):
+        return RequestColumn(may_be_array=True)
+    if role == "category" and kind in ("integer", "decimal"):
+        return RequestColumn(any(abs(float(x)) >= _LARGEST_EXACT for x in feature["values"]))
+    if role == "category" and kind == "string":
+        numbers = encoding.known(feature).numbers(pa.array(_GAP_WORDS))
+        gaps = Spelling(**feature["spelling"]).missing if "spelling" in feature else ()
+        known = (x for x, at in zip(_GAP_WORDS, numbers, strict=True) if at >= 0)
+        return RequestColumn(True, hidden=next((x for x in known if x.lower() not in gaps), None))
+    if role == "category" and kind == "binary":
+        return RequestColumn(True, read=_bytes)
+    has_decimal_comma = "spelling" in feature and Spelling(**feature["spelling"]).mark == ","
+    return RequestColumn(role == "text" or has_decimal_comma)  # to pandas, 1.000 would be 1
+
+
+def _of_ids(known: KnownIds, facts: InputFacts | None) -> RequestColumn:
+    if facts is None or facts.shape:
+        return RequestColumn(may_be_array=facts is not None)
+    if known.are_integers:
+        ends = pc.min_max(known.ids).as_py().values()
+        return RequestColumn(any(abs(end or 0) >= _LARGEST_EXACT for end in ends))
+    hidden = known.ids.filter(pc.is_in(known.ids, pa.array(_GAP_WORDS, known.ids.type)))
+    return RequestColumn(True, hidden=next(iter(hidden.to_pylist()), None))
+
+
+def _of_raw_column(facts: InputFacts | None) -> RequestColumn:
+    """A model may have been saved without the type, which is Arrow's name for it."""
+    kind = facts.dtype if facts else ""
+    if kind.endswith(("string", "binary")):
+        return RequestColumn(True, read=_bytes if kind.endswith("binary") else None)
+    if kind.startswith("date"):
+        return RequestColumn(read=lambda text: _moment(text, None).date())
+    if moments := re.fullmatch(r"timestamp\[\w+(?:, tz=(.+))?\]", kind):
+        return RequestColumn(read=partial(_moment, zone=moments[1] and arrow_zone(moments[1])))
+    return RequestColumn(may_be_array=bool(kind))
+
+
+def _read(values: Any, name: str, read: Callable[[str], Any]) -> Any:
+    if isinstance(values, str):
+        try:
+            return read(values)
+        except ValueError as error:
+            raise DataError(f"Column {name!r} has {values[:80]!r}. {error}") from None
+    if isinstance(values, list) or (np.ndim(values) == 1 and not isinstance(values, pa.Array)):
+        return [_read(one, name, read) if isinstance(one, str) else one for one in values]
+    return values
+
+
+def _array(text: str) -> Any:
+    try:
+        return json.loads(text) if text.startswith("[") else text
+    except ValueError:
+        raise ValueError('Write an array as JSON, such as [1, 2] or ["a", "b"].') from None
+
+
+def _bytes(text: str) -> bytes:
+    try:
+        return base64.b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise ValueError("Send bytes in base64.") from None
+
+
+def _moment(text: str, zone: str | None) -> datetime.datetime:
+    """As `collate` gets it in training. A text without a zone is read by the clock in `zone`."""
+    import pandas as pd
+
+    if not re.match(r"\d{4}-\d\d-\d\d", text):
+        raise ValueError("Write it as in ISO 8601, such as 2024-01-31T18:30:00Z.")
+    moment = pd.Timestamp(str(text)).as_unit("us")
+    if zone and moment.tz:
+        moment = moment.tz_convert(zone)
+    else:
+        moment = moment.tz_localize(zone, ambiguous=True, nonexistent=pd.Timedelta(hours=1))
+    return moment.to_pydatetime()  # type: ignore[no-any-return]
+
+
+def _require_no_hidden_value(values: Any, name: str, hidden: str | None) -> None:
+    """JSON's null arrives as None, and only what pandas has read as a gap as NaN."""
+    if hidden and values.dtype == object and any(isinstance(x, float) and x != x for x in values):
+        raise DataError(
+            f"Column {name!r} has a NaN, which may be a gap or the known value {hidden!r}: pandas "
+            "reads both alike from a CSV. Send such rows as JSON, with null or None for a gap."
+        )
