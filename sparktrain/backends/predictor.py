@@ -99,8 +99,8 @@ class Predictor:
         *,
         threads: int,
         gpu: GpuOffer,
-    ) -> tuple[Array, Traits | None]:
-        """Of the loss and the metrics. There are no traits if there were no rows."""
+    ) -> Any:
+        """Of the loss and the metrics, as JSON for `Objective.results_of`."""
         root = objective.joined_to(self.network)
         context = Context(self.dtype, threads=threads, gpu=gpu_for(root, gpu))
         bound = _Bound(root, self.weights, context)
@@ -115,7 +115,7 @@ class Predictor:
             bound.roll_back()
             on_batch()
 
-        return scorer.validate(batches, after_batch), scorer.traits
+        return scorer.report(batches, after_batch)
 
     def _batches(self, rows: Batch, collate: Callable[..., Batch] | None) -> Iterator[Batch]:
         """Rows as the network takes them, some at a time."""

@@ -16,6 +16,7 @@ import pyarrow as pa
 from sparktrain import _trees as trees
 from sparktrain._arrays import Array
 from sparktrain._blas import blas_threads
+from sparktrain.backends.gathering import chunk_count
 from sparktrain.backends.outputs import selected_output
 from sparktrain.backends.predictor import Predictor
 from sparktrain.data.columns import (
@@ -30,7 +31,7 @@ from sparktrain.data.columns import (
 )
 from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.errors import DataError
-from sparktrain.fit.objective import Objective, Traits
+from sparktrain.fit.objective import Objective
 from sparktrain.spark import shipping
 from sparktrain.spark.batches import BATCH_BYTES, in_bounded_batches, real_rows, slices
 from sparktrain.spark.cluster import Cluster
@@ -46,6 +47,8 @@ from sparktrain.worker.cache import GpuOffer, Resources
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
     from pyspark.sql.types import DataType
+
+_MOST_EVALUATING_TASKS = 1024
 
 _FIRST_ROWS = 64
 _OUTPUT_BYTES = BATCH_BYTES // 4  # a classifier gives two columns of doubles
@@ -152,16 +155,19 @@ def evaluate(
 ) -> dict[str, float]:
     if is_spark(frame):
         require_readable_ids(frame, columns.encoding)
+        if objective.couples_rows(predictor.traits):
+            # A task gives the loss only its own rows, so none may have just a few.
+            chunks = chunk_count(frame.count(), predictor.traits, predictor.dtype)
+            frame = frame.repartition(min(chunks, _MOST_EVALUATING_TASKS))
     reports = summaries(frame, columns.names, Totals(predictor, columns, objective), "evaluating")
     return scores_of(objective, reports)
 
 
-def scores_of(objective: Objective, reports: Sequence[dict[str, Any] | None]) -> dict[str, float]:
+def scores_of(objective: Objective, reports: Sequence[Any]) -> dict[str, float]:
     """Of the results of `Totals`."""
     if not (some := list(filter(None, reports))):
         raise DataError("The DataFrame to evaluate has no rows. Check the filters that made it.")
-    totals = np.sum([report["totals"] for report in some], axis=0)
-    return objective.results(totals, Traits(metric_sizes=some[0]["sizes"]))
+    return objective.results_of(some)
 
 
 def predict_in_task(predictor: Predictor, inputs: Inputs) -> Iterator[Any]:
@@ -243,15 +249,14 @@ class Totals:
     columns: Columns
     objective: Objective
 
-    def __call__(self, tables: Iterator[Table], tick: Callable[[], None]) -> dict[str, Any] | None:
+    def __call__(self, tables: Iterator[Table], tick: Callable[[], None]) -> Any:
         return self.of_batches((self.columns.read(x, self.predictor.dtype) for x in tables), tick)
 
-    def of_batches(self, rows: Iterator[Batch], tick: Callable[[], None]) -> dict[str, Any] | None:
+    def of_batches(self, rows: Iterator[Batch], tick: Callable[[], None]) -> Any:
         if (first := next(rows, None)) is None:
             return None
         cpus, gpu = _task_resources()
         with blas_threads(cpus):
-            totals, traits = self.predictor.totals(
+            return self.predictor.totals(
                 self.objective, itertools.chain([first], rows), tick, threads=cpus, gpu=gpu
             )
-        return {"totals": totals.tolist(), "sizes": traits.metric_sizes if traits else []}
