@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from sparktrain._arrays import Array, SparseRows, stayed_finite
-from sparktrain.backends.build import replicated_optimizer
+from sparktrain.backends.build import build_lone_update
 from sparktrain.data.plan import BatchPlan
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.objective import LOSS
@@ -21,8 +21,8 @@ from sparktrain.strategies.distbelief.mirroring import Layer, MirroredState, Tab
 from sparktrain.strategies.distbelief.updates import TOTALS_TERM, RoundSum, Term, TermKey
 from sparktrain.worker.buffers import buffer_rules
 from sparktrain.worker.edits import write_edits
-from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.protocols import StepOptimizer, StepSums
+from sparktrain.worker.lone_update import LoneUpdate
+from sparktrain.worker.protocols import StepSums
 
 _LARGE_TABLE_BYTES = 2**18  # a smaller one costs less to send whole than in a broadcast of its own
 
@@ -87,10 +87,11 @@ class ParameterServer:
         with np.errstate(all="ignore"):  # the result is checked
             if round_spec.sends_gradient:
                 shares = total.rows / round_spec.rows(self._plan)
-                state = self._stepped(round_spec, total, edited)
-            else:
-                shares = total.weight / round_spec.rows(self._plan)
-                state = self._averaged(round_spec, start, total, shares, staleness)
+                edited |= self._buffers(total, shares)
+                self._state = self._stepped(round_spec, total, edited)
+                return
+            shares = total.weight / round_spec.rows(self._plan)
+            state = self._averaged(round_spec, start, total, shares, staleness)
         frozen = {name: x for name, x in edited.items() if name not in self._spec.optimizers}
         self._state = replace(state, weights=state.weights | frozen | self._buffers(total, shares))
 
@@ -108,11 +109,7 @@ class ParameterServer:
     ) -> TrainingState:
         """The step of the ring, on a rank that owns everything."""
         spec, terms = self._spec, total.terms
-        parameters, optimizer = self._stepper
-        before = replace(self._state, weights=self._state.weights | edited)
-        before.fill(parameters.table_slices())
-        optimizer.load(before.fill)
-        parameters.gradient[:] = terms[TermKey(Term.GRADIENT)]
+        self._update.parameters.gradient[:] = terms[TermKey(Term.GRADIENT)]
         rows = {name: terms[TermKey(Term.TABLE, name)] for name in spec.tables}
         users = zip(spec.spans, terms[TermKey(Term.USED)], strict=True)
         sums = StepSums(
@@ -121,17 +118,12 @@ class ParameterServer:
             loss=float(terms[TOTALS_TERM][LOSS]),
             weight=total.weight,
             rows=total.rows,
-            squared_norm=optimizer.squared_norm(rows),
+            squared_norm=self._update.optimizer.squared_norm(rows),
             tables=rows,
             unused=frozenset(name for name, count in users if not count),
         )
-        sums.check_finite()
-        if not optimizer.step(sums, round_spec.rates[0]):
-            raise DivergenceError.at("update", round_spec.step + 1)
-        slices = [*optimizer.weight_slices(replicated=True), *parameters.table_slices()]
-        new = TrainingState.from_slices([*slices, *optimizer.state_slices(replicated=True)])
-        weights = self._state.weights | new.weights
-        return replace(self._state, weights=weights, optimizer=new.optimizer, foreign=new.foreign)
+        before = replace(self._state, weights=self._state.weights | edited)
+        return self._update.stepped(before, sums, round_spec.rates[0])
 
     def _averaged(
         self,
@@ -186,9 +178,8 @@ class ParameterServer:
         return changed
 
     @cached_property
-    def _stepper(self) -> tuple[FlatParameters, StepOptimizer]:
-        parameters = FlatParameters(self._spec)
-        return parameters, replicated_optimizer(self._spec, parameters)
+    def _update(self) -> LoneUpdate:
+        return build_lone_update(self._spec, self._state)
 
 
 def _foreign_state(total: RoundSum) -> dict[str, Array]:

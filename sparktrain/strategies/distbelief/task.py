@@ -179,7 +179,7 @@ class RoundTask:
             self.spec, self.collator, row_format, replicas=self.replicas, cpus=resources.cpus
         )
         comm, labels = CommConfig(replicas=self.replicas), self.collator.columns.label_columns
-        cache = build_cache(self.spec, comm, alone(), resources, labels)
+        cache = build_cache(self.spec, comm, alone(), resources, labels, in_rounds=True)
         if shared.frozen:
             cache.load_frozen(overlaid([shared.frozen.value]).fill)
         if self.labels_checked:
