@@ -260,7 +260,7 @@ class BaseModel(SparkModel, FitParams, Persistent):
         self.model.save(f"file://{folder}")  # the scheme says that the driver's own disk is meant
 
     def _load_files(self, folder: Any, *, trust: bool) -> None:
-        self.model = load(folder, trust=trust)
+        self.model = load(f"file://{folder}", trust=trust)
 
 
 def _kept_scores(model: Model) -> dict[str, float]:

@@ -145,17 +145,11 @@ def _layer_norm(graph: Graph, layer: nn.LayerNorm, x: Value) -> str:
     return graph.op("LayerNormalization", _as_float(graph, x), *arrays, **options)
 
 
-def _flatten(graph: Graph, layer: nn.Flatten, x: Value) -> str:
+def _reshaped(graph: Graph, layer: nn.Flatten | nn.Unflatten, x: Value) -> str:
     """In a new shape, 0 keeps an axis as it is. With no rows, a -1 would have no solution."""
-    start, stop = layer.start_dim % len(x.shape), layer.end_dim % len(x.shape) + 1
-    size = graph.op("ReduceProd", graph.op("Shape", x.name, start=start, end=stop))
-    shape = graph.op("Concat", integers(*[0] * start), size, integers(*x.shape[stop:]), axis=0)
-    return graph.op("Reshape", x.name, shape)
-
-
-def _unflatten(graph: Graph, layer: nn.Unflatten, x: Value) -> str:
-    after = run_forward(layer, x.sample).shape[(at := layer.dim % len(x.shape)) :]
-    return graph.op("Reshape", x.name, integers(*[0] * at, *after))
+    kept = (layer.start_dim if isinstance(layer, nn.Flatten) else layer.dim) % len(x.shape)
+    sizes = run_forward(layer, x.sample).shape[kept:]
+    return graph.op("Reshape", x.name, integers(*[0] * kept, *sizes))
 
 
 def _embedding(graph: Graph, layer: nn.Embedding | nn.EmbeddingBag, x: Value) -> str:
@@ -218,8 +212,8 @@ _LEAVES: dict[type, Callable[..., str]] = {
     nn.BatchNorm1d: _batch_norm,
     nn.BatchNorm2d: _batch_norm,
     nn.LayerNorm: _layer_norm,
-    nn.Flatten: _flatten,
-    nn.Unflatten: _unflatten,
+    nn.Flatten: _reshaped,
+    nn.Unflatten: _reshaped,
     nn.Embedding: _embedding,
     nn.EmbeddingBag: _embedding_bag,
     PiecewiseLinear: _piecewise,

@@ -22,7 +22,7 @@ from sparktrain.export.onnx.graph import Graph, integers
 
 Key = Callable[[pa.Array], pa.Array]
 
-_MOST_CHARACTERS = 100_000  # RE2 refuses a program of over some megabytes
+_MOST_BYTES = 16_000  # with more, RE2 has no room for its fast matcher, and logs each match
 _MOST_REORDERED_MARKS = 3
 _SPECIAL = re.compile(r"[^\w\x80-\U0010ffff]")
 
@@ -54,6 +54,10 @@ class Spellings:
 
     def keys(self, texts: list[str]) -> list[str]:
         return list(self._normal(self._key(pa.array(texts, pa.string()))).to_pylist())
+
+    def has_others(self, text: str) -> bool:
+        """False only if no other text has its key."""
+        return bool(self._after) or not text.isascii() or any(x in self._sources for x in text)
 
     def patterns(self, numbers: Mapping[str, int]) -> dict[str, int]:
         """Of texts that have the same key, the first counts."""
@@ -123,6 +127,6 @@ def _either(choices: list[str]) -> str:
 
 
 def _in_chunks(patterns: list[str]) -> Iterator[list[str]]:
-    ends = np.cumsum(list(map(len, patterns))) // _MOST_CHARACTERS
+    ends = np.cumsum([len(one.encode()) for one in patterns]) // _MOST_BYTES
     for _, group in itertools.groupby(zip(ends, patterns, strict=True), lambda pair: pair[0]):
         yield [pattern for _, pattern in group]

@@ -86,7 +86,7 @@ def _slots(
     loose = _spellings(**options, decomposes=True)
     if is_spelled:  # a file's 007 may have been saved again as 7
         found = loose.found(graph, text, dict(_number_patterns(values, answers)), found)
-    varied = {x: at for x, at in slots.items() if options["trims"] or not x.isascii()}
+    varied = {x: at for x, at in slots.items() if loose.has_others(x)}
     patterns = loose.patterns(varied)
     found = loose.found(graph, text, patterns, found)
     reached = set(patterns.values())

@@ -9,18 +9,19 @@ from sparktrain import _trees as trees
 from sparktrain._checks import extra
 from sparktrain.backends.pytorch.inputs import Routing, routing
 from sparktrain.backends.pytorch.module import TorchModule
-from sparktrain.backends.pytorch.tensors import tensor_at
+from sparktrain.backends.pytorch.template import tensor_at
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import OPSET, Graph, Value
 
 
 def torch_module(graph: Graph, layer: TorchModule, x: Any, method: str | None = None) -> Any:
-    """The `Value`s of a bound module's outputs. It is exported without autocast."""
+    """The `Value`s of a bound module's outputs. It is exported without half precision."""
     import torch
 
     extra("onnxscript", "onnx")
     state = layer.named_parameters() | layer.named_buffers()
     module = layer.trained_module({name: one.value for name, one in state.items()})
+    module = module.float() if layer._dtypes.of_inputs else module
     function = module if method is None else tensor_at(module, method)
     named: dict[str, Value] = x if isinstance(x, dict) else {"": x}
     route = Routing([""], {})
