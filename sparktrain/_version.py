@@ -7,7 +7,7 @@ import hashlib
 from importlib import resources
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def sources() -> dict[str, tuple[bytes, str]]:
@@ -16,7 +16,7 @@ def sources() -> dict[str, tuple[bytes, str]]:
     folders: list[tuple[str, Any]] = [("sparktrain", resources.files("sparktrain"))]
     for prefix, folder in folders:
         for entry in folder.iterdir():
-            if entry.name.endswith((".py", ".c", ".h")):
+            if entry.name.endswith((".py", ".c", ".h", ".gz")):
                 found[f"{prefix}/{entry.name}"] = entry.read_bytes(), str(entry)
             elif entry.is_dir() and entry.name != "__pycache__":
                 folders.append((f"{prefix}/{entry.name}", entry))
