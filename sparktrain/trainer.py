@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -16,11 +15,11 @@ from sparktrain.arguments import (
     HISTORY_KEYS,
     check_labels,
     check_optimizer_type,
-    check_vocabularies,
     checked_columns,
     checked_loss,
     checked_loss_weights,
     checked_metrics,
+    new_rows,
     warn_if_padding_counts,
 )
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
@@ -28,6 +27,9 @@ from sparktrain.backends.pytorch.optimizer import holder_of
 from sparktrain.data.collate import Collator, RawBatch
 from sparktrain.data.columns import Features, Label
 from sparktrain.errors import ConfigurationError
+from sparktrain.fingerprint.aspects import fingerprint_of
+from sparktrain.fit.copies import own_copy
+from sparktrain.fit.initial import carried_over
 from sparktrain.fit.loop import Fit
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec
@@ -44,6 +46,7 @@ from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.staging.staged import Source
 from sparktrain.spark.vocabularies import Vocabulary
+from sparktrain.storage.checkpoint_format import Fingerprint
 from sparktrain.storage.checkpoints import Checkpoint, CheckpointStore
 from sparktrain.storage.locations import Location
 from sparktrain.strategies.base import FitContext, Strategy
@@ -156,8 +159,8 @@ class Trainer:
             validation: Rows to score on the workers, as "val_" entries of the history.
             validate: When to score them. By default after each epoch; always at the end.
             checkpoint: A path, a URI or a `Checkpoint`. If it holds this fit, the fit resumes.
-            initial: A fitted model whose weights to start from. An embedding table may have grown
-                since, and keeps its old rows.
+            initial: A fitted model whose weights to start from. Its inputs are matched by name, and
+                layers may have grown with a vocabulary or the classes.
             verbose: Whether to show progress.
         """
         cluster = Cluster.of(df)
@@ -170,8 +173,7 @@ class Trainer:
         source.selected()
         check_labels(self._spec.objective, df, columns)
         warn_if_padding_counts(self._spec.network, df, columns.encoding)
-        # The model must not change if the user goes on to change the network.
-        spec = _own_copy(self._spec)
+        spec, collate = _own_copies(self._spec, collate)
         if isinstance(checkpoint, str | os.PathLike):
             checkpoint = Checkpoint(checkpoint)
         if checkpoint is not None:
@@ -187,13 +189,14 @@ class Trainer:
         )
         scores = _scores(spec, validated=validation is not None)
         _check_monitors([*schedule.monitors(), *spec.monitors()], scores)
+        weights = None
         if initial is not None:
             instance("initial", initial, Model, "st.load(path)")
-            check_vocabularies(columns.encoding, initial._columns.encoding)
-        snapshot = spec.first_snapshot(None if initial is None else initial.weights)
+            old = initial._columns, initial.weights
+            columns, weights = carried_over(spec, columns, new_rows(df), *old)
+            source = Source(df, validation, columns)
+        snapshot = spec.first_snapshot(weights)
         shed_first_values(spec.root)
-        if initial is not None:
-            columns = replace(columns, facts=initial._columns.facts_for(columns))
         # What collate makes of a row may be large, so scoring takes no more at once than training.
         rows_at_once = min(spec.micro_batch_size or batch_size, batch_size, _MOST_COLLATED_ROWS)
         collator = Collator(columns, spec.dtype, collate, rows_at_once if collate else None)
@@ -216,15 +219,23 @@ class Trainer:
             strategy, why = choose_strategy(cluster)
             reporter.notice(why)
         context = FitContext(cluster.notifying(reporter.notice), spec, schedule, frozenset(scores))
-        return Fit(context, strategy, source, snapshot, store, reporter, collator).run()
+        fingerprint = Fingerprint()
+        if store:
+            parts = spec, schedule, strategy, collator, snapshot.state, initial and initial.weights
+            fingerprint = fingerprint_of(*parts, validated=validation is not None)
+        return Fit(
+            context, strategy, source, snapshot, store, reporter, collator, fingerprint
+        ).run()
 
 
-def _own_copy(spec: TrainingSpec) -> TrainingSpec:
-    """Of all that has weights."""
-    losses = {
-        x: copy.deepcopy(one) if one._state else one for x, one in spec.objective.losses.items()
-    }
-    return replace(spec, network=copy.deepcopy(spec.network), loss=losses.get(None, losses))
+def _own_copies(spec: TrainingSpec, collate: Any) -> tuple[TrainingSpec, Any]:
+    """The model must not change if the user goes on to change what it was made of."""
+    parts = replace(spec), collate  # a new spec, which has worked out nothing from older parts
+    try:
+        return own_copy(parts)
+    except Exception:
+        shipping.serialize(parts)  # raises, and names what can't be pickled
+        raise
 
 
 def _stop(epochs: int | None, until: Trigger | None) -> Trigger:

@@ -10,9 +10,12 @@ import pytest
 from safetensors.numpy import load_file
 
 import sparktrain as st
+from sparktrain import triggers
+from sparktrain.fingerprint.aspects import outline_of
 from sparktrain.fit.progress import FitProgress
+from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.state import Snapshot, TrainingState
-from sparktrain.storage.checkpoint_format import Saved
+from sparktrain.storage.checkpoint_format import Fingerprint, Saved
 from sparktrain.storage.checkpoints import CheckpointStore
 from sparktrain.storage.folder import Folder
 from tests.conftest import ROOT
@@ -28,9 +31,11 @@ def place(request, tmp_path):
     return st.Checkpoint(f"s3://bucket/{uuid.uuid4().hex}", storage_options=options)
 
 
-def saved(step, history=()):
-    progress = FitProgress(step=step, history=list(history))
-    return Saved(Snapshot(progress, TrainingState({"w": np.full(3, step)})), {}, {}, [])
+def saved(step, history=(), best=None):
+    progress = FitProgress(step=step, history=list(history), best_entry=best)
+    weights = {"w": np.full(3, step)}
+    state = TrainingState(weights, best={} if best is None else {"w": np.full(3, best)})
+    return Saved(Snapshot(progress, state), Fingerprint(), {}, [])
 
 
 def store_with(place, *steps):
@@ -73,7 +78,9 @@ def test_a_write_cut_before_its_manifest_is_passed_over_and_can_be_redone(place)
 def test_each_format_version_resumes(tmp_path, version, step, epochs):
     shutil.copytree(ROOT / f"tests/fixtures/checkpoint-v{version}", tmp_path / "run")
     store = CheckpointStore(st.Checkpoint(tmp_path / "run"))
-    store.check_same(old := store.newest(), spec_of().identity())
+    old = store.newest()
+    assert outline_of(spec_of()).items() <= old.fingerprint.outline.items()
+    assert old.fingerprint.first_format == version
     assert (old.snapshot.progress.step, old.snapshot.progress.epoch_step) == (step, 1)
     stored = load_file(next((tmp_path / "run").glob(f"*{step}/state.safetensors")))
     assert bits(arrays(old.snapshot)) == bits(stored)
@@ -94,7 +101,7 @@ def test_frozen_weights_are_written_once_and_checked(tmp_path, monkeypatch):
         store = CheckpointStore(st.Checkpoint(tmp_path, keep=1))
         store.newest()
         for step in steps:
-            store.write(Saved(Snapshot(FitProgress(step=step), first.state), {}, {}, []))
+            store.write(Saved(Snapshot(FitProgress(step=step), first.state), Fingerprint(), {}, []))
     (frozen,) = (tmp_path / "frozen").iterdir()
     assert written.count(frozen.name) == 1
     assert load_file(next(tmp_path.glob("step*/*.safetensors"))).keys() == {
@@ -136,9 +143,40 @@ def test_a_long_history_is_whole_after_resuming_twice(place):
     assert repr(CheckpointStore(place).newest().snapshot.progress.history) == repr(history(200))
 
 
-def test_a_damaged_page_of_the_history_is_noticed(tmp_path):
-    CheckpointStore(st.Checkpoint(tmp_path)).write(saved(70, history(70)))
-    (page,) = (tmp_path / "history").iterdir()
-    page.write_text(page.read_text().replace("0.5", "0.6"))
-    with pytest.raises(st.StorageError, match=f"{page.name} is damaged"):
-        CheckpointStore(st.Checkpoint(tmp_path)).newest()
+def page_with(folder, step):
+    (page,) = (x for x in (folder / "history").iterdir() if f'"step": {step},' in x.read_text())
+    return page
+
+
+@pytest.mark.parametrize("is_gone", [False, True])
+@pytest.mark.parametrize(
+    ("hit", "lost"), [([1], "1 to 64"), ([70], "65 to 128"), ([1, 192], "1 to 64 and 129 to 192")]
+)
+def test_a_damaged_page_costs_only_its_own_entries(tmp_path, hit, lost, is_gone):
+    whole = history(201)[1:]
+    CheckpointStore(st.Checkpoint(tmp_path)).write(saved(200, whole))
+    for page in [page_with(tmp_path, step) for step in hit]:
+        page.unlink() if is_gone else page.write_bytes(b"x" + page.read_bytes()[1:])
+    found = (store := CheckpointStore(st.Checkpoint(tmp_path))).newest()
+    assert found.history_loss == f"the history's entries for steps {lost}"
+    left = [x for at, x in enumerate(whole) if at // 64 not in [(step - 1) // 64 for step in hit]]
+    assert repr(found.snapshot.progress.history) == repr(left)
+
+    store.write(saved(201, left))
+    later = CheckpointStore(st.Checkpoint(tmp_path)).newest()
+    assert (later.history_loss, repr(later.snapshot.progress.history)) == (None, repr(left))
+
+
+def test_the_best_weights_outlast_the_page_of_their_entry(tmp_path):
+    entries = [{"step": step, "val_loss": abs(step - 10)} for step in range(1, 71)]
+    CheckpointStore(st.Checkpoint(tmp_path)).write(saved(70, entries, best=9))
+    page_with(tmp_path, 10).write_text("")
+    found = CheckpointStore(st.Checkpoint(tmp_path)).newest().snapshot
+    schedule = FitSchedule(batch_size=1, until=triggers.EarlyStopping(patience=99))
+    resumed, notice = schedule.resumed(found)
+    assert resumed.progress.history[resumed.progress.best_entry] == entries[9]
+    assert (resumed.final_weights["w"][0], notice) == (9, None)
+
+
+def test_a_checkpoint_shows_no_password():
+    assert "hunter2" not in repr(st.Checkpoint("ftp://ann:hunter2@localhost/run"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import warnings
-import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,8 @@ from sparktrain.data.plan import BatchPlan
 from sparktrain.data.shard import RowsChangedError
 from sparktrain.data.stats import DatasetStats
 from sparktrain.errors import ConfigurationError, DivergenceError
+from sparktrain.fingerprint import aspects
+from sparktrain.fingerprint.comparison import Comparison
 from sparktrain.fit.state import Snapshot
 from sparktrain.kernels import library
 from sparktrain.model import Model
@@ -29,15 +30,12 @@ from sparktrain.spark.reports import warn_once
 from sparktrain.spark.restarts import Restarts
 from sparktrain.spark.staging.staged import Source, Staged
 from sparktrain.spark.staging.store import ShardedRows
-from sparktrain.storage.checkpoint_format import Saved
+from sparktrain.storage.checkpoint_format import Fingerprint, Saved
 from sparktrain.storage.checkpoints import CheckpointStore
 from sparktrain.strategies.base import Event, FitContext, ProgressUpdate, Staffing, Strategy
 from sparktrain.worker.timing import TimedSnapshot
 
 logger = logging.getLogger(__name__)
-
-_ROWS = "training data"  # an aspect of a fit's identity that is known only once it has read them
-_CLASSES = "order of classes"
 
 
 class Fit:
@@ -52,6 +50,7 @@ class Fit:
         store: CheckpointStore | None,
         reporter: Reporter,
         collator: Collator,
+        fingerprint: Fingerprint,
     ) -> None:
         """The facts in the `collator`'s columns are those of a model that the fit starts from."""
         self._collator, self._known_classes = collator, collator.columns.facts.classes
@@ -59,9 +58,10 @@ class Fit:
         self._context, self._strategy, self._source = context, strategy, source
         self._snapshot, self._store, self._reporter = snapshot, store, reporter
         self._driver = strategy.driver(context)
-        self._identity = context.spec.identity() | context.spec.finer_identity()
-        self._resumed: Saved | None = None
-        self._best_notice: str | None = None
+        self._fingerprint = fingerprint
+        self._comparison: Comparison | None = None  # with the checkpoint that it resumes from
+        self._resume_events: list[tuple[str, str]] = []
+        self._rows: tuple[int, int] | None = None  # their number and hash, once they are read
         self._saved_step = 0
         self._staged: Staged | None = None
         self._cut: dict[str, int] | None = None
@@ -91,10 +91,8 @@ class Fit:
     def _resume(self, store: CheckpointStore) -> None:
         if not (saved := store.newest()):
             return
-        store.check_same(saved, self._context.spec.identity())
-        store.check_alike(saved, self._context.spec.finer_identity())
-        store.check_frozen(self._snapshot.state.frozen)
-        self._resumed = saved
+        self._comparison = comparison = Comparison(store, saved)
+        comparison.check_start(self._fingerprint, self._context.spec, self._snapshot.state)
         state = self._context.spec.frozen_apart(saved.snapshot.state)  # as format 1 doesn't
         first = self._snapshot.state  # has what the checkpoint's release didn't store
         state = replace(
@@ -104,9 +102,22 @@ class Fit:
             frozen=first.frozen | state.frozen,
         )
         snapshot = Snapshot(saved.snapshot.progress, state)
-        self._snapshot, self._best_notice = self._context.schedule.resumed(snapshot)
-        if not self._context.schedule.finished(self._snapshot.progress):
+        self._snapshot, best_notice = self._context.schedule.resumed(snapshot)
+        message = f"Resuming from the checkpoint of step {self._step}."
+        if self._context.schedule.finished(self._snapshot.progress):
+            comparison.check_finished(self._fingerprint, self._step)
+        else:
             self._snapshot.progress.traits = None  # the loss's code may have changed
+            if changed := comparison.changed_settings(self._fingerprint):
+                message += f" What has changed: {', '.join(one.aspect for one in changed)}."
+        self._resume_events = [("resume", message)]
+        if saved.history_loss:
+            damage = f"A file in {store.location}/history is damaged or missing"
+            self._resume_events.append(("history_loss", f"{damage}. Lost: {saved.history_loss}."))
+            warnings.warn(self._resume_events[-1][1], stacklevel=4)
+        if best_notice:
+            self._resume_events.append(("best_restart", best_notice))
+        self._fingerprint = aspects.following(self._fingerprint, saved.fingerprint)
         self._saved_step = self._step
         self._cut = saved.cut
         self._reporter.resume(len(saved.snapshot.progress.history), saved.events)
@@ -172,15 +183,14 @@ class Fit:
             self._staged = Staged(
                 context.cluster, self._source, self._most_workers, spec.seed, spec.dtype
             )
-        first = _ROWS not in self._identity
         with self._reporter.timeline.on_driver("reading the data"):
             if self._batch_plan and context.cluster.slots() == 0:
                 # Executors that don't come back are no queue, in which reading would wait for long.
                 self._driver.next_workers(self._batch_plan)
             stats = self._staged.materialize()
             self._batch_plan = plan = self._plan(stats[TRAINING])
-            self._adopt(stats[TRAINING])
-            self._learn_facts(stats, first=first)
+            self._learn_facts(stats)
+            self._adopt(stats)
             staffing = self._driver.next_workers(plan)
             layout = DataLayout(stats, plan, staffing.workers)
             self._announce_workers(layout, staffing)
@@ -196,44 +206,36 @@ class Fit:
         seed = self._context.spec.seed
         return BatchPlan(stats.rows, stats.row_bytes, schedule.batch_size, seed, schedule.drop_last)
 
-    def _adopt(self, stats: DatasetStats) -> None:
+    def _adopt(self, stats: list[DatasetStats]) -> None:
         """Make the snapshot's place in its epoch mean something for these rows."""
-        rows = f"{stats.rows} rows with fingerprint {stats.fingerprint:016x}"
+        classes = self._collator.columns.facts.classes
+        self._fingerprint = aspects.with_rows(self._fingerprint, stats, classes)
+        rows = stats[TRAINING].rows, stats[TRAINING].fingerprint
         schedule = self._context.schedule
         cut = {"batch_size": schedule.batch_size, "drop_last": schedule.drop_last}
-        if _ROWS not in self._identity and self._store and self._resumed:
-            self._store.check_same(self._resumed, {_ROWS: rows})
+        if self._rows is None and self._store and self._comparison:
+            self._comparison.check_rows(self._fingerprint)
             self._announce_resume(self._store)
         if self._cut is None:
             self._restart_epoch("The checkpoint's release chose its batches another way")
-        elif cut != self._cut or rows != self._identity.get(_ROWS, rows):
+        elif cut != self._cut or self._rows not in (None, rows):
             self._restart_epoch("The batch size, drop_last or the rows changed")
-        self._identity[_ROWS] = rows
-        self._cut = cut
+        self._rows, self._cut = rows, cut
 
-    def _learn_facts(self, stats: list[DatasetStats], *, first: bool) -> None:
+    def _learn_facts(self, stats: list[DatasetStats]) -> None:
         """Classes keep their numbers from then on, even if the rows are read again."""
-        known = self._known_classes if first else self._collator.columns.facts.classes
+        known = self._known_classes if self._rows is None else self._collator.columns.facts.classes
         columns = self._collator.columns
         columns = replace(columns, facts=column_facts(stats, columns, known))
         self._collator = replace(self._collator, columns=columns)
-        if classes := list(columns.facts.classes.values()):
-            # They are in sorted order, unless they came from the model in `initial=`.
-            self._identity[_CLASSES] = (
-                f"{str(classes)[:200]}, {zlib.crc32(str(classes).encode()):x}"
-            )
-            if first and self._store and self._resumed:
-                self._store.check_alike(self._resumed, {_CLASSES: self._identity[_CLASSES]})
 
     def _announce_resume(self, store: CheckpointStore) -> None:
-        self._record("resume", f"Resuming from the checkpoint of step {self._step}.")
-        if self._best_notice:
-            self._record("best_restart", self._best_notice)
+        for event in self._resume_events:
+            self._record(*event)
         if self._context.schedule.finished(self._snapshot.progress):
             warnings.warn(
                 f"Nothing was trained: {store.location} holds this fit at step {self._step}, where "
-                "it is finished already. To try other settings, give each fit a folder of its "
-                "own. To go on, raise epochs= or change until=.",
+                "it is finished already. To go on, raise epochs= or change until=.",
                 stacklevel=8,
             )
 
@@ -295,7 +297,7 @@ class Fit:
         # A step that diverged delivers the one before once more, with a spoiled optimizer state.
         is_new = progress.step > self._saved_step
         if self._store and is_new and self._context.schedule.checkpoint_due(progress):
-            saved = Saved(self._snapshot, self._identity, self._cut, self._reporter.events)
+            saved = Saved(self._snapshot, self._fingerprint, self._cut, self._reporter.events)
             with self._reporter.timeline.on_driver("checkpoint"):
                 self._store.write(saved)
             self._saved_step = progress.step

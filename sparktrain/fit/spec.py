@@ -19,8 +19,7 @@ from sparktrain.fit.objective import Losses, Metrics, Objective
 from sparktrain.fit.progress import FitProgress
 from sparktrain.fit.state import Snapshot, TrainingState
 from sparktrain.nn import ties
-from sparktrain.nn.binding import first_values, stream_for
-from sparktrain.nn.losses import Loss
+from sparktrain.nn.binding import first_values
 from sparktrain.nn.module import Buffer, Module, Parameter
 from sparktrain.optim.checking import check_optimizer
 from sparktrain.optim.layerwise import LayerwiseOptimizer
@@ -193,42 +192,6 @@ class TrainingSpec:
                     stacklevel=3,
                 )
 
-    def identity(self) -> dict[str, str]:
-        """What a checkpoint must share with this fit. Rates and clipping may change."""
-        names = [name for name in self.owners if name not in self._later_names]
-        layers = (type(module).__name__ for _, module in self.network.named_modules())
-        shapes = self._shapes()
-        optimizers = (
-            f"{name}: {type(self.optimizers[self.owners[name]]).__name__}"
-            for name in names
-            if self.owners[name] in self.optimizers
-        )
-        losses = (
-            type(loss).__name__ if name is None else f"{name}: {type(loss).__name__}"
-            for name, loss in self.objective.losses.items()
-        )
-        arrays = ", ".join(f"{name} {list(shapes[name])}" for name in names)
-        return {
-            "network": f"{' '.join(layers)}; {arrays}",
-            "loss": ", ".join(losses),
-            "optimizer": ", ".join(optimizers),
-            "list of metrics": str(self.objective.metric_names),
-            "dtype": self.dtype.name,
-            "seed": str(self.seed),
-        }
-
-    def finer_identity(self) -> dict[str, str]:
-        """What tells modules and losses of torch apart, though their shapes are the same."""
-        parts: list[tuple[str, Module | Loss]] = [
-            ("network", x) for _, x in self.network.named_modules()
-        ]
-        parts += [("loss", loss) for loss in self.objective.losses.values()]
-        aspects: dict[str, list[str]] = {}
-        for role, part in parts:
-            for aspect, text in part._identity().items():
-                aspects.setdefault(f"{role}'s {aspect}", []).append(text)
-        return {aspect: "; ".join(texts) for aspect, texts in aspects.items()}
-
     def views(self, flat: Array) -> dict[str, Array]:
         """The dense, trained parameters as they lie in a flat buffer."""
         return {
@@ -237,11 +200,12 @@ class TrainingSpec:
         }
 
     def first_snapshot(self, initial: Mapping[str, Array] | None = None) -> Snapshot:
-        if initial is None:
-            weights = first_values(self.root, self.seed, self.dtype)
-        else:
-            weights = self._adopted(initial)
-        return Snapshot(FitProgress(), self.frozen_apart(TrainingState(weights)))
+        """`initial` has a value for each parameter and buffer, as `carried_over` gives them."""
+        weights = dict(initial) if initial else first_values(self.root, self.seed, self.dtype)
+        given = (x for x in self.optimizers if initial or not callable(self.parameters[x]._init))
+        slots = {name: self.optimizers[name]._state_for(weights[name]) for name in given}
+        state = TrainingState(weights, {name: some for name, some in slots.items() if some})
+        return Snapshot(FitProgress(), self.frozen_apart(state))
 
     def frozen_apart(self, state: TrainingState) -> TrainingState:
         """`state`, with any frozen parameters among its weights moved to their own section."""
@@ -253,48 +217,6 @@ class TrainingSpec:
             best={name: array for name, array in state.best.items() if name not in frozen},
             frozen=state.frozen | frozen,
         )
-
-    def _adopted(self, initial: Mapping[str, Array]) -> dict[str, Array]:
-        later = self._later_names - set(initial)
-        initial = {name: self._first_value(name) for name in later} | dict(initial)
-        initial |= {name: self._grown(name, initial[name]) for name in self._grown_since(initial)}
-        ours = self._shapes()
-        theirs = {name: array.shape for name, array in initial.items()}
-        for name in ours | theirs:
-            if ours.get(name) != theirs.get(name):
-                raise ConfigurationError(
-                    f"initial= is another network: {name!r} has shape {theirs.get(name)} there and "
-                    f"{ours.get(name)} here."
-                )
-        weights = {name: initial[name].astype(self.dtype) for name in self.parameters}
-        for name, buffer in self.buffers.items():
-            weights[name] = initial[name].astype(buffer.first_value(self.dtype).dtype)
-        return weights
-
-    def _grown_since(self, initial: Mapping[str, Array]) -> list[str]:
-        """The names of the embedding tables that have more rows now."""
-        tables = {
-            self.owners.get(_joined(prefix, name))
-            for prefix, module in self.network.named_modules()
-            for name in module._table_names()
-        }
-        shapes = self._shapes()
-        return [
-            name
-            for name, old in initial.items()
-            if name in shapes and self.owners[name] in tables
-            if old.shape[1:] == shapes[name][1:] and len(old) < shapes[name][0]
-        ]
-
-    def _grown(self, name: str, old: Array) -> Array:
-        table = self._first_value(self.owners[name])
-        table[: len(old)] = old
-        return table
-
-    def _first_value(self, name: str) -> Array:
-        if name in self.buffers:
-            return self.buffers[name].first_value(self.dtype)
-        return self.parameters[name].first_value(stream_for(name, self.seed), self.dtype)
 
     @functools.cached_property
     def _loss_names(self) -> set[str]:
@@ -317,12 +239,6 @@ class TrainingSpec:
             for alias, name in module._other_names().items()
             if _joined(prefix, name) in self.parameters
         }
-
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every name, tied or not."""
-        shapes = {name: one.shape for name, one in self.parameters.items()}
-        shapes |= {name: one.value.shape for name, one in self.buffers.items()}
-        return {name: shapes[owner] for name, owner in self.owners.items()}
 
     @functools.cached_property
     def _optimizers_by_name(self) -> dict[str, Optimizer]:

@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame
 
 from sparktrain import triggers
 from sparktrain._checks import instance, number
-from sparktrain._described import NotBuiltInError, from_json, to_json
+from sparktrain._described import NotBuiltInError, as_it_is, from_json
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.ml.base import BaseEstimator, BaseModel
 from sparktrain.nn import ties
@@ -84,21 +84,21 @@ class NetworkEstimator(BaseEstimator):
         arguments = {name: given for name, given in arguments.items() if given is not None}
         arguments |= {"dtype": spec.dtype.name, "strategy": self._given()._strategy}
         try:
-            content, files = {"arguments": to_json(arguments)}, {}
+            content, files = {"arguments": as_it_is(arguments, first_values=True)}, {}
             if aliases := ties.aliases(spec.network):
                 content["ties"] = aliases
         except NotBuiltInError:
             content, files = {}, {_CODE: pickling.dumps(arguments)}
-        Folder(folder).write("trainer", _FORMAT_VERSION, content, files)
+        Folder(f"file://{folder}").write("trainer", _FORMAT_VERSION, content, files)
 
     def _load_files(self, folder: Path, *, trust: bool) -> None:
-        manifest = Folder(folder).manifest("trainer", _FORMAT_VERSION)
+        manifest = Folder(f"file://{folder}").manifest("trainer", _FORMAT_VERSION)
         if "arguments" in manifest:
             arguments = from_json(manifest["arguments"])
             ties.tie(arguments["network"], manifest.get("ties", {}))
             self.trainer = Trainer(**arguments)
         elif trust:
-            self.trainer = Trainer(**pickle.loads(Folder(folder).read(manifest, _CODE)))
+            self.trainer = Trainer(**pickle.loads(Folder(f"file://{folder}").read(manifest, _CODE)))
         else:
             raise StorageError(
                 "This estimator holds its author's own code, and loading runs it. If you trust the "

@@ -36,6 +36,10 @@ class Container(BuiltIn):
         if not children:
             raise ConfigurationError(f"{type(self).__name__} needs at least one layer.")
         self._children = _copies(children)
+        # With the originals too, a network that is wrapped again and again would double each time.
+        own = {id(child): self._children[name] for name, child in children.items()}
+        args, kwargs = self._arguments
+        self._arguments = _replaced(args, own), _replaced(kwargs, own)
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         return iter(self._children.items())
@@ -270,6 +274,14 @@ def _with_activations(
         else:
             yield layer, None
             at += 1
+
+
+def _replaced(arguments: Any, own: Mapping[int, Module]) -> Any:
+    if isinstance(arguments, Mapping):
+        return {name: _replaced(one, own) for name, one in arguments.items()}
+    if type(arguments) in (list, tuple):
+        return type(arguments)(_replaced(one, own) for one in arguments)
+    return own.get(id(arguments), arguments)
 
 
 def _copies(children: Mapping[str, Module]) -> dict[str, Module]:

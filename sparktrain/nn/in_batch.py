@@ -73,9 +73,6 @@ class InBatchSoftmaxLoss(Loss):
             )
         return np.log(np.ravel(labels), dtype=np.float64)
 
-    def _identity(self) -> dict[str, str]:
-        return {"correction for popularity": str(self.correct_popularity)}
-
 
 def _cross_entropy(logits: Array, first_class: int, weights: Array) -> Array:
     """For classes that count up from `first_class`. It overwrites `logits` with their gradient."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from sparktrain._arrays import Array, SparseBatch, SparseRows, sum_runs
 from sparktrain._checks import whole
+from sparktrain._described import Described
 from sparktrain.errors import DataError
 from sparktrain.kernels import products
 from sparktrain.kernels.activations import Activation
@@ -20,7 +21,7 @@ from sparktrain.nn.recorder import Backward, Recorder, as_matrix
 
 
 @dataclass(frozen=True)
-class FanInUniform:
+class FanInUniform(Described):
     """PyTorch's default first weights: uniform within 1 / sqrt(fan_in) of zero."""
 
     fan_in: int

@@ -34,10 +34,6 @@ class Loss(Described):
         """The loss as a trainer of `network` keeps it."""
         return self
 
-    def _identity(self) -> dict[str, str]:
-        """What, beyond its class, a checkpoint tells it from other losses by."""
-        return {}
-
 
 class CrossEntropyLoss(Loss):
     """`-log softmax(outputs)[label]`, for logits and class numbers from 0.

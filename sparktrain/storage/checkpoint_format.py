@@ -6,6 +6,7 @@ torch, "foreign/<number>/<path>". `checkpoint.json` has the rest, but only the n
 history. The older ones are in pages that all checkpoints of the fit share, so that writing one
 costs the same however long the fit has run. They also share one file of the frozen weights.
 
+Formats 1 and 2 have an "identity" in place of the fingerprint: its outline, and a few details.
 Format 1 has the whole history in `checkpoint.json` and the frozen weights among the others, and
 calls `epoch_step` "position". Its batch plan was another, so that epoch starts its rows again.
 """
@@ -14,9 +15,9 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -25,20 +26,46 @@ from sparktrain.fit.progress import UNRECORDED, FitProgress
 from sparktrain.fit.state import Section, Snapshot, StateKey, TrainingState
 from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, with_nan, without_nan
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _STATE = "state.safetensors"
 _OUTER_ROUNDS = "outer/rounds"
 _PAGE_ENTRIES = 64
 _ABSENT = ".absent"
+_OUTLINE = ("network", "loss", "optimizer", "list of metrics", "dtype", "seed", "training data")
+
+Tree: TypeAlias = "str | dict[str, Tree]"
+Entries: TypeAlias = list[dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What makes a fit this fit and no other, by aspect. `sparktrain.fingerprint` makes it.
+
+    An aspect that it lacks is unknown: the rows are yet to be read, or its format didn't have it.
+
+    Attributes:
+        outline: If one of these differs, the checkpoint's state doesn't fit.
+        details: If one of these differs, it is another fit, unless the user says otherwise.
+        settings: These may change, as long as there is something left to train.
+        first_format: The format version of the fit's first checkpoint.
+        earlier_settings: The digests of the settings that the fit had before these.
+    """
+
+    outline: dict[str, Tree] = field(default_factory=dict)
+    details: dict[str, Tree] = field(default_factory=dict)
+    settings: dict[str, Tree] = field(default_factory=dict)
+    first_format: int = FORMAT_VERSION
+    earlier_settings: Sequence[str] = ()
 
 
 class Saved(NamedTuple):
     """What a checkpoint holds."""
 
     snapshot: Snapshot
-    identity: dict[str, Any]  # what makes it this fit and no other
+    fingerprint: Fingerprint
     cut: dict[str, int] | None  # what gives a step in an epoch its meaning, in today's batch plan
     events: list[dict[str, Any]]
+    history_loss: str | None = None  # what it was found to have lost, in words
 
 
 class HistoryPages:
@@ -54,7 +81,7 @@ class HistoryPages:
         self.last: str | None = None
         self.entries = 0
 
-    def extend(self, history: list[dict[str, float]]) -> None:
+    def extend(self, history: Entries) -> None:
         """Write each page that `history` has filled."""
         while len(history) - self.entries >= _PAGE_ENTRIES:
             entries = history[self.entries : self.entries + _PAGE_ENTRIES]
@@ -63,18 +90,38 @@ class HistoryPages:
             self.last = _page_name(data)
             self.entries += _PAGE_ENTRIES
 
-    def resume(self, last: str | None) -> list[dict[str, float]]:
-        """The entries up to the page `last`, which later pages will follow."""
+    def resume(self, last: str | None) -> Entries | None:
+        """The entries up to the page `last`, which later ones will follow. None if any is lost."""
+        present = self._folder.names() if last else []
         pages, name = [], last
         while name:
-            data = self._folder.get(name.rpartition("/")[2])
-            if _page_name(data) != name:
-                raise self._folder.damaged(name)
-            pages.append(json.loads(data))
-            name = pages[-1]["previous"]
+            if name not in present or not (page := self._page(name)):
+                return None
+            pages.append(page)
+            name = page["previous"]
         history = [entry for page in reversed(pages) for entry in page["entries"]]
         self.last, self.entries = last, len(history)
         return history
+
+    def salvage(self, last: str, newer: Entries, step: int) -> tuple[Entries, list[str]]:
+        """What whole pages have of the history up to `step`, and the steps of each gap in words.
+
+        `newer` are the entries after the page `last`. The next write begins the pages anew.
+        """
+        self.last, self.entries = None, 0
+        whole = {name: page for name in self._folder.names() if (page := self._page(name))}
+        pages = [*whole.values(), {"previous": last, "entries": newer or [{"step": step + 1}]}]
+        entries = [x for page in pages for x in page["entries"] if x["step"] <= step]
+        orphans = (x for x in pages if x["previous"] and x["previous"] not in whole)
+        gaps = []
+        for end in sorted({page["entries"][0]["step"] for page in orphans}):
+            start = max((x["step"] for x in entries if x["step"] < end), default=0)
+            gaps += [f"{start + 1} to {end - 1}"] if end <= step + 1 else []
+        return entries, gaps
+
+    def _page(self, name: str) -> dict[str, Any] | None:
+        data = self._folder.get(name)
+        return json.loads(data) if _page_name(data) == name else None
 
 
 class FrozenWeights:
@@ -120,8 +167,17 @@ def write_checkpoint(
     described = progress.to_json(pages.entries)
     # These describe this cluster, and the next may be another.
     del described["deadline"], described["devices"]
-    content = saved._asdict() | {"snapshot": described, "history_page": pages.last}
-    content["frozen"] = frozen.write(saved.snapshot.state.frozen)
+    best = progress.best_entry
+    content = {
+        "snapshot": described,
+        "fingerprint": asdict(saved.fingerprint),
+        "cut": saved.cut,
+        "events": saved.events,
+        "history_page": pages.last,
+        # Early stopping goes on by this entry, even if its page is lost.
+        "best": [] if best is None else [progress.history[best]],
+        "frozen": frozen.write(saved.snapshot.state.frozen),
+    }
     files = {_STATE: pack_arrays(flattened(saved.snapshot.state))}
     folder.write("checkpoint", FORMAT_VERSION, content, files)
 
@@ -134,10 +190,35 @@ def read_checkpoint(folder: Folder, pages: HistoryPages, frozen: FrozenWeights) 
         described["epoch_step"] = described.pop("position")
         manifest["cut"] = None
         described["best_entry"] = UNRECORDED if state.best else None
-    progress = FitProgress.from_json(described, pages.resume(manifest.get("history_page")))
+    paged = pages.resume(manifest.get("history_page"))
+    progress, loss = FitProgress.from_json(described, paged or ()), None
+    if paged is None:
+        entries, gaps = pages.salvage(manifest["history_page"], progress.history, progress.step)
+        _take_up(progress, [*entries, *manifest.get("best", ())])
+        loss = f"the history's entries for steps {' and '.join(gaps)}"
     progress.history = with_nan(progress.history)
     snapshot = Snapshot(progress, replace(state, frozen=frozen.resume(manifest.get("frozen"))))
-    return Saved(snapshot, manifest["identity"], manifest["cut"], manifest["events"])
+    return Saved(snapshot, _fingerprint(manifest), manifest["cut"], manifest["events"], loss)
+
+
+def read_fingerprint(folder: Folder) -> Fingerprint:
+    return _fingerprint(folder.manifest("checkpoint", FORMAT_VERSION))
+
+
+def _fingerprint(manifest: dict[str, Any]) -> Fingerprint:
+    if manifest["format_version"] > 2:
+        return Fingerprint(**manifest["fingerprint"])
+    details = dict(manifest["identity"])
+    outline = {aspect: details.pop(aspect) for aspect in _OUTLINE if aspect in details}
+    return Fingerprint(outline, details, first_format=manifest["format_version"])
+
+
+def _take_up(progress: FitProgress, entries: Entries) -> None:
+    """Make these the history, in which the entries after a gap have other places than before."""
+    by_step = {entry["step"]: entry for entry in entries}
+    progress.history = [by_step[step] for step in sorted(by_step)]
+    progress.best_entry = None if progress.best_entry is None else UNRECORDED
+    progress.judged_from = max(progress.judged_from - _PAGE_ENTRIES, 0)
 
 
 def flattened(state: TrainingState) -> dict[str, Array]:

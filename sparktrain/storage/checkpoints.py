@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
 import warnings
@@ -13,17 +14,19 @@ from sparktrain._arrays import Array
 from sparktrain._checks import instance, one_of, whole
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.storage.checkpoint_format import (
+    Fingerprint,
     FrozenWeights,
     HistoryPages,
     Saved,
     read_checkpoint,
+    read_fingerprint,
     write_checkpoint,
 )
 from sparktrain.storage.folder import (
     Folder,
     NewerFormatError,
 )
-from sparktrain.storage.locations import Location, warn_if_disk_vanishes
+from sparktrain.storage.locations import Location, redacted
 from sparktrain.storage.lock import FolderLock
 from sparktrain.triggers import EveryEpoch, Trigger
 
@@ -31,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class OtherFitError(ConfigurationError):
-    """A folder's checkpoints are of another network, loss or set of rows."""
+    """A folder's checkpoints are of another fit."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,8 @@ class Checkpoint:
         path: A folder, as a path or a URI.
         every: When to write. The end of the fit is always written.
         keep: How many of the newest to keep.
-        strict: Whether to refuse a checkpoint whose torch module or loss has other layers or code,
-            though the same shapes.
+        strict: Whether to refuse the checkpoint of a fit with other layers, code, columns, frozen
+            weights or validation rows, even if its state has the right shapes.
         frozen: Whether to store the frozen weights, once for all checkpoints. Without them, a fit
             resumes only if it is given the very same ones, as a pretrained model's are.
         storage_options: Passed to fsspec's file system.
@@ -60,7 +63,12 @@ class Checkpoint:
     def __post_init__(self) -> None:
         instance("every", self.every, Trigger, "triggers.EverySteps(1000)")
         whole("keep", self.keep)
+        one_of("strict", self.strict, (True, False))
         one_of("frozen", self.frozen, (True, False))
+
+    def __repr__(self) -> str:
+        options = (f"{x}={getattr(self, x)!r}" for x in ("every", "keep", "strict", "frozen"))
+        return f"Checkpoint({redacted(self.path)!r}, {', '.join(options)})"
 
 
 class CheckpointStore:
@@ -68,11 +76,10 @@ class CheckpointStore:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._folder = Folder(checkpoint.path, checkpoint.storage_options)
-        self._keep, self._strict = checkpoint.keep, checkpoint.strict
+        self._keep, self.strict = checkpoint.keep, checkpoint.strict
         self._pages = HistoryPages(self._folder.child("history"))
         self._frozen = FrozenWeights(self._folder.child("frozen"), stores=checkpoint.frozen)
         self._lock: FolderLock | None = None
-        warn_if_disk_vanishes(checkpoint.path)
         self._folder.check_writable()
 
     @property
@@ -86,7 +93,7 @@ class CheckpointStore:
     def newest(self) -> Saved | None:
         """The newest whole checkpoint. It is an error if there are some, and all are damaged."""
         problems = []
-        for name in reversed(self._names()):
+        for name in reversed(_names(self._folder)):
             folder = self._folder.child(name)
             if "checkpoint.json" not in folder.names():  # its write was cut off
                 continue
@@ -110,45 +117,27 @@ class CheckpointStore:
         name = f"step-{saved.snapshot.progress.step:012d}"
         if self._lock:
             self._lock.check()
+        for previous in _names(self._folder)[-1:]:
+            self._folder.child(previous).keep_modes()
         write_checkpoint(self._folder.child(name), saved, self._pages, self._frozen)
         logger.info("Wrote the checkpoint %s/%s.", self.location, name)
         # Any with a later step are damaged ones that this fit fell back from.
-        for old in [one for one in self._names() if one <= name][: -self._keep]:
+        for old in [one for one in _names(self._folder) if one <= name][: -self._keep]:
             self._folder.child(old).remove()
 
-    def check_same(self, saved: Saved, identity: Mapping[str, Any]) -> None:
-        for aspect, ours in identity.items():
-            if (theirs := saved.identity.get(aspect)) != ours:
-                raise OtherFitError(
-                    f"{self._folder.location} holds checkpoints of another fit. Its {aspect} "
-                    f"differs: {_contrast(str(theirs), str(ours))}. Use an empty folder; to start "
-                    "from an earlier model's weights, pass that model as initial=."
-                )
-
-    def check_alike(self, saved: Saved, identity: Mapping[str, Any]) -> None:
-        """Of aspects that a checkpoint need not have."""
-        for aspect, ours in identity.items() if self._strict else ():
-            if (theirs := saved.identity.get(aspect, ours)) != ours:
-                raise ConfigurationError(
-                    f"{self._folder.location} holds checkpoints of another fit. Its {aspect} "
-                    f"changed: {_contrast(str(theirs), str(ours))}. Use an empty folder or, if "
-                    "the change is meant, st.Checkpoint(path, strict=False)."
-                )
-
-    def check_frozen(self, given: Mapping[str, Array]) -> None:
-        """For the checkpoint that `newest` gave, if it has only their checksum."""
-        if not self._frozen.matches(given):
-            raise ConfigurationError(
-                f"{self._folder.location} holds checkpoints of a fit with other frozen weights, "
-                "which were not stored. Start from the same pretrained weights, and seed any that "
-                "are random. Or use an empty folder."
-            )
-
-    def _names(self) -> list[str]:
-        return [name for name in self._folder.names() if re.fullmatch(r"step-\d{12}", name)]
+    def has_frozen(self, given: Mapping[str, Array]) -> bool:
+        """Whether the checkpoint that `newest` gave has its own, or the checksum of these."""
+        return self._frozen.matches(given)
 
 
-def _contrast(theirs: str, ours: str) -> str:
-    same = next((at for at, (a, b) in enumerate(zip(theirs, ours, strict=False)) if a != b), 0)
-    start = max(0, same - 60)
-    return f"{theirs[start : start + 140]} there, and {ours[start : start + 140]} here"
+def stored_fingerprint(path: Location) -> Fingerprint | None:
+    """That of the fit whose checkpoints a folder holds."""
+    folder = Folder(path)
+    for name in reversed(_names(folder)):
+        with contextlib.suppress(StorageError):  # the fit itself will say what is damaged
+            return read_fingerprint(folder.child(name))
+    return None
+
+
+def _names(folder: Folder) -> list[str]:
+    return [name for name in folder.names() if re.fullmatch(r"step-\d{12}", name)]

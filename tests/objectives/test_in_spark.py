@@ -150,7 +150,7 @@ def test_classes_keep_the_numbers_of_the_initial_model(notes, tmp_path):
     second = trainer.fit(some, initial=first, **options)
     assert second.classes == ["plain", "zed"]
     assert second.predict([[1.0]]).argmax() == 1
-    with pytest.raises(st.ConfigurationError, match="order of classes changed"):
+    with pytest.raises(st.ConfigurationError, match="initial differs"):
         trainer.fit(some, **options | {"epochs": 10})
 
 

@@ -43,14 +43,37 @@ def test_three_and_three_epochs_are_six(train, tmp_path, kind):
     assert bits(again.weights) == bits(whole.weights)
 
 
-def test_a_loop_over_rates_with_one_folder_is_told_that_nothing_was_trained(train, tmp_path):
-    def with_rate(rate):
-        return trainer(optimizer=optim.Adam(rate)).fit(train, checkpoint=tmp_path, verbose=False)
+def test_a_finished_fit_is_handed_back_only_for_its_own_settings(train, tmp_path):
+    def with_rate(rate, epochs, strict=True):
+        place = st.Checkpoint(tmp_path, strict=strict)
+        fitting = trainer(optimizer=optim.Adam(rate), workers=1)
+        return fitting.fit(train, epochs=epochs, checkpoint=place, verbose=False)
 
-    with_rate(0.1)
-    with pytest.warns(UserWarning, match="Nothing was trained.*a folder of its own") as caught:
-        with_rate(0.01)
+    with_rate(0.1, 2)
+    for strict in (True, False):
+        with pytest.raises(st.ConfigurationError, match=r"optimizer differs at lr: 0.1 there"):
+            with_rate(0.01, 2, strict)
+    with pytest.raises(st.ConfigurationError, match="epochs or until differs"):
+        with_rate(0.1, 1)
+    (event,) = with_rate(0.01, 3).history.events
+    assert event["message"].endswith("What has changed: optimizer, epochs or until.")
+
+    # The script of these two stages is run again.
+    with pytest.warns(UserWarning, match="Nothing was trained.* at step 3") as caught:
+        with_rate(0.1, 2)
     assert [one.filename for one in caught if "Nothing" in str(one.message)] == [__file__]
+
+
+def test_a_fit_resumes_with_a_damaged_history_and_says_what_it_lost(train, tmp_path):
+    ring = st.RingAllReduce(workers=1)
+    before = fit(train, ring, epochs=66, batch_size=60, checkpoint=tmp_path)
+    (page,) = (tmp_path / "history").iterdir()
+    page.write_bytes(page.read_bytes()[:-1] + b"x")
+    with pytest.warns(UserWarning, match="Lost: the history's entries for steps 1 to 64"):
+        model = fit(train, ring, epochs=67, batch_size=60, checkpoint=tmp_path)
+    assert [event["kind"] for event in model.history.events] == ["resume", "history_loss"]
+    assert [entry["epoch"] for entry in model.history] == [65, 66, 67]
+    assert losses(model)[:2] == losses(before)[-2:]
 
 
 def test_a_second_fit_on_the_folder_is_refused_while_the_first_runs(train, tmp_path):
