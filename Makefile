@@ -13,33 +13,32 @@ CORE_TESTS := $(addprefix tests/spark/test_,$(addsuffix .py,accumulator exactnes
 # Ids, tables and text files use much of Arrow that the core doesn't.
 TABLE_TESTS := tests/ids tests/serving tests/tabular tests/cli/test_columns.py tests/cli/test_reading.py
 
-# These start standalone clusters and mostly wait, so they run beside the other cluster tests.
-FAULT_TESTS := $(addprefix tests/cluster/test_,$(addsuffix .py,changing chaos standalone))
-# These follow them there, so that both halves take about as long.
+# These start standalone clusters, and mostly wait.
+FAULT_TESTS := $(addprefix tests/cluster/test_,$(addsuffix .py,changing standalone))
 MANUAL_TESTS := $(addprefix tests/cluster/test_,$(addsuffix .py,examples released_manual))
+
+# Many tests wait for a deadline or for Spark, so it takes three at a time to fill two cores.
+JOBS ?= 3
+# The longest come first, so that all end at about the same time.
+SUITES := test-setups test-slow test-manual test-oldest test-faults test-oldest-tables \
+  test-connect test-twins
 
 # With these and the core tests of the oldest libraries, the numpy twins do all that kernels do.
 TWIN_TESTS := tests/nn tests/optim tests/collective/test_compiled_plan.py
 
-.PHONY: demo test test-cluster test-slow test-large test-connect test-twins test-faults \
-  test-setups test-oldest lint java
+.PHONY: demo test test-cluster $(SUITES) soak soak-sizes soak-faults lint java
 
 demo: $(VENV)/.demo | java
 	@$(BIN)/sparktrain train --config conf/digits.toml --overwrite
 
 test: lint $(VENV)/.kernels
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile
 
-# Two suites run at a time, since one alone leaves much of a second core idle.
 test-cluster: $(VENV)/.cluster $(VENV)/.kernels $(OLDEST)/.test | java
-	$(MAKE) --jobs=2 test-slow test-oldest test-large test-connect test-twins
-	$(MAKE) --jobs=2 test-faults test-setups
+	$(MAKE) --jobs=$(JOBS) --keep-going $(SUITES)
 
 test-slow: $(VENV)/.cluster | java
 	$(BIN)/pytest -m slow
-
-test-large: $(VENV)/.cluster | java
-	$(BIN)/pytest -m large tests/cluster -k 'not (600_mebibytes and cache)'
 
 test-connect: $(VENV)/.cluster | java
 	$(BIN)/pytest -m connect tests/connect
@@ -49,16 +48,28 @@ test-twins: $(VENV)/.test
 
 test-faults: $(VENV)/.cluster | java
 	$(BIN)/pytest -m cluster $(FAULT_TESTS)
+
+test-manual: $(VENV)/.cluster | java
 	$(BIN)/pytest -m cluster $(MANUAL_TESTS)
 
-test-setups: $(VENV)/.cluster | java
+test-setups: $(VENV)/.cluster $(OLDEST)/.test | java
 	$(BIN)/pytest -m cluster $(addprefix --ignore=,$(FAULT_TESTS) $(MANUAL_TESTS))
 
 test-oldest: $(OLDEST)/.test | java
 	$(OLDEST)/bin/pytest --twins $(CORE_TESTS)
+
+test-oldest-tables: $(OLDEST)/.test | java
 	$(OLDEST)/bin/pytest tests/kernels tests/spark/test_kernels.py $(TABLE_TESTS)
 	$(OLDEST)/bin/pytest tests/spark/test_data_path.py -k 'bounded or unchanged or ragged'
-	$(OLDEST)/bin/pytest -m large tests/cluster/test_sizes.py -k '(600_mebibytes and cache) or classes'
+
+soak: soak-sizes soak-faults
+
+soak-sizes: $(VENV)/.kernels $(OLDEST)/.test | java
+	$(BIN)/pytest -m soak tests/cluster/test_sizes.py -k 'not (600_mebibytes and cache)'
+	$(OLDEST)/bin/pytest -m soak tests/cluster/test_sizes.py -k '(600_mebibytes and cache) or classes'
+
+soak-faults: $(VENV)/.kernels | java
+	$(BIN)/pytest -m soak tests/cluster/test_chaos.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

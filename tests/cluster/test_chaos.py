@@ -3,7 +3,7 @@ import pytest
 from tests.cluster.chaos import chaos
 from tests.cluster.faults import KINDS
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 
 
 def test_each_kind_of_fault_leaves_the_calm_result(tmp_path):

@@ -19,7 +19,7 @@ from tests.cluster.sessions import own_session
 from tests.conftest import ROOT
 from tests.spark.fits import trainer
 
-pytestmark = [pytest.mark.large, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(600)]
 
 
 @pytest.fixture(scope="module")
