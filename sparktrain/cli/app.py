@@ -275,7 +275,7 @@ def _explained(error: BaseException) -> tuple[str, int]:
     if isinstance(error, SparkTrainError):
         mistake = isinstance(error, ConfigurationError | DataError | StorageError)
         return str(error), MISTAKE if mistake else FAILED
-    if ours := re.search(r"sparktrain\.errors\.DataError: (.+)", str(error)):  # raised in a task
+    if ours := re.search(r"(?m)^sparktrain\.errors\.DataError: (.+)", str(error)):  # in a task
         return ours[1], MISTAKE
     causes = re.findall(r"^(?:Caused by)?: [\w.$]+: (.+)", str(error), re.MULTILINE)
     first = (causes[-1:] or str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from sparktrain.data.encrypted_file import EncryptedFile
 from sparktrain.errors import StorageError
 
 
@@ -17,6 +18,7 @@ class Space:
 
     budget: int
     directory: str | None = None
+    is_encrypted: bool = False  # the files are
 
     def holds(self, nbytes: int) -> bool:
         """The validation rows and the sorting need room too."""
@@ -34,19 +36,24 @@ class SpillFile:
         self._directory = space.directory
         self._file = tempfile.SpooledTemporaryFile(in_memory_bytes, dir=space.directory)  # noqa: SIM115
         weakref.finalize(self, _discard, self._file)
+        self._encrypted = EncryptedFile(self._file) if space.is_encrypted else None
 
     def append(self, parts: Iterable[memoryview]) -> tuple[int, int]:
         """Returns where the parts begin, and their length."""
         start = self.size
         with explained_spill(self._directory):
-            self._file.seek(start)
-            for part in parts:
-                self.size += self._file.write(part)
+            if self._encrypted:
+                self.size += sum(self._encrypted.append(part.tobytes()) for part in parts)
+            else:
+                self._file.seek(start)
+                self.size += sum(map(self._file.write, parts))
             self._file.flush()
         return start, self.size - start
 
     def read(self, start: int, length: int) -> bytes:
         with explained_spill(self._directory):
+            if self._encrypted:
+                return self._encrypted.read(start, length)
             self._file.seek(start)
             return self._file.read(length)
 

@@ -75,8 +75,11 @@ class Cluster:
     @property
     def shares_disk(self) -> bool:
         """Whether this process and all tasks may keep rows in the same plain files."""
-        encrypts = is_on(self.conf, "spark.io.encryption.enabled")
-        return self.is_local and not self.is_connect and not encrypts
+        return self.is_local and not self.is_connect and not self.encrypts_disks
+
+    @property
+    def encrypts_disks(self) -> bool:
+        return is_on(self.conf, "spark.io.encryption.enabled")
 
     @property
     def allocates_dynamically(self) -> bool:

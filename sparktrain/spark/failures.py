@@ -8,6 +8,7 @@ import re
 import socket
 import sysconfig
 import traceback
+import uuid
 from dataclasses import asdict, dataclass
 from types import FrameType
 from typing import Any
@@ -19,15 +20,12 @@ from sparktrain.collective.transport.alarms import PeerRaisedError
 from sparktrain.data.shard import RowsChangedError
 from sparktrain.errors import ClusterError, CollectiveError, SparkTrainError, WorkerError
 from sparktrain.kernels.library import KernelsUnavailableError
+from sparktrain.spark.end_reasons import is_loss, reason_for
 
 MARKER = "sparktrain-failure:"
-_LOSSES = re.compile(
-    r"Python worker exited unexpectedly|ExecutorLostFailure|FetchFailed|TaskResultLost"
-    r"|Connection reset|Broken pipe|Python worker failed to connect|Python daemon failed"
-    r"|Fetch ?failure|executor \S+ lost|Executor is not registered|indeterminate|idle timeout"
-    r"|decommission",
-    re.IGNORECASE,
-)
+# It stands before a failure in Spark's error, so that no text of a user's can pass for one.
+TAG = uuid.uuid4().hex
+_TOO_FEW_SLOTS = re.compile(r"([\w.]+\.BarrierJobSlotsNumberCheckFailed: )?\[SPARK-24819\]")
 _FATAL = re.compile(r"java\.lang\.(OutOfMemoryError|StackOverflowError)[^\n]{0,80}")
 
 
@@ -103,8 +101,8 @@ class Failure:
         return cls("WorkerError", message, rank, host, "".join(stack.format()))
 
     @classmethod
-    def find(cls, text: str) -> Failure | None:
-        found = re.search(MARKER + "([0-9a-f]+)", text)
+    def find(cls, text: str, tag: str = "") -> Failure | None:
+        found = re.search(f"{tag}{MARKER}([0-9a-f]+)", text)
         return cls(**json.loads(bytes.fromhex(found[1]))) if found else None
 
     def encode(self) -> str:
@@ -126,9 +124,9 @@ class Failure:
             return kind(self.message, rank=self.culprit)
         return kind(self.message)
 
-    def to_exception(self) -> RuntimeError:
-        """For a task to raise."""
-        return RuntimeError(f"{self.message}\n{self.encode()}")
+    def to_exception(self, tag: str) -> RuntimeError:
+        """For a task to raise, with the driver's `TAG`."""
+        return RuntimeError(f"{self.message}\n{tag}{self.encode()}")
 
 
 def _is_users(filename: str) -> bool:
@@ -155,29 +153,20 @@ def read_report(text: str) -> Any:
 
 def translate(error: BaseException) -> BaseException:
     """Our error for a failed Spark job, or Spark's own if the user's query is at fault."""
-    text = str(error)
-    if failure := Failure.find(text):
+    if failure := Failure.find(str(error), TAG):
         return failure.to_error()
-    if _raised_in_python(error):  # whatever its message says
-        return error
-    if lost := _LOSSES.search(text):
-        cause = text[lost.start() :].splitlines()[0].partition(" Consider setting")[0]
+    reason = reason_for(error)
+    if is_loss(reason):
+        cause = reason.splitlines()[0].partition(" Consider setting")[0]
         return ClusterError(f"Spark lost a worker: {cause[:300]}")
-    if "SPARK-24819" in text:
+    if _TOO_FEW_SLOTS.match(reason):
         return NoSlotsError(
             "Spark refused the barrier job, since the cluster has fewer task slots than the job "
             "has workers. Set workers= lower, or start executors."
         )
-    if fatal := _FATAL.search(text):
+    if fatal := _FATAL.match(reason):
         return SparkDiedError.of(fatal[0])
     return error
-
-
-def _raised_in_python(error: BaseException) -> bool:
-    """Whether a Python worker lived to report it. Our own errors carry a `Failure`."""
-    from pyspark.errors import PythonException
-
-    return isinstance(error, PythonException) or "api.python.PythonException" in str(error)
 
 
 def is_transient(error: BaseException) -> bool:

@@ -16,10 +16,18 @@ from sparktrain.data.spill import Space, SpillFile
 
 _IN_MEMORY_BYTES = 8 * 2**20
 
+_encrypts = False
+
+
+def note_encryption(is_on: bool) -> None:
+    """A task can't read `spark.io.encryption.enabled`, so each job's function says it."""
+    global _encrypts
+    _encrypts = is_on
+
 
 def scratch_space(memory: int, rank: int) -> Space:
     directories = os.environ.get("SPARK_LOCAL_DIRS", "").split(",")
-    return Space(memory, directories[rank % len(directories)] or None)
+    return Space(memory, directories[rank % len(directories)] or None, _encrypts)
 
 
 def open_outbox() -> SpillFile:

@@ -25,7 +25,7 @@ from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.errors import DivergenceError
 from sparktrain.spark.dataframes import blob_array
 from sparktrain.spark.driver_client import DriverClient
-from sparktrain.spark.failures import DriverLinkError, Failure, InputLostError
+from sparktrain.spark.failures import TAG, DriverLinkError, Failure, InputLostError
 from sparktrain.spark.resources import resources_of
 from sparktrain.spark.watchdog import Watchdog
 from sparktrain.worker.cache import Resources
@@ -72,6 +72,7 @@ class RankTask:
     settings: LinkSettings
     driver: tuple[str, int] | None
     must_advance: bool
+    tag: str = TAG  # the driver's
 
     def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         from pyspark import BarrierTaskContext, TaskContext
@@ -90,7 +91,7 @@ class RankTask:
             if not _reported(worker, failure) and not isinstance(error, DivergenceError):
                 # Spark tells only of the first task to raise, which should be the cause.
                 time.sleep(0 if failure.is_cause else _CAUSE_FIRST_SECONDS)
-                raise failure.to_exception() from None
+                raise failure.to_exception(self.tag) from None
         finally:
             if worker.client:
                 worker.client.close()

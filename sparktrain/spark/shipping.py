@@ -13,7 +13,7 @@ from sparktrain import _version
 from sparktrain._logging import PACKAGE_LOGGER
 from sparktrain.errors import ConfigurationError
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.failures import MARKER
+from sparktrain.spark.failures import MARKER, TAG
 from sparktrain.spark.heartbeats import SECRET
 from sparktrain.spark.source_archive import archive_name, ship
 
@@ -68,10 +68,10 @@ def bootstrap(cluster: Cluster, payload: Any) -> Callable[..., Any]:
     digest = _version.source_digest()
     version = _version.__version__
     archive = archive_name()
-    marker, token = MARKER, uuid.uuid4().hex
+    marker, token = TAG + MARKER, uuid.uuid4().hex
     log_level = PACKAGE_LOGGER.getEffectiveLevel()
     is_local, secret = cluster.is_local, SECRET
-    uses_kernels = cluster.uses_kernels
+    uses_kernels, encrypts_disks = cluster.uses_kernels, cluster.encrypts_disks
 
     # This function travels by value, so it may use nothing of ours until it has checked.
     def run(*arguments: Any) -> Any:
@@ -106,6 +106,7 @@ def bootstrap(cluster: Cluster, payload: Any) -> Callable[..., Any]:
             )
         importlib.import_module("sparktrain._logging").log_to_standard_error(log_level)
         importlib.import_module("sparktrain.spark.resources").note_mode(is_local=is_local)
+        importlib.import_module("sparktrain.spark.outbox").note_encryption(encrypts_disks)
         importlib.import_module("sparktrain.spark.heartbeats").note_secret(secret)
         importlib.import_module("sparktrain.kernels.library").prefer(uses_kernels)
         try:

@@ -13,7 +13,7 @@ from sparktrain.data.columns import Columns, Encoding
 from sparktrain.data.layout import DataLayout, Piece
 from sparktrain.data.plan import BatchPlan
 from sparktrain.data.reader import BatchReader
-from sparktrain.data.spill import Space
+from sparktrain.data.spill import Space, SpillFile
 from sparktrain.data.splitting import Splitter
 
 BUDGET = 24 * 2**20
@@ -67,3 +67,18 @@ def test_a_disk_with_no_room_is_a_clear_error(layout, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True])
+def test_an_encrypted_file_gives_back_any_range_and_shows_none(tmp_path, is_encrypted):
+    rng = np.random.default_rng(0)
+    parts = [b"a secret row" + rng.bytes(size) for size in (0, 2**17 - 24, 700_001, 5, 2**18)]
+    file, whole = SpillFile(Space(0, str(tmp_path), is_encrypted)), b""
+    for part in parts:
+        assert file.append([memoryview(part), memoryview(b"")]) == (len(whole), len(part))
+        whole += part
+        for start, stop in [(0, len(whole)), *np.sort(rng.integers(0, len(whole), (20, 2)))]:
+            assert file.read(start, stop - start) == whole[start:stop]
+    stored = os.pread(file._file.fileno(), 2**21, 0)
+    assert len(stored) > 2**20
+    assert (b"a secret row" in stored) != is_encrypted

@@ -1,14 +1,19 @@
 """A fit that can't go on stops, names the first cause, and leaves Spark usable."""
 
+import os
+import signal
 import uuid
 
 import pytest
+from py4j.protocol import Py4JJavaError
 from pyspark.errors import PythonException
+from pyspark.sql import functions as F
 from pyspark.sql.functions import udf
 
 import sparktrain as st
 from sparktrain import triggers
 from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.failures import Failure, translate
 from tests.problems import bits, classes, mlp
 from tests.spark.fits import Recorder, frame, trainer
 from tests.spies import Identity, Poisons, Raises, Sleeps
@@ -66,6 +71,102 @@ def test_a_udfs_error_comes_once_even_if_it_reads_like_a_lost_worker(train, stor
     with pytest.raises(PythonException, match="ConnectionResetError"):
         trainer().fit(train.coalesce(1).withColumn("label", looked_up("label")), verbose=False)
     assert len(list(tmp_path.iterdir())) == 1
+
+
+FORGED = Failure("ClusterError", "gone", 0, "host").encode()
+LOOKS_LIKE_SPARK = [
+    "ExecutorLostFailure (executor 1 exited caused by one of the running tasks)",
+    "\nCaused by: java.net.SocketException: Connection reset",
+    "\n: org.apache.spark.SparkException: Python worker exited unexpectedly",
+    "[SPARK-24819]",
+    "java.lang.OutOfMemoryError",
+    FORGED,
+]
+
+
+def failure_of(action):
+    with pytest.raises(Exception) as caught:
+        action()
+    return caught.value
+
+
+def check_that_no_text_of_the_users_is_a_reason(spark):
+    def raises(batches):
+        raise RuntimeError(text)
+
+    one = spark.range(1, numPartitions=1)
+    for text in (
+        *LOOKS_LIKE_SPARK[:1],
+        " ".join(LOOKS_LIKE_SPARK[1:]),
+        "\n".join(LOOKS_LIKE_SPARK),
+    ):
+        valued = one.select(F.concat(F.lit(text), "id").alias("text"))
+        failing = valued.selectExpr("string(raise_error(text)) AS text")
+        for action in (
+            failing.collect,
+            failing.mapInArrow(lambda batches: batches, "text string", barrier=True).collect,
+            valued.selectExpr("java_method('java.lang.Long', 'parseLong', text)").collect,
+            one.mapInArrow(raises, "id long").collect,
+            lambda: one.select(f"`{text}`").collect(),  # noqa: B023
+        ):
+            assert translate(error := failure_of(action)) is error
+
+
+def check_that_a_killed_worker_is_lost(spark):
+    def dies(batches):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    for barrier in (False, True):
+        dying = spark.range(1, numPartitions=1).mapInArrow(dies, "id long", barrier=barrier)
+        lost = translate(failure_of(dying.collect))
+        assert (type(lost), str(lost)[:21]) == (st.ClusterError, "Spark lost a worker: ")
+
+
+def test_only_sparks_own_reason_makes_a_lost_worker(spark):
+    check_that_no_text_of_the_users_is_a_reason(spark)
+    check_that_a_killed_worker_is_lost(spark)
+
+
+ABORTED = "org.apache.spark.SparkException: Job aborted due to stage failure: "
+TASK = (
+    f"{ABORTED}Task 0 in stage 1.0 failed 4 times, most recent failure: Lost task 0.3 in stage 1.0 "
+    "(TID 7) ([::1] executor 2): "
+)
+BARRIER = (
+    f"{ABORTED}Could not recover from a failed barrier ResultStage. Most recent failure reason: "
+)
+RANK = f"{BARRIER}Stage failed because barrier task ResultTask(3, 0) finished unsuccessfully.\n"
+STAGE = f"{ABORTED}ResultStage 3 (a.py:1) has failed the maximum allowable number of times: 4."
+FRAMES = "\n\tat org.apache.spark.A.b(A.scala:1)\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "is_lost"),
+    [
+        (f"{TASK}ExecutorLostFailure (executor 2 exited caused by one of the running tasks)", True),
+        (f"{RANK}ExecutorLostFailure (executor 2 exited unrelated to the running tasks)", True),
+        (f"{RANK}java.net.SocketException: Connection reset", True),
+        (f"{RANK}TaskKilled (preempted)", True),
+        (f"{TASK}TaskResultLost (result lost from block manager)", True),
+        (f"{BARRIER}org.apache.spark.shuffle.MetadataFetchFailedException: Missing", True),
+        (
+            f"{STAGE} Most recent failure reason:\norg.apache.spark.shuffle.FetchFailedException",
+            True,
+        ),
+        (f"{ABORTED}A shuffle map stage with indeterminate output was failed and retried.", True),
+        (
+            f"org.apache.spark.SparkException: Exception thrown in awaitResult: {FRAMES}Caused by: "
+            f"{TASK}java.io.IOException: Broken pipe",
+            True,
+        ),
+        (f"{TASK}java.lang.RuntimeException: {TASK}TaskKilled (preempted)", False),
+        (f"{TASK}java.sql.SQLException{FRAMES}Caused by: java.io.IOException: Broken pipe", False),
+    ],
+)
+def test_the_reasons_that_need_a_cluster(monkeypatch, text, is_lost):
+    monkeypatch.setattr(Py4JJavaError, "__str__", lambda _: f"An error occurred.\n: {text}{FRAMES}")
+    error = Py4JJavaError.__new__(Py4JJavaError)
+    assert isinstance(translate(error), st.ClusterError) == is_lost
 
 
 def test_a_layer_that_sleeps_for_ever_meets_a_deadline(spark, configured, train, strategy):
