@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparktrain._arrays import Array
-from sparktrain._described import NotBuiltInError, from_json, to_json
+from sparktrain._described import NotBuiltInError, as_it_is, from_json, to_json
 from sparktrain.data.columns import ColumnFacts, Columns
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import StorageError
@@ -50,7 +50,7 @@ def write_model(folder: Folder, model: StoredModel, *, overwrite: bool) -> None:
     described, code = {}, {}
     for name, part in model.parts.items():
         try:
-            described[name] = to_json(part)
+            described[name] = as_it_is(part)
         except NotBuiltInError:
             code[name] = part
     content = {
