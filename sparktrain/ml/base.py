@@ -22,7 +22,7 @@ from sparktrain._checks import number, one_of, optional_whole, whole
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.export.mlflow import EstimatorRun, MLflow, active_run_id
 from sparktrain.ml import trials
-from sparktrain.ml.params import FitParams
+from sparktrain.ml.params import FitParams, TableParams
 from sparktrain.ml.persistence import Persistent
 from sparktrain.ml.summary import Summary
 from sparktrain.model import Model, load
@@ -31,7 +31,7 @@ from sparktrain.report.notebook import in_notebook
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.dataframes import fields_named, quoted, resolve
 from sparktrain.spark.jobs import supervised
-from sparktrain.storage.checkpoints import OtherFitError
+from sparktrain.storage.checkpoints import stored_fingerprint
 from sparktrain.storage.locations import Location
 from sparktrain.strategies.base import Strategy
 from sparktrain.strategies.choice import choose_strategy
@@ -67,13 +67,15 @@ class BaseEstimator(Estimator, FitParams, Persistent):
         return other
 
     def _fit(self, dataset: DataFrame) -> Any:
-        try:
-            return self._fit_by(Defaults, dataset)
-        except OtherFitError as error:  # the checkpoints may be of a fit that release 0.1.0 began
-            try:
-                return self._fit_by(FirstDefaults, dataset)
-            except OtherFitError:
-                raise error from None
+        return self._fit_by(self._recipe(), dataset)
+
+    def _recipe(self) -> type[Defaults]:
+        """A fit that began with checkpoints of format 1 goes on with the defaults of that time."""
+        stored = stored_fingerprint(folder) if (folder := self.getCheckpoint()) else None
+        if stored and stored.first_format == 2 and isinstance(self, TableParams):
+            # Format 2 doesn't say how its fit began, but only later networks have gates.
+            return Defaults if "Gates" in stored.outline["network"] else FirstDefaults
+        return FirstDefaults if stored and stored.first_format == 1 else Defaults
 
     def _fit_by(self, recipe: type[Defaults], dataset: DataFrame) -> BaseModel:
         raise NotImplementedError
