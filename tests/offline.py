@@ -170,6 +170,7 @@ def errors_offline(
         rank, progress = group.rank, start.progress.copy()
         own = RingRoundSpec(schedule=copy.deepcopy(schedule), plan=layout.plan, **limits or {})
         own = replace(own, edited_frozen=start.state.frozen.keys() & start.state.weights.keys())
+        own = replace(own, totals_size=0 if start.state.totals is None else len(start.state.totals))
         feeder = Feeder(spec, collator, row_format, replicas=comm.replicas, cpus=cpus)
         cache = build_cache(spec, comm, group, Resources(), collator.columns.label_columns)
         with contextlib.closing(feeder), contextlib.closing(cache):
@@ -216,7 +217,7 @@ class InlineScheduler:
 
     def launch(self, spec, mirrored, traits):
         self.launched.append(spec)
-        blocks = self.task.blocks(spec)
+        blocks = self.task.blocks(spec, traits)
         total = self.updates.open(len(blocks))
         request = RoundRequest(total.number, spec, traits)
         self.queue.append((total, blocks, pickle.dumps((request, mirrored))))

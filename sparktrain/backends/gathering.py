@@ -1,13 +1,13 @@
 """A loss of the whole batch, from the outputs and labels of the batch's parts.
 
 Every rank joins the same pieces and evaluates the loss on them. Each then takes the gradient of
-its own rows.
+its own rows. Pieces that don't make the batch which one forward pass would give are refused.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,13 +16,17 @@ import numpy as np
 
 from sparktrain import _trees as trees
 from sparktrain._arrays import Array
+from sparktrain.backends.outputs import IGNORED
 from sparktrain.backends.passes import ForwardPass
 from sparktrain.backends.terms import EXACT_FORM, NOTHING, Judged, Part, Term
-from sparktrain.errors import DataError
+from sparktrain.collective import Group
+from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.fit.objective import Traits
+from sparktrain.worker.exchange import exchanged
 
 # Outside training, a loss of the whole batch is given about this much at once.
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 32 * 2**20
+_MOST_POOLED_BYTES = 8 * _CHUNK_BYTES
 
 
 class Piece(NamedTuple):
@@ -39,6 +43,10 @@ class Piece(NamedTuple):
         # A built-in layer may write its next outputs into the same array.
         return cls(trees.mapped(np.array, outputs), judged.labels, judged.weights, judged.rows)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in trees.leaves(self))
+
     def judged(self, batch_rows: int, device: Any) -> Judged:
         forward = ForwardPass(self.outputs, device=device)
         labels = dict(self.labels) if isinstance(self.labels, dict) else self.labels
@@ -50,6 +58,7 @@ class _Joined(NamedTuple):
 
     array: Array
     own: Callable[[Array, int], Array]  # from its gradient and a piece's number, that piece's
+    is_unknown: bool = False  # the parts don't tell what one pass would have returned
 
 
 @dataclass(frozen=True)
@@ -84,18 +93,17 @@ class Share:
 
 def shares(term: Term, pieces: Sequence[Piece], batch_rows: int, device: Any) -> list[Share]:
     """Outside training, where `batch_rows` is 0, they have no gradients."""
-    padding = _neutral_padding(term, pieces, device)
-    if padding is None:
-        warnings.warn(
-            "The parts of a batch were padded to different lengths, and the loss changes with "
-            f"the padding. So it is the mean of the parts' losses. {EXACT_FORM}",
-            stacklevel=1,
-        )
-        return [shares(term, [piece], batch_rows, device)[0] for piece in pieces]
-
-    whole, joined = _whole(pieces, padding)
+    whole, joined = _whole(pieces, _neutral_padding(term, pieces, device), term.form.get("means"))
     judged = whole.judged(batch_rows, device)
     part = term.part(judged)
+    named = zip(trees.named_leaves(whole.outputs), joined, strict=True)
+    unknown = [name for (name, _), one in named if one.is_unknown]
+    if unknown and not math.isfinite(part.total):
+        raise ConfigurationError(
+            f"The loss needs the outputs of the whole batch, but {unknown[0] or 'the output'!r} is "
+            "computed on each part of it, and has no axis of rows to join them by. Have the "
+            f"network return a value for each row, and combine those in the loss. {EXACT_FORM}"
+        )
     gradients = []
     if batch_rows:
         part.descend(1.0)
@@ -119,22 +127,33 @@ class Chunks:
 
     def add(self, judged: Judged) -> Part:
         """The value of a chunk that this completes, if it does."""
-        self._filling.append(piece := Piece.of(self._term, judged))
+        return self._value(self._add(Piece.of(self._term, judged)), judged.forward.device)
+
+    def rest(self, device: Any, group: Group | None) -> Part:
+        """All ranks call it. They pool their rest, or chunks would shrink with their number."""
+        pieces = self._full + self._filling
+        if group is None or group.size == 1:
+            return self._value(pieces, device)
+        if sum(exchanged(group, sum(one.nbytes for one in pieces))) > _MOST_POOLED_BYTES:
+            return self._value(pieces, device)
+        pool, everyone = Chunks(self._term), exchanged(group, pieces)
+        chunks = [pool._add(Piece(*piece)) for own in everyone for piece in own]
+        chunks = [*filter(None, chunks), pool._full + pool._filling]
+        return _sum([self._value(chunk, device) for chunk in chunks[group.rank :: group.size]])
+
+    def _add(self, piece: Piece) -> list[Piece]:
+        """A full chunk is let go only once the next is full, since a rest would join it."""
+        self._filling.append(piece)
         self._rows += piece.rows
-        self._bytes += sum(leaf.nbytes for leaf in trees.leaves(piece))
+        self._bytes += piece.nbytes
         if self._rows < _CHUNK_ROWS and self._bytes < _CHUNK_BYTES:
-            return NOTHING
+            return []
         ready, self._full, self._filling = self._full, self._filling, []
         self._rows = self._bytes = 0
-        return self._value(ready, judged.forward.device)
-
-    def rest(self, device: Any) -> Part:
-        return self._value(self._full + self._filling, device)
+        return ready
 
     def _value(self, pieces: Sequence[Piece], device: Any) -> Part:
-        found = shares(self._term, pieces, 0, device) if pieces else []
-        total, count = sum(one.total for one in found), sum(one.count for one in found)
-        return replace(NOTHING, total=total, count=count)
+        return _sum(shares(self._term, pieces, 0, device) if pieces else [])
 
 
 def chunk_count(rows: int, traits: Traits | None, dtype: np.dtype) -> int:
@@ -144,10 +163,27 @@ def chunk_count(rows: int, traits: Traits | None, dtype: np.dtype) -> int:
     return max(rows // _CHUNK_ROWS, rows * row_bytes // _CHUNK_BYTES, 1)
 
 
-def _whole(pieces: Sequence[Piece], padding: int) -> tuple[Piece, list[_Joined]]:
+def _sum(parts: Sequence[Part | Share]) -> Part:
+    return replace(NOTHING, total=sum(x.total for x in parts), count=sum(x.count for x in parts))
+
+
+def _whole(
+    pieces: Sequence[Piece], padding: int, means: Sequence[str] | None
+) -> tuple[Piece, list[_Joined]]:
+    """`means` names the outputs that are means over rows. Format 2 took every number for one."""
     rows = [piece.rows for piece in pieces]
-    outputs = [_join(arrays, rows, 0) for arrays in _by_leaf([one.outputs for one in pieces])]
-    labels = [_join(arrays, rows, padding) for arrays in _by_leaf([one.labels for one in pieces])]
+    by_label = _by_leaf([piece.labels for piece in pieces])
+    labels = [_join(arrays, _row_axis(arrays, rows), padding) for arrays in by_label]
+    outputs = []
+    names = [name for name, _ in trees.named_leaves(pieces[0].outputs)]
+    for name, arrays in zip(names, _by_leaf([piece.outputs for piece in pieces]), strict=True):
+        axis = _row_axis(arrays, rows)
+        if len(pieces) == 1 or (axis is not None and _has_rows(arrays, axis, rows, by_label)):
+            outputs.append(_join(arrays, axis, 0))
+        elif axis is None and (means is None or name in means or _are_equal(arrays)):
+            outputs.append(_averaged(arrays, np.divide(rows, sum(rows)).tolist()))
+        else:
+            outputs.append(_unknown(arrays))
     weights = [piece.weights for piece in pieces if piece.weights is not None]
     whole = Piece(
         trees.with_leaves(pieces[0].outputs, [one.array for one in outputs]),
@@ -171,16 +207,28 @@ def _row_axis(arrays: Sequence[Array], rows: Sequence[int]) -> int | None:
     for axis in range(min(arrays[0].ndim, 2)):
         if all(array.shape[axis] == count for array, count in zip(arrays, rows, strict=True)):
             return axis
-        if all(np.array_equal(array, arrays[0]) for array in arrays):
+        if _are_equal(arrays):
             return None
     return 0 if arrays[0].ndim else None  # tokens that are packed end to end
 
 
-def _join(arrays: Sequence[Array], rows: Sequence[int], padding: int) -> _Joined:
-    if len(arrays) == 1:
+def _has_rows(
+    arrays: Sequence[Array], axis: int, rows: Sequence[int], labels: Sequence[Sequence[Array]]
+) -> bool:
+    """Whether that axis has the parts' rows, or the packed tokens that a label has too."""
+    lengths = [array.shape[axis] for array in arrays]
+    return lengths in (rows, *([len(x) for x in label] for label in labels if label[0].ndim))
+
+
+def _are_equal(arrays: Sequence[Array]) -> bool:
+    return all(np.array_equal(array, arrays[0]) for array in arrays)
+
+
+def _join(arrays: Sequence[Array], axis: int | None, padding: int) -> _Joined:
+    if len(arrays) == 1 or (axis is None and _are_equal(arrays)):
         return _Joined(arrays[0], lambda gradient, number: gradient)
-    if (axis := _row_axis(arrays, rows)) is None:
-        return _averaged(arrays, np.divide(rows, sum(rows)).tolist())
+    if axis is None:
+        return _unknown(arrays)
 
     edges = np.cumsum([0, *(array.shape[axis] for array in arrays)])
     shape = np.max([array.shape for array in arrays], axis=0)
@@ -197,18 +245,19 @@ def _join(arrays: Sequence[Array], rows: Sequence[int], padding: int) -> _Joined
 
 def _averaged(arrays: Sequence[Array], fractions: Sequence[float]) -> _Joined:
     mean = arrays[0]
-    if not all(np.array_equal(array, mean) for array in arrays):
-        warnings.warn(
-            "The network returns one number for a batch, which is taken for a mean over its rows. "
-            "If it is anything else, return a number for each row, and combine them in the loss.",
-            stacklevel=1,
-        )
+    if not _are_equal(arrays):
         mean = np.asarray(np.average(arrays, axis=0, weights=fractions), mean.dtype)
     return _Joined(mean, lambda gradient, number: np.asarray(gradient * fractions[number]))
 
 
-def _neutral_padding(term: Term, pieces: Sequence[Piece], device: Any) -> int | None:
-    """A label to pad with that changes no piece's loss, if there is one."""
+def _unknown(arrays: Sequence[Array]) -> _Joined:
+    """NaN, which reaches the loss only if that depends on it."""
+    stand_in = np.full(arrays[0].shape, np.nan, np.result_type(arrays[0], np.float32))
+    return _Joined(stand_in, lambda gradient, number: np.zeros_like(arrays[number]), True)
+
+
+def _neutral_padding(term: Term, pieces: Sequence[Piece], device: Any) -> int:
+    """The label to pad shorter parts with, which must not change their loss."""
     rows = [piece.rows for piece in pieces]
     leaves = _by_leaf([(piece.outputs, piece.labels) for piece in pieces])
     axes = [_row_axis(arrays, rows) for arrays in leaves]
@@ -233,14 +282,27 @@ def _neutral_padding(term: Term, pieces: Sequence[Piece], device: Any) -> int | 
         part = term.part(piece._replace(weights=None).judged(piece.rows, device))
         return part.total / part.count if part.count else 0.0
 
-    short = next((at for at in range(len(pieces)) if padded(at, 0)), None)
-    if short is None:
+    def is_neutral(label: int) -> bool:
+        longer = ((piece, padded(at, label)) for at, piece in enumerate(pieces))
+        return all(math.isclose(mean(new), mean(old), rel_tol=1e-5) for old, new in longer if new)
+
+    if not any(padded(at, 0) for at in range(len(pieces))):
         return 0
-    wanted = mean(pieces[short])
-    for label in dict.fromkeys([term.ignored_label, 0, -1]):
-        try:
-            if math.isclose(mean(padded(short, label) or pieces[short]), wanted, rel_tol=1e-5):
+    for label in _padding_labels(term, pieces):
+        with contextlib.suppress(IndexError, RuntimeError, ValueError):  # no class has that number
+            if is_neutral(label):
                 return label
-        except Exception:  # the loss takes no such label
-            continue
-    return None
+    raise ConfigurationError(
+        "The loss needs the whole batch, but its parts are padded to different lengths, and the "
+        "loss changes with the padding. Have collate pad to one length, or have the loss leave "
+        f"the padding out. {EXACT_FORM}"
+    )
+
+
+def _padding_labels(term: Term, pieces: Sequence[Piece]) -> list[int]:
+    """The loss's own `ignore_index`, or else the usual ones and that which most rows end with."""
+    if term.form.get("ignored", IGNORED) != IGNORED:
+        return [term.ignored_label]
+    ends = [x[:, -1].ravel() for one in pieces for x in trees.leaves(one.labels) if x.ndim > 1]
+    values, counts = np.unique(np.concatenate([[IGNORED], *ends]), return_counts=True)
+    return list(dict.fromkeys([IGNORED, int(values[counts.argmax()]), 0, -1]))

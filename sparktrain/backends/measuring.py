@@ -11,6 +11,7 @@ import numpy as np
 from sparktrain._arrays import Array, shared_ones
 from sparktrain.backends.outputs import as_logits, class_axis
 from sparktrain.backends.terms import no_row_axis
+from sparktrain.fit.totals import MetricTotals, metric_totals
 from sparktrain.metrics.metric import Metric
 
 _FLOAT64 = np.dtype(np.float64)
@@ -36,7 +37,7 @@ class MetricGroup:
 
     def totals(
         self, outputs: Array, labels: Array, weights: Array | None, squashed_by: str | None
-    ) -> list[Array]:
+    ) -> list[MetricTotals]:
         if weights is None:
             weights = shared_ones(len(outputs), _FLOAT64)
         elif len(weights) != len(outputs):
@@ -47,7 +48,7 @@ class MetricGroup:
             given = plain
             if _takes_classes(metric, labels, outputs.shape[1:]):
                 given = of_classes = of_classes or self._of_classes(*plain, squashed_by)
-            parts.append(np.ravel(metric.totals(*given)))
+            parts.append(metric_totals(metric.totals(*given)))
         return parts
 
     def _of_classes(

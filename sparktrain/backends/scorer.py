@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparktrain import _trees as trees
-from sparktrain._arrays import Array
 from sparktrain.backends import gathering
 from sparktrain.backends.measuring import MetricGroup
 from sparktrain.backends.outputs import (
@@ -23,11 +20,14 @@ from sparktrain.backends.outputs import (
     with_row_axis,
 )
 from sparktrain.backends.passes import ForwardPass, forward_pass
+from sparktrain.backends.pytorch.reductions import was_squeezed
 from sparktrain.backends.pytorch.terms import torch_term
-from sparktrain.backends.terms import EXACT_FORM, NOTHING, Judged, Part, Term, array_term
+from sparktrain.backends.terms import NOTHING, Judged, Part, Term, array_term
+from sparktrain.collective import Group
 from sparktrain.data.columns import Batch
-from sparktrain.errors import DataError
-from sparktrain.fit.objective import NetworkAndLosses, Objective, Traits
+from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.fit.objective import NetworkAndLosses, Objective, SplitBatchError, Traits
+from sparktrain.fit.totals import MetricTotals, Totals
 from sparktrain.nn.module import Module
 
 _CHECK_ROWS = 64 * 1024
@@ -56,6 +56,7 @@ class Scorer:
         traits: None until `calibrate` or `adopt`.
         checks_labels: Whether each batch's labels are checked, since not all have been.
         needs_survey: Whether a part of a step can go backward only once all have gone forward.
+        peers: The ranks that validate together with this one.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Scorer:
         self.objective, self._root, self._label_columns = objective, root, label_columns
         self.traits: Traits | None = None
         self.checks_labels, self.needs_survey = True, False
+        self.peers: Group | None = None
         joined = root if isinstance(root, NetworkAndLosses) else NetworkAndLosses(root, {})
         self._terms: dict[Any, Term] = {
             name: torch_term(loss, joined.network, joined.states.get(name)) or array_term(loss)
@@ -113,11 +115,8 @@ class Scorer:
             judged_shapes=shapes,
         )
         self.adopt(traits)
-        if batch.size == 1 and self.needs_survey:
-            _warn_of_lone_numbers(forward.returned)
         self._check_batch(forward, batch)
-        sizes = list(map(len, self._measure(forward, batch)))
-        return self.adopt(replace(traits, metric_sizes=sizes))
+        return traits
 
     def adopt(self, traits: Traits) -> Traits:
         self.traits = traits
@@ -131,8 +130,8 @@ class Scorer:
         self.needs_survey = couples or self.objective.has_terms
         return traits
 
-    def zeros(self) -> Array:
-        return self.objective.zeros(self.traits)
+    def zeros(self) -> Totals:
+        return self.objective.zeros()
 
     def check(self, labels: Any, shapes: Sequence[Sequence[int] | None]) -> None:
         """`shapes` are as `Traits.judged_shapes` has them."""
@@ -155,7 +154,7 @@ class Scorer:
         scale: float,
         batch_rows: int,
         settlement: Settlement | None = None,
-    ) -> Array:
+    ) -> Totals:
         """A part's totals. `scale` times the gradient of its loss is added to `forward`."""
         if settlement is None:
             self._check_batch(forward, batch)
@@ -181,6 +180,7 @@ class Scorer:
         for name, term in self._terms.items():
             judged = self._judged(name, forward, batch, batch_rows)
             if term.couples_rows:
+                self._refuse_lone_numbers(forward, batch, batch_rows)
                 found.append(gathering.Piece.of(term, judged))
             else:
                 part = term.part(judged)
@@ -190,8 +190,10 @@ class Scorer:
 
     def settle(self, surveys: Sequence[Survey], batch_rows: int) -> list[Settlement]:
         """For each of the parts that this worker knows of, which in the ring is all."""
-        if sum(one.rows for one in surveys) < batch_rows:
-            self._warn_of_isolation(surveys)
+        couples = any(term.couples_rows for term in self._terms.values())
+        needs_all = couples or not all(one.counts_rows for one in surveys)
+        if needs_all and sum(one.rows for one in surveys) < batch_rows:
+            raise SplitBatchError
         weight = sum(one.weight for one in surveys)
         factors: list[float] = []
         shares: list[Sequence[gathering.Share | None]] = []
@@ -210,38 +212,30 @@ class Scorer:
                 factors.append(self.objective.weights[at] * weight / count if count else 0.0)
         return [Settlement(factors, own) for own in zip(*shares, strict=True)]
 
-    def validate(self, batches: Iterable[Batch], after_each: Callable[[], None]) -> Array:
+    def validate(self, batches: Iterable[Batch], after_each: Callable[[], None]) -> Totals:
         """The totals of rows that are not trained on."""
-        sums: list[Array] = []
-        chunks = {
-            name: gathering.Chunks(term) for name, term in self._terms.items() if term.couples_rows
-        }
+        totals = self.zeros()
+        chunks = {name: gathering.Chunks(term) for name, term in self._terms.items()}
         for batch in batches:
             forward = self.forward(batch)
             if self.traits is None:
                 self.calibrate(forward, batch)
-                chunks = {
-                    x: gathering.Chunks(term)
-                    for x, term in self._terms.items()
-                    if term.couples_rows
-                }
             self._check_batch(forward, batch)
             parts = []
             for name, term in self._terms.items():
                 judged = self._judged(name, forward, batch, 0)
-                parts.append(chunks[name].add(judged) if name in chunks else term.part(judged))
-            totals = self._totals(self._leading(parts), forward, batch)
-            sums = [sum(sums, totals)]
+                parts.append(chunks[name].add(judged) if term.couples_rows else term.part(judged))
+            totals += self._totals(self._leading(parts), forward, batch)
             after_each()
-        totals = sum(sums, self.zeros())
-        rest = [chunks[x].rest(self._device) if x in chunks else NOTHING for x in self._terms]
-        totals[: self.objective.first_metric] += self._leading(rest)
-        return totals
+        rest = [
+            chunks[name].rest(self._device, self.peers) if term.couples_rows else NOTHING
+            for name, term in self._terms.items()
+        ]
+        return totals + Totals(np.array(self._leading(rest), np.float64))
 
     def report(self, batches: Iterable[Batch], after_each: Callable[[], None]) -> Any:
         """What `validate` gives, as JSON."""
-        totals = self.validate(batches, after_each).tolist()
-        return {"totals": totals, "sizes": self.traits.metric_sizes if self.traits else []}
+        return self.validate(batches, after_each).to_array().tolist()
 
     def _judged(self, name: Any, forward: ForwardPass, batch: Batch, batch_rows: int) -> Judged:
         outputs, labels = forward.outputs, batch.labels
@@ -249,7 +243,10 @@ class Scorer:
             labels = label_named(labels, name)
             if not self._terms.get(name, Term()).reads_all_outputs:
                 outputs = output_named(outputs, name, self._output_names)
-        return Judged(forward, outputs, labels, batch.weights, batch.size, batch_rows, batch.inputs)
+        rows, is_collated = batch.size, batch.collated_rows is not None
+        return Judged(
+            forward, outputs, labels, batch.weights, rows, batch_rows, batch.inputs, is_collated
+        )
 
     def _judged_shapes(self, forward: ForwardPass) -> list[list[int] | None]:
         shapes = []
@@ -284,12 +281,11 @@ class Scorer:
         pairs = [number for part in parts for number in (part.total, part.count)]
         return [loss, weight, *pairs] if self.objective.has_terms else pairs
 
-    def _totals(self, leading: list[float], forward: ForwardPass, batch: Batch) -> Array:
-        if not self._groups:
-            return np.array(leading, np.float64)
-        return np.concatenate([leading, *self._measure(forward, batch)], dtype=np.float64)
+    def _totals(self, leading: list[float], forward: ForwardPass, batch: Batch) -> Totals:
+        metrics = self._measure(forward, batch) if self._groups else ()
+        return Totals(np.array(leading, np.float64), metrics)
 
-    def _measure(self, forward: ForwardPass, batch: Batch) -> list[Array]:
+    def _measure(self, forward: ForwardPass, batch: Batch) -> list[MetricTotals]:
         squashed = self.traits.probabilities if self.traits else {}
         parts = []
         for name, group in self._groups.items():
@@ -300,29 +296,17 @@ class Scorer:
             parts += group.totals(forward.array(leaf), labels, batch.weights, how)
         return parts
 
-    def _warn_of_isolation(self, surveys: Sequence[Survey]) -> None:
-        if any(term.couples_rows for term in self._terms.values()):
-            warnings.warn(
-                "The loss is a function of the whole batch, but DistBelief's workers can't see "
-                f"each other's rows. So each applies it to its own. {EXACT_FORM}",
-                stacklevel=1,
-            )
-        elif not all(one.counts_rows for one in surveys):
-            warnings.warn(
-                "Under DistBelief, each worker divides each of several losses by its own count, "
-                "so a step differs a little from that on the whole batch. RingAllReduce is exact.",
-                stacklevel=1,
-            )
-
-
-def _warn_of_lone_numbers(outputs: Any) -> None:
-    for name, leaf in trees.named_leaves(outputs):
-        if leaf.ndim == 0 and name not in ("", "loss"):
-            warnings.warn(
-                f"On a single row, the output {name!r} is one number, which is taken for that "
-                "row's. If it is the whole batch's, use micro-batches of two rows or more.",
-                stacklevel=1,
-            )
+    def _refuse_lone_numbers(self, forward: ForwardPass, batch: Batch, batch_rows: int) -> None:
+        """If every part is one row, a number of the whole batch looks like one of that row."""
+        if not (batch.size == 1 < batch_rows and self.traits):
+            return
+        for name, leaf in trees.named_leaves(forward.returned):
+            taken_for_a_row = not leaf.ndim and list(self.traits.shapes.get(name, ())) == [1]
+            if taken_for_a_row and getattr(leaf, "requires_grad", False) and not was_squeezed(leaf):
+                raise ConfigurationError(
+                    f"On a single row, {name or 'the output'!r} is one number, which may be that "
+                    "row's or the whole batch's. Use a micro_batch_size of 2 or more."
+                )
 
 
 def _name_of(leaf: Any, forward: ForwardPass) -> str:

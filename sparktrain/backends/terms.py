@@ -17,7 +17,9 @@ from sparktrain.nn.in_batch import InBatchSoftmaxLoss
 from sparktrain.nn.losses import Loss
 
 _FLOAT64 = np.dtype(np.float64)
-EXACT_FORM = "If it is a sum over rows, have the loss return (total, count), which is exact."
+EXACT_FORM = (
+    "If the loss adds up over rows, have it return (total, count), which needs no gathering."
+)
 
 
 class Judged(NamedTuple):
@@ -30,6 +32,7 @@ class Judged(NamedTuple):
     rows: int
     batch_rows: int  # of the step's whole batch, or 0 outside training
     inputs: Any = None
+    is_collated: bool = False
 
     @property
     def weight(self) -> float:
@@ -78,7 +81,7 @@ class Term:
         return int(self.form.get("ignored", IGNORED))
 
     def calibrate(self, judged: Judged) -> dict[str, Any]:
-        """Find out, as JSON, how to call the loss. It changes nothing."""
+        """The loss's form, as JSON. It changes nothing."""
         return {}
 
     def viewed(self, outputs: Any) -> Any:

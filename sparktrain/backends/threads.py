@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sparktrain import _trees as trees
-from sparktrain._arrays import Array
 from sparktrain.backends.pytorch.module import torch_modules
 from sparktrain.backends.replica import Replica
 from sparktrain.backends.scorer import Settlement, Survey
@@ -23,6 +22,7 @@ from sparktrain.collective import Group
 from sparktrain.data.columns import Labels
 from sparktrain.fit.objective import Traits
 from sparktrain.fit.spec import TrainingSpec
+from sparktrain.fit.totals import Totals
 from sparktrain.nn.module import Context
 from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.exchange import exchanged
@@ -58,6 +58,7 @@ class ThreadedReplicas:
             values = parameters.views | own_buffers
             self._replicas.append(Replica(spec, label_columns, context, values, gradient, number))
         self._scorer = self._replicas[0].scorer
+        self._scorer.peers = group
         # Threads that change shared weights would race. Only a pass shows whether a module does.
         self._has_edited = False
         self._may_edit = bool(torch_modules(spec.root))
@@ -108,11 +109,11 @@ class ThreadedReplicas:
         for replica in self._replicas:
             replica.scorer.checks_labels = False
 
-    def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Array:
+    def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Totals:
         if self.traits is None or self._scorer.needs_survey:
             return self._replicas[0].validate(batches(0, 1), on_progress)
 
-        def validate_part(number: int) -> Array:
+        def validate_part(number: int) -> Totals:
             return self._replicas[number].validate(batches(number, len(self)), on_progress)
 
         return sum(self._on_each(validate_part), self._scorer.zeros())
@@ -174,7 +175,7 @@ class ThreadedReplicas:
 def _warn_if_costly(surveys: list[Survey]) -> None:
     if sum(leaf.nbytes for leaf in trees.leaves(surveys)) > _COSTLY_BYTES:
         warnings.warn(
-            "The loss is a function of the whole batch, so every step gathers the outputs of all "
+            "The loss is given the whole batch, so every step gathers the outputs of all "
             f"workers, which are more than {_COSTLY_BYTES // 2**20} MiB. {EXACT_FORM}",
             stacklevel=1,
         )

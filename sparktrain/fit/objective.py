@@ -1,4 +1,4 @@
-"""What a fit minimizes and measures, as one vector of totals that adds up over batches."""
+"""What a fit minimizes and measures, as totals that add up over batches."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain.fit.totals import Totals
 from sparktrain.metrics.metric import Metric
 from sparktrain.nn.in_batch import InBatchSoftmaxLoss
 from sparktrain.nn.losses import Loss
@@ -18,7 +18,11 @@ from sparktrain.nn.module import Module
 Losses: TypeAlias = Loss | Mapping[str, Loss]
 Metrics: TypeAlias = Sequence[Metric] | Mapping[str, Sequence[Metric]]
 
-LOSS, WEIGHT, FIRST_TERM = range(3)  # places in the totals
+LOSS, WEIGHT, FIRST_TERM = range(3)  # places in the losses' totals
+
+
+class SplitBatchError(Exception):
+    """The objective needs the whole batch, of which this worker knows only a part."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +33,9 @@ class Traits:
         shapes: Of each output in that batch, by its name. A lone output has the name "".
         probabilities: The outputs that are no logits, each with "sigmoid" or "softmax".
         class_axis: Where outputs for tokens have their classes, if their shape doesn't tell.
-        forms: For each term, how its loss is called and what it returns.
+        forms: For each term, what its loss is given and what it returns.
         judged_shapes: For each term and then each group of metrics, that of a row's outputs.
-        metric_sizes: The length of each metric's totals.
+        metric_sizes: Unused. Models and checkpoints of format 2 have it.
     """
 
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -57,7 +61,6 @@ class Objective:
         self.weights = [(weights or {}).get(name, 1.0) for name in self.losses]
         groups = dict(metrics) if isinstance(metrics, Mapping) else {None: metrics}
         self.metrics: dict[Any, Sequence[Metric]] = {name: x for name, x in groups.items() if x}
-        self.first_metric = FIRST_TERM + 2 * len(self.losses) * self.has_terms
 
     @property
     def metric_names(self) -> list[str]:
@@ -86,25 +89,25 @@ class Objective:
 
     def results_of(self, reports: Sequence[Any]) -> dict[str, float]:
         """Of several workers' `Scorer.report`."""
-        totals = np.sum([report["totals"] for report in reports], axis=0)
-        return self.results(totals, Traits(metric_sizes=reports[0]["sizes"]))
+        return self.results(sum((Totals.from_array(np.array(x)) for x in reports), self.zeros()))
 
-    def zeros(self, traits: Traits | None) -> Array:
-        return np.zeros(self.first_metric + sum(traits.metric_sizes if traits else ()))
+    def zeros(self) -> Totals:
+        return Totals(np.zeros(FIRST_TERM + 2 * len(self.losses) * self.has_terms))
 
-    def results(self, totals: Array, traits: Traits | None) -> dict[str, float]:
+    def results(self, totals: Totals) -> dict[str, float]:
+        losses = totals.losses
         if self.has_terms:
-            terms = [_mean(*pair) for pair in totals[FIRST_TERM : self.first_metric].reshape(-1, 2)]
+            terms = [_mean(*pair) for pair in losses[FIRST_TERM:].reshape(-1, 2)]
             values = [float(np.nansum(np.multiply(self.weights, terms))), *terms]
-            if not np.isfinite(totals[: self.first_metric]).all():
+            if not np.isfinite(losses).all():
                 values[0] = math.nan
         else:
-            values = [_mean(totals[LOSS], totals[WEIGHT])]
-        edges = np.cumsum(traits.metric_sizes if traits else (), dtype=int)
-        metrics = (metric for group in self.metrics.values() for metric in group)
+            values = [_mean(losses[LOSS], losses[WEIGHT])]
+        metrics = [metric for group in self.metrics.values() for metric in group]
+        parts: Sequence[Any] = totals.metrics
         with np.errstate(invalid="ignore", divide="ignore"):
-            parts = zip(metrics, np.split(totals[self.first_metric :], edges), strict=False)
-            values += [float(metric.result(part)) for metric, part in parts]
+            values += [float(x.result(part)) for x, part in zip(metrics, parts, strict=False)]
+        values += [math.nan] * (len(metrics) - len(parts))  # there were no rows
         return dict(zip(self.names, values, strict=True))
 
 

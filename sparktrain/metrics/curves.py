@@ -1,41 +1,41 @@
-"""Areas under curves, from histograms of the log-odds, which add up over workers."""
+"""Areas under curves, from the rows of each class at each score."""
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import numpy as np
-from numpy.typing import ArrayLike
 
 from sparktrain._arrays import Array
 from sparktrain._checks import whole
 from sparktrain.metrics.metric import Metric
+from sparktrain.metrics.summaries import ScoreCounts
 from sparktrain.nn.labels import check_classes, class_numbers
-
-# Bins are even in asinh(log-odds / _UNIT), out to log-odds of 75: finest where rows crowd.
-_UNIT, _REACH = 0.05, 8.0
 
 
 class _Curve(Metric):
-    """Exact for log-odds rounded to their bins. More classes are one against the rest, averaged."""
+    """Only the order of the scores matters. More classes are one against the rest, averaged."""
 
     _of_classes = True
 
     def __init__(self, *, bins: int = 4096) -> None:
         self.bins = whole("bins", bins, 2)
 
-    def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
-        odds = _log_odds(outputs.reshape(len(outputs), -1).astype(np.float64))
-        curves = np.arange(odds.shape[1])
-        positive = class_numbers(labels)[:, None] == (curves if len(curves) > 1 else 1)
-        odds[np.isnan(odds)] = 0
-        places = (np.arcsinh(odds / _UNIT) + _REACH) * (self.bins / (2 * _REACH))
-        bins = np.minimum(np.maximum(places, 0), self.bins - 1).astype(int)  # `clip` is slower
-        cells = (2 * curves + positive) * self.bins + bins
-        return np.bincount(cells.ravel(), weights.repeat(len(curves)), 2 * len(curves) * self.bins)
+    def totals(self, outputs: Array, labels: Array, weights: Array) -> ScoreCounts:
+        odds = _log_odds(outputs.reshape(len(outputs), -1).astype(np.float64)).T
+        classes = np.arange(len(odds))[:, None] if len(odds) > 1 else np.ones((1, 1))
+        positive = weights * (class_numbers(labels) == classes)
+        return ScoreCounts.of(self.bins, odds, weights - positive, positive)
 
-    def result(self, totals: Array) -> float:
-        falling = totals.reshape(-1, 2, self.bins)[:, :, ::-1]
-        areas = [self._area(*pair) for pair in falling if pair.any(axis=1).all()]
-        return float(np.mean(areas)) if areas else float("nan")
+    def result(self, totals: Any) -> float:
+        counts: ScoreCounts = np.ravel(totals)[0]
+        areas = [
+            math.nan if np.isnan(scores).any() else self._area(negative, positive)
+            for scores, negative, positive in counts.curves()
+            if negative.any() and positive.any()
+        ]
+        return float(np.mean(areas)) if areas else math.nan
 
     def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
         check_classes(labels, max((*output_shape, 2)), type(self).__name__)
@@ -45,10 +45,7 @@ class _Curve(Metric):
 
 
 class ROCAUC(_Curve):
-    """The area under the ROC curve.
-
-    It errs by at most half the share of (positive, negative) pairs that fall into one bin.
-    """
+    """The area under the ROC curve."""
 
     name = "roc_auc"
 
@@ -58,10 +55,7 @@ class ROCAUC(_Curve):
 
 
 class PRAUC(_Curve):
-    """The area under the precision-recall curve, as average precision.
-
-    It errs by at most the mean, over the positives, of how far precision can move within their bin.
-    """
+    """The area under the precision-recall curve, as average precision."""
 
     name = "pr_auc"
 
@@ -75,6 +69,14 @@ class PRAUC(_Curve):
 def _log_odds(logits: Array) -> Array:
     if logits.shape[1] <= 2:
         return logits if logits.shape[1] == 1 else np.diff(logits)
-    shares = np.exp(logits - logits.max(axis=1, keepdims=True))
-    rest = np.maximum(shares.sum(axis=1, keepdims=True) - shares, 1e-300)
-    return np.asarray(np.log(np.maximum(shares, 1e-300)) - np.log(rest))
+    rows, best = np.arange(len(logits)), logits.argmax(axis=1)
+    shifted = logits - logits[rows, best, None]
+    others = shifted.copy()
+    others[rows, best] = -np.inf
+    shares = np.exp(others)
+    odds = shifted - np.log1p(shares.sum(axis=1, keepdims=True) - shares)
+    # Measured from the best class, all others could vanish. So its own odds start from the second.
+    second = np.maximum(others.max(axis=1), np.finfo(np.float64).min)
+    with np.errstate(divide="ignore"):
+        odds[rows, best] = -second - np.log(np.exp(others - second[:, None]).sum(axis=1))
+    return np.asarray(odds)

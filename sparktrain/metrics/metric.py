@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 from functools import cached_property
+from typing import Any
 
 from numpy.typing import ArrayLike
 
 from sparktrain._arrays import Array
 from sparktrain._described import Described
+from sparktrain.metrics.summaries import Summary
 
 
 class Metric(Described):
@@ -21,13 +23,13 @@ class Metric(Described):
         """Its key in the history. By default the class's name, in snake case."""
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
 
-    def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
+    def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike | Summary:
         """Numbers that can be summed over batches, as many for one batch as for any other."""
         raise NotImplementedError(
             f"{type(self).__name__} must define totals(outputs, labels, weights)."
         )
 
-    def result(self, totals: Array) -> float:
+    def result(self, totals: Any) -> float:
         """The metric, from the flat float64 sum of all totals. By default, first over second."""
         return float(totals[0] / totals[1])
 

@@ -15,7 +15,10 @@ from sparktrain.nn.labels import check_classes, check_targets, class_numbers
 
 
 class _Ranking(Metric):
-    """A label is the number of the one relevant candidate, or a relevance for each."""
+    """A label is the number of the one relevant candidate, or a relevance for each.
+
+    A negative relevance marks padding, which takes no place. A row of padding alone doesn't count.
+    """
 
     _of_classes = True
     _prefix: str
@@ -34,7 +37,12 @@ class _Ranking(Metric):
             relevance[np.arange(len(scores)), class_numbers(labels)] = 1
         else:
             relevance = labels.reshape(scores.shape).astype(np.float64)
-        return weights @ self._each(scores, relevance), weights.sum()
+        is_real = relevance >= 0
+        weights = weights * is_real.any(axis=1)
+        has_no_order = (np.isnan(scores) & is_real).any(axis=1) & (weights > 0)
+        # NaN is neither ahead of a score nor tied with it.
+        each = self._each(np.where(is_real, scores, np.nan), relevance * is_real)
+        return weights @ np.where(has_no_order, np.nan, each), weights.sum()
 
     def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
         if (candidates := int(np.prod(output_shape))) < 2:
@@ -47,13 +55,10 @@ class _Ranking(Metric):
     def _each(self, scores: Array, relevance: Array) -> Array:
         raise NotImplementedError
 
-    def _credit(self, scores: Array, own: Array, by_place: Array) -> Array:
-        """What a candidate with each row's `own` score earns, on average over its ties."""
-        ahead = (scores > own[:, None]).sum(axis=1)
-        tied = np.maximum((scores == own[:, None]).sum(axis=1), 1)
-        earned = np.concatenate([[0], np.cumsum(by_place)])
-        first, last = np.minimum(ahead, self.k), np.minimum(ahead + tied, self.k)
-        return np.asarray((earned[last] - earned[first]) / tied)
+
+def _places(scores: Array, own: Array) -> tuple[Array, Array]:
+    """How many of a row's scores are ahead of its `own`, and how many are tied with it."""
+    return (scores > own[:, None]).sum(axis=1), np.maximum((scores == own[:, None]).sum(axis=1), 1)
 
 
 class HitRatio(_Ranking):
@@ -63,7 +68,14 @@ class HitRatio(_Ranking):
 
     def _each(self, scores: Array, relevance: Array) -> Array:
         best = np.where(relevance > 0, scores, -np.inf).max(axis=1)
-        return np.asarray(self._credit(scores, best, np.ones(self.k)) * (relevance > 0).any(axis=1))
+        ahead, tied = _places(scores, best)
+        relevant = ((scores == best[:, None]) & (relevance > 0)).sum(axis=1)
+        # The chance that each of the places that are left goes to a tied one that is irrelevant.
+        missed = np.ones(len(scores))
+        for place in range(int(np.minimum(self.k - ahead, tied).max())):
+            irrelevant = np.maximum(tied - relevant - place, 0) / np.maximum(tied - place, 1)
+            missed *= np.where(place < np.minimum(self.k - ahead, tied), irrelevant, 1)
+        return 1 - missed
 
 
 class TopKAccuracy(HitRatio):
@@ -85,8 +97,9 @@ class NDCG(_Ranking):
     def _each(self, scores: Array, relevance: Array) -> Array:
         discounts = 1 / np.log2(np.arange(self.k) + 2)
         rows, places = np.nonzero(relevance)
-        gains = relevance[rows, places] * self._credit(
-            scores[rows], scores[rows, places], discounts
-        )
+        ahead, tied = _places(scores[rows], scores[rows, places])
+        earned = np.concatenate([[0], np.cumsum(discounts)])
+        first, last = np.minimum(ahead, self.k), np.minimum(ahead + tied, self.k)
+        gains = relevance[rows, places] * (earned[last] - earned[first]) / tied
         ideal = -np.sort(-relevance, axis=1)[:, : self.k] @ discounts[: scores.shape[1]]
         return np.asarray(np.bincount(rows, gains, len(scores)) / np.where(ideal, ideal, 1))

@@ -154,7 +154,7 @@ def test_loss(case, wrapped):
     loss = TorchLoss(build(torch.nn)) if wrapped else build(nn)
     scorer, forward = Scorer(Objective(loss), nn.Identity(), {}), ForwardPass(outputs)
     scorer.calibrate(forward, batch := Batch(outputs, labels))
-    total, weight = scorer.score(forward, batch, 1.0, len(outputs))
+    total, weight = scorer.score(forward, batch, 1.0, len(outputs)).losses
     gradient = forward.gradients()
     assert_close(
         {"loss": total / weight, "gradient": gradient / weight},

@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from torch.distributions import Bernoulli
 from torch.nn import functional as F
 
 import sparktrain as st
 from sparktrain import nn, optim
 from tests.oracle import (
     RING_WAYS,
+    STEPS,
     WAYS,
     assert_same_weights,
     history_of,
@@ -61,14 +63,6 @@ def bce(out, y):
 SEPARABLE = {
     "MSELoss": (1, X, NUMBERS, torch.nn.MSELoss(), squared),
     "F.mse_loss": (1, X, NUMBERS, F.mse_loss, squared),
-    "rows that would broadcast": (1, X, NUMBERS, lambda o, y: (o - y) ** 2, squared),
-    "labels with an axis more": (
-        1,
-        X,
-        NUMBERS[:, None],
-        lambda o, y: (o[:, 0] - y) ** 2,
-        lambda o, y: squared(o, y[:, 0]),
-    ),
     "sum": (
         1,
         X,
@@ -82,6 +76,7 @@ SEPARABLE = {
     "built-in": (4, X, CLASSES, nn.CrossEntropyLoss(), F.cross_entropy),
 }
 WHOLE = {
+    "rows that would broadcast": (1, X, NUMBERS, lambda o, y: (o - y) ** 2, squared),
     "mean that would broadcast": (1, X, NUMBERS, lambda o, y: F.mse_loss(o, y), squared),
     "integers for floats": (1, X, BITS, lambda o, y: F.binary_cross_entropy_with_logits(o, y), bce),
     "floats for classes": (
@@ -126,10 +121,130 @@ def test_a_function_of_the_whole_batch_is_exact_in_the_ring(case, way):
     assert_exact(WHOLE[case], **RING_WAYS[way])
 
 
-@pytest.mark.parametrize("case", ["token mean", "function that sums", "mean that would broadcast"])
-def test_dist_belief_says_that_it_cannot_gather_and_still_gets_means_and_sums_right(case):
-    with pytest.warns(UserWarning, match=r"can't see each other's rows.*\(total, count\)"):
+@pytest.mark.parametrize("case", WHOLE)
+def test_dist_belief_gives_a_function_of_the_whole_batch_to_one_worker(case):
+    with pytest.warns(UserWarning, match="can't see each other's rows"):
         assert_exact(WHOLE[case], **WAYS["DistBelief"])
+
+
+@pytest.mark.filterwarnings("ignore:The objective needs the whole of each batch")
+@pytest.mark.parametrize("options", [{}, {"outer_optimizer": optim.SGD(0.5)}])
+def test_local_steps_on_a_function_of_the_whole_batch_are_those_of_one_worker(options):
+    table = {"x": X, "label": NUMBERS}
+    module, options = linear(1), options | {"local_steps": 2, "batch_size": 8, "validation": table}
+    one, three = (ours(module, cox, table, workers=workers, **options) for workers in (1, 3))
+    module.load_state_dict(tensors(one.final_weights))
+    assert_same_weights(three, module)
+    assert history_of(three, "val_loss")[-1] == pytest.approx(
+        cox(module(torch.tensor(X)), torch.tensor(NUMBERS)).item()
+    )
+
+
+def test_rounds_that_overlap_are_all_taken_again_on_whole_batches():
+    sizes = []
+
+    def loss(out, y):
+        sizes.append(len(out))
+        return cox(out, y)
+
+    with pytest.warns(UserWarning, match="one worker takes all the steps"):
+        options = {"workers": 3, "local_steps": 1, "staleness": 2, "epochs": 5}
+        snapshot = ours(linear(1), loss, {"x": X, "label": NUMBERS}, **options)
+    assert history_of(snapshot, "rows") == [ROWS] * 5
+    assert sizes.count(ROWS) >= 5
+
+
+@pytest.mark.parametrize("way", ["workers", "micro-batches"])
+def test_rows_that_look_independent_at_first_still_see_each_other(way):
+    def loss(out, y):
+        return (out[:, 0] - out.median() - y).abs() + out[:, 0] * out.sum()
+
+    module = linear(1)
+    torch.nn.init.zeros_(module.weight), torch.nn.init.zeros_(module.bias)
+    snapshot = ours(module, loss, {"x": X, "label": NUMBERS}, **RING_WAYS[way])
+    x, y = torch.tensor(X), torch.tensor(NUMBERS)
+    assert_same_weights(snapshot, theirs(module, lambda net: loss(net(x), y).mean())[0])
+
+
+@pytest.mark.parametrize("returned", [torch.mean, torch.clone, lambda x: (x.sum(), len(x))])
+def test_a_function_is_given_only_the_batches_of_the_fit(returned):
+    given = []
+
+    def loss(out, y):
+        given.append((len(out), y.shape, y.dtype))
+        return returned((out - y).square())
+
+    ours(linear(1), loss, {"x": X, "label": BITS})
+    assert given == [(ROWS, (ROWS,), torch.int64)] * (1 + STEPS)
+
+
+def test_the_functions_own_error_is_raised():
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        ours(linear(2), lambda o, y: o[:5, 0] - y, {"x": X, "label": NUMBERS})
+
+
+def pinball(out, y):
+    gaps, levels = y - out, torch.linspace(0.1, 0.9, out.shape[1])
+    return torch.maximum(levels * gaps, (levels - 1) * gaps).mean()
+
+
+# The outputs, the labels, the function, and the labels that plain PyTorch would need for it.
+COLUMN, FLAT = (lambda y: y[:, None].double()), (lambda y: y.reshape(-1))
+LABELLED = {
+    "an axis less": (1, NUMBERS[:, None], lambda o, y: (o[:, 0] - y) ** 2, FLAT),
+    "computed with": (1, BITS, lambda o, y: (1 - (2 * y.float() - 1) * o.tanh()) ** 2, COLUMN),
+    "cast": (1, BITS, lambda o, y: (o - (y.type_as(o) - o.mean())) ** 2, COLUMN),
+    "a condition": (1, BITS, lambda o, y: torch.where(y > 0, o, -o).exp(), COLUMN),
+    "some rows": (1, NUMBERS, lambda o, y: (o[y > 0] - y[y > 0]).square().mean(), COLUMN),
+    "quantiles": (3, NUMBERS, pinball, COLUMN),
+    "as many quantiles as rows": (ROWS, NUMBERS, pinball, COLUMN),
+    "a distribution": (1, BITS, lambda o, y: -Bernoulli(logits=o).log_prob(y), COLUMN),
+    "a mean of integers": (1, BITS, lambda o, y: (o - y + y.mean()) ** 2, COLUMN),
+    "classes in a column": (4, CLASSES[:, None], lambda o, y: F.cross_entropy(o, y), FLAT),
+    "one-hot": (4, CLASSES * 1.0, lambda o, y: (o - F.one_hot(y, 4)) ** 2, torch.Tensor.long),
+    "indices": (4, CLASSES * 1.0, lambda o, y: o[range(ROWS), y].exp(), torch.Tensor.long),
+    "pairs of labels": (1, NUMBERS, lambda o, y: (y[:, None] > y) * (o - o[:, 0]).exp(), FLAT),
+    "pairs on purpose": (1, NUMBERS, lambda o, y: (y[:, None] - o[:, 0]).abs(), FLAT),
+    "pairs of outputs": (1, NUMBERS, lambda o, y: (o[:, 0][:, None] - y).abs(), FLAT),
+    "columns of pairs": (ROWS, NUMBERS, lambda o, y: (o @ o.T - y).logsumexp(1), FLAT),
+}
+
+
+@pytest.mark.parametrize("case", LABELLED)
+def test_labels_take_the_shape_and_type_that_each_operation_needs(case):
+    outputs, y, loss, needed = LABELLED[case]
+    assert_exact((outputs, X, y, loss, lambda o, y: loss(o, needed(y)).mean()))
+
+
+def test_labels_with_fractions_are_no_classes():
+    with pytest.raises(st.DataError, match="some have fractions"):
+        ours(linear(4), lambda o, y: F.cross_entropy(o, y), {"x": X, "label": CLASSES / 2})
+
+
+@pytest.mark.parametrize("way", ["one worker", "workers", "DistBelief"])
+@pytest.mark.parametrize("case", ["Cox", "root of a mean", "function that sums"])
+@pytest.mark.filterwarnings("ignore:The objective needs the whole of each batch")
+def test_the_validation_loss_is_that_of_all_rows_on_any_number_of_workers(case, way):
+    _, x, y, loss, _ = WHOLE[case]
+    rng = np.random.default_rng(1)
+    held_out = {"x": rng.normal(size=(1200, 3)), "label": rng.normal(size=1200)}
+    module = linear(1)
+    snapshot = ours(module, loss, {"x": x, "label": y}, validation=held_out, epochs=1, **WAYS[way])
+    module.load_state_dict(tensors(snapshot.final_weights))
+    inputs, labels = tensors(held_out).values()
+    assert history_of(snapshot, "val_loss") == pytest.approx([loss(module(inputs), labels).item()])
+
+
+@pytest.mark.parametrize("loss", [squared, lambda o, y: F.l1_loss(o, y, reduction="sum")])
+def test_means_and_sums_are_exact_on_more_validation_rows_than_one_call_takes(loss, monkeypatch):
+    monkeypatch.setattr("sparktrain.backends.gathering._CHUNK_ROWS", 4)
+    module, table = linear(1), {"x": X, "label": NUMBERS[:, None]}
+    options = {"validation": table, "workers": 2, "micro_batch_size": 2, "epochs": 1}
+    snapshot = ours(module, loss, table, **options)
+    module.load_state_dict(tensors(snapshot.final_weights))
+    labels = torch.tensor(NUMBERS if loss is squared else table["label"])
+    wanted = loss(module(torch.tensor(X)), labels).item()
+    assert history_of(snapshot, "val_loss") == pytest.approx([wanted])
 
 
 def test_a_costly_gather_is_told_of(monkeypatch):
@@ -188,8 +303,17 @@ def test_row_weights_weigh_the_total_and_the_count(case, way):
 
     trained, _ = theirs(module, loss_of)
     assert_same_weights(snapshot, trained)
-    if way == "one worker" or case != "function with class weights":  # whose count is hidden
-        assert history_of(snapshot, "val_loss")[-1] == pytest.approx(loss_of(trained).item())
+    assert history_of(snapshot, "val_loss")[-1] == pytest.approx(loss_of(trained).item())
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(("reduce", "factor"), [(torch.mean, 1), (lambda x: x.sum() / 2, 3)])
+def test_one_weight_for_all_rows_scales_a_sum_and_no_mean(reduce, factor, rows):
+    module, table = linear(1), {"x": X[:rows], "label": NUMBERS[:rows], "w": np.full(rows, 3.0)}
+    snapshot = ours(module, lambda o, y: reduce((o - y).abs()), table, weight="w")
+    x, y, _ = tensors(table).values()
+    trained, _ = theirs(module, lambda net: factor * reduce((net(x)[:, 0] - y).abs()))
+    assert_same_weights(snapshot, trained)
 
 
 def test_row_weights_are_refused_where_rows_see_each_other():
@@ -208,19 +332,41 @@ def test_a_function_that_diverges_is_no_mean_of_nothing():
         ours(linear(1), lambda o, y: (o[:, 0] - 100).log().mean(), {"x": X, "label": NUMBERS})
 
 
+def cut_to_longest(padding):
+    def collate(batch):
+        longest = (batch["label"] != padding).sum(1).max()
+        return {"input": batch["x"][:, :longest], "label": batch["label"][:, :longest]}
+
+    return collate
+
+
+def test_parts_are_padded_with_the_label_that_collate_pads_with():
+    def loss(out, y):
+        return (F.cross_entropy(out.transpose(1, 2), y, reduction="none") * (y != 3)).sum(1)
+
+    tokens = np.where(np.arange(6) < LENGTHS[:, None] + 1, np.arange(6) % 3, 3)
+    case = 4, SEQUENCES, tokens, loss, lambda o, y: loss(o, y).mean()
+    assert_exact(case, collate=cut_to_longest(3), micro_batch_size=3)
+
+
+def test_a_loss_that_changes_with_the_padding_of_the_parts_is_refused():
+    table = {"x": SEQUENCES, "label": np.where(np.arange(6) < LENGTHS[:, None] + 1, 1, 0)}
+    with pytest.raises(st.ConfigurationError, match=r"changes with the padding.*\(total, count\)"):
+        options = {"collate": cut_to_longest(0), "micro_batch_size": 2}
+        ours(linear(1), lambda o, y: o.std(), table, **options)
+
+
 @pytest.mark.parametrize("ignored", [-100, 0])
 @pytest.mark.parametrize("way", RING_WAYS)
 def test_parts_that_are_padded_to_their_own_lengths_join(way, ignored):
     tokens = np.where(np.arange(6) < LENGTHS[:, None] + 1, RNG.integers(1, 4, (ROWS, 6)), ignored)
 
-    def collate(batch):
-        longest = (batch["label"] != ignored).sum(1).max()
-        return {"input": batch["x"][:, :longest], "label": batch["label"][:, :longest]}
-
     def loss(out, y):
         return F.cross_entropy(out.flatten(0, 1), y.flatten(), ignore_index=ignored)
 
-    assert_exact((4, SEQUENCES, tokens, loss, loss), collate=collate, **RING_WAYS[way])
+    assert_exact(
+        (4, SEQUENCES, tokens, loss, loss), collate=cut_to_longest(ignored), **RING_WAYS[way]
+    )
 
 
 def test_the_second_forward_pass_repeats_dropout_and_counts_statistics_once():
@@ -242,7 +388,7 @@ class Likelihood(torch.nn.Module):
         return losses.mean() if self.mean else losses
 
 
-@pytest.mark.filterwarnings("ignore:The loss is a function of the whole batch")
+@pytest.mark.filterwarnings("ignore:The objective needs the whole of each batch")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("mean", [False, True])
 @pytest.mark.parametrize("built_in", [False, True])
@@ -328,7 +474,7 @@ def test_a_models_own_loss_is_weighed_by_its_count(way):
 
 def test_a_models_own_loss_asks_for_a_count_and_refuses_weights():
     table = {"x": SEQUENCES, "tokens": TOKENS, "w": WEIGHTS}
-    with pytest.warns(UserWarning, match="Give it a count="):
+    with pytest.raises(st.ConfigurationError, match="Give it a count="):
         ours(Tagger(3, 4), st.ModelLoss(), table, **NAMED)
     with pytest.raises(st.ConfigurationError, match="weight= can't weigh"):
         ours(Tagger(3, 4), st.ModelLoss(), table, weight="w", **NAMED)

@@ -57,7 +57,8 @@ def both(net):
     return outputs.values() if isinstance(outputs, dict) else outputs
 
 
-@pytest.mark.parametrize("way", RING_WAYS)
+@pytest.mark.filterwarnings("ignore:The objective needs the whole of each batch")
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("form", FORMS)
 def test_each_output_has_its_own_loss_count_weight_and_metrics(form, way):
     module = TwoHeads(form)
@@ -73,7 +74,7 @@ def test_each_output_has_its_own_loss_count_weight_and_metrics(form, way):
         loss_weights={"spend": 5},
         metrics={"topic": [metrics.Accuracy()], "spend": [metrics.MAE()]},
         validation=TABLE,
-        **RING_WAYS[way],
+        **WAYS[way],
     )
 
     def terms(net):
@@ -138,7 +139,6 @@ class Towers(torch.nn.Module):
         }
 
 
-@pytest.mark.filterwarnings("ignore:The network returns one number for a batch")
 @pytest.mark.parametrize("way", RING_WAYS)
 def test_one_function_takes_all_outputs_and_labels(way):
     def loss(out, labels):
@@ -148,7 +148,9 @@ def test_one_function_takes_all_outputs_and_labels(way):
 
     module = Towers()
     if way == "single rows":
-        with pytest.warns(UserWarning, match="'s.*' is one number, which is taken for that row's"):
+        with pytest.raises(
+            st.ConfigurationError, match=r"'s.*' is one number, which may be that row's"
+        ):
             ours(
                 module,
                 lambda out, labels: out["size"].mean(),
@@ -161,15 +163,78 @@ def test_one_function_takes_all_outputs_and_labels(way):
     assert_same_weights(snapshot, theirs(module, lambda net: loss(net(X), {"spend": TOTAL}))[0])
 
 
-def test_outputs_that_cannot_be_gathered_are_judged_in_parts():
-    class Gaussian(torch.nn.Linear):
-        def forward(self, x):
-            return torch.distributions.Normal(super().forward(x), 1.0)
+def test_dist_belief_divides_each_loss_by_the_count_of_the_whole_batch():
+    module = TwoHeads()
+    losses = {"topic": torch.nn.CrossEntropyLoss(CLASS_WEIGHTS), "spend": torch.nn.MSELoss()}
+    with pytest.warns(UserWarning, match="DistBelief"):
+        snapshot = ours(module, losses, TABLE, label=LABELS, **WAYS["DistBelief"])
 
-    module, loss = Gaussian(3, 1).double(), lambda out, y: -out.log_prob(y).mean()
-    with pytest.warns(UserWarning, match="can't be gathered"):
-        snapshot = ours(module, loss, TABLE, label="total", micro_batch_size=7)
-    assert_same_weights(snapshot, theirs(module, lambda net: loss(net(X), TOTAL[:, None]))[0])
+    def loss_of(net):
+        topic, spend = both(net)
+        return losses["topic"](topic, KIND) + losses["spend"](spend[:, 0], TOTAL)
+
+    assert_same_weights(snapshot, theirs(module, loss_of)[0])
+
+
+class Returning(torch.nn.Linear):
+    def __init__(self, made_of):
+        super().__init__(3, 1, dtype=torch.float64)
+        self.made_of = made_of
+
+    def forward(self, x):
+        return self.made_of(super().forward(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["workers", "micro-batches"])
+def test_objects_cannot_be_gathered_and_need_a_total_and_a_count(way):
+    module = Returning(lambda mean: torch.distributions.Normal(mean, 1.0))
+    options = {"label": "total"} | RING_WAYS[way]
+    with pytest.raises(st.ConfigurationError, match=r"returns a Normal.*\(total, count\)"):
+        ours(module, lambda out, y: -out.log_prob(y).mean(), TABLE, **options)
+    snapshot = ours(module, lambda out, y: (-out.log_prob(y).sum(), len(y)), TABLE, **options)
+    trained, _ = theirs(module, lambda net: -net(X).log_prob(TOTAL[:, None]).mean())
+    assert_same_weights(snapshot, trained)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "extra",
+    [
+        torch.sum,
+        torch.std,
+        lambda x: x.mean().square(),
+        lambda x: torch.cat([x, -x]),
+        lambda x: x.T @ x,
+    ],
+)
+def test_an_output_that_was_computed_across_a_parts_rows_is_refused_if_the_loss_reads_it(extra):
+    module, options = Returning(lambda x: {"guess": x, "extra": extra(x)}), {"label": "total"}
+
+    def error(out, y):
+        return F.mse_loss(out["guess"][:, 0], y)
+
+    with pytest.raises(st.ConfigurationError, match="'extra' is computed on each part"):
+        ours(module, lambda o, y: error(o, y) + o["extra"].max(), TABLE, workers=2, **options)
+    snapshot = ours(module, error, TABLE, workers=2, **options)
+    assert_same_weights(snapshot, theirs(module, lambda net: error(net(X), TOTAL))[0])
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [lambda o, y: F.mse_loss(o, y), lambda o, y: F.mse_loss(o.logits, y) - 0.5 * o.size_],
+)
+def test_a_function_gets_the_logits_of_an_object_with_its_other_tensors(loss):
+    kind = collections.namedtuple("Result", ["logits", "size_"])
+    module = Returning(lambda x: kind(x, -0.5 * x.square().mean()))
+    snapshot = ours(module, loss, TABLE, label="total", workers=2)
+
+    def loss_of(net):
+        logits, size = net(X)
+        logits.logits, logits.size_ = logits, size
+        return loss(logits, TOTAL[:, None])
+
+    assert_same_weights(snapshot, theirs(module, loss_of)[0])
 
 
 def test_mistakes_in_names_are_explained():
@@ -212,6 +277,7 @@ def test_metrics_count_each_token_that_is_not_ignored(classes_last, ignored, way
     )
 
 
+@pytest.mark.filterwarnings("ignore:The objective needs the whole of each batch")
 @pytest.mark.parametrize("way", ["workers", "DistBelief"])
 @pytest.mark.parametrize(
     ("last", "loss"),
@@ -230,4 +296,4 @@ def test_metrics_know_probabilities_from_logits(last, loss, way):
     shares, entry = module(X).detach().numpy()[:, 0], snapshot.progress.history[-1]
     assert 0 < (shares > 0.5).mean() < 1
     assert entry["val_accuracy"] == pytest.approx(np.mean((shares > 0.5) == table["label"]))
-    assert entry["val_roc_auc"] == pytest.approx(roc_auc_score(table["label"], shares), abs=0.01)
+    assert entry["val_roc_auc"] == pytest.approx(roc_auc_score(table["label"], shares))

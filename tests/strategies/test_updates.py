@@ -5,17 +5,19 @@ import numpy as np
 
 import sparktrain as st
 from sparktrain.strategies.distbelief.updates import (
-    TOTALS_TERM,
     RoundUpdates,
+    Term,
+    TermKey,
     UpdateDelivery,
     WorkerUpdate,
 )
 
+KEY = TermKey(Term.GRADIENT)
 TERMS = [1e16, 1.0, -1e16, 3.0]  # their sum depends on the order
 
 
 def update(rank, size=1):
-    terms = {TOTALS_TERM: np.full(size, TERMS[rank])}
+    terms = {KEY: np.full(size, TERMS[rank])}
     return WorkerUpdate(1, rank, rows=2, weight=0.5, terms=terms)
 
 
@@ -24,7 +26,7 @@ def test_any_order_of_arrival_gives_the_sum_in_rank_order():
         updates = RoundUpdates()
         total = updates.open(4)
         updates.extend(map(update, order))
-        assert (total.terms[TOTALS_TERM].item(), total.rows, total.weight) == (3.0, 8, 2.0)
+        assert (total.terms[KEY].item(), total.rows, total.weight) == (3.0, 8, 2.0)
 
 
 def test_missing_late_and_doubled_updates_are_not_added():
@@ -35,7 +37,7 @@ def test_missing_late_and_doubled_updates_are_not_added():
         delivery.addInPlace(updates, pickle.loads(pickle.dumps(in_task)))
     updates.close(total)
     updates.extend([update(0)])
-    assert (total.terms[TOTALS_TERM].item(), total.missing) == (4.0, [0, 2])
+    assert (total.terms[KEY].item(), total.missing) == (4.0, [0, 2])
 
 
 def test_a_mismatch_is_recorded_and_not_raised():

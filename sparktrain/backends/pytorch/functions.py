@@ -1,90 +1,130 @@
-"""A user's function of tensors as a term, whichever of the three forms its result has."""
+"""A user's function of tensors as a term. The type of its result decides how parts combine.
+
+A pair of a total and a count adds up over the parts of a batch. Any other result may depend on all
+of its rows, so the function is then given the whole batch.
+
+The term's *form* is what its first call showed:
+    view: What it gets of the outputs: "main" (the logits), "tree" (tensors in tuples and dicts) or
+        "live" (objects, which can't be gathered).
+    returns: "pair", "sum" (one number, which is a sum over the rows), or anything else.
+    by_row: Whether a pair has a total and a count for each row.
+    means: The outputs that are one number, and a mean over the rows.
+    ignored, takes_probabilities: What it passed to torch's own losses.
+    changes: Only in models of format 2. For each label, the axes to add at its end and its type.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from sparktrain import _trees as trees
 from sparktrain._arrays import Array
-from sparktrain.backends.pytorch import calibration
+from sparktrain.backends.outputs import main_output
+from sparktrain.backends.pytorch import weighing
+from sparktrain.backends.pytorch.labels import LabelFitter, class_numbers
+from sparktrain.backends.pytorch.module import is_torch_module
+from sparktrain.backends.pytorch.reductions import reduction_over_rows
 from sparktrain.backends.terms import EXACT_FORM, NOTHING, Judged, Part, Term, no_row_axis
-from sparktrain.errors import ConfigurationError
+from sparktrain.errors import ConfigurationError, DataError
 
 
 class FunctionTerm(Term):
-    """Its form, which `calibration` finds, says what the function takes and what it returns."""
+    """A function or a loss module, of the outputs and the labels."""
 
     def __init__(self, function: Any, *, has_parameters: bool = False) -> None:
         self._function, self.has_parameters = function, has_parameters
+        self._seen: dict[str, Any] = {}
 
     @property
     def couples_rows(self) -> bool:
-        return self.form.get("returns") in ("mean", "sum") and self.form["view"] != "live"
+        return self.form.get("returns", "pair") != "pair" and self.form["view"] != "live"
 
     def calibrate(self, judged: Judged) -> dict[str, Any]:
-        return calibration.calibrate(self._function, judged, has_parameters=self.has_parameters)
+        import torch
+
+        self.form = {"view": _view_of(judged.outputs)}
+        outputs, labels = self._arguments(judged)
+        numbers = {name: leaf for name, leaf in trees.named_leaves(outputs) if not leaf.ndim}
+        means = [x for x in numbers if reduction_over_rows(numbers[x], judged.rows) == "mean"]
+        with torch.enable_grad(), _leaving_no_trace(self._function):
+            if self.form["view"] != "live":
+                outputs = trees.mapped(torch.clone, weighing.detached(outputs))
+            result = self._call(outputs, labels)
+        returned: dict[str, Any] = {"returns": _kind_of(result, judged.rows)}
+        if returned["returns"] == "pair":
+            returned["by_row"] = result[0].ndim > 0 and np.ndim(result[1]) > 0
+        elif not result.ndim and reduction_over_rows(result, judged.rows) == "sum":
+            returned["returns"] = "sum"
+        if not self.has_parameters and self.form["view"] != "live":
+            _warn_of_untrained_parameters(result, outputs)
+        return {**self.form, **returned, **self._seen, "means": means}
 
     def viewed(self, outputs: Any) -> Any:
-        return calibration.viewed(outputs, self.form["view"])
+        if self.form["view"] != "main":
+            return outputs
+        others = {x: one for x, one in (trees.members(outputs) or {}).items() if trees.is_leaf(one)}
+        return trees.Named(others, logits=main_output(outputs))
 
     def part(self, judged: Judged) -> Part:
-        outputs, labels = calibration.arguments(judged, self.form)
-        if not self.has_parameters:
-            calibration.place(self._function, outputs)
-        if self.form["returns"] == "rows":
-            losses = calibration.call(self._function, outputs, labels)
-            means = by_row(losses.reshape(len(losses), -1).mean(1), judged.weights)
-            return part_of(judged, means.sum(), judged.weight)
+        outputs, labels = self._arguments(judged)
         if self.form["returns"] == "pair":
             return self._pair(judged, outputs, labels)
         if self.form["view"] == "live" and judged.rows < judged.batch_rows:
-            warnings.warn(
-                "The network's outputs are not tensors, tuples and dicts, so they can't be "
-                f"gathered. The loss is the mean of those of the batch's parts. {EXACT_FORM}",
-                stacklevel=1,
+            raise ConfigurationError(
+                "The loss needs the outputs of the whole batch, but the network returns a "
+                f"{type(outputs).__name__}, and only tensors in tuples and dicts can be gathered. "
+                f"Return those. {EXACT_FORM}"
             )
-        return self._whole(judged, outputs, labels)
+        if judged.weights is not None and not judged.weights.any():
+            return NOTHING
+        result = self._result(outputs, labels, judged.rows)
+        if _kind_of(result, judged.rows) == "rows":
+            losses = result.reshape(judged.rows, -1).mean(1)
+            return part_of(judged, by_row(losses, judged.weights).sum(), judged.weight)
+        return self._number(judged, result.reshape(()), outputs, labels)
 
     def _pair(self, judged: Judged, outputs: Any, labels: Any) -> Part:
         import torch
 
         if judged.weights is None or self.form["by_row"]:
-            total, count = calibration.call(self._function, outputs, labels)
+            total, count = self._result(outputs, labels, judged.rows)
             counts = by_row(torch.as_tensor(count).double(), judged.weights)
             total, count = by_row(total, judged.weights).sum(), counts.sum().item()
         else:
+            self._require_rows_apart()
             total = count = 0
-            for weight, rows in _groups(judged.weights):
-                pair = calibration.call(self._function, *_some((outputs, labels), rows, judged))
-                total, count = total + weight * pair[0].sum(), count + weight * float(pair[1])
+            for weight, rows in weighing.groups_of(judged.weights):
+                some = weighing.rows_of((outputs, labels), rows, judged.rows)
+                own_total, own_count = self._result(*some, len(rows))
+                total += weight * own_total.sum()
+                count += weight * torch.as_tensor(own_count).sum().item()
         return part_of(judged, total, count, counts_rows=False) if count else NOTHING
 
-    def _whole(self, judged: Judged, outputs: Any, labels: Any) -> Part:
-        groups = [] if judged.weights is None else _groups(judged.weights)
-        if judged.weights is None:
-            value = self._value(outputs, labels)
-        elif not groups:
-            return NOTHING
-        elif len(groups) == 1:
-            value = self._value(*_some((outputs, labels), groups[0][1], judged))
-            value = value * groups[0][0] if self.form["returns"] == "sum" else value
-        else:
-            value = self._weighted(judged, outputs, labels, groups)
+    def _number(self, judged: Judged, value: Any, outputs: Any, labels: Any) -> Part:
+        is_sum = self.form["returns"] == "sum"
+        if judged.weights is not None and (judged.weights != 1).any():
+            self._require_rows_apart()
+            value, is_sum = weighing.weighted_value(self._value, (outputs, labels), judged.weights)
         if not value.isfinite() and self._is_mean_of_nothing(outputs, labels):
             return NOTHING
-        if self.form["returns"] == "sum":
-            return part_of(judged, value, judged.count_of_a_sum)
+        if is_sum:
+            return part_of(judged, value, judged.count_of_a_sum, counts_rows=judged.weights is None)
         count = self._count(judged)
         return part_of(judged, value * count, count)
 
-    def _value(self, outputs: Any, labels: Any) -> Any:
-        """Losses a row are of the whole batch too, if each depends on the other rows."""
-        return calibration.call(self._function, outputs, labels).mean()
+    def _require_rows_apart(self) -> None:
+        if self.form["view"] == "live":
+            raise ConfigurationError(
+                "weight= can't weigh the rows of outputs that are not tensors in tuples and dicts. "
+                "Have the loss return (total, count) with a value for each row in both."
+            )
 
     def _count(self, judged: Judged) -> float:
         """Weighs this value against those of other batches. A mean over tokens then stays one."""
@@ -100,24 +140,47 @@ class FunctionTerm(Term):
             return False
         if not all(leaf.isfinite().all() for leaf in trees.leaves(outputs)):
             return False
-        value, gradient = calibration.probed(lambda given: self._value(given, labels), outputs)
+        value, gradient = weighing.value_and_gradients(lambda x: self._value(x, labels), outputs)
         return math.isnan(value) and not any(one.any() for one in gradient)
 
-    def _weighted(
-        self, judged: Judged, outputs: Any, labels: Any, groups: list[tuple[float, Array]]
-    ) -> Any:
-        """The mean of the values of the groups of equal weight, each by its weight and its count.
+    def _arguments(self, judged: Judged) -> tuple[Any, Any]:
+        """The outputs and the labels, as tensors."""
+        import torch
 
-        The function hides the counts. But a group's share of all of them is the ratio of its
-        gradient within the batch to its gradient alone.
-        """
-        values = [self._value(*_some((outputs, labels), rows, judged)) for _, rows in groups]
-        if self.form["returns"] == "sum":
-            return sum(weight * x for (weight, _), x in zip(groups, values, strict=True))
-        shares = _shares(self._value, judged, (outputs, labels), groups, [x.item() for x in values])
-        factors = shares * [weight for weight, _ in groups]
-        terms = [x * f for x, f in zip(values, factors / factors.sum(), strict=True) if f]
-        return sum(terms) if factors.any() else values[0]
+        outputs, device = self.viewed(judged.outputs), judged.forward.device
+        if self.form["view"] != "live":
+            outputs = trees.mapped(judged.forward.tensor, outputs)
+        if not self.has_parameters and is_torch_module(self._function) and trees.leaves(outputs):
+            self._function.to(device, _dtype(outputs))  # its constants, such as class weights
+        labels = [torch.tensor(label, device=device) for label in trees.leaves(judged.labels)]
+        for at, (axes, kind) in enumerate(self.form.get("changes", ())):
+            label = labels[at].unsqueeze(-1) if axes > 0 else labels[at]
+            label = label.squeeze(-1) if axes < 0 else label
+            label = label.to(_dtype(outputs)) if kind == "float" else label
+            labels[at] = class_numbers(label) if kind == "long" else label
+        return outputs, trees.with_leaves(judged.labels, labels)
+
+    def _value(self, outputs: Any, labels: Any) -> Any:
+        return self._call(outputs, labels).reshape(())
+
+    def _result(self, outputs: Any, labels: Any, rows: int) -> Any:
+        result = self._call(outputs, labels)
+        if (_kind_of(result, rows) == "pair") != (self.form["returns"] == "pair"):
+            raise DataError(
+                "The loss returned a pair for one batch and a tensor for another. Have it return "
+                "the same kind of result every time."
+            )
+        return result
+
+    def _call(self, outputs: Any, labels: Any) -> Any:
+        leaves, dtype, function = trees.leaves(outputs), _dtype(outputs), self._function
+        if self.form["view"] == "main":
+            leaves.append(outputs := _logits_with_members(outputs))
+        fitter = LabelFitter(leaves, labels, dtype, opaque=self.form["view"] == "live")
+        self._seen = fitter.seen
+        if labels is None and not _takes_two(function):
+            return fitter.call(function, outputs)
+        return fitter.call(function, outputs, labels)
 
 
 def part_of(judged: Judged, total: Any, count: float, *, counts_rows: bool = True) -> Part:
@@ -136,58 +199,87 @@ def by_row(losses: Any, weights: Array | None) -> Any:
     return losses * losses.new_tensor(weights).reshape(-1, *[1] * (losses.ndim - 1))
 
 
-def _groups(weights: Array) -> list[tuple[float, Array]]:
-    """Each weight but 0, with its rows."""
-    order = np.argsort(weights, kind="stable")
-    distinct, starts = np.unique(weights[order], return_index=True)
-    found = zip(distinct.tolist(), np.split(order, starts[1:]), strict=True)
-    return [(weight, rows) for weight, rows in found if weight]
+def _kind_of(result: Any, rows: int) -> str:
+    import torch
+
+    match result:
+        case (torch.Tensor(), count) if not getattr(count, "requires_grad", False):
+            return "pair"
+        case torch.Tensor() if result.shape[:1] == (rows,):
+            return "rows"
+        case torch.Tensor() if result.numel() == 1:
+            return "number"
+    what = f"shape {tuple(result.shape)}" if trees.is_leaf(result) else type(result).__name__
+    raise DataError(
+        "The loss must give one loss per row, a pair of a total and a count, or one number for the "
+        f"batch, but it gave {what}."
+    )
 
 
-def _some(tree: Any, rows: Array, judged: Judged) -> Any:
-    return tree if len(rows) == judged.rows else calibration.rows_of(tree, rows, judged.rows)
+def _view_of(outputs: Any) -> str:
+    import torch
+
+    def is_tree(value: Any) -> bool:
+        if trees.is_leaf(value) or value is None:
+            return True
+        return (members := trees.members(value)) is not None and all(map(is_tree, members.values()))
+
+    if isinstance(outputs, torch.distributions.Distribution):
+        return "live"
+    if trees.is_leaf(getattr(outputs, "logits", None)):
+        return "main"
+    return "tree" if is_tree(outputs) else "live"
 
 
-def _shares(
-    value: Callable[[Any, Any], Any],
-    judged: Judged,
-    given: tuple[Any, Any],
-    groups: list[tuple[float, Array]],
-    values: list[float],
-) -> Array:
-    outputs, labels = given
-    counted = np.isfinite(values)
+def _logits_with_members(members: Any) -> Any:
+    """Code for plain PyTorch reads `out.logits`, so the tensor has its object's attributes."""
+    logits = members.logits.view_as(members.logits)
+    vars(logits).update({x: one for x, one in members.items() if not hasattr(logits, str(x))})
+    return logits
 
-    def apart(free: Any) -> Any:
-        kept = (rows for (_, rows), counts in zip(groups, counted, strict=True) if counts)
-        return sum(value(*_some((free, labels), rows, judged)) for rows in kept)
 
-    def together(free: Any) -> Any:
-        return value(*_some((free, labels), np.concatenate([rows for _, rows in groups]), judged))
+def _takes_two(function: Any) -> bool:
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(None, None)
+    except TypeError:
+        return False
+    return True
 
-    def by_rows(gradients: list[Array]) -> Array:
-        own = [x.reshape(judged.rows, -1) for x in gradients if x.shape[:1] == (judged.rows,)]
-        return np.concatenate(own, axis=1, dtype=np.float64)
 
-    whole, gradients = calibration.probed(together, outputs)
-    if not math.isfinite(whole):
-        return np.ones(len(groups))
-    within = by_rows(gradients)
-    alone = by_rows(calibration.probed(apart, outputs)[1]) if counted.any() else 0 * within
+def _dtype(outputs: Any) -> Any:
+    import torch
 
-    shares, misfit = np.zeros(len(groups)), 0.0
-    flat = np.zeros(len(groups))  # the rows of each group that has no gradient to tell by
-    for at, (_, rows) in enumerate(groups):
-        if norm := np.vdot(alone[rows], alone[rows]):
-            shares[at] = np.vdot(within[rows], alone[rows]) / norm
-        elif counted[at]:
-            flat[at] = len(rows)
-        misfit += np.square(within[rows] - shares[at] * alone[rows]).sum()
-    if flat.any():
-        shares += flat / flat.sum() * max(1 - shares.sum(), 0)
-    if misfit > 1e-6 * np.vdot(within, within) or not math.isclose(shares.sum(), 1, rel_tol=1e-3):
-        raise ConfigurationError(
-            "weight= can't weigh the rows of this loss, which is neither a mean nor a sum over "
-            "them. Have it return one loss per row, or give it the weights as one of its labels."
-        )
-    return shares
+    floats = (leaf.dtype for leaf in trees.leaves(outputs) if leaf.is_floating_point())
+    return next(floats, torch.get_default_dtype())
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(function: Any) -> Iterator[None]:
+    """On the random numbers, and on a module's buffers."""
+    import torch
+
+    buffers = list(function.buffers()) if is_torch_module(function) else []
+    saved = [buffer.clone() for buffer in buffers]
+    with torch.random.fork_rng(devices=[]):
+        yield
+    for buffer, value in zip(buffers, saved, strict=True):
+        buffer.data.copy_(value)
+
+
+def _warn_of_untrained_parameters(result: Any, outputs: Any) -> None:
+    """Of tensors that want a gradient, but that no optimizer knows."""
+    seen = {leaf.grad_fn for leaf in trees.leaves(outputs)}
+    nodes = [leaf.grad_fn for leaf in trees.leaves(result)]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            warnings.warn(
+                f"The loss uses a parameter of shape {tuple(node.variable.shape)} that belongs "
+                "neither to the network nor to a loss module, so it is not trained. Make the loss "
+                "a torch.nn.Module that holds it.",
+                stacklevel=1,
+            )
+            return
+        nodes += [following for following, _ in node.next_functions]

@@ -12,6 +12,7 @@ from sparktrain._arrays import Array
 from sparktrain.backends.pytorch import links
 from sparktrain.backends.pytorch.identity import described_code, described_layers
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
+from sparktrain.backends.pytorch.template import Template
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.nn.labels import check_classes
 from sparktrain.nn.losses import Loss
@@ -65,7 +66,7 @@ class TorchLoss(Loss):
 
         function, given = self._function, torch.tensor(outputs, requires_grad=True)
         if reduction := getattr(function, "reduction", None):
-            function = copy.deepcopy(function)
+            function = copy_of(function)
             function.reduction = "none"
         if is_torch_module(function):
             function.to("cpu", given.dtype)
@@ -138,6 +139,11 @@ class ModelLoss(Loss):
 
     def _identity(self) -> dict[str, str]:
         return described_code(self.count)
+
+
+def copy_of(function: Any) -> Any:
+    """A loss module that may be changed and moved, with its hooks and closures."""
+    return Template.of(function, {}).build({}) if is_torch_module(function) else copy.copy(function)
 
 
 def is_torchs_own(function: Any) -> bool:

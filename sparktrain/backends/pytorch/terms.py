@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import warnings
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ from sparktrain.backends.pytorch.functions import FunctionTerm, by_row, part_of
 from sparktrain.backends.pytorch.loss import (
     ModelLoss,
     TorchLoss,
+    copy_of,
     counts_labels,
     fitted_labels,
     is_torchs_own,
@@ -41,7 +40,7 @@ def torch_term(loss: Loss, network: Module, state: Any) -> Term | None:
         return FunctionTerm(state._module, has_parameters=True)
     if loss._linked:
         return FunctionTerm(links.loads(loss._linked, network), has_parameters=True)
-    function = copy.deepcopy(loss._function) if is_torch_module(loss._function) else loss._function
+    function = copy_of(loss._function) if is_torch_module(loss._function) else loss._function
     return _StandardTerm(function) if is_torchs_own(function) else FunctionTerm(function)
 
 
@@ -85,14 +84,15 @@ class _StandardTerm(Term):
 
         total = by_row(losses, judged.weights).sum()
         if self._reduction == "sum":
-            return part_of(judged, total, judged.count_of_a_sum)
+            return part_of(judged, total, judged.count_of_a_sum, counts_rows=judged.weights is None)
         if self._reduction == "mean" and counts_labels(function) and not wanted.is_floating_point():
             shares = label_shares(function, labels).reshape(len(labels), -1).sum(axis=1)
             count = shares.sum() if judged.weights is None else judged.weights @ shares
             return part_of(judged, total, count, counts_rows=bool((shares == 1).all()))
         rows = len(losses) if judged.weights is None else judged.weight
         each = 1 if self._reduction == "batchmean" else losses[0].numel()
-        return part_of(judged, total, rows * each)
+        # `collate` may pad each part to a length of its own.
+        return part_of(judged, total, rows * each, counts_rows=each == 1 or not judged.is_collated)
 
     def _class_axis(self, output_shape: tuple[int, ...], labels: Any) -> int:
         return class_axis(output_shape, labels.shape[1:]) or self.form.get("class_axis") or 1
@@ -126,7 +126,7 @@ class _ModelTerm(Term):
             count = float(self._count(trees.mapped(torch.tensor, judged.inputs)))
         else:
             count = judged.rows
-            _warn_of_ignored_labels(judged.inputs)
+            _refuse_ignored_labels(judged.inputs)
         count *= judged.weight / judged.rows
         if not count:  # the mean of nothing is NaN
             return NOTHING
@@ -145,10 +145,10 @@ def _loss_among(outputs: Any) -> Any:
     return loss
 
 
-def _warn_of_ignored_labels(inputs: Any) -> None:
+def _refuse_ignored_labels(inputs: Any) -> None:
     if isinstance(inputs, dict) and "labels" in inputs and (inputs["labels"] == IGNORED).any():
-        warnings.warn(
-            "The labels hold -100, so the module's loss is probably a mean over tokens, but "
-            "ModelLoss() weighs a batch's parts by their rows. Give it a count= of those tokens.",
-            stacklevel=1,
+        raise ConfigurationError(
+            "The labels hold -100, so the module's loss is no mean over rows, which ModelLoss() "
+            "takes it for. Give it a count= of the labels that the mean is over, such as "
+            'lambda inputs: (inputs["labels"] != -100).sum().'
         )

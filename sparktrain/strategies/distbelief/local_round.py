@@ -25,7 +25,7 @@ from sparktrain.fit.state import Section, StateKey, TrainingState
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.strategies.distbelief.compression import Rounded, SomeRows, compress_state
 from sparktrain.strategies.distbelief.mirroring import changed_rows
-from sparktrain.strategies.distbelief.updates import TOTALS_TERM, Term, TermKey, WorkerUpdate
+from sparktrain.strategies.distbelief.updates import Term, TermKey, WorkerUpdate
 from sparktrain.worker.buffers import buffer_rules, differ
 from sparktrain.worker.cache import Cache
 from sparktrain.worker.edits import edit_term
@@ -46,6 +46,7 @@ class LocalRoundSpec:
     outer_rate: float = 1.0
     sends_gradient: bool = False  # the driver takes the step, and the workers none
     alone: bool = False  # one worker trains on all shards' rows
+    warms_up: bool = False  # it lies within `warm_start_steps`
     compressed: bool = False
     patience: float = math.inf  # in seconds, for all of its steps
 
@@ -111,7 +112,6 @@ class LocalRound:
         """Train on `batches`, and fill in `update`."""
         spec = self._spec
         began = time.perf_counter()
-        totals: Any = 0
         finished = 0
         following = next(batches, None)
         while rows := following:
@@ -123,22 +123,20 @@ class LocalRound:
                 break
             local = self._step(rows, following, finished, update.rank, patience)
             for replica in local.replicas:
-                totals = totals + replica.totals if replica.rows else totals
+                update.totals += replica.totals
             update.rows += local.rows
             tick()
             if local.late_replicas:
                 break
             finished += 1
 
-        update.weight = float(totals[WEIGHT]) if update.rows else 0.0
+        update.weight = update.totals.item(WEIGHT)
         update.late = finished < spec.steps
         update.seconds = (time.perf_counter() - began) * spec.steps / max(finished, 1)
         if update.rows:
             share = (update.rows if spec.sends_gradient else update.weight) * self._scale
             learned = self._gradient(local) if spec.sends_gradient else self._changes(share)
-            update.terms = (
-                learned | self._edits(share) | self._buffers(share) | {TOTALS_TERM: totals}
-            )
+            update.terms = learned | self._edits(share) | self._buffers(share)
         self._cache.discard()
 
     def _step(

@@ -13,12 +13,13 @@ from sparktrain.fit.objective import LOSS, Traits
 from sparktrain.fit.progress import Work
 from sparktrain.fit.schedule import FitSchedule, Scores
 from sparktrain.fit.state import Snapshot, TrainingState
+from sparktrain.fit.totals import Totals
 from sparktrain.optim.optimizer import scheduled_rate
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
 from sparktrain.strategies.distbelief.mirroring import MirroredState
 from sparktrain.strategies.distbelief.parameter_server import ParameterServer
 from sparktrain.strategies.distbelief.task import RoundTask
-from sparktrain.strategies.distbelief.updates import TOTALS_TERM, RoundSum
+from sparktrain.strategies.distbelief.updates import RoundSum
 from sparktrain.strategies.stragglers import Deadline
 from sparktrain.worker.timing import PhaseTimes, TimedSnapshot
 
@@ -28,6 +29,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _WARM_ROUND_STEPS = 64
+_ALONE = (
+    "The objective needs the whole of each batch, and DistBelief's workers can't see each other's "
+    "rows. So one worker takes all the steps, which is exact but slow. To use all workers, train "
+    "with RingAllReduce, or with a single loss that returns (total, count)."
+)
 
 
 class RoundScheduler(Protocol):
@@ -84,7 +90,9 @@ class Downpour:
         self._progress.total_steps = schedule.total_steps(self._progress, self._plan.steps)
         self._progress.devices = None
         self._server = ParameterServer(task.spec, self._plan, start.state, options.outer_optimizer)
-        self._objective, self._totals = task.spec.objective, start.state.totals
+        self._objective, stored = task.spec.objective, start.state.totals
+        self._totals = self._objective.zeros() if stored is None else Totals.from_array(stored)
+        self._needs_whole_batches = False
         self._warnings: list[str] = []
         self._deadline = Deadline(options.stragglers, self._progress.deadline)  # for one step
         self._rounds: list[_Round] = []
@@ -94,7 +102,7 @@ class Downpour:
         while not self._schedule.finished(self._progress):
             if self._rounds and self._rounds[0].applied:
                 self._count(self._rounds.pop(0))
-                state = replace(self._server.state, totals=self._totals)
+                state = replace(self._server.state, totals=self._totals.to_array())
                 snapshot = Snapshot(self._progress.copy(), state)
                 warned, self._warnings = self._warnings, []
                 yield TimedSnapshot(snapshot, self._scheduler.take_times(), warned)
@@ -106,9 +114,8 @@ class Downpour:
                 self._scheduler.wait()
 
     def training_scores(self) -> Scores:
-        zeros = self._objective.zeros(self._progress.traits)
-        totals, self._totals = zeros if self._totals is None else self._totals, zeros
-        return self._objective.results(totals, self._progress.traits)
+        totals, self._totals = self._totals, self._objective.zeros()
+        return self._objective.results(totals)
 
     def validation_scores(self) -> Scores:
         if not self._has_validation_rows:
@@ -117,14 +124,14 @@ class Downpour:
         while not self._scheduler.has_ended(total, self._deadline):
             self._scheduler.wait()
         self._warnings += total.warnings
-        return self._objective.results(total.terms[TOTALS_TERM], self._progress.traits)
+        return self._objective.results(total.totals)
 
     def keep_best(self) -> None:
         self._server.keep_best()
 
     def _has_room(self) -> bool:
-        warming = any(one.spec.alone for one in self._rounds)
-        return len(self._rounds) <= (0 if warming else self._options.staleness)
+        alone = any(one.spec.alone for one in self._rounds)
+        return len(self._rounds) <= (0 if alone else self._options.staleness)
 
     def _next_spec(self) -> LocalRoundSpec | None:
         """The round after those in flight. None if they may well end the fit."""
@@ -132,11 +139,12 @@ class Downpour:
         ahead = sum(one.spec.steps for one in self._rounds)
         step = now.step + ahead
         epochs_ahead, epoch_step = divmod(now.epoch_step + ahead, self._plan.steps)
-        alone = step < options.warm_start_steps
+        warms_up = step < options.warm_start_steps
+        alone = warms_up or self._needs_whole_batches
 
         most = options.local_steps
         last = self._schedule.until.last_step(now, self._plan.steps)
-        if alone:
+        if warms_up:
             most = max(most, _WARM_ROUND_STEPS)
             last = min(last, options.warm_start_steps)
         if last <= step and self._rounds:
@@ -155,8 +163,9 @@ class Downpour:
             epoch_step=epoch_step,
             rates=tuple(map(self._spec.rates, positions)),
             outer_rate=scheduled_rate(outer, positions[0]) if outer else 1.0,
-            sends_gradient=options.local_steps == 1 and not alone,
+            sends_gradient=options.local_steps == 1 and not warms_up,
             alone=alone,
+            warms_up=warms_up,
             compressed=options.compression is not None,
             patience=math.inf if alone else self._deadline.seconds * steps,
         )
@@ -176,15 +185,18 @@ class Downpour:
             return False  # going first would make an older round too stale
 
         spec, total = ended.spec, ended.total
+        if total.needs_whole_batches:
+            self._go_on_alone(ended)
+            return True
         step_seconds = [seconds / spec.steps for seconds in total.all_seconds()]
         if not (spec.alone or self._deadline.accepts(total.late, total.workers, step_seconds)):
             self._rounds[self._rounds.index(ended)] = self._launch(replace(spec, patience=math.inf))
             return True
         self._server.apply(spec, ended.start, total, ended.staleness)
         # It may wait a while to be counted, which needs only the totals.
-        self._progress.traits = traits = self._progress.traits or total.traits
+        self._progress.traits = self._progress.traits or total.traits
         self._progress.devices = self._progress.devices or total.devices
-        total.terms = {TOTALS_TERM: total.terms.get(TOTALS_TERM, self._objective.zeros(traits))}
+        total.terms = {}
         self._warnings += total.warnings
         ended.applied = True
         pending.remove(ended)
@@ -192,14 +204,22 @@ class Downpour:
             other.staleness += 1
         return True
 
+    def _go_on_alone(self, split: _Round) -> None:
+        """Take a round again on one worker, as all later ones: only so is the objective kept."""
+        if not self._needs_whole_batches:
+            self._warnings.append(_ALONE)
+        self._needs_whole_batches = True
+        self._warnings += split.total.warnings
+        spec = replace(split.spec, alone=True, patience=math.inf)
+        self._rounds[self._rounds.index(split)] = self._launch(spec)
+
     def _count(self, applied: _Round) -> None:
         options, total = self._options, applied.total
-        totals = total.terms[TOTALS_TERM]
-        self._totals = totals if self._totals is None else self._totals + totals
+        self._totals += total.totals
         work = Work(
             steps=applied.spec.steps,
             rows=total.rows,
-            loss=float(totals[LOSS]),
+            loss=total.totals.item(LOSS),
             weight=total.weight,
             ended_at=time.perf_counter() - self._clock,
             dropped_rows=applied.spec.rows(self._plan) - total.rows if options.stragglers else None,

@@ -18,7 +18,7 @@ from sparktrain.optim.optimizer import Optimizer, Slots, Step, fresh_state
 from sparktrain.strategies.distbelief.compression import Rounded
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
 from sparktrain.strategies.distbelief.mirroring import Layer, MirroredState, TableMirror
-from sparktrain.strategies.distbelief.updates import TOTALS_TERM, RoundSum, Term, TermKey
+from sparktrain.strategies.distbelief.updates import RoundSum, Term, TermKey
 from sparktrain.worker.buffers import buffer_rules
 from sparktrain.worker.edits import write_edits
 from sparktrain.worker.lone_update import LoneUpdate
@@ -115,7 +115,7 @@ class ParameterServer:
         sums = StepSums(
             step=round_spec.step,
             scale=1 / round_spec.rows(self._plan),
-            loss=float(terms[TOTALS_TERM][LOSS]),
+            loss=total.totals.item(LOSS),
             weight=total.weight,
             rows=total.rows,
             squared_norm=self._update.optimizer.squared_norm(rows),
@@ -142,7 +142,7 @@ class ParameterServer:
             / divisor
             for name in self._spec.optimizers
         }
-        if self._outer and not round_spec.alone:
+        if self._outer and not round_spec.warms_up:
             state = _outer_step(state, self._outer, round_spec.outer_rate, changes)
         else:
             moved = {name: np.asarray(state.weights[name] + x) for name, x in changes.items()}

@@ -70,7 +70,7 @@ class SparkRoundScheduler:
     def launch(
         self, spec: LocalRoundSpec | None, mirrored: MirroredState, traits: Traits | None
     ) -> RoundSum:
-        blocks = self._task.blocks(spec)
+        blocks = self._task.blocks(spec, traits)
         with contextlib.ExitStack() as stack:
             # A plain tuple, since the closure is read before the task has made sure of our code.
             frozen = mirrored.frozen and self._broadcast(mirrored.frozen)

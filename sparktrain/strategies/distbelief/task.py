@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
 import pickle
 import threading
@@ -19,9 +19,10 @@ from sparktrain.backends.pytorch.devices import release_memory
 from sparktrain.collective.group import alone
 from sparktrain.data.blobs import BlockId, fetched_shards
 from sparktrain.data.collate import Collator
+from sparktrain.data.columns import Batch
 from sparktrain.data.layout import TRAINING, VALIDATION, DataLayout
 from sparktrain.errors import ConfigurationError
-from sparktrain.fit.objective import Traits
+from sparktrain.fit.objective import SplitBatchError, Traits
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.kernels import library
 from sparktrain.spark import payloads
@@ -34,7 +35,7 @@ from sparktrain.spark.watchdog import Watchdog
 from sparktrain.strategies.distbelief.compression import wire_bytes
 from sparktrain.strategies.distbelief.local_round import LocalRound, LocalRoundSpec, load
 from sparktrain.strategies.distbelief.mirroring import MirroredState, overlaid
-from sparktrain.strategies.distbelief.updates import TOTALS_TERM, WorkerUpdate
+from sparktrain.strategies.distbelief.updates import WorkerUpdate
 from sparktrain.worker.cache import Cache, Resources
 from sparktrain.worker.feeder import Feeder
 from sparktrain.worker.reducer import CommConfig
@@ -67,14 +68,18 @@ class RoundTask:
     _loaded: tuple[Feeder, Cache] | None = None
     _gpus: list[Any] | None = None  # those that the loaded Cache is on
 
-    def blocks(self, round_spec: LocalRoundSpec | None) -> list[list[BlockId]]:
+    def blocks(
+        self, round_spec: LocalRoundSpec | None, traits: Traits | None = None
+    ) -> list[list[BlockId]]:
         """The blocks that each rank needs for a round."""
         if round_spec:
             return round_spec.blocks(self.layout)
-        return [
+        by_rank = [
             [BlockId(VALIDATION, rank, block) for block in range(share.blocks)]
             for rank, share in enumerate(self.layout.shares(VALIDATION))
         ]
+        alone = self.spec.objective.couples_rows(traits)
+        return [list(itertools.chain(*by_rank))] if alone else by_rank
 
     def __call__(
         self, rank: int, blobs: Iterator[bytes], pickled: bytes, broadcasts: tuple[Any, ...]
@@ -117,6 +122,8 @@ class RoundTask:
             try:
                 with np.errstate(all="ignore"):  # a step checks for non-finite values itself
                     self._work(request, update, blobs, shared, resources, tick)
+            except SplitBatchError:
+                update.needs_whole_batches = True
             except BaseException as error:
                 failures.append(Failure.of(error, rank))
             ended.set()
@@ -141,18 +148,20 @@ class RoundTask:
         round_spec, stopwatch = request.spec, Stopwatch(update.rank)
         feeder, cache = self._loaded_for(shared, resources)
         update.devices = cache.devices
-        wanted = self.blocks(round_spec)[update.rank]
+        wanted = self.blocks(round_spec, request.traits)[update.rank]
         space = scratch_space(self.memory, update.rank)
         shards = fetched_shards(ticking(blobs, tick), wanted, self.layout, space)
         start = overlaid(layer.value for layer in shared.layers)
         if request.traits:
             cache.replicas.adopt(request.traits)
 
+        def validation_batches(replica: int, replicas: int) -> Iterator[Batch]:
+            for shard in shards.values():
+                yield from feeder.validation_batches(shard, replica, replicas)
+
         if round_spec is None:
             load(cache, start)
-            batches = (functools.partial(feeder.validation_batches, x) for x in shards.values())
-            own = (cache.validate(one, tick) for one in batches)
-            update.terms[TOTALS_TERM] = sum(own, cache.zeros())
+            update.totals = cache.validate(validation_batches, tick)
         elif shards:
             local_round = LocalRound(cache, feeder, start, round_spec, self.layout, stopwatch)
             local_round.run(update, round_spec.batches(self.layout, shards), tick)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from sparktrain.errors import CollectiveMismatchError, SparkTrainError
 from sparktrain.fit.objective import Traits
+from sparktrain.fit.totals import Totals
 from sparktrain.spark.failures import Failure
 from sparktrain.strategies.distbelief.compression import restored
 from sparktrain.worker.timing import PhaseTimes
@@ -23,7 +24,6 @@ logger = logging.getLogger(__name__)
 class Term(enum.Enum):
     """The kinds of array in an update. A worker's *share* is its part of the round's weight."""
 
-    TOTALS = enum.auto()  # of the loss and the metrics
     BUFFER = enum.auto()  # as `BufferRule.term` gives it
     EDIT = enum.auto()  # what forward changed in a parameter, as `ParameterEdits.terms` gives it
 
@@ -50,9 +50,6 @@ class TermKey(NamedTuple):
     slot: str = ""
 
 
-TOTALS_TERM = TermKey(Term.TOTALS)
-
-
 @dataclass
 class WorkerUpdate:
     """One worker's result of one round. Every term is scaled so that the driver just sums."""
@@ -62,6 +59,8 @@ class WorkerUpdate:
     rows: int = 0
     weight: float = 0.0
     terms: dict[TermKey, Any] = field(default_factory=dict)
+    totals: Totals = field(default_factory=Totals)
+    needs_whole_batches: bool = False  # so it has computed nothing
     seconds: float = 0.0  # what all of its steps took or, if it gave up, would have taken
     late: bool = False
     times: PhaseTimes | None = None
@@ -87,6 +86,8 @@ class RoundSum:
         self.rows = 0
         self.weight = 0.0
         self.terms: dict[TermKey, Any] = {}
+        self.totals = Totals()
+        self.needs_whole_batches = False
         self.seconds: dict[int, float] = {}
         self.times: list[PhaseTimes] = []
         self.traits: Traits | None = None
@@ -135,6 +136,8 @@ class RoundSum:
     def _add(self, update: WorkerUpdate) -> None:
         self.rows += update.rows
         self.weight += update.weight
+        self.totals += update.totals
+        self.needs_whole_batches |= update.needs_whole_batches
         self.traits = self.traits or update.traits
         self.devices = self.devices or update.devices
         self.warnings += update.warnings

@@ -199,6 +199,7 @@ class RingDriver:
             schedule=self._context.schedule,
             plan=data.layout.plan,
             edited_frozen=start.state.frozen.keys() & start.state.weights.keys(),
+            totals_size=0 if start.state.totals is None else len(start.state.totals),
             stragglers=self._options.stragglers,
             most_steps=self._options.steps_per_round or math.inf,
             most_seconds=math.inf if self._linked else _UNLINKED_ROUND_SECONDS,

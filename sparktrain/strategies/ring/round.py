@@ -13,9 +13,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from sparktrain._arrays import Array
 from sparktrain._logging import swallowed
-from sparktrain.collective import MirroredVariable, PerDevice
 from sparktrain.collective.transport.alarms import PeerRaisedError
 from sparktrain.data.layout import TRAINING, VALIDATION
 from sparktrain.data.plan import BatchPlan
@@ -25,8 +23,10 @@ from sparktrain.errors import DivergenceError
 from sparktrain.fit.progress import FitProgress, Work
 from sparktrain.fit.schedule import FitSchedule, Scores
 from sparktrain.fit.state import TOTALS, Section, StateSlice
+from sparktrain.fit.totals import Totals
 from sparktrain.strategies.stragglers import Deadline, DropStragglers
 from sparktrain.worker.cache import Cache
+from sparktrain.worker.exchange import exchanged
 from sparktrain.worker.feeder import Feeder, StepBatches, StepRows
 from sparktrain.worker.loss_scale import LossScale
 from sparktrain.worker.protocols import LocalGradient, StepOptions, StepSums
@@ -62,6 +62,7 @@ class RingRoundSpec:
     schedule: FitSchedule
     plan: BatchPlan
     edited_frozen: Collection[str] = ()  # as `Cache` has them
+    totals_size: int = 0  # of the array of totals in the round's first snapshot
     stragglers: DropStragglers | None = None
     most_steps: float = math.inf
     most_seconds: float = math.inf
@@ -121,7 +122,7 @@ class RingRound:
         self._cache, self._spec, self._progress = cache, spec, progress
         self._feeder = feeder
         self._shards, self._driver, self._stopwatch = shards, driver, stopwatch
-        self._group = cache.group
+        self._group, self._objective = cache.group, cache.spec.objective
         self._leads = self._group.rank == 0
         share = spec.plan.shares(self._group.size)[self._group.rank]
         self._reader = BatchReader(share, shards[TRAINING])
@@ -140,6 +141,7 @@ class RingRound:
             cache.replicas.adopt(progress.traits)
         self._best = [] if progress.best_entry is None else self._weights_as_best()
         driver.fill(self._best)
+        self._totals = self._first_totals()  # of this rank's rows, since the history's last entry
         self._following: StepRows | None = None
         self._is_inspected = False
 
@@ -164,9 +166,8 @@ class RingRound:
         self._deliver()
 
     def training_scores(self) -> Scores:
-        totals = self._totals.read()
-        self._totals.assign(0)
-        return self._results(totals)
+        totals, self._totals = self._of_all_ranks(self._totals), self._objective.zeros()
+        return self._objective.results(totals)
 
     def validation_scores(self) -> Scores:
         if len(self._shards) == 1:
@@ -174,28 +175,24 @@ class RingRound:
         batches = functools.partial(self._feeder.validation_batches, self._shards[VALIDATION])
         totals = self._cache.validate(batches, self._driver.tick)
         self._stopwatch.interlude("validation")
-        self._group.all_reduce(totals)
+        totals = self._of_all_ranks(totals)
         self._stopwatch.interlude("waiting")
-        return self._results(totals)
+        return self._objective.results(totals)
 
     def keep_best(self) -> None:
         self._best = self._weights_as_best()
 
-    @functools.cached_property
-    def _totals(self) -> MirroredVariable:
-        """Their length is known only once the first batch has gone forward."""
-        totals = self._cache.zeros()
-        self._driver.fill([StateSlice.whole(TOTALS, totals)])
-        return MirroredVariable(
-            totals,
-            aggregation="SUM",
-            synchronization="ON_READ",
-            group=self._group,
-            replicas=len(self._cache.replicas),
-        )
+    def _first_totals(self) -> Totals:
+        if not (self._leads and self._spec.totals_size):
+            return self._objective.zeros()
+        stored = np.zeros(self._spec.totals_size)
+        self._driver.fill([StateSlice.whole(TOTALS, stored)])
+        return Totals.from_array(stored)
 
-    def _results(self, totals: Array) -> Scores:
-        return self._cache.spec.objective.results(totals, self._cache.replicas.traits)
+    def _of_all_ranks(self, own: Totals) -> Totals:
+        """A collective, so every rank must call it."""
+        arrays = exchanged(self._group, own.to_array())
+        return sum(map(Totals.from_array, arrays), self._objective.zeros())
 
     def _inspect(self) -> None:
         """Check all labels against the first batch's outputs, before any is trained on."""
@@ -223,7 +220,8 @@ class RingRound:
         self._stopwatch.lap("communication")
         self._stopwatch.end_step(local.rows)
 
-        self._totals.assign_add(PerDevice([replica.totals for replica in local.replicas]))
+        for replica in local.replicas:
+            self._totals += replica.totals
         dropped = planned - sums.rows if self._spec.stragglers else None
         work = Work(1, sums.rows, sums.loss, sums.weight, times.training_seconds, dropped)
         self._loss_scale.after_step(progress.step + 1)
@@ -303,9 +301,9 @@ class RingRound:
     def _deliver(self) -> None:
         began = time.perf_counter()
         slices = [*self._cache.slices(replicated=self._leads), *self._best]
-        totals = self._totals.read()  # a collective, so every rank must run it
+        totals = self._of_all_ranks(self._totals)
         if self._leads:
-            slices.append(StateSlice.whole(TOTALS, totals))
+            slices.append(StateSlice.whole(TOTALS, totals.to_array()))
         self._driver.deliver(self._progress, slices, self._stopwatch.take())
         self._group.barrier()  # so that the slowest rank's cost is counted
         self._stopwatch.interlude("snapshots")
