@@ -10,7 +10,6 @@ import numpy as np
 
 from sparktrain._arrays import Array
 from sparktrain.backends.pytorch import links
-from sparktrain.backends.pytorch.identity import described_code, described_layers
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
 from sparktrain.backends.pytorch.template import Template
 from sparktrain.errors import ConfigurationError, DataError
@@ -38,9 +37,7 @@ class TorchLoss(Loss):
     """
 
     _linked: bytes | None = None  # in place of a function that uses the network itself
-    # Of the function as it was given, once `_linked` or `_state` has taken its place:
-    _shown: str
-    _described: dict[str, str]
+    _shown: str  # the function as it was given, once `_linked` or `_state` has taken its place
 
     def __init__(self, function: Any) -> None:
         import torch
@@ -96,7 +93,7 @@ class TorchLoss(Loss):
         if self._linked or self._state or type(self).__call__ is not TorchLoss.__call__:
             return self
         own, function = copy.copy(self), self._function
-        own._shown, own._described = repr(self), self._identity()
+        own._shown = repr(self)
         own._linked = links.dumps(function, network)
         trains = is_torch_module(function) and links.own_parameters(function, network)
         if trains and own._linked:
@@ -110,13 +107,6 @@ class TorchLoss(Loss):
         own._state = TorchModule(function, device=device) if trains else None
         own._function, own._arguments = None, ((own._state or own._linked,), {})
         return own
-
-    def _identity(self) -> dict[str, str]:
-        if self._function is None:
-            return self._described
-        if is_torch_module(self._function):
-            return described_layers(self._function, constants=True)
-        return described_code(self._function)
 
 
 class ModelLoss(Loss):
@@ -136,9 +126,6 @@ class ModelLoss(Loss):
         if not isinstance(network, TorchModule):
             raise ConfigurationError("ModelLoss needs a torch module that computes its own loss.")
         return self
-
-    def _identity(self) -> dict[str, str]:
-        return described_code(self.count)
 
 
 def copy_of(function: Any) -> Any:
