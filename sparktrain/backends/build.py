@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from sparktrain.backends.placement import Placement, find_placement
+from sparktrain.backends.pytorch.attributes import Attributes, ReplicaAttributes
 from sparktrain.backends.pytorch.device_array import device_zeros, pinned_zeros, upload
 from sparktrain.backends.pytorch.distributed import DistributedReducer
+from sparktrain.backends.pytorch.module import TorchModule
 from sparktrain.backends.pytorch.update import TorchUpdate, has_torch_update
 from sparktrain.backends.threads import ThreadedReplicas
 from sparktrain.collective import Group
 from sparktrain.collective.group import alone
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.fit.state import TrainingState
+from sparktrain.nn.module import Module
 from sparktrain.worker.buffers import Buffers
 from sparktrain.worker.cache import Cache, Resources
 from sparktrain.worker.device_buffers import DeviceBuffers
@@ -56,6 +59,7 @@ def build_cache(
     replicas = ThreadedReplicas(
         spec, label_columns or {}, group, parameters, buffers, edits, threads, placement.gpus
     )
+    networks = [one.network for one in replicas._replicas]
     reducer: Reducer
     optimizer: StepOptimizer
     if placement.shards_optimizer:
@@ -69,7 +73,7 @@ def build_cache(
             master=reducer.compressed,
         )
     else:
-        replica = replicas._replicas[0].network if len(replicas) == 1 and not in_rounds else None
+        replica = networks[0] if len(replicas) == 1 and not in_rounds else None
         update = TorchUpdate(
             spec,
             parameters,
@@ -91,6 +95,7 @@ def build_cache(
         replicas=replicas,
         reducer=reducer,
         optimizer=optimizer,
+        attributes=_attributes(networks, group),
         devices=placement.description,
     )
 
@@ -107,10 +112,12 @@ def build_lone_update(spec: TrainingSpec, state: TrainingState) -> LoneUpdate:
     return LoneUpdate(spec, parameters, buffers, edits, optimizer)
 
 
-def replicated_optimizer(spec: TrainingSpec, parameters: FlatParameters) -> ReplicatedOptimizer:
-    buffers = {name: one.first_value(spec.dtype) for name, one in spec.buffers.items()}
-    update = TorchUpdate(spec, parameters, buffers, ParameterEdits(parameters.views), alone())
-    return _replicated_optimizer(spec, parameters, update, leads=True)
+def _attributes(networks: Sequence[Module], group: Group) -> ReplicaAttributes | None:
+    modules: dict[str, list[Attributes]] = {}
+    for name, module in (pair for network in networks for pair in network.named_modules()):
+        if isinstance(module, TorchModule):
+            modules.setdefault(name, []).append(module.watched_attributes())
+    return ReplicaAttributes(modules, group) if modules else None
 
 
 def _replicated_optimizer(

@@ -269,6 +269,9 @@ class Module(Described):
     def _shed(self) -> None:
         """Drop first values that the snapshot now holds, so that they travel only once."""
 
+    def _keep_fitted(self, name: str, weights: Mapping[str, Array]) -> None:
+        """Take what a fit's last weights hold for it beside parameters and buffers."""
+
     def _bound(self) -> None:
         """Called once parameters, buffers and the context are in place."""
 
@@ -287,6 +290,11 @@ def reports_layers(network: Module) -> bool:
 def shed_first_values(network: Module) -> None:
     for _, module in network.named_modules():
         module._shed()
+
+
+def keep_fitted(network: Module, weights: Mapping[str, Array]) -> None:
+    for name, module in network.named_modules():
+        module._keep_fitted(name, weights)
 
 
 def run_forward(network: Module, inputs: Any, forward: Callable[[Any], Any] | None = None) -> Any:

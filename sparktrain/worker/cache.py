@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -20,6 +21,7 @@ from sparktrain.worker.protocols import (
     LocalGradient,
     Reducer,
     Replicas,
+    StepAttributes,
     StepBuffers,
     StepOptimizer,
     StepOptions,
@@ -74,6 +76,7 @@ class Cache:
     replicas: Replicas
     reducer: Reducer
     optimizer: StepOptimizer
+    attributes: StepAttributes | None = None
     devices: str | None = None  # as `FitProgress` has them
 
     @property
@@ -92,6 +95,7 @@ class Cache:
         with self.optimizer.evaluating() as is_brief:
             slices = list(self.optimizer.weight_slices(replicated=replicated))
             slices += self._other_slices() if replicated else ()
+            slices += self.attribute_slices() if replicated else ()
             if is_brief:
                 slices = [one._replace(values=one.values.copy()) for one in slices]
         return on_host(slices)
@@ -100,6 +104,25 @@ class Cache:
         """The weights, and the optimizer's state."""
         weights = self.weight_slices(replicated=replicated)
         return [*weights, *on_host(self.optimizer.state_slices(replicated=replicated))]
+
+    def attribute_slices(self) -> Iterable[StateSlice]:
+        return self.attributes.slices() if self.attributes else ()
+
+    def stored_best(self, fill: Fill, *, replicated: bool) -> list[StateSlice]:
+        """Copies of this rank's `weight_slices` among the best weights that `fill` has."""
+        others = self._other_slices() if replicated else ()
+        own = on_host([*self.optimizer.weight_slices(replicated=replicated), *others])
+        best = [
+            one._replace(key=StateKey(Section.BEST, one.key.name), values=one.values.copy())
+            for one in own
+        ]
+        # A frozen parameter that has changed only since is not among them.
+        changed = [one for one in best if one.key.name in self.edited_frozen]
+        fill([one._replace(key=StateKey(Section.FROZEN, one.key.name)) for one in changed])
+        fill(best)
+        if replicated and self.attributes:
+            best += self.attributes.stored_slices(fill, Section.BEST)
+        return best
 
     def load_frozen(self, fill: Fill) -> None:
         if self.spec.untrained:
@@ -111,6 +134,8 @@ class Cache:
             fill_anywhere(fill, others)
         self.optimizer.load(fill)
         self.buffers.publish()
+        if self.attributes:
+            self.attributes.load(fill)
         self.reducer.all_gather()
         self._await_peers()
 
@@ -170,6 +195,8 @@ class Cache:
             self._merge_edits(local.rows)
         self.edits.accept()
         rows = [one.rows for one in local.replicas], sums.rows, sums.first_rank
+        if self.attributes:
+            self.attributes.commit(rows[0], sums.step)
         if sums.weight and self.optimizer.runs_users_code:
             self._update_with_users_code(sums, rates, stopwatch, rows)
         else:
@@ -185,7 +212,8 @@ class Cache:
 
     def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Array:
         """The totals of this worker's validation rows. It changes nothing."""
-        with self.optimizer.evaluating():
+        unchanged = self.attributes.unchanged if self.attributes else contextlib.nullcontext
+        with self.optimizer.evaluating(), unchanged():
             totals = self.replicas.validate(batches, on_progress)
             self.discard()
         return totals

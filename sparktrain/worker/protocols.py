@@ -12,7 +12,7 @@ from sparktrain.data.columns import Batch, Labels
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.objective import Traits
 from sparktrain.fit.spec import Rates
-from sparktrain.fit.state import Fill, StateSlice
+from sparktrain.fit.state import Fill, Section, StateSlice
 from sparktrain.worker.feeder import StepBatches
 
 # It is told an offset in the flat gradient, from which on backward will change nothing more.
@@ -154,6 +154,23 @@ class StepBuffers(Protocol):
         """A copy of what `roll_back` would go back to, for `restore`."""
 
     def restore(self, committed: Sequence[Array]) -> None: ...
+
+
+class StepAttributes(Protocol):
+    """State that layers keep outside their parameters and buffers. Its arrays vary in size."""
+
+    def slices(self) -> Iterator[StateSlice]: ...
+
+    def stored_slices(self, fill: Fill, section: Section) -> Iterator[StateSlice]:
+        """Copies of what a stored state has in this section."""
+
+    def load(self, fill: Fill) -> None: ...
+
+    def unchanged(self) -> AbstractContextManager[None]:
+        """What is done to the state meanwhile is undone."""
+
+    def commit(self, rows: Sequence[int], step: int) -> None:
+        """Combine the state of all ranks' replicas. This rank's had these `rows`."""
 
 
 class StepOptimizer(Protocol):

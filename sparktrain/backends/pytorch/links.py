@@ -1,56 +1,48 @@
-"""A loss that uses the network itself, as a penalty on its weights does.
+"""A function that uses the network itself: a penalty on its weights, or a hook of an optimizer.
 
-It must then use the replica that it judges. Pickled as it is, it would get a copy that never
+It must then use the replica that it works with. Pickled as it is, it would get a copy that never
 learns. So it is pickled with the names of the network's parts in their place.
 """
 
 from __future__ import annotations
 
 import io
-import operator
 import pickle
-from typing import Any
+from typing import Any, TypeAlias
 
 from sparktrain.backends.pytorch.module import TorchModule
+from sparktrain.backends.pytorch.template import Template, reaches, tensor_at
 from sparktrain.nn.module import Module
 
+# A `Template` as a plain tuple. In models of format 2 it is an ordinary pickle.
+Linked: TypeAlias = tuple[bytes, list[Any]] | bytes
 
-def dumps(function: Any, network: Module) -> bytes | None:
+
+def dumps(function: Any, network: Module) -> Linked | None:
     """None if `function` holds no part of the network."""
-    import cloudpickle
-
-    names, found = _names(network), []
-
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        """Writes the network's parts by name."""
-
-        def persistent_id(self, obj: Any) -> tuple[str, str] | None:
-            if name := names.get(id(obj)):
-                found.append(name)
-            return name
-
-    if not names:
+    if not reaches(function, names := _names(network)):
         return None
-    with io.BytesIO() as file:
-        try:
-            Pickler(file).dump(function)
-        except Exception:  # sending it to the workers will say what is wrong
-            return None
-        return file.getvalue() if found else None
+    data, shared = Template.of(function, {}, outside=names)
+    return data, shared
 
 
-def loads(pickled: bytes, network: Module) -> Any:
-    """The function, on a bound copy of the network. It came through Spark, or from `code.pkl`."""
+def loads(linked: Linked, network: Module) -> Any:
+    """The function, on this copy of the network."""
     modules: dict[str, Any] = dict(network.named_modules())
+
+    def part(name: tuple[str, str]) -> Any:
+        module = modules[name[0]]._module
+        return tensor_at(module, name[1]) if name[1] else module
+
+    if not isinstance(linked, bytes):
+        return Template(*linked).build({}, outside=part)
 
     class Unpickler(pickle.Unpickler):
         """Finds the network's parts by name."""
 
-        def persistent_load(self, pid: tuple[str, str]) -> Any:
-            module = modules[pid[0]]._module
-            return operator.attrgetter(pid[1])(module) if pid[1] else module
+        persistent_load = staticmethod(part)
 
-    return Unpickler(io.BytesIO(pickled)).load()
+    return Unpickler(io.BytesIO(linked)).load()
 
 
 def own_parameters(loss: Any, network: Module) -> bool:

@@ -16,7 +16,7 @@ from sparktrain import _trees as trees
 from sparktrain._arrays import Array
 from sparktrain._checks import one_of
 from sparktrain.backends.outputs import with_row_axis
-from sparktrain.backends.pytorch import devices, old_pickles
+from sparktrain.backends.pytorch import attributes, devices, old_pickles
 from sparktrain.backends.pytorch.edits import EditWatcher
 from sparktrain.backends.pytorch.hooks import LayerHooks, defer_hooks
 from sparktrain.backends.pytorch.identity import described_layers
@@ -31,6 +31,7 @@ from sparktrain.backends.pytorch.tensors import (
 )
 from sparktrain.data.columns import row_count
 from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.fit.state import TrainingState
 from sparktrain.nn.module import Module
 from sparktrain.worker.cache import GpuOffer
 
@@ -66,6 +67,7 @@ class TorchModule(Module):
     device = "auto"  # which the pickles of model format 1 lack
     _counts_with_booleans = False  # only a module of `old_pickles` does
     _has_gradient_hooks = False
+    _changes: Mapping[str, dict[str, Any]] = {}  # that its fit made to plain attributes
     _reports_layers = True
     _hooks: LayerHooks | None = None  # set once a replica first asks to hear of the layers
     _original: _Original | None = None
@@ -114,7 +116,9 @@ class TorchModule(Module):
     @functools.cached_property
     def _module(self) -> Any:
         """A copy with empty weights, to look at. Once this is bound, it is the one that runs."""
-        return self._template.build({})
+        module = self._template.build({})
+        attributes.apply(module, self._changes)
+        return module
 
     def forward(self, x: Any) -> Any:
         outputs = self.run(x)
@@ -211,6 +215,18 @@ class TorchModule(Module):
                 found.append(name)
         return found
 
+    def watched_attributes(self) -> attributes.Attributes:
+        """Of the bound module, from now on."""
+        return attributes.Attributes(
+            self._module, [tensor_at(self._module, x) for x in self._state]
+        )
+
+    def constant_bytes(self) -> int:
+        """Of its tensors that are neither parameters nor persistent buffers."""
+        is_tensor = sys.modules["torch"].is_tensor
+        tensors = (x for x in self._template.shared if is_tensor(x) and not x.is_sparse)
+        return sum(one.numel() * max(one.element_size(), 4) for one in tensors)
+
     def _refresh(self) -> None:
         edits = self._context.edits
         self._tensors.refresh(edits.has_changed if edits else lambda _: False)
@@ -256,6 +272,12 @@ class TorchModule(Module):
         for one in self.named_parameters().values():
             one._init = None
 
+    def _keep_fitted(self, name: str, weights: Mapping[str, Array]) -> None:
+        stored = attributes.stored_changes(name, TrainingState(dict(weights)).fill)
+        self._changes = {
+            x: {**self._changes.get(x, {}), **stored.get(x, {})} for x in (*self._changes, *stored)
+        }
+
     def _bound(self) -> None:
         import torch
 
@@ -264,6 +286,7 @@ class TorchModule(Module):
             self._template, self._state, self._dtypes, self._context.dtype, gpu
         )
         self._module = self._tensors.module
+        attributes.apply(self._module, self._changes)
         defer_hooks(theirs for _, theirs in self._tensors.trained)
         self._device, self._trained = self._tensors.device, self._tensors.trained
         self._dtype = getattr(torch, self._context.dtype.name)
@@ -286,6 +309,7 @@ class TorchModule(Module):
         converted = (x.dtype for name, x in tensors.items() if name not in kept)
         dtype = next((x for x in converted if x.is_floating_point), torch.float32)
         module = built(self._template, tensors, self._dtypes, dtype, "cpu")
+        attributes.apply(module, self._changes)
         for name, ours in self.named_parameters().items():
             tensor_at(module, name).requires_grad_(ours.trainable)
         for layer in module.modules():  # or its `weight` would be stale until a forward

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from sparktrain._arrays import Array
+from sparktrain.backends.pytorch import links
 from sparktrain.backends.pytorch.device_array import as_tensor
 from sparktrain.backends.pytorch.module import TorchModule
 from sparktrain.backends.pytorch.optimizer_state import OptimizerState
@@ -31,6 +33,7 @@ class TorchOptimizer(Optimizer):
     """
 
     is_foreign = True
+    _linked: links.Linked | None = None  # in place of functions that use the network itself
 
     def __init__(
         self,
@@ -53,6 +56,13 @@ class TorchOptimizer(Optimizer):
 
     def __repr__(self) -> str:
         return f"TorchOptimizer({getattr(self.optimizer, '__name__', '...')})"
+
+    def _functions(self, network: Module) -> tuple[Any, Any]:
+        """Those that make the optimizer and the scheduler, for this copy of the network."""
+        if self._linked:
+            optimizer, scheduler = links.loads(self._linked, network)
+            return optimizer, scheduler
+        return self.optimizer, self.scheduler
 
     @property
     def slot_count(self) -> int:
@@ -87,7 +97,8 @@ class BoundOptimizer:
         import torch
 
         holder: Any = dict(root.named_modules())[holder_of(spec, described)[0].removesuffix(".")]
-        optimizer = described.optimizer(holder._module)
+        make, self._make_scheduler = described._functions(root)
+        optimizer = self._optimizer = make(holder._module)
         _check_optimizer(optimizer, holder._module)
         ours = {}
         for name in (name for name, one in spec.optimizers.items() if one is described):
@@ -107,7 +118,6 @@ class BoundOptimizer:
                 "Add them to its groups, or to frozen=.",
                 stacklevel=1,
             )
-        self._optimizer, self._make_scheduler = optimizer, described.scheduler
         self._scheduler: Any = None
         self.scheduled = 0
         self.has_modes = all(callable(getattr(optimizer, x, None)) for x in ("train", "eval"))
@@ -144,6 +154,22 @@ class BoundOptimizer:
         (self._optimizer.train if training else self._optimizer.eval)()
         for one in self.parameters.values():
             one.bring_home()
+
+
+def linked_to(
+    network: Module, optimizer: Optimizer | Mapping[str, Optimizer]
+) -> Optimizer | Mapping[str, Optimizer]:
+    """With a copy of each `TorchOptimizer` whose functions hold the user's own module."""
+    if isinstance(optimizer, Mapping):
+        distinct: dict[int, Any] = {id(x): linked_to(network, x) for x in optimizer.values()}
+        return {key: distinct[id(one)] for key, one in optimizer.items()}
+    if isinstance(optimizer, TorchOptimizer) and (
+        linked := links.dumps((optimizer.optimizer, optimizer.scheduler), network)
+    ):
+        optimizer = copy.copy(optimizer)
+        vars(optimizer).update(_linked=linked, optimizer=None, scheduler=None)
+        optimizer._arguments = (linked,), {}
+    return optimizer
 
 
 def holder_of(spec: TrainingSpec, optimizer: Optimizer) -> tuple[str, TorchModule]:

@@ -17,20 +17,25 @@ import gc
 import io
 import logging
 import operator
+import os
 import pickle
 import sys
 import types
 import warnings
 import weakref
-from collections.abc import Container, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from sparktrain.errors import ConfigurationError
 
+_Name: TypeAlias = tuple[str, str]
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__), "<frozen"
 _CACHED_FUNCTION = type(functools.cache(len))
-_CODE = type | types.ModuleType | types.CodeType | types.FunctionType | _CACHED_FUNCTION
+_FUNCTIONS = types.FunctionType | _CACHED_FUNCTION
+_ALWAYS_SHARED = type | types.ModuleType | types.CodeType
 _VALUES = bool | int | float | str | bytes | None
 
 
@@ -41,18 +46,30 @@ class Template(NamedTuple):
     shared: list[Any]  # what `data` refers to by number
 
     @classmethod
-    def of(cls, module: Any, left_out: Mapping[str, Any]) -> Template:
-        """`left_out` has the tensors whose data `build` will be given, by name."""
-        # The first pass finds what the module holds, and the second which functions reach that.
-        first = _Writer(module, left_out, held={})
-        first.write()
-        return _Writer(module, left_out, held=first.written).write()
+    def of(
+        cls, module: Any, left_out: Mapping[str, Any], outside: Mapping[int, _Name] | None = None
+    ) -> Template:
+        """Of a module, or of a function that uses one.
 
-    def build(self, tensors: Mapping[str, Any], device: Any = "cpu") -> Any:
+        Args:
+            left_out: The tensors whose data `build` will be given, by name.
+            outside: By their ids, the names of whole objects that `build` will be given.
+        """
+        # The first pass finds what the module holds, and the second which functions reach that.
+        first = _Writer(module, left_out, outside or {}, held={})
+        first.write()
+        return _Writer(module, left_out, outside or {}, held=first.written).write()
+
+    def build(
+        self,
+        tensors: Mapping[str, Any],
+        device: Any = "cpu",
+        outside: Callable[[_Name], Any] | None = None,
+    ) -> Any:
         """A new module on the memory of `tensors`. Those that are not given are empty."""
         from torch.utils.hooks import RemovableHandle
 
-        module, hooks_made = _Reader(self, tensors, device).load()
+        module, hooks_made = _Reader(self, tensors, device, outside).load()
         # torch numbers a process's hooks, and a new one would replace another of its number.
         RemovableHandle.next_id = max(RemovableHandle.next_id, hooks_made)
         return module
@@ -68,11 +85,16 @@ def tensor_at(module: Any, name: str) -> Any:
 class _Reader(pickle.Unpickler):
     """A pickle names these methods, so stored models depend on their names and arguments."""
 
-    def __init__(self, template: Template, tensors: Mapping[str, Any], device: Any) -> None:
+    def __init__(
+        self, template: Template, tensors: Mapping[str, Any], device: Any, outside: Any
+    ) -> None:
         super().__init__(io.BytesIO(template.data))
         self._shared, self._tensors, self._device = template.shared, tensors, device
+        self._outside = outside
 
-    def persistent_load(self, pid: int | str) -> Any:
+    def persistent_load(self, pid: int | str | _Name) -> Any:
+        if isinstance(pid, tuple):
+            return self._outside(pid)
         return self._shared[pid] if isinstance(pid, int) else getattr(self, pid)
 
     def given(self, kind: type, name: str, dtype: Any, requires_grad: bool) -> Any:
@@ -117,12 +139,10 @@ class _Reader(pickle.Unpickler):
         return layer
 
     def fill_layer(self, layer: Any, state: tuple[Any, ...]) -> None:
-        from torch.nn.utils import parametrize
-
         attributes, methods = state
-        layer.__setstate__(attributes)
+        getattr(layer, "__setstate__", vars(layer).update)(attributes)
         for name, method in methods.items():
-            setattr(parametrize.type_before_parametrizations(layer), name, method)
+            setattr(_own_class(layer), name, method)
 
     def script(self, data: bytes, names: dict[str, str]) -> Any:
         import torch
@@ -148,6 +168,9 @@ class _Reader(pickle.Unpickler):
         for name, value in attributes.items():
             setattr(function, name, value)
 
+    def cached(self, function: Any, options: dict[str, Any]) -> Any:
+        return functools.lru_cache(**options)(function)
+
     def fill_cell(self, cell: types.CellType, contents: list[Any]) -> None:
         (cell.cell_contents,) = contents
 
@@ -162,24 +185,32 @@ class _Writer(pickle.Pickler):
         written: What it has copied that can be changed, by id.
     """
 
-    def __init__(self, module: Any, left_out: Mapping[str, Any], held: Container[int]) -> None:
+    def __init__(
+        self,
+        module: Any,
+        left_out: Mapping[str, Any],
+        outside: Mapping[int, _Name],
+        held: Container[int],
+    ) -> None:
         import torch
 
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=4)
         self._module, self._left_out, self._held = module, left_out, held
         self._names = {id(tensor): name for name, tensor in left_out.items()}
-        self._parts = {id(layer) for layer in module.modules()} | self._names.keys()
+        layers = list(module.modules()) if isinstance(module, torch.nn.Module) else []
+        self._outside, self._parts = outside, {*map(id, layers), *self._names, *outside}
+        self._methods: dict[type, dict[str, Any]] = {}
         self._shared: list[Any] = []
         self._numbers: dict[int, int] = {}
         self._scopes: dict[int, dict[str, Any]] = {}
         self._in_scripts: dict[int, tuple[Any, str, Any]] = {}
-        for layer in module.modules():
+        for layer in layers:
             if isinstance(layer, torch.jit.ScriptModule) and id(layer) not in self._in_scripts:
                 _, *inner = layer.named_modules()
                 for name, part in (*inner, *layer.named_parameters(), *layer.named_buffers()):
                     self._in_scripts.setdefault(id(part), (layer, name, part))
-        self.written: dict[int, Any] = {}
+        self.written: dict[int, Any] = dict.fromkeys(self._parts)
         self._latest = module
 
     def write(self) -> Template:
@@ -195,11 +226,15 @@ class _Writer(pickle.Pickler):
             ) from error
         return Template(self._file.getvalue(), self._shared)
 
-    def persistent_id(self, obj: Any) -> int | str | None:
+    def persistent_id(self, obj: Any) -> int | str | _Name | None:
         if id(obj) in _STEPS:
             return _STEPS[id(obj)]
-        if id(obj) in self._numbers or (isinstance(obj, _CODE) and not _reaches(obj, self._held)):
+        if id(obj) in self._outside:
+            return self._outside[id(obj)]
+        if id(obj) in self._numbers or isinstance(obj, _ALWAYS_SHARED):
             return self._share(obj)
+        if isinstance(obj, _FUNCTIONS):
+            return None if reaches(obj, self._held) else self._share(obj)
         if isinstance(obj, dict | list | set | np.ndarray) or type(obj).__dictoffset__:
             self.written[id(obj)] = obj
         return None
@@ -215,8 +250,6 @@ class _Writer(pickle.Pickler):
             return _Reader.part, self._in_scripts[id(obj)][:2]
         if isinstance(obj, torch.jit.ScriptModule):
             return self._script(obj)
-        if isinstance(obj, torch.nn.Module):
-            return self._layer(obj)
         if isinstance(obj, types.FunctionType):
             return self._function(obj)
         if isinstance(obj, types.CellType):
@@ -226,7 +259,9 @@ class _Writer(pickle.Pickler):
             return types.MethodType, (obj.__func__, obj.__self__)
         if type(obj) is weakref.ref and obj() is not None:
             return weakref.ref, (obj(),)
-        return NotImplemented
+        if isinstance(obj, _CACHED_FUNCTION):
+            return _Reader.cached, (obj.__wrapped__, obj.cache_parameters())
+        return self._instance(obj) if hasattr(obj, "__dict__") else NotImplemented
 
     def _share(self, obj: Any) -> int:
         if id(obj) not in self._numbers:
@@ -237,7 +272,7 @@ class _Writer(pickle.Pickler):
     def _outside_shared(self, used: list[Any]) -> list[Any]:
         """A loss may use the same things as a hook, such as a dict of activations."""
         for one in used:
-            if not isinstance(one, _VALUES) and not _reaches(one, self._held):
+            if not isinstance(one, _VALUES) and not reaches(one, self._held):
                 self._share(one)
         return used
 
@@ -256,18 +291,12 @@ class _Writer(pickle.Pickler):
             self._share(data := tensor.detach().to("cpu", copy=True))
         return _Reader.constant, (type(tensor), data, learns, not tensor.is_cpu)
 
-    def _layer(self, layer: Any) -> Any:
+    def _instance(self, layer: Any) -> Any:
         """One whose class reaches the module through a global or a closure gets a subclass."""
-        from torch.nn.utils import parametrize
-
-        kind = parametrize.type_before_parametrizations(layer)
-        members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
-        methods = {
-            name: member
-            for name, member in members.items()
-            if isinstance(member, types.FunctionType) and name != "__init__"
-            if not _is_librarys(member) and self._held and _reaches(member, self._parts)
-        }
+        if (kind := _own_class(layer)) not in self._methods:
+            methods = _methods_of(kind).items() if self._held else ()
+            self._methods[kind] = {name: x for name, x in methods if reaches(x, self._parts)}
+        methods = self._methods[kind]
         parametrized = list(layer.parametrizations) if kind is not type(layer) else []
         if not (methods or parametrized):
             return NotImplemented
@@ -328,8 +357,8 @@ def memory_of(tensor: Any) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
-def _reaches(start: Any, targets: Container[int]) -> bool:
-    """Through attributes, items, closures and the globals of the user's own functions."""
+def reaches(start: Any, targets: Container[int]) -> bool:
+    """Through attributes, items, closures and the globals of the user's functions and classes."""
     seen, waiting = set(), [start]
     while targets and waiting:
         if id(one := waiting.pop()) in targets:
@@ -342,13 +371,31 @@ def _reaches(start: Any, targets: Container[int]) -> bool:
             waiting += () if _is_librarys(one) else _globals_of(one).values()
         elif type(one) is weakref.ref:
             waiting.append(one())
-        elif not isinstance(one, type | types.ModuleType | types.FrameType | logging.Logger):
+        elif isinstance(one, type):
+            waiting += _methods_of(one).values()
+        elif not isinstance(one, types.ModuleType | types.FrameType | logging.Logger):
             waiting += gc.get_referents(one)
     return False
 
 
 def _is_librarys(function: types.FunctionType) -> bool:
-    return "-packages" in function.__code__.co_filename
+    file = function.__code__.co_filename
+    return "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+
+
+def _own_class(instance: Any) -> Any:
+    """Not the one that torch has made for a parametrization."""
+    from torch.nn.utils import parametrize
+
+    is_layer = isinstance(instance, sys.modules["torch"].nn.Module)
+    return parametrize.type_before_parametrizations(instance) if is_layer else type(instance)
+
+
+def _methods_of(kind: type) -> dict[str, types.FunctionType]:
+    """Those that the user wrote, and that may be called on a finished object."""
+    members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
+    methods = {name: x for name, x in members.items() if isinstance(x, types.FunctionType)}
+    return {name: x for name, x in methods.items() if name != "__init__" and not _is_librarys(x)}
 
 
 def _defaults_of(function: types.FunctionType) -> list[Any]:
@@ -356,9 +403,14 @@ def _defaults_of(function: types.FunctionType) -> list[Any]:
 
 
 def _globals_of(function: types.FunctionType) -> dict[str, Any]:
-    steps = (one for code in _codes(function.__code__) for one in dis.get_instructions(code))
-    names = (one.argval for one in steps if one.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+    known = function.__globals__
+    return {name: known[name] for name in _global_names(function.__code__) if name in known}
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: types.CodeType) -> list[str]:
+    steps = (one for inner in _codes(code) for one in dis.get_instructions(inner))
+    return [one.argval for one in steps if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
 
 
 def _submodules(function: types.FunctionType) -> list[types.ModuleType]:

@@ -175,6 +175,14 @@ class BoundTensors:
         for one in self.tracked:
             one.theirs.requires_grad_(one.ours.trainable)
         self.trained = [(one.ours, one.theirs) for one in self.tracked if one.ours.trainable]
+        by_id = {id(one.theirs): one for one in self.tracked}
+        self._holders = [
+            (layer._parameters, key, by_id[id(theirs)])
+            for layer in self.module.modules()
+            if not isinstance(layer, torch.jit.ScriptModule)
+            for key, theirs in layer._parameters.items()
+            if id(theirs) in by_id
+        ]
         _spare_dense_gradients(self.module)
 
         self._frozen_copies = [x for x in self.tracked if x.is_copy and not x.ours.trainable]
@@ -196,6 +204,12 @@ class BoundTensors:
 
     def keep_buffers(self) -> None:
         """Bring home the buffers that are copies, and those that the module has replaced."""
+        for held, key, one in self._holders:
+            if held.get(key) is not one.theirs:
+                raise ConfigurationError(
+                    f"The module has replaced its parameter {one.name!r}, which a fit can't "
+                    "follow. Change it in place, or assign to its .data."
+                )
         for name in self._buffers:
             home, theirs = self._homes[name], tensor_at(self.module, name)
             if theirs is None or theirs.data_ptr() != home.data_ptr():

@@ -24,29 +24,31 @@ _CARRIERS |= {"complex64": "float32", "complex128": "float64"}  # with a last ax
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 
 
-def tree_slices(key: str, tree: Any) -> Iterator[StateSlice]:
+def tree_slices(key: str, tree: Any, section: Section = Section.FOREIGN) -> Iterator[StateSlice]:
     import torch
 
     tensors: dict[str, Any] = {}
     text = json.dumps(outlined(tree, key, tensors)).encode()
-    yield _slice(f"{key}/length", np.array([len(text)], np.int64))
-    yield _slice(f"{key}/outline", np.frombuffer(bytearray(text), np.uint8))
+    yield _slice(section, f"{key}/length", np.array([len(text)], np.int64))
+    yield _slice(section, f"{key}/outline", np.frombuffer(bytearray(text), np.uint8))
     for path, tensor in tensors.items():
         carrier = getattr(torch, _carrier(_dtype_name(tensor)))
-        yield _slice(path, as_real(tensor.detach().to_dense()).view(carrier).numpy(force=True))
+        yield _slice(
+            section, path, as_real(tensor.detach().to_dense()).view(carrier).numpy(force=True)
+        )
 
 
-def fetched_tree(key: str, fill: Fill) -> Any:
+def fetched_tree(key: str, fill: Fill, section: Section = Section.FOREIGN) -> Any:
     """With its tensors on the host. None if the stored state has nothing under `key`."""
     length = np.zeros(1, np.int64)
-    fill([_slice(f"{key}/length", length)])
+    fill([_slice(section, f"{key}/length", length)])
     if not length[0]:
         return None
     text = np.empty(length[0], np.uint8)
-    fill([_slice(f"{key}/outline", text)])
+    fill([_slice(section, f"{key}/outline", text)])
     outline = json.loads(text.tobytes())
     arrays = {x["path"]: np.zeros(x["shape"], _carrier(x["dtype"])) for x in _tensors_in(outline)}
-    fill([_slice(path, array) for path, array in arrays.items()])
+    fill([_slice(section, path, array) for path, array in arrays.items()])
     return _rebuilt(outline, arrays)
 
 
@@ -99,8 +101,8 @@ def _rebuilt(outline: Any, arrays: Mapping[str, Array]) -> Any:
     return _CONTAINERS[outline["kind"]](items)
 
 
-def _slice(name: str, array: Array) -> StateSlice:
-    return StateSlice.whole(StateKey(Section.FOREIGN, name), np.asarray(array, order="C"))
+def _slice(section: Section, name: str, array: Array) -> StateSlice:
+    return StateSlice.whole(StateKey(section, name), np.asarray(array, order="C"))
 
 
 def _dtype_name(tensor: Any) -> str:

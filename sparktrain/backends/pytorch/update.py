@@ -10,7 +10,6 @@ import numpy as np
 
 from sparktrain._arrays import Array, SparseRows
 from sparktrain.backends.pytorch import devices
-from sparktrain.backends.pytorch.attributes import Attributes
 from sparktrain.backends.pytorch.device_array import as_tensor
 from sparktrain.backends.pytorch.edits import EditWatcher
 from sparktrain.backends.pytorch.hooks import defer_hooks, has_deferred_hooks, run_deferred_hooks
@@ -151,7 +150,7 @@ class TorchUpdate:
             if isinstance(module, TorchModule)
             for one in module._tensors.tracked
         }
-        self._attributes = [Attributes(x._module) for x in self._modules if not self._replica]
+        self._attributes = [x.watched_attributes() for x in self._modules if not self._replica]
         self._watchers = self._watchers_without({})
         # What the user's function does to the weights was done when the fit began.
         lasting = [*self._spec.optimizers, *self._spec.buffers, *self._edits.lasting]
