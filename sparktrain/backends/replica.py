@@ -15,6 +15,7 @@ from sparktrain.backends.scorer import Scorer, Settlement, Survey
 from sparktrain.data.columns import Batch
 from sparktrain.fit.objective import Traits
 from sparktrain.fit.spec import TrainingSpec
+from sparktrain.fit.totals import Totals
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.nn.binding import TrainableNetwork
 from sparktrain.nn.module import Context, Module, Parameter
@@ -122,7 +123,7 @@ class Replica:
         merged = {name: self._merged(name, parts) for name, parts in tables.items()}
         return ReplicaResult(done, totals, merged, unused, time.perf_counter() - began, late)
 
-    def validate(self, batches: Iterable[Batch], on_progress: Callable[[], None]) -> Array:
+    def validate(self, batches: Iterable[Batch], on_progress: Callable[[], None]) -> Totals:
         self._context.training, self._context.between_layers = False, None
         return self.scorer.validate(batches, on_progress)
 
@@ -141,7 +142,7 @@ class Replica:
         self._context.places = range(first_place, first_place + self._batches[at].size)
         return self.scorer.forward(self._batches[at])
 
-    def _pass(self, at: int, rows_before: int, settlement: Settlement | None) -> Array:
+    def _pass(self, at: int, rows_before: int, settlement: Settlement | None) -> Totals:
         options, forward = self._options, self._forward(at, rows_before)
         if self._context.between_layers:  # a network may have no layers that it tells of
             self._between_layers(())

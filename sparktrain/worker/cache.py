@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from sparktrain._arrays import Array
 from sparktrain.collective import Group
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.objective import LOSS, WEIGHT
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.fit.state import Fill, Section, StateKey, StateSlice, fill_anywhere, on_host
+from sparktrain.fit.totals import Totals
 from sparktrain.worker.edits import ParameterEdits, summed_over_ranks, write_edits
 from sparktrain.worker.feeder import StepBatches
 from sparktrain.worker.layout import FlatParameters
@@ -210,16 +210,13 @@ class Cache:
         self.buffers.roll_back()
         self.edits.roll_back()
 
-    def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Array:
+    def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Totals:
         """The totals of this worker's validation rows. It changes nothing."""
         unchanged = self.attributes.unchanged if self.attributes else contextlib.nullcontext
         with self.optimizer.evaluating(), unchanged():
             totals = self.replicas.validate(batches, on_progress)
             self.discard()
         return totals
-
-    def zeros(self) -> Array:
-        return self.spec.objective.zeros(self.replicas.traits)
 
     def _update(self, sums: StepSums, rates: Rates, stopwatch: Stopwatch | None) -> None:
         finite = self.optimizer.step(sums, rates)

@@ -13,6 +13,7 @@ from sparktrain.errors import DivergenceError
 from sparktrain.fit.objective import Traits
 from sparktrain.fit.spec import Rates
 from sparktrain.fit.state import Fill, Section, StateSlice
+from sparktrain.fit.totals import Totals
 from sparktrain.worker.feeder import StepBatches
 
 # It is told an offset in the flat gradient, from which on backward will change nothing more.
@@ -37,7 +38,7 @@ class ReplicaResult(NamedTuple):
     """What a replica got done. Its gradient covers exactly these rows."""
 
     rows: int
-    totals: Array  # as `Objective` lays them out
+    totals: Totals
     tables: dict[str, SparseRows]  # the gradients of the sparse parameters
     unused: frozenset[str]  # the dense parameters that took no part
     seconds: float
@@ -111,7 +112,7 @@ class Replicas(Protocol):
     def check_labels(self, labels: Iterable[Labels]) -> None:
         """Check all that there are, so that no batch's need be."""
 
-    def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Array:
+    def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Totals:
         """The totals of the validation rows."""
 
     def close(self) -> None: ...
