@@ -258,10 +258,6 @@ class Module(Described):
         """For what it ties by itself: each further name, and the one that it is known by."""
         return {}
 
-    def _identity(self) -> dict[str, str]:
-        """What, beyond its class and its shapes, a checkpoint tells it from other modules by."""
-        return {}
-
     def _later_names(self) -> list[str]:
         """Its state that release 0.1.0 didn't store."""
         return []

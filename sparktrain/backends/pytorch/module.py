@@ -19,7 +19,6 @@ from sparktrain.backends.outputs import with_row_axis
 from sparktrain.backends.pytorch import attributes, devices, old_pickles
 from sparktrain.backends.pytorch.edits import EditWatcher
 from sparktrain.backends.pytorch.hooks import LayerHooks, defer_hooks
-from sparktrain.backends.pytorch.identity import described_layers
 from sparktrain.backends.pytorch.inputs import Routing, routing
 from sparktrain.backends.pytorch.template import Template, tensor_at
 from sparktrain.backends.pytorch.tensors import (
@@ -31,6 +30,7 @@ from sparktrain.backends.pytorch.tensors import (
 )
 from sparktrain.data.columns import row_count
 from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.fit.copies import original_class
 from sparktrain.fit.state import TrainingState
 from sparktrain.nn.module import Module
 from sparktrain.worker.cache import GpuOffer
@@ -261,9 +261,6 @@ class TorchModule(Module):
         tables = (name for name, one in self._module.named_modules() if isinstance(one, kinds))
         return [f"{name}.weight".lstrip(".") for name in tables]
 
-    def _identity(self) -> dict[str, str]:
-        return described_layers(self._module)
-
     def _later_names(self) -> list[str]:
         buffers = self.named_buffers().items()
         return [name for name, one in buffers if one.value.dtype == bool]
@@ -300,7 +297,8 @@ class TorchModule(Module):
         expected = [one for layer in bounded for one in layer.parameters(recurse=False)]
         self._watcher = EditWatcher(self._tensors.tracked, self._context, expected=expected)
 
-    def trained_module(self, weights: Mapping[str, Array]) -> Any:
+    def trained_module(self, weights: Mapping[str, Array], *, as_fitted: bool = False) -> Any:
+        """Of the user's own classes or, `as_fitted`, of the fit's copies of them."""
         import torch
         from torch.nn.utils.weight_norm import WeightNorm
 
@@ -308,7 +306,10 @@ class TorchModule(Module):
         tensors = {x: as_theirs(torch.tensor(weights[x]), kept.get(x), "cpu") for x in self._state}
         converted = (x.dtype for name, x in tensors.items() if name not in kept)
         dtype = next((x for x in converted if x.is_floating_point), torch.float32)
-        module = built(self._template, tensors, self._dtypes, dtype, "cpu")
+        data, shared = self._template
+        if not as_fitted:
+            shared = [original_class(one) if isinstance(one, type) else one for one in shared]
+        module = built(Template(data, shared), tensors, self._dtypes, dtype, "cpu")
         attributes.apply(module, self._changes)
         for name, ours in self.named_parameters().items():
             tensor_at(module, name).requires_grad_(ours.trainable)
