@@ -260,6 +260,8 @@ class LocalRound:
                 update = rule.update(before, after)
                 if (term := rule.term(update, share, is_first=self._is_first)) is not None:
                     terms[TermKey(Term.BUFFER, name)] = term
+        for key, shape, _, values in self._cache.attribute_slices() if self._is_first else ():
+            terms[TermKey(Term.BUFFER, key.name)] = values.reshape(shape).copy()
         return terms
 
     def _for_the_wire(self, array: Array) -> Array | Rounded:

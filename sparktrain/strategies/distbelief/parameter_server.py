@@ -172,9 +172,10 @@ class ParameterServer:
 
     def _buffers(self, total: RoundSum, shares: float) -> dict[str, Array]:
         changed = {}
-        for name, rule in self._buffer_rules.items():
-            if (term := total.terms.get(TermKey(Term.BUFFER, name))) is not None:
-                changed[name] = rule.applied(self._state.weights[name], term, shares)
+        for (kind, name, _), term in total.terms.items():
+            if kind is Term.BUFFER:  # what has no rule is a layer's attributes, from one worker
+                rule, old = self._buffer_rules.get(name), self._state.weights
+                changed[name] = rule.applied(old[name], term, shares) if rule else term
         return changed
 
     @cached_property

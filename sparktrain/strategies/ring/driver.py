@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from sparktrain.backends.pytorch.module import torch_modules
 from sparktrain.data.collate import Collator
 from sparktrain.data.plan import BatchPlan
 from sparktrain.errors import ConfigurationError
@@ -53,6 +54,8 @@ class RingDriver:
         copies_of_weights = 2 if context.schedule.keeps_best else 1
         self._snapshot_bytes = copies_of_weights * size.weights + size.optimizer
         self._room = _TOTALS_BYTES + copies_of_weights * size.frozen  # forward may change those
+        constants = sum(one.constant_bytes() for one in torch_modules(context.spec.root))
+        self._room += copies_of_weights * constants  # and those
         if context.spec.has_foreign_optimizer:
             self._room += _FOREIGN_SLOTS * size.weights
 

@@ -139,8 +139,9 @@ class RingRound:
         cache.load(driver.fill)
         if progress.traits:
             cache.replicas.adopt(progress.traits)
-        self._best = [] if progress.best_entry is None else self._weights_as_best()
-        driver.fill(self._best)
+        self._best: list[StateSlice] = []
+        if progress.best_entry is not None:
+            self._best = cache.stored_best(driver.fill, replicated=self._leads)
         self._totals = self._first_totals()  # of this rank's rows, since the history's last entry
         self._following: StepRows | None = None
         self._is_inspected = False
