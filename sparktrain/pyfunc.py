@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 
 from sparktrain.export.mlflow import log_model
-from sparktrain.export.mlflow_internals import leave_checks_to_our_models
 from sparktrain.export.served import ServedModel
 from sparktrain.model import load
 
@@ -14,5 +13,4 @@ __all__ = ["log_model"]
 
 def _load_pyfunc(path: str) -> ServedModel:
     """An MLflow model can name any code to run, so whoever loads one has chosen to trust it."""
-    leave_checks_to_our_models()
     return ServedModel(load(f"file://{os.path.abspath(path)}", trust=True))  # not Spark's path

@@ -3,36 +3,21 @@
 from __future__ import annotations
 
 import functools
+import io
 import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 LOADER = "sparktrain.pyfunc"
 
+_our_columns: set[tuple[str, ...]] = set()
 
-def leave_checks_to_our_models() -> None:
-    """MLflow makes a pandas frame of whatever a model with listed inputs is given, or refuses it.
 
-    That rules out arrays, Arrow tables and a record with an array in it, and no signature admits
-    them all. Yet Unity Catalog requires the list. Other flavors, and a signature of the user's
-    with stricter types than ours, are still enforced.
-    """
-    from mlflow import pyfunc
-    from mlflow.types.schema import AnyType, DataType
-
-    enforce = getattr(pyfunc, "_enforce_schema", None)
-    if enforce is None or hasattr(enforce, "spares_sparktrain"):
-        return
-
-    @functools.wraps(enforce)
-    def unless_ours(data: Any, schema: Any, *more: Any, **options: Any) -> Any:
-        kinds = () if schema.is_tensor_spec() else schema.input_types()
-        is_loose = kinds and all(isinstance(x, AnyType) or x is DataType.string for x in kinds)
-        if is_loose and schema.has_input_names() and LOADER in (*more, *options.values()):
-            return data
-        return enforce(data, schema, *more, **options)
-
-    unless_ours.spares_sparktrain = True  # type: ignore[attr-defined]
-    pyfunc._enforce_schema = unless_ours
+def pass_requests_unchanged(columns: Iterable[str]) -> None:
+    """To the model that takes these columns. No signature can ask MLflow for that."""
+    _our_columns.add(tuple(columns))
+    _install()
 
 
 def udf_result_type() -> Any:
@@ -41,3 +26,44 @@ def udf_result_type() -> Any:
         if frame.f_code.co_name == "_predict_row_batch":
             return frame.f_locals.get("result_type")
     return None
+
+
+@functools.cache
+def _install() -> None:
+    from mlflow import pyfunc
+    from mlflow.pyfunc import scoring_server
+
+    wrappers = (pyfunc, "_enforce_schema", _enforced), (scoring_server, "parse_csv_input", _parsed)
+    for module, name, wrapper in wrappers:
+        if original := getattr(module, name, None):
+            setattr(module, name, functools.partial(wrapper, original))
+
+
+def _is_ours(schema: Any) -> bool:
+    """A signature that the user gave has stricter types, and is MLflow's business."""
+    from mlflow.types.schema import AnyType, DataType
+
+    are_loose = (x.type is DataType.string or isinstance(x.type, AnyType) for x in schema.inputs)
+    return tuple(schema.input_names()) in _our_columns and all(are_loose)
+
+
+def _enforced(enforce: Callable[..., Any], data: Any, schema: Any, *more: Any, **named: Any) -> Any:
+    """If inputs are listed, as Unity Catalog requires, MLflow refuses arrays and Arrow tables."""
+    is_ours = LOADER in (*more, *named.values()) and _is_ours(schema)
+    return data if is_ours else enforce(data, schema, *more, **named)
+
+
+def _parsed(parse: Callable[..., Any], csv_input: Any, schema: Any = None) -> Any:
+    """Even in a column of strings, MLflow would take NA, None and the like for gaps."""
+    import pandas as pd
+    from mlflow.types import DataType
+
+    if schema is None or not _is_ours(schema):
+        return parse(csv_input, schema)
+    text = csv_input.read() if hasattr(csv_input, "read") else Path(csv_input).read_text("utf-8")
+    frame = parse(io.StringIO(text), schema)
+    cells = pd.read_csv(io.StringIO(text), dtype=object, na_filter=False)
+    for column in schema.inputs:
+        if column.type is DataType.string and column.name in frame:
+            frame[column.name] = cells[column.name].where(cells[column.name] != "", None)
+    return frame

@@ -27,11 +27,6 @@ from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.spelling import Spelling
 
 _LARGEST_EXACT = 2**53  # one gap makes doubles of a whole column of integers
-# pandas reads these as gaps, whatever the column's type.
-_GAP_WORDS = (
-    *("NA", "N/A", "n/a", "#NA", "#N/A", "#N/A N/A", "<NA>", "NULL", "null", "None"),
-    *("NaN", "-NaN", "nan", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
-)
 
 
 class RequestColumn(NamedTuple):
@@ -40,19 +35,17 @@ class RequestColumn(NamedTuple):
     Attributes:
         is_text: Whether MLflow must leave its text as it is.
         read: Gives the value that a text stands for, if that is no text.
-        hidden: A known value that MLflow takes for a gap in a CSV.
     """
 
     is_text: bool = False
     may_be_array: bool = False
     read: Callable[[str], Any] | None = None
-    hidden: str | None = None
 
 
 def request_columns(columns: Columns) -> dict[str, RequestColumn]:
     encoding = columns.encoding
     if isinstance(encoding, TableEncoding):
-        return {feature["name"]: _of_feature(feature, encoding) for feature in encoding.used}
+        return {feature["name"]: _of_feature(feature) for feature in encoding.used}
     facts, found = {one.name: one for one in columns.facts.inputs}, {}
     for name, sources in encoding.sources.items():
         if name in encoding.vocabularies:
@@ -78,24 +71,20 @@ def restored(data: Any, columns: Mapping[str, RequestColumn]) -> Any:
         return data
     data = data.copy(deep=False)
     for name, column in columns.items():
-        if name in data and data[name].dtype.kind == "O":
-            _require_no_hidden_value(data[name], name, column.hidden)
-            if read := _array if column.may_be_array else column.read:
-                data[name] = pd.Series(_read(data[name], name, read), data.index, object)
+        read = _array if column.may_be_array else column.read
+        if read and name in data and data[name].dtype.kind == "O":
+            data[name] = pd.Series(_read(data[name], name, read), data.index, object)
     return data
 
 
-def _of_feature(feature: Spec, encoding: TableEncoding) -> RequestColumn:
+def _of_feature(feature: Spec) -> RequestColumn:
     role, kind = feature["role"], feature.get("type", "string")
     if role in ("vector", "sparse", "tags"):
         return RequestColumn(may_be_array=True)
     if role == "category" and kind in ("integer", "decimal"):
         return RequestColumn(any(abs(float(x)) >= _LARGEST_EXACT for x in feature["values"]))
     if role == "category" and kind == "string":
-        numbers = encoding.known(feature).numbers(pa.array(_GAP_WORDS))
-        gaps = Spelling(**feature["spelling"]).missing if "spelling" in feature else ()
-        known = (x for x, at in zip(_GAP_WORDS, numbers, strict=True) if at >= 0)
-        return RequestColumn(True, hidden=next((x for x in known if x.lower() not in gaps), None))
+        return RequestColumn(True)
     if role == "category" and kind == "binary":
         return RequestColumn(True, read=_bytes)
     has_decimal_comma = "spelling" in feature and Spelling(**feature["spelling"]).mark == ","
@@ -108,8 +97,7 @@ def _of_ids(known: KnownIds, facts: InputFacts | None) -> RequestColumn:
     if known.are_integers:
         ends = pc.min_max(known.ids).as_py().values()
         return RequestColumn(any(abs(end or 0) >= _LARGEST_EXACT for end in ends))
-    hidden = known.ids.filter(pc.is_in(known.ids, pa.array(_GAP_WORDS, known.ids.type)))
-    return RequestColumn(True, hidden=next(iter(hidden.to_pylist()), None))
+    return RequestColumn(True)
 
 
 def _of_raw_column(facts: InputFacts | None) -> RequestColumn:
@@ -161,12 +149,3 @@ def _moment(text: str, zone: str | None) -> datetime.datetime:
     else:
         moment = moment.tz_localize(zone, ambiguous=True, nonexistent=pd.Timedelta(hours=1))
     return moment.to_pydatetime()  # type: ignore[no-any-return]
-
-
-def _require_no_hidden_value(values: Any, name: str, hidden: str | None) -> None:
-    """JSON's null arrives as None, and only what pandas has read as a gap as NaN."""
-    if hidden and values.dtype == object and any(isinstance(x, float) and x != x for x in values):
-        raise DataError(
-            f"Column {name!r} has a NaN, which may be a gap or the known value {hidden!r}: pandas "
-            "reads both alike from a CSV. Send such rows as JSON, with null or None for a gap."
-        )

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sparktrain import _trees as trees
 from sparktrain.errors import ConfigurationError
-from sparktrain.export.mlflow_internals import udf_result_type
+from sparktrain.export.mlflow_internals import pass_requests_unchanged, udf_result_type
 from sparktrain.export.requests import request_columns, restored
 from sparktrain.model import Model
 
@@ -19,6 +20,7 @@ class ServedModel:
 
     def __init__(self, model: Model) -> None:
         self._model, self._columns = model, request_columns(model._columns)
+        pass_requests_unchanged(self._columns)
 
     def get_raw_model(self) -> Model:
         return self._model
@@ -26,7 +28,9 @@ class ServedModel:
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:
         data = restored(data, self._columns)
         if not (params or {}).get(_PROBABILITIES):
-            return self._model.predict(data)
+            outputs = self._model.predict(data)
+            is_tree = isinstance(outputs, dict | tuple)  # of which Spark makes a flat struct
+            return dict(trees.named_leaves(outputs)) if is_tree and udf_result_type() else outputs
         _require_room_for_probabilities()
         shares, classes = self._model.predict_proba(data), self._model.classes
         if not (isinstance(classes, list) and shares.shape[1:] == (len(classes),)):
@@ -37,7 +41,7 @@ class ServedModel:
 
 
 def signature_of(model: Model) -> Any:
-    """All inputs but text have any type, or MLflow would refuse 31 for a double."""
+    """All inputs but text have any type, or MLflow would cast them. The model checks types."""
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 

@@ -15,11 +15,13 @@ import pytest
 
 import sparktrain as st
 from sparktrain import nn, optim, pyfunc
+from tests.conftest import ROOT
 from tests.ids.views import FEATURES, IDS, VIEWS, known, towers
 from tests.offline import model_offline
 from tests.serving.orders import order_model, orders
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(training|rare values)")
+STORED = ROOT / "tests/fixtures/mlflow-v2"
 CODES = "007", "7", "1.1", "1.10", "2E3", "true", "True", "NA"
 X = np.random.default_rng(0).normal(size=(5, 3))
 
@@ -108,8 +110,8 @@ ORDER = {
 
 def test_a_table_keeps_its_codes_ids_and_gaps(table):
     model, server = table
-    gaps = dict.fromkeys(["amount", "count", "city", "member", "day", "at"])
-    records = [ORDER | {"code": code} for code in CODES[:-1]]
+    gaps = dict.fromkeys(["amount", "count", "city", "member", "day", "at", "code"])
+    records = [ORDER | {"code": code} for code in CODES]
     records += [ORDER | gaps, ORDER | {"shop": 2**60, "member": False, "city": "12"}]
     wanted = model.predict(records)
     assert len(set(wanted)) == len(records)
@@ -126,17 +128,6 @@ def test_a_timestamp_may_have_any_zone(table):
     assert_served(server, [ORDER | {"at": text} for text in texts], wanted)
 
 
-def test_a_known_value_that_a_csv_makes_a_gap_is_served_only_from_json(table, mlflow):
-    model, server = table
-    records = [ORDER | {"code": "NA"}, ORDER | {"code": None}]
-    csv, *others = bodies(records)
-    for body in others:
-        np.testing.assert_allclose(post(server, body), model.predict(records), 1e-5)
-    with pytest.raises(mlflow.MlflowException) as caught:
-        post(server, csv)
-    assert "a gap or the known value 'NA'" in str(caught.value.__context__)
-
-
 def test_in_python_it_takes_all_that_predict_takes(table):
     model, server = table
     frame = pd.DataFrame([ORDER | {"city": np.nan}]).astype({"code": "category"})
@@ -146,10 +137,10 @@ def test_in_python_it_takes_all_that_predict_takes(table):
 
 def test_vocabularies_keep_their_ids(served):
     spec = st.Trainer(towers(), loss=nn.InBatchSoftmaxLoss(), optimizer=optim.SGD())._spec
-    codes = pa.array([CODES[at % 7] for at in range(len(VIEWS["user"]))])
+    codes = pa.array([CODES[-1 - at % 7] for at in range(len(VIEWS["user"]))])
     features = FEATURES.with_vocabularies(IDS | {"user": known(codes.to_pylist())})
     model = model_offline(spec, VIEWS | {"user": codes}, features=features, label=None)
-    records = [{"user": code, "item": 104, "tags": ["a", "b"]} for code in CODES[:-1]]
+    records = [{"user": code, "item": 104, "tags": ["a", "b"]} for code in CODES]
     records += [{"user": None, "item": None, "tags": ["z", "b"]}]
     wanted = np.hstack(list(model.predict(records).values()))
     assert_served(served(model), records, wanted, lambda towers: np.hstack(list(towers.values())))
@@ -223,6 +214,16 @@ def test_spark_udf_gives_a_plain_models_outputs_and_any_models_probabilities(
     np.testing.assert_allclose(found, model.predict_proba(records), 1e-6)
     with pytest.raises(Exception, match='result_type="array<double>"'):
         column(df, uri, params=shares)
+
+
+def test_a_model_of_format_2_is_served_as_before(mlflow, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    server = mlflow.pyfunc.load_model(str(STORED))
+    records, wanted = json.loads((STORED / "answers.json").read_text())
+    for body in list(bodies(records))[:-1]:
+        np.testing.assert_allclose(post(server, body), wanted, 1e-5)
+    texts = {"city": ["Oslo", "Lima"], "amount": ["1", "2"]}
+    np.testing.assert_array_equal(server.predict(texts), server.get_raw_model().predict(texts))
 
 
 def test_only_source_files_are_uploaded(logged, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ def torch_module(graph: Graph, layer: TorchModule, x: Any, method: str | None = 
 
     extra("onnxscript", "onnx")
     state = layer.named_parameters() | layer.named_buffers()
-    module = layer.trained_module({name: one.value for name, one in state.items()})
+    module = layer.trained_module({name: one.value for name, one in state.items()}, as_fitted=True)
     module = module.float() if layer._dtypes.of_inputs else module
     function = module if method is None else tensor_at(module, method)
     named: dict[str, Value] = x if isinstance(x, dict) else {"": x}
