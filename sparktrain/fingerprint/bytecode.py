@@ -28,12 +28,14 @@ class Uses(NamedTuple):
         assigned: The global and closure variables that it assigns to.
         assigned_attributes: The same, of any object's attributes.
         filled: The variables and attributes to which it adds items.
+        imports: The modules that it imports, each with the names that it may take of them.
     """
 
     reads: list[tuple[str, list[Step]]]
     assigned: set[str]
     assigned_attributes: set[str]
     filled: set[str]
+    imports: list[tuple[str, tuple[str, ...]]]
 
 
 def as_text(value: Any) -> str:
@@ -49,7 +51,7 @@ def as_text(value: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def uses(code: CodeType) -> Uses:
-    found = Uses([], set(), set(), set())
+    found = Uses([], set(), set(), set(), [])
     for block in _blocks(code):
         instructions = _instructions(block)
         for at, one in enumerate(instructions):
@@ -59,6 +61,8 @@ def uses(code: CodeType) -> Uses:
                 found.reads.append((one.argval, list(_steps(following))))
             if one.opname in ("STORE_GLOBAL", "STORE_DEREF") and not is_local:
                 found.assigned.add(one.argval)
+            if one.opname == "IMPORT_NAME":
+                found.imports.append((one.argval, block.co_names))
             if one.opname == "STORE_ATTR":
                 found.assigned_attributes.add(one.argval)
             if one.opname in (*_LOADS, *_ATTRIBUTES) and _fills(following):

@@ -19,7 +19,7 @@ from sparktrain.fingerprint.describer import folded
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.fit.state import TrainingState
 from sparktrain.storage.checkpoint_format import Fingerprint, Saved, Tree
-from sparktrain.storage.checkpoints import CheckpointStore, OtherFitError
+from sparktrain.storage.checkpoints import CheckpointStore
 
 _FROZEN = "frozen weights"
 _MOST_SHOWN = 3
@@ -119,7 +119,7 @@ class Comparison:
 
     def _refuse(self, what: str, found: list[Difference], advice: str) -> NoReturn:
         shown = " ".join(map(str, found[:_MOST_SHOWN]))
-        raise OtherFitError(f"{self._store.location} holds {what}. {shown} {advice}")
+        raise ConfigurationError(f"{self._store.location} holds {what}. {shown} {advice}")
 
 
 def differences(theirs: Mapping[str, Tree], ours: Mapping[str, Tree]) -> list[Difference]:

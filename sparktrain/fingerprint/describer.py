@@ -10,9 +10,12 @@ import copyreg
 import dataclasses
 import functools
 import hashlib
+import importlib
+import importlib.util
 import inspect
 import json
 import logging
+import os
 import random
 import re
 import sys
@@ -38,13 +41,14 @@ _NUMBERS = (type(None), bool, int, float, complex)
 _PLAIN = {*_NUMBERS, str, bytes}
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
 _SPARK = ("py4j", "pyspark")
+_SPARKS_VALUES = ("pyspark.ml.linalg", "pyspark.sql.types")
 _KNOWN_BY_TYPE = (random.Random, np.random.Generator, np.random.RandomState, logging.Logger)
 # The methods that a fit calls. What they write is state, and no setting.
 _RUN_METHODS = ("__call__", "backward", "fires", "forward", "rate", "totals", "update")
 _BOOKKEEPING = {
     *("_abc_impl", "_arguments", "_context", "_folded"),
     *("_compiled_call_impl", "dynamo_ctx"),  # of torch.compile
-    "deprecation_warnings",  # of a tokenizer
+    *("deprecation_warnings", "init_kwargs"),  # of a tokenizer
 }
 
 
@@ -187,7 +191,8 @@ class Describer:
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         tree: dict[str, Tree] = {"(code)": f"[{digest(bytecode.as_text(code))}] in {_PYTHON}"}
         tree |= {"(defaults)": self(defaults)} if defaults else {}
-        return tree | self._each(dict(_variables(code, function.__globals__ | closure)))
+        read = dict(_variables(code, function.__globals__ | closure)) | dict(_imported(code))
+        return tree | self._each(read)
 
     def _class(self, kind: type, *, is_called: bool = False) -> Tree:
         """What a constructor has made of an instance shows in that, so its code doesn't count."""
@@ -209,12 +214,15 @@ class Describer:
         kind = type(value)
         if kind.__name__ == "Broadcast" and _package(kind) in _SPARK:
             return self(value.value)
-        if isinstance(value, _KNOWN_BY_TYPE) or _is_generator(value):
+        is_handle = _package(kind) in _SPARK and not kind.__module__.startswith(_SPARKS_VALUES)
+        if is_handle or isinstance(value, _KNOWN_BY_TYPE) or _is_torchs_handle(value):
             return kind.__name__
         if isinstance(value, functools._lru_cache_wrapper):
             return self(value.__wrapped__)
         if _package(kind) == "tokenizers" and hasattr(value, "to_str"):
             return self._tokenizer(value)
+        if (kind.__module__, kind.__name__) == ("sparktrain.model", "Model"):  # less its timings
+            return self._each({"weights": value.weights, "columns": value._columns} | value._parts)
         if _package(kind) == "sparktrain" and dataclasses.is_dataclass(value):
             fields = dataclasses.fields(value)
             return self._each({one.name: getattr(value, one.name) for one in fields})
@@ -233,7 +241,7 @@ class Describer:
         }
         parts = {name: part for name, part in parts.items() if part}
         if type(state) is dict:
-            parts |= _settings(kind, state)
+            parts |= _settings(kind, _portable(state) if _is_library(kind.__module__) else state)
         elif state is not None:
             parts["(state)"] = state
         return {"(type)": self._class(kind)} | self._each(parts)
@@ -359,6 +367,14 @@ def _variables(code: types.CodeType, scope: Mapping[str, Any]) -> Iterator[tuple
         yield name, value
 
 
+def _imported(code: types.CodeType) -> Iterator[tuple[str, Any]]:
+    """What the code may take of the user's own modules that it imports as it runs."""
+    for path, names in bytecode.uses(code).imports:
+        if path and _folder_of(path) and not _is_library(path):
+            members = vars(importlib.import_module(path))
+            yield from ((f"{path}.{name}", members[name]) for name in names if name in members)
+
+
 def _settings(kind: type, attributes: Mapping[str, Any]) -> dict[str, Any]:
     """An object's attributes, without those that it gathers by being used."""
     is_state = _written_by(kind)
@@ -370,6 +386,19 @@ def _settings(kind: type, attributes: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _portable(attributes: Mapping[Any, Any]) -> dict[str, Any]:
+    """Libraries note in their objects the `id` or `hash` of things, their version, and files."""
+    return {
+        str(name): value
+        for name, value in attributes.items()
+        if not re.fullmatch(r"_.*_(id|hash)|.*_version", str(name))
+        if not (
+            isinstance(value, str) and re.search("path|file", str(name)) and os.path.isabs(value)
+        )
+    }
+
+
+@functools.lru_cache(maxsize=256)
 def _written_by(kind: type) -> Callable[[str, Any], bool]:
     own = [vars(base) for base in kind.__mro__ if not _is_library(base.__module__)]
     methods = [inspect.unwrap(x[name]) for x in own for name in _RUN_METHODS if name in x]
@@ -389,10 +418,18 @@ def _hooks(hooks: Any) -> list[Any]:
 
 
 def _is_library(module: str | None) -> bool:
-    if (module or "").partition(".")[0] in (*sys.stdlib_module_names, "sparktrain", *_SPARK):
+    package = (module or "__main__").partition(".")[0]
+    if package in sys.stdlib_module_names or package in ("sparktrain", *_SPARK):
         return True
-    package = sys.modules.get((module or "").partition(".")[0])
-    return module != "__main__" and "-packages" in (getattr(package, "__file__", None) or "")
+    return package != "__main__" and "-packages" in _folder_of(package)
+
+
+def _folder_of(module: str) -> str:
+    """Where its package is or would be imported from, or "" if nowhere."""
+    package = module.partition(".")[0]
+    loaded = sys.modules.get(package)
+    spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(package)
+    return str(spec.origin or spec.submodule_search_locations) if spec else ""
 
 
 def _package(kind: type) -> str:
@@ -421,5 +458,8 @@ def _is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def _is_generator(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator)
+def _is_torchs_handle(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(
+        value, torch.Generator | torch.utils.hooks.RemovableHandle
+    )

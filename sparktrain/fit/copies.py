@@ -9,12 +9,13 @@ from __future__ import annotations
 import enum
 import io
 import pickle
+import types
 import weakref
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_ORIGINALS: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
+_ORIGINALS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def own_copy(value: T) -> T:
@@ -22,7 +23,7 @@ def own_copy(value: T) -> T:
     import cloudpickle
 
     shared: list[Any] = []
-    classes: list[type] = []
+    code: list[Any] = []  # the classes and functions that are copied
     buffers: list[bytearray] = []
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -38,12 +39,9 @@ def own_copy(value: T) -> T:
 
         def reducer_override(self, obj: Any) -> Any:
             reduced = super().reducer_override(obj)
-            if not isinstance(obj, type) or reduced is NotImplemented or len(reduced) < 3:
-                return reduced
-            # With its tracking id, unpickling would write the copied methods into the original.
-            make, (*arguments, _tracking_id, extra), *rest = reduced
-            classes.append(obj)
-            return make, (*arguments, None, extra), *rest
+            if isinstance(obj, type | types.FunctionType) and _is_by_value(reduced):
+                code.append(obj)
+            return as_new_class(obj, reduced)
 
     class Unpickler(pickle.Unpickler):
         """Gives back what is shared."""
@@ -54,14 +52,31 @@ def own_copy(value: T) -> T:
     with io.BytesIO() as file:
         pickler = Pickler(file, buffer_callback=lambda one: buffers.append(bytearray(one.raw())))
         pickler.dump(value)
-        pickler.dump(classes.copy())  # by the memo, these come back as their copies
+        pickler.dump(code.copy())  # by the memo, these come back as their copies
         file.seek(0)
         unpickler = Unpickler(file, buffers=buffers)
         copied: T = unpickler.load()
-        _ORIGINALS.update(zip(unpickler.load(), map(original_class, classes), strict=True))
+        _ORIGINALS.update(zip(unpickler.load(), map(original, code), strict=True))
     return copied
 
 
-def original_class(kind: type) -> type:
-    """The user's own class that this one is a copy of, or else this one."""
-    return _ORIGINALS.get(kind, kind)
+def original(code: T) -> T:
+    """The user's own class or function that this one is a copy of, or else this one."""
+    is_copy = isinstance(code, type | types.FunctionType) and code in _ORIGINALS
+    found: T = _ORIGINALS[code] if is_copy else code
+    return found
+
+
+def as_new_class(obj: Any, reduced: Any) -> Any:
+    """What cloudpickle has `reduced` an object to, but that a class loses its tracking id.
+
+    With the id, unpickling in this process would write copied methods into the user's own class.
+    """
+    if not (isinstance(obj, type) and _is_by_value(reduced)):
+        return reduced
+    make, (*arguments, _tracking_id, extra), *rest = reduced
+    return make, (*arguments, None, extra), *rest
+
+
+def _is_by_value(reduced: Any) -> bool:
+    return reduced is not NotImplemented and len(reduced) > 2

@@ -12,7 +12,7 @@ from typing import Any
 
 from sparktrain._arrays import Array
 from sparktrain._checks import instance, one_of, whole
-from sparktrain.errors import ConfigurationError, StorageError
+from sparktrain.errors import StorageError
 from sparktrain.storage.checkpoint_format import (
     Fingerprint,
     FrozenWeights,
@@ -31,10 +31,6 @@ from sparktrain.storage.lock import FolderLock
 from sparktrain.triggers import EveryEpoch, Trigger
 
 logger = logging.getLogger(__name__)
-
-
-class OtherFitError(ConfigurationError):
-    """A folder's checkpoints are of another fit."""
 
 
 @dataclass(frozen=True)

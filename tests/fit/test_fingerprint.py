@@ -1,5 +1,6 @@
 """What tells two fits apart, and what doesn't. No JVM is needed."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -170,6 +171,24 @@ def test_a_loss_that_holds_the_network_is_known_by_its_code_and_not_by_the_weigh
     assert loss_of(1) == loss_of(1) != loss_of(2)
 
 
+def test_a_helper_that_a_function_imports_as_it_runs_counts(tmp_path, monkeypatch):
+    def collate(batch):
+        from own_helpers import scaled
+
+        return scaled(batch)
+
+    def with_helper(factor):
+        (folder := tmp_path / str(len(os.listdir(tmp_path)))).mkdir()
+        (folder / "own_helpers.py").write_text(f"def scaled(x): return {factor} * x")
+        monkeypatch.syspath_prepend(folder)
+        try:
+            return described(collate)
+        finally:
+            del sys.modules["own_helpers"]
+
+    assert with_helper(1) == with_helper(1) != with_helper(2)
+
+
 def test_a_tokenizer_is_known_by_its_words_however_it_was_last_called():
     transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
 
@@ -189,6 +208,11 @@ def test_another_process_with_other_hashes_and_files_gives_the_same(tmp_path):
     sources = [source % one for source, one, _ in OTHER_FITS + SAME_FITS]
     sources += ["words = {*map(str, range(99))}\nlambda x: {*words, *frozenset('abc')}"]
     sources += ["table = dict.fromkeys({*map(str, range(99))}, 1)\nlambda x: table[x]"]
+    sources += [layer("self.handle = self.a.register_forward_hook(print)")]
+    if importlib.util.find_spec("transformers"):
+        sources += [
+            "import transformers as t\nt.GenerationConfig.from_model_config(t.GPT2Config())"
+        ]
     script = f"""
 import json, torch
 from tests.fit.test_fingerprint import described, run
