@@ -23,7 +23,7 @@ from sparktrain.arguments import (
     warn_if_padding_counts,
 )
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
-from sparktrain.backends.pytorch.optimizer import holder_of
+from sparktrain.backends.pytorch.optimizer import holder_of, linked_to
 from sparktrain.data.collate import Collator, RawBatch
 from sparktrain.data.columns import Features, Label
 from sparktrain.errors import ConfigurationError
@@ -107,7 +107,7 @@ class Trainer:
         self._spec = TrainingSpec(
             network=network,
             loss=losses,
-            optimizer=optimizer,
+            optimizer=linked_to(network, optimizer),
             metrics=checked_metrics(metrics, losses),
             loss_weights=checked_loss_weights(loss_weights, losses),
             dtype=np.dtype(

@@ -22,6 +22,7 @@ from sparktrain.fingerprint.comparison import Comparison
 from sparktrain.fit.state import Snapshot
 from sparktrain.kernels import library
 from sparktrain.model import Model
+from sparktrain.nn.module import keep_fitted
 from sparktrain.report.history import History
 from sparktrain.report.reporter import Reporter
 from sparktrain.spark.failures import is_cut_off
@@ -323,6 +324,7 @@ class Fit:
 
     def _model(self) -> Model:
         spec, final = self._context.spec, self._snapshot.final_weights
+        keep_fitted(spec.root, final)
         parts: dict[str, Any] = {"network": spec.network, "loss": spec.loss}
         parts["metrics"] = spec.metrics if isinstance(spec.metrics, Mapping) else list(spec.metrics)
         optional = {"loss_weights": spec.loss_weights, "collate": self._collator.function}
