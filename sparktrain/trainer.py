@@ -20,7 +20,6 @@ from sparktrain.arguments import (
     checked_loss_weights,
     checked_metrics,
     new_rows,
-    warn_if_padding_counts,
 )
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
 from sparktrain.backends.pytorch.optimizer import holder_of, linked_to
@@ -44,6 +43,7 @@ from sparktrain.report.progress import ConsoleProgress
 from sparktrain.report.reporter import Reporter
 from sparktrain.spark import shipping
 from sparktrain.spark.cluster import Cluster
+from sparktrain.spark.padding import require_padding_left_out
 from sparktrain.spark.staging.staged import Source
 from sparktrain.spark.vocabularies import Vocabulary
 from sparktrain.storage.checkpoint_format import Fingerprint
@@ -172,7 +172,7 @@ class Trainer:
         source = Source(df, validation, columns)
         source.selected()
         check_labels(self._spec.objective, df, columns)
-        warn_if_padding_counts(self._spec.network, df, columns.encoding)
+        require_padding_left_out(self._spec.network, df, columns.encoding)
         spec, collate = _own_copies(self._spec, collate)
         if isinstance(checkpoint, str | os.PathLike):
             checkpoint = Checkpoint(checkpoint)

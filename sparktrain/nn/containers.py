@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -294,11 +293,11 @@ def _copies(children: Mapping[str, Module]) -> dict[str, Module]:
                 if isinstance(one, Parameter | Buffer):
                     uses.setdefault(one, set()).add((id(module), member))
             if module.named_parameters() and first_child.setdefault(id(module), name) != name:
-                warnings.warn(
+                raise ConfigurationError(
                     f"Layers {first_child[id(module)]} and {name} hold the same "
-                    f"{type(module).__name__}, and each gets a copy. To share weights, create it "
-                    "twice and set `second.weight = first.weight`.",
-                    stacklevel=4,
+                    f"{type(module).__name__}, but a container copies its layers, so they would "
+                    "not share weights. Create it twice, and to share them, set "
+                    "`second.weight = first.weight`."
                 )
     tied = {id(one): copy.deepcopy(one) for one, places in uses.items() if len(places) > 1}
     return {name: copy.deepcopy(child, dict(tied)) for name, child in children.items()}
