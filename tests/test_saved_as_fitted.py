@@ -8,6 +8,7 @@ import pytest
 
 import sparktrain as st
 from sparktrain import metrics, nn, optim
+from sparktrain._described import as_it_is, from_json
 from sparktrain.ml import NetworkEstimator
 from tests.problems import bits, classes
 from tests.spark.fits import frame, trainer
@@ -108,8 +109,6 @@ def test_a_network_that_is_wrapped_again_and_again_grows_by_each_layer():
 
 
 def test_a_file_can_change_nothing_but_its_own_parts():
-    from sparktrain._described import as_it_is, from_json
-
     described = json.loads(json.dumps(as_it_is(nn.BatchNorm1d(2))))
     described["changes"] = [[["running_mean", "aggregation", "_value_"], 9]]
     with pytest.raises(st.StorageError, match="VariableAggregation, which is no part of it"):

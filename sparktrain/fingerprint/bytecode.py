@@ -27,6 +27,7 @@ class Uses(NamedTuple):
         reads: Each global or closure variable, with the steps by which the code goes into it.
         assigned: The global and closure variables that it assigns to.
         assigned_attributes: The same, of any object's attributes.
+        read_attributes: The attributes that it reads, of any object.
         filled: The variables and attributes to which it adds items.
         imports: The modules that it imports, each with the names that it may take of them.
     """
@@ -34,6 +35,7 @@ class Uses(NamedTuple):
     reads: list[tuple[str, list[Step]]]
     assigned: set[str]
     assigned_attributes: set[str]
+    read_attributes: set[str]
     filled: set[str]
     imports: list[tuple[str, tuple[str, ...]]]
 
@@ -51,7 +53,7 @@ def as_text(value: Any) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def uses(code: CodeType) -> Uses:
-    found = Uses([], set(), set(), set(), [])
+    found = Uses([], set(), set(), set(), set(), [])
     for block in _blocks(code):
         instructions = _instructions(block)
         for at, one in enumerate(instructions):
@@ -63,6 +65,8 @@ def uses(code: CodeType) -> Uses:
                 found.assigned.add(one.argval)
             if one.opname == "IMPORT_NAME":
                 found.imports.append((one.argval, block.co_names))
+            if one.opname in _ATTRIBUTES:
+                found.read_attributes.add(one.argval)
             if one.opname == "STORE_ATTR":
                 found.assigned_attributes.add(one.argval)
             if one.opname in (*_LOADS, *_ATTRIBUTES) and _fills(following):

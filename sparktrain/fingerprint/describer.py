@@ -31,6 +31,7 @@ from sparktrain._described import Described
 from sparktrain.backends.pytorch import links
 from sparktrain.backends.pytorch.loss import TorchLoss
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
+from sparktrain.backends.pytorch.optimizer import TorchOptimizer
 from sparktrain.fingerprint import bytecode
 from sparktrain.nn.module import Buffer, Module, Parameter
 from sparktrain.storage.checkpoint_format import Tree
@@ -140,6 +141,9 @@ class Describer:
                 return self._torch_module(value)
             case TorchLoss():
                 return self._torch_loss(value)
+            case TorchOptimizer():
+                functions = value._functions(self._network)
+                return self._each(dict(zip(("optimizer", "scheduler"), functions, strict=True)))
             case Described() if _package(type(value)) == "sparktrain":
                 return self._built_in(value)
         return self._object(value)
@@ -297,7 +301,8 @@ class Describer:
         before, self._keeps_modes = self._keeps_modes, module.training
         tree = self(module)
         self._keeps_modes = before
-        return tree
+        kept = wrapper._dtypes.kept
+        return {"module": tree, "dtypes": self(sorted(kept.items()))} if kept else tree
 
     def _torch_loss(self, loss: TorchLoss) -> Tree:
         function = links.loads(loss._linked, self._network) if loss._linked else loss._function
@@ -406,8 +411,10 @@ def _written_by(kind: type) -> Callable[[str, Any], bool]:
 
     def is_state(name: str, value: Any) -> bool:
         is_filled = "cache" in name or any(name in one.filled for one in uses)
-        is_assigned = any(name in one.assigned_attributes for one in uses)
-        return is_assigned or (is_filled and _is_collection(value))
+        writers = [one for one in uses if name in one.assigned_attributes]
+        if type(value) is float and any(name in one.read_attributes for one in writers):
+            return False  # where it starts matters, as for a temperature that is annealed
+        return bool(writers) or (is_filled and _is_collection(value))
 
     return is_state
 

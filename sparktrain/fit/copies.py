@@ -41,7 +41,7 @@ def own_copy(value: T) -> T:
             reduced = super().reducer_override(obj)
             if isinstance(obj, type | types.FunctionType) and _is_by_value(reduced):
                 code.append(obj)
-            return as_new_class(obj, reduced)
+            return _as_new_class(obj, reduced)
 
     class Unpickler(pickle.Unpickler):
         """Gives back what is shared."""
@@ -67,7 +67,10 @@ def original(code: T) -> T:
     return found
 
 
-def as_new_class(obj: Any, reduced: Any) -> Any:
+original_class = original
+
+
+def _as_new_class(obj: Any, reduced: Any) -> Any:
     """What cloudpickle has `reduced` an object to, but that a class loses its tracking id.
 
     With the id, unpickling in this process would write copied methods into the user's own class.

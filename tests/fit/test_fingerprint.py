@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.fingerprint.comparison import differences
 from sparktrain.fingerprint.describer import Describer
@@ -109,6 +110,12 @@ OTHER_FITS = [
     ("Sequential(Linear(2, 2), torch.nn.LeakyReLU(%s))", "0.1", "0.5"),
     ("Sequential(Linear(2, 2), torch.nn.BatchNorm1d(2).train(%s))", "True", "False"),
     (layer("self.temperature = %s"), "1.0", "2.0"),
+    (
+        "class A(Linear):\n def forward(self, x): self.t *= 0.9\na = A(2, 2); a.t = %s\na",
+        "1.",
+        "2.",
+    ),
+    ("Sequential(Linear(2, 2), Linear(2, 2).%s())", "half", "bfloat16"),
     (layer("self._sizes = [%s]"), "1", "2"),
     (layer("self.mask = torch.ones(2) * %s"), "1", "2"),
     (layer("self.register_buffer('mask', torch.ones(2) * %s, persistent=False)"), "1", "2"),
@@ -158,6 +165,18 @@ def test_what_shapes_the_result_tells_fits_apart(source, one, other):
 @pytest.mark.parametrize(("source", "one", "other"), SAME_FITS)
 def test_what_does_not_leaves_a_fit_the_same(source, one, other):
     assert described(run(source % one)) == described(run(source % other))
+
+
+def test_an_optimizer_that_holds_the_network_is_known_by_its_code():
+    def optimizer_of(rate):
+        module = torch.nn.Linear(2, 2)
+        given = st.TorchOptimizer(lambda _: torch.optim.SGD(module.parameters(), rate))
+        spec = own_copy(spec_of(module, optimizer=given))
+        describe = Describer(spec.network)
+        describe(spec.network)
+        return describe(spec.optimizer)
+
+    assert optimizer_of(1) == optimizer_of(1) != optimizer_of(2)
 
 
 def test_a_loss_that_holds_the_network_is_known_by_its_code_and_not_by_the_weights():
