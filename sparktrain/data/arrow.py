@@ -49,9 +49,13 @@ def refuse_nulls(column: pa.Array, name: str) -> None:
 
 
 def as_numbers(values: Array, name: str, dtype: np.dtype, *, keep_integers: bool) -> Array:
+    if values.dtype.kind == "O" and all(type(x) in (int, float) for x in values.flat):
+        values = _of_python_numbers(values, name, keep_integers=keep_integers)
     if values.dtype.kind not in "biuf":
         _refuse(name, f"{values.dtype} values", "It must hold numbers.")
     if keep_integers and values.dtype.kind != "f":
+        if values.dtype == np.uint64 and values.max(initial=0) >= 2**63:
+            _refuse_large_integer(name)
         return values.astype(np.int64, copy=False)
     with np.errstate(over="ignore"):
         floats = values.astype(dtype, copy=False)
@@ -60,6 +64,19 @@ def as_numbers(values: Array, name: str, dtype: np.dtype, *, keep_integers: bool
     else:
         _warn_if_rounded(values, floats, name)
     return floats
+
+
+def _of_python_numbers(values: Array, name: str, *, keep_integers: bool) -> Array:
+    """numpy leaves integers as objects if one has more than 64 bits."""
+    are_whole = keep_integers and all(type(x) is int for x in values.flat)
+    try:
+        return values.astype(np.int64 if are_whole else np.float64)
+    except OverflowError:
+        _refuse_large_integer(name)
+
+
+def _refuse_large_integer(name: str) -> NoReturn:
+    _refuse(name, "an integer that is too large", "Give an amount as a float, and an id as text.")
 
 
 def integer_dtype(kind: pa.DataType) -> np.dtype | None:

@@ -8,18 +8,21 @@ import itertools
 import random
 import sys
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from sparktrain._arrays import Array, SparseBatch
 from sparktrain._forks import renew_in_children
+from sparktrain.data.clocks import Clock
 from sparktrain.data.columns import Batch, Columns, Inputs, Labels, by_name, from_names
-from sparktrain.data.facts import require_known
+from sparktrain.data.facts import class_numbers, known_classes
+from sparktrain.data.id_dropout import IdDropout
+from sparktrain.data.keys import KnownKeys
 from sparktrain.data.ragged import common_shape, holds_numbers, is_list, is_text, lengths
 from sparktrain.data.time_zones import with_arrow_zone
 from sparktrain.data.vocabulary import PADDING, UNKNOWN, KnownIds, padded
@@ -82,27 +85,34 @@ class Collator:
     Attributes:
         function: The user's `collate`, if there is one.
         rows_at_once: The most rows to give it outside training, where one may be large.
+        id_dropouts: Those of the encoding, if that has been stripped of its ids.
     """
 
     columns: Columns
     dtype: np.dtype
     function: Callable[[RawBatch], Any] | None = None
     rows_at_once: int | None = None
+    id_dropouts: Mapping[Any, IdDropout] | None = None
 
     def __call__(self, batch: Batch, stream: tuple[int, ...], *, training: bool = False) -> Batch:
-        """`stream` names the batch, for its random numbers."""
+        """`stream` names the batch, for its random numbers.
+
+        In training it ends with the place of the batch's first row among all rows of the step.
+        """
         if self._changes_nothing and not isinstance(batch.labels, pa.Array | dict):
             return batch
         batch = batch._replace(labels=self.numbered(batch.labels))
         if self._widths:
             batch = batch._replace(inputs=self._padded(batch.inputs))
-        if self.function:
-            return self._collated(self.function, batch, stream, training)
-        inputs = by_name(batch.inputs)
-        inputs |= {
-            name: _booleans(inputs[name], name) for name in self._boolean_inputs if name in inputs
-        }
-        return batch._replace(inputs=from_names(inputs))
+        if not (training and self._id_dropouts):
+            return self._finished(batch, stream, training)
+        hidden = self._finished(self._with_ids_hidden(batch, stream), stream, training)
+        if not self.columns.made:
+            return hidden
+        # `collate` may make labels of ids, and those must be the true ones.
+        true = self._finished(batch, stream, training)
+        are_alike = _shapes(true) == _shapes(hidden)
+        return hidden._replace(labels=true.labels) if are_alike else true
 
     def labelled(self, batch: Batch, stream: tuple[int, ...], *, training: bool = False) -> Batch:
         """The same, for a batch whose loss is wanted."""
@@ -120,15 +130,44 @@ class Collator:
         encoding = self.columns.encoding
         emptied = dict.fromkeys(encoding.vocabularies, KnownIds.empty(of_integers=True))
         columns = replace(self.columns, encoding=encoding.with_vocabularies(emptied))
-        return replace(self, columns=columns)
+        return replace(self, columns=columns, id_dropouts=self._id_dropouts)
 
     def numbered(self, labels: Labels) -> Labels:
-        """With class numbers in place of strings."""
+        """With class numbers in place of strings, or of what stands for those now."""
         named = by_name(labels)
         for name, values in named.items():
-            if isinstance(values, pa.Array) and is_text(values.type):
-                named[name] = self._class_numbers(values, self.columns.label_columns[name])
+            column = self.columns.label_columns[name]
+            if column in self._known_classes:
+                named[name] = self._class_numbers(values, column)
+            elif isinstance(values, pa.Array) and is_text(values.type):
+                raise DataError(
+                    f"Column {column!r} has strings, but the model's labels are numbers."
+                )
         return from_names(named)
+
+    def _finished(self, batch: Batch, stream: tuple[int, ...], training: bool) -> Batch:
+        if self.function:
+            return self._collated(self.function, batch, stream, training)
+        inputs = by_name(batch.inputs)
+        inputs |= {
+            name: _booleans(inputs[name], name) for name in self._boolean_inputs if name in inputs
+        }
+        return batch._replace(inputs=from_names(inputs))
+
+    @functools.cached_property
+    def _id_dropouts(self) -> Mapping[Any, IdDropout]:
+        if self.id_dropouts is not None:
+            return self.id_dropouts
+        encoding = self.columns.encoding.for_scoring()
+        return encoding.id_dropouts(has_label=self.columns.label is not None)
+
+    def _with_ids_hidden(self, batch: Batch, stream: tuple[int, ...]) -> Batch:
+        *step, first_place = stream
+        inputs = by_name(batch.inputs)
+        for name, dropout in self._id_dropouts.items():
+            own = *step, zlib.crc32(str(name).encode())
+            inputs[name] = dropout(inputs[name], own, first_place)
+        return batch._replace(inputs=from_names(inputs))
 
     @functools.cached_property
     def _boolean_inputs(self) -> list[str]:
@@ -136,7 +175,8 @@ class Collator:
 
     @functools.cached_property
     def _changes_nothing(self) -> bool:
-        return not (self.function or self._boolean_inputs or self._widths)
+        changes = self.function, self._boolean_inputs, self._widths, self._id_dropouts
+        return not (any(changes) or self._known_classes)
 
     @functools.cached_property
     def _widths(self) -> dict[str | None, int]:
@@ -160,16 +200,13 @@ class Collator:
         return from_names(named)
 
     @functools.cached_property
-    def _classes(self) -> dict[str, pa.Array]:
-        return {name: pa.array(x) for name, x in self.columns.facts.classes.items()}
+    def _known_classes(self) -> dict[str, KnownKeys]:
+        return {x: known_classes(x, self.columns.facts) for x in self.columns.facts.classes}
 
-    def _class_numbers(self, labels: pa.Array, column: str) -> Array:
-        if column not in self._classes:
-            raise DataError(f"Column {column!r} has strings, but the model's labels are numbers.")
-        numbers = pc.index_in(labels, self._classes[column])
-        if numbers.null_count:
-            require_known(column, labels.to_pylist(), self.columns.facts.classes[column])
-        return np.asarray(numbers.to_numpy().astype(np.int64))
+    def _class_numbers(self, labels: Array | pa.Array, column: str) -> Array:
+        if isinstance(labels, np.ndarray):
+            labels = pa.array(labels if labels.ndim == 1 else labels.tolist())
+        return class_numbers(labels, column, self._known_classes[column])
 
     def _collated(
         self,
@@ -197,6 +234,9 @@ class Collator:
     def _raw_batch(self, raw: Batch, rng: np.random.Generator, training: bool) -> RawBatch:
         sources, even = self.columns.encoding.sources, self.columns.facts.even
         features = {x: _plain(v, sources[x][0] in even) for x, v in by_name(raw.inputs).items()}
+        for name, (column,) in sources.items():
+            if zone := self.columns.facts.time_zones.get(column):
+                features[name] = Clock(zone).show(features[name])
         stored = {self.columns.label_columns[name]: x for name, x in by_name(raw.labels).items()}
         labels = {column: _plain(values, column in even) for column, values in stored.items()}
         return RawBatch(features, labels, rng, training=training)
@@ -238,6 +278,10 @@ class Collator:
         if array.dtype.kind not in "biuf":
             raise DataError(f"{what} {array.dtype} values. A network takes arrays of numbers.")
         return np.asarray(array, self.dtype if array.dtype.kind == "f" else None, order="C")
+
+
+def _shapes(batch: Batch) -> dict[Any, tuple[int, ...]]:
+    return {name: values.shape for name, values in batch.fields().items()}
 
 
 def _booleans(values: Array, name: str) -> Array:

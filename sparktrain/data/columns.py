@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -13,6 +13,9 @@ import pyarrow as pa
 from sparktrain._arrays import Array, SparseBatch
 from sparktrain._described import Described
 from sparktrain.data.arrow import integer_dtype, numpy_dtype, refuse_nulls, to_numpy
+from sparktrain.data.clocks import Clock, on_clocks
+from sparktrain.data.collation import Collation
+from sparktrain.data.id_dropout import IdDropout
 from sparktrain.data.in_memory import arrow_column, arrow_columns, as_input, by_columns, is_table
 from sparktrain.data.ragged import is_list, is_text
 from sparktrain.data.vocabulary import KnownIds
@@ -133,6 +136,26 @@ class Encoding(Described):
                     f"A vocabulary reads one column, not {self.sources[name]}."
                 )
         return other
+
+    def read_as(self, collations: Mapping[str, Collation]) -> Encoding:
+        """For a DataFrame whose columns have these collations. See `KnownKeys`."""
+        ids = {
+            name: known.read_as(collations.get(self.sources[name][0]))
+            for name, known in self.vocabularies.items()
+        }
+        return self if ids == self.vocabularies else self.with_vocabularies(ids)
+
+    def id_dropouts(self, *, has_label: bool) -> dict[Any, IdDropout]:
+        """For the inputs in which training hides some ids, by name."""
+        return {
+            name: known.id_dropout(len(self.vocabularies), may_be_label=not has_label)
+            for name, known in self.vocabularies.items()
+            if known.dropout != 0
+        }
+
+    def clocks(self) -> dict[str, Clock]:
+        """For the columns whose time of day it reads."""
+        return {}
 
     def only(self, names: Collection[str]) -> Encoding:
         """Of named inputs: for some of them."""
@@ -298,7 +321,9 @@ class ColumnFacts:
         booleans: The named inputs that hold booleans.
         raw: The columns of text, bytes or arrays that only a `collate` reads.
         even: Those of them whose rows are arrays of one shape.
-        inputs: For each input that the network gets as it is stored, what a row of it is like.
+        inputs: What a row of each input is like. One that is raw has Arrow's name for its type.
+        collations: Of the columns of string labels, where it is not the binary one.
+        time_zones: For each raw column of timestamps, the zone in which `collate` gets them.
     """
 
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -306,11 +331,18 @@ class ColumnFacts:
     raw: Sequence[str] = ()
     even: Sequence[str] = ()
     inputs: Sequence[InputFacts] = ()
+    collations: Mapping[str, Collation] = field(default_factory=dict)
+    time_zones: Mapping[str, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles lack some."""
+        vars(self).update(vars(ColumnFacts()) | state)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> ColumnFacts:
         inputs: Any = [InputFacts(*one) for one in data.get("inputs", ())]
-        return cls(**data | {"inputs": inputs})
+        collations = {name: Collation(*x) for name, x in data.get("collations", {}).items()}
+        return cls(**data | {"inputs": inputs, "collations": collations})
 
 
 @dataclass(frozen=True)
@@ -319,6 +351,7 @@ class Columns:
 
     Attributes:
         made: The labels that are no columns, since `collate` makes them.
+        collations: Those that its labels have in the DataFrame, where not the binary one.
     """
 
     encoding: Encoding
@@ -326,6 +359,7 @@ class Columns:
     weight: str | None = None
     made: Sequence[str] = ()
     facts: ColumnFacts = ColumnFacts()
+    collations: Mapping[str, Collation] | None = None
 
     @property
     def label_columns(self) -> dict[Any, str]:
@@ -346,13 +380,25 @@ class Columns:
         renamed = {x: other.label_columns.get(name) for name, x in self.label_columns.items()}
         for name, columns in self.encoding.sources.items():
             renamed |= zip(columns, other.encoding.sources.get(name, ()), strict=False)
-        return ColumnFacts(
-            classes={renamed.get(x) or x: values for x, values in self.facts.classes.items()},
-            booleans=self.facts.booleans,
-            raw=[renamed.get(column) or column for column in self.facts.raw],
-            even=[renamed.get(column) or column for column in self.facts.even],
-            inputs=self.facts.inputs,
+        facts = self.facts
+        return replace(
+            facts,
+            classes={renamed.get(x) or x: values for x, values in facts.classes.items()},
+            raw=[renamed.get(column) or column for column in facts.raw],
+            even=[renamed.get(column) or column for column in facts.even],
+            collations={renamed.get(x) or x: one for x, one in facts.collations.items()},
+            time_zones={renamed.get(x) or x: zone for x, zone in facts.time_zones.items()},
         )
+
+    def on_clocks(self, x: Any) -> Any:
+        """Rows in memory, with a time zone for each `datetime` that needs one."""
+        clocks, zones = self.encoding.clocks(), self.facts.time_zones
+        if not (clocks or zones):
+            return x
+        clocks |= {column: Clock(zone) for column, zone in zones.items()}
+        sources = self.encoding.sources.items()
+        clocks |= {name: clocks[own[0]] for name, own in sources if name and own[0] in clocks}
+        return on_clocks(x, clocks)
 
     def read(self, table: Table, dtype: np.dtype) -> Batch:
         inputs = self.encoding.inputs(table, dtype)

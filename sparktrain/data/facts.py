@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+import pyarrow as pa
+
+from sparktrain._arrays import Array
+from sparktrain.data.collation import Collation
 from sparktrain.data.columns import ColumnFacts, Columns, InputFacts
+from sparktrain.data.keys import KeyRule, KnownKeys
+from sparktrain.data.ragged import is_list
 from sparktrain.data.stats import DatasetStats
 from sparktrain.errors import DataError
 
@@ -13,17 +19,21 @@ _MOST_PADDING = 256  # so that one very long array widens only its own batch
 
 
 def column_facts(
-    stats: Sequence[DatasetStats], columns: Columns, known_classes: Mapping[str, Sequence[str]]
+    stats: Sequence[DatasetStats], columns: Columns, earlier: Mapping[str, Sequence[str]]
 ) -> ColumnFacts:
-    """Of the training rows, and any validation rows. `known_classes` keep their numbers."""
+    """Of the training rows, and any validation rows. `earlier` classes keep their numbers."""
     training = stats[0]
-    classes = {column: list(known_classes.get(column, x)) for column, x in training.classes.items()}
-    for column, values in classes.items():
-        _warn_if_numbers(column, values)
-        for part in stats:
-            require_known(column, part.classes.get(column, ()), values)
-    return ColumnFacts(
+    collations = {**(columns.collations or {}), **columns.facts.collations}
+    classes = {
+        column: _distinct(spellings, collations.get(column, Collation()))
+        for column, spellings in training.classes.items()
+    }
+    labels = columns.label_columns.values()
+    classes |= {x: list(earlier[x]) for x in earlier if x in labels}
+    facts = ColumnFacts(
         classes=classes,
+        collations={column: one for column, one in collations.items() if column in classes},
+        time_zones=dict(_time_zones(training, columns)),
         booleans=[
             field.name
             for _, field in training.row_format.by_role["input"]
@@ -37,6 +47,47 @@ def column_facts(
         ],
         inputs=list(_input_facts(training, columns)),
     )
+    for column, values in classes.items():
+        _warn_if_numbers(column, values)
+        seen = [label for part in stats for label in part.classes.get(column, ())]
+        class_numbers(pa.array(seen, pa.string()), column, known_classes(column, facts))
+    return facts
+
+
+def known_classes(column: str, facts: ColumnFacts) -> KnownKeys:
+    rule = KeyRule(collation=facts.collations.get(column, Collation()))
+    return KnownKeys(pa.array(facts.classes[column], pa.string()), rule)
+
+
+def class_numbers(labels: pa.Array, column: str, classes: KnownKeys) -> Array:
+    numbers = classes.places(labels, column)
+    if (numbers < 0).any():
+        strangers = labels.filter(numbers < 0).unique().sort()[:5].to_pylist()
+        raise DataError(
+            f"Column {column!r} has the labels {strangers}, but the model's classes are "
+            f"{classes.values[:20].to_pylist()}. Spell them as in training, or leave out those "
+            "rows."
+        )
+    return numbers
+
+
+def _distinct(spellings: Sequence[str], collation: Collation) -> list[str]:
+    """The first spelling of each key."""
+    firsts: dict[str, str] = {}
+    keys = collation.keys(pa.array(spellings, pa.string())).to_pylist()
+    for key, spelling in zip(keys, spellings, strict=True):
+        firsts.setdefault(key, spelling)
+    return list(firsts.values())
+
+
+def _time_zones(training: DatasetStats, columns: Columns) -> Iterator[tuple[str, str]]:
+    for key, field in training.row_format.by_role["input"]:
+        if field.kind == "raw":
+            kind = training.row_format.ragged.field(key).type
+            while is_list(kind):
+                kind = kind.value_type
+            if zone := getattr(kind, "tz", None):
+                yield columns.sources("input", field.name)[0], zone
 
 
 def _input_facts(training: DatasetStats, columns: Columns) -> Iterator[InputFacts]:
@@ -48,14 +99,6 @@ def _input_facts(training: DatasetStats, columns: Columns) -> Iterator[InputFact
             yield InputFacts(field.name, "int64", [min(max(longest, 1), _MOST_PADDING)])
         else:  # for collate, under Arrow's name for the type
             yield InputFacts(field.name, str(training.row_format.ragged.field(key).type), [])
-
-
-def require_known(column: str, labels: Iterable[str], classes: Sequence[str]) -> None:
-    if strangers := sorted(set(labels) - set(classes)):
-        raise DataError(
-            f"Column {column!r} has the labels {strangers[:5]}, but the model's classes are "
-            f"{list(classes[:20])}. Spell them as in training, or leave out those rows."
-        )
 
 
 def _warn_if_numbers(column: str, classes: Sequence[str]) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,10 @@ from sparktrain.errors import DataError
 
 def is_table(x: Any) -> bool:
     return isinstance(x, pa.Table | pa.RecordBatch) or (hasattr(x, "iloc") and x.ndim == 2)
+
+
+def is_spark_row(x: Any) -> bool:
+    return isinstance(x, tuple) and hasattr(x, "__fields__")
 
 
 def column_names(x: Any) -> list[str]:
@@ -62,7 +68,7 @@ def _as_mapping(x: Any, names: Sequence[str]) -> Mapping[str, Any] | None:
     """A row of Spark or of pandas that has other names is only a sequence of values."""
     if isinstance(x, Mapping):
         return x
-    if isinstance(x, tuple) and hasattr(x, "__fields__"):
+    if is_spark_row(x):
         keys = x.__fields__
     elif hasattr(x, "iloc") and x.ndim == 1 and x.index.dtype.kind == "O":
         keys = x.index
@@ -76,14 +82,11 @@ def arrow_columns(table: Any, names: Sequence[str]) -> dict[str, pa.Array]:
     table = by_columns(table, names)
     arrow = isinstance(table, pa.Table | pa.RecordBatch)
     require_columns(dict.fromkeys(table.schema.names if arrow else table.keys()), names)
-    columns = {name: table[name] if arrow else arrow_column(table[name], name) for name in names}
+    columns = {name: arrow_column(table[name], name) for name in names}
     if len({len(column) for column in columns.values()}) > 1:
         lengths = {name: len(column) for name, column in columns.items()}
         raise DataError(f"The columns have different numbers of rows: {lengths}.")
-    return {
-        name: column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-        for name, column in columns.items()
-    }
+    return columns
 
 
 def require_columns(present: Collection[str], names: Sequence[str]) -> None:
@@ -96,24 +99,37 @@ def require_columns(present: Collection[str], names: Sequence[str]) -> None:
 def arrow_column(values: Any, name: str) -> pa.Array:
     if isinstance(values, str | bytes):
         raise DataError(f"Column {name!r} must have a value for each row. Put this one in a list.")
-    if isinstance(values, pa.Array):
-        return values
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return _in_one_piece(values)
     try:
         if len(values) and getattr(next(iter(values)), "ndim", 0) > 1:  # Arrow takes only vectors
             values = [row.tolist() for row in values]
         if len(values) and hasattr(next(iter(values)), "toArray"):  # Spark's Vectors, collected
             values = [vector.toArray() for vector in values]
-        return _inferred(values.tolist() if getattr(values, "ndim", 1) > 1 else values)
-    except (pa.ArrowException, TypeError) as error:
+        listed = values.tolist() if getattr(values, "ndim", 1) > 1 else values
+        return _in_one_piece(_inferred(listed))
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise DataError(f"Column {name!r} must be a sequence of one type: {error}") from None
+
+
+def _in_one_piece(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
 def _inferred(values: Any) -> pa.Array:
     """Among numbers, NaN stays NaN. Among strings, it is how pandas 3 lists a missing one."""
-    try:
+    with contextlib.suppress(pa.ArrowException, OverflowError):
         return pa.array(values)
-    except pa.ArrowException:
+    with contextlib.suppress(pa.ArrowException, OverflowError):
         return pa.array(values, from_pandas=True)
+    return pa.array(_with_decimals(list(values)), from_pandas=True)
+
+
+def _with_decimals(value: Any) -> Any:
+    """Only they hold an integer of over 64 bits, or one of over 53 beside a float."""
+    if isinstance(value, list | tuple):
+        return list(map(_with_decimals, value))
+    return Decimal(repr(value)) if type(value) in (int, float) else value
 
 
 def as_input(value: Any, name: str, dtype: np.dtype, *, keep_integers: bool) -> Array | SparseBatch:

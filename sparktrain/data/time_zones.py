@@ -1,8 +1,10 @@
-"""Spark names a session's time zone as Java does, and Arrow knows only some of those names."""
+"""Timestamps on the clock of a Spark session, whose time zone has a name of Java's."""
 
 from __future__ import annotations
 
+import datetime
 import re
+import zoneinfo
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -44,6 +46,7 @@ _SHORT_NAMES = {
 }
 # To Java, GMT+8 is east of Greenwich. The time zone database's Etc/GMT+8 is west of it.
 _OFFSET = re.compile(r"(?:GMT|UTC|UT)?([+-])(\d\d?)(?::?(\d\d?))?(?::?00)?")
+_ENDS_WITH_ZONE = r"[T ]\d.*(Z|[+-]\d\d(:?\d\d)?)$"
 
 
 def arrow_zone(zone: str) -> str:
@@ -60,15 +63,31 @@ def with_arrow_zone(column: pa.Array) -> pa.Array:
     return column if kind == column.type else column.cast(kind)
 
 
+def python_zone(zone: str) -> datetime.tzinfo:
+    if not (offset := _OFFSET.fullmatch(zone := arrow_zone(zone))):
+        return datetime.timezone.utc if zone == "UTC" else zoneinfo.ZoneInfo(zone)
+    sign, hours, minutes = offset.groups()
+    east = datetime.timedelta(hours=int(hours), minutes=int(minutes))
+    return datetime.timezone(east if sign == "+" else -east)
+
+
 def wall_clock(moments: pa.Array, zone: str) -> pa.Array:
     """What a clock in `zone` shows at these moments, as timestamps without a zone."""
     zone, unit = arrow_zone(zone), moments.type.unit
-    if not (offset := _OFFSET.fullmatch(zone)):
+    if not _OFFSET.fullmatch(zone):
         return pc.local_timestamp(moments.cast(pa.timestamp(unit, zone)))
     # Older versions of Arrow compute only with regions.
-    sign, hours, minutes = offset.groups()
-    seconds = int(f"{sign}1") * (int(hours) * 3600 + int(minutes) * 60)
-    return pc.add(moments.cast(pa.timestamp(unit)), pa.scalar(seconds, pa.duration("s")))
+    offset = pa.scalar(python_zone(zone).utcoffset(None), pa.duration("s"))
+    return pc.add(moments.cast(pa.timestamp(unit)), offset)
+
+
+def parse_wall_clock(text: pa.Array, zone: str) -> pa.Array:
+    """`wall_clock` of ISO 8601 text. A time without a zone of its own is taken as it reads."""
+    text = pc.replace_substring_regex(text, r"(\.\d{6})\d+", r"\1")
+    has_zone = pc.match_substring_regex(text, _ENDS_WITH_ZONE)
+    moments = pc.if_else(has_zone, text, None).cast(pa.timestamp("us", "UTC"))
+    as_read = pc.if_else(has_zone, None, text).cast(pa.timestamp("us"))
+    return pc.coalesce(as_read, wall_clock(moments, zone))
 
 
 def _renamed(kind: pa.DataType) -> pa.DataType:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,42 +13,63 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain._arrays import Array, ragged_positions
-from sparktrain.data.ragged import is_list, is_text, lengths
-from sparktrain.errors import DataError
+from sparktrain.data import keys, kinds
+from sparktrain.data.collation import Collation
+from sparktrain.data.id_dropout import IdDropout, usual_rate
+from sparktrain.data.keys import Index, KeyRule, KnownKeys
+from sparktrain.data.ragged import is_list, lengths
+from sparktrain.errors import DataError, StorageError
 
 PADDING, UNKNOWN, FIRST_ID = range(3)
-_HASHED_PER_GIVEN = 16  # with more known ids than that, hashing them costs more than searching
-_TELLING_IDS = 100
-_LARGEST_EXACT = {pa.float32(): 2**24, pa.float64(): 2**53}
+_TELLING_IDS = 20
+_SETTINGS = b"sparktrain"  # their key in the file's metadata
 
 
 @dataclass(frozen=True, eq=False)
 class KnownIds:
-    """Strings or integers, each with its number.
+    """Integers, or other ids as text, each with its number.
 
-    They are kept sorted, so that a process can search them without building an index first.
+    They are kept in the order of their keys, so that a process can search them with no index.
 
     Attributes:
         min_count: How often an id had to occur.
+        rule: For ids that are text.
+        as_read: As `KnownKeys` takes it.
+        dropout: The share of ids that training hides, if that was given.
     """
 
     ids: pa.Array
     numbers: pa.Array
     min_count: int = 1
+    rule: KeyRule = KeyRule()  # noqa: RUF009 (it is frozen)
+    as_read: Collation | None = None
+    dropout: float | None = None
 
     @classmethod
-    def empty(cls, *, of_integers: bool, min_count: int = 1) -> KnownIds:
+    def empty(cls, *, of_integers: bool, **settings: Any) -> KnownIds:
         kind = pa.int64() if of_integers else pa.large_string()
-        return cls(pa.array([], kind), pa.array([], pa.int32()), min_count)
+        return cls(pa.array([], kind), pa.array([], pa.int32()), **settings)
 
     @classmethod
     def from_bytes(cls, data: bytes, min_count: int) -> KnownIds:
-        ids, numbers = pa.ipc.open_file(data).get_batch(0).columns
-        return cls(ids, numbers, min_count)
+        """Arrow trusts a file's offsets, and reads outside its memory if they are wrong."""
+        try:
+            batch = pa.ipc.open_file(data).get_batch(0)
+            batch.validate(full=True)
+            stored = json.loads((batch.schema.metadata or {}).get(_SETTINGS, "{}"))
+            ids, numbers = batch.columns
+            known = cls(ids, numbers, min_count, **_from_json(**stored))
+            known._validate()
+        except (pa.ArrowException, OSError, ValueError, TypeError) as error:
+            raise StorageError(f"A vocabulary's file is damaged: {error}") from None
+        return known
 
     def to_bytes(self) -> bytes:
-        """An Arrow file with the columns "id" and "number"."""
+        """An Arrow file with the columns "id" and "number". Its metadata has any rare settings."""
+        given, usual = self._settings(), KnownIds(self.ids, self.numbers)._settings()
         batch = pa.record_batch([self.ids, self.numbers], ["id", "number"])
+        if settings := {name: x for name, x in given.items() if x != usual[name]}:
+            batch = batch.replace_schema_metadata({_SETTINGS: json.dumps(settings)})
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, batch.schema) as writer:
             writer.write_batch(batch)
@@ -64,6 +87,26 @@ class KnownIds:
     def are_integers(self) -> bool:
         return bool(self.ids.type == pa.int64())
 
+    @property
+    def collation(self) -> Collation:
+        return self.rule.collation
+
+    def read_as(self, collation: Collation | None) -> KnownIds:
+        """For a column that has this collation now."""
+        is_new = collation not in (None, self.collation, self.as_read) and not self.are_integers
+        return replace(self, as_read=collation) if is_new else self
+
+    def require_readable(self, kind: str, column: str) -> None:
+        """Whether a column's values are whole numbers shows only when they are read."""
+        if not self.are_integers:
+            self._known.require_readable(kind, column)
+        elif kind not in keys.WHOLE_KINDS:
+            raise kinds.changed_kind(column, "integer", kind, "which has no exact reading as that")
+
+    def id_dropout(self, columns: int, *, may_be_label: bool) -> IdDropout:
+        usual = usual_rate(len(self.ids), columns, may_be_label=may_be_label)
+        return IdDropout([usual if self.dropout is None else self.dropout], [UNKNOWN], PADDING)
+
     def in_order(self) -> pa.Array:
         """The ids, by their numbers."""
         places = np.empty(len(self.ids), np.int64)
@@ -72,17 +115,17 @@ class KnownIds:
 
     def extended(self, ids: pa.Array, counts: Array, column: str) -> KnownIds:
         """Those that are new get the next numbers, the most frequent first."""
-        ids = self._typed(ids, column)
-        new = np.flatnonzero(self._found(ids) == UNKNOWN)
-        joined = pa.concat_arrays([self.ids, ids.take(new)])
-        order = pc.sort_indices(joined).to_numpy().astype(np.int64)
+        is_new = self._places(ids, column) == keys.UNKNOWN
+        new, counts = self._merged(self._as_kept(ids.filter(is_new), column), counts[is_new])
+        joined = pa.concat_arrays([self.ids, new])
+        order = pc.sort_indices(self._keys(joined)).to_numpy().astype(np.int64)
         # Equally frequent ids are numbered in sorted order, whatever order they came in.
         added = order[order >= len(self.ids)]
-        added = added[np.argsort(-counts[new][added - len(self.ids)], kind="stable")]
+        added = added[np.argsort(-counts[added - len(self.ids)], kind="stable")]
         numbers = np.empty(len(joined), np.int32)
         numbers[: len(self.ids)] = self.numbers.to_numpy()
         numbers[added] = np.arange(len(self), len(self) + len(added))
-        return KnownIds(joined.take(order), pa.array(numbers[order]), self.min_count)
+        return replace(self, ids=joined.take(order), numbers=pa.array(numbers[order]))
 
     def begins_with(self, earlier: KnownIds) -> bool:
         """Whether all of the earlier ids have the same numbers here."""
@@ -93,67 +136,97 @@ class KnownIds:
     def numbered(self, values: pa.Array, column: str) -> Array | pa.Array:
         """A null id is unknown. Arrays give arrays of numbers, without their null elements."""
         if not is_list(values.type):
-            return self._looked_up(self._typed(values, column), column)
-        elements = self._typed(values.flatten(), column)
-        rows = np.repeat(np.arange(len(values)), lengths(values))
-        rows = rows[elements.is_valid().to_numpy(zero_copy_only=False)]
+            return self._numbers(self._places(values, column), column)
+        places = self._places(values.flatten(), column)
+        is_there = places != keys.MISSING
+        rows = np.repeat(np.arange(len(values)), lengths(values))[is_there]
         offsets = np.append(0, np.cumsum(np.bincount(rows, minlength=len(values))))
-        numbers = self._looked_up(elements.drop_null(), column).astype(np.int32)
+        numbers = self._numbers(places[is_there], column).astype(np.int32)
         return pa.LargeListArray.from_arrays(offsets, numbers)
 
-    def _typed(self, values: pa.Array, column: str) -> pa.Array:
-        """In the type of the known ids, if that changes none."""
-        if pa.types.is_dictionary(values.type):
-            values = values.dictionary_decode()
-        if pa.types.is_floating(values.type):  # pandas makes floats of a column with gaps
-            values = pc.if_else(pc.is_nan(values), None, values)
-        if values.null_count == len(values):
-            return pa.nulls(len(values), self.ids.type)
-        if self._can_read(values):
-            try:
-                return values.cast(self.ids.type)
-            except pa.ArrowInvalid as error:
-                raise DataError(f"Column {column!r} must hold whole numbers: {error}") from None
-        raise DataError(
-            f"Column {column!r} has {values.type} values, but its vocabulary has "
-            f"{'integers' if self.are_integers else 'strings'}. Read it with that type."
-        )
-
-    def _can_read(self, values: pa.Array) -> bool:
-        kind = values.type
-        if is_text(kind) or (pa.types.is_decimal(kind) and not kind.scale):
-            return True
-        if kind in _LARGEST_EXACT and self.are_integers:
-            return bool(pc.max(pc.abs(values)).as_py() < _LARGEST_EXACT[kind])
-        return self.are_integers and pa.types.is_integer(kind)
-
-    def _looked_up(self, ids: pa.Array, column: str) -> Array:
-        numbers = self._found(ids)
-        if len(ids) - ids.null_count >= _TELLING_IDS and (numbers == UNKNOWN).all():
+    def _numbers(self, places: Array, column: str) -> Array:
+        is_known = places >= 0
+        if not is_known.any() and (places == keys.UNKNOWN).sum() >= _TELLING_IDS:
             warnings.warn(
                 f"A whole batch of column {column!r} has no id that its vocabulary knows. If they "
                 f"aren't all new, spell them as in training, which had {self.ids[0].as_py()!r}.",
                 stacklevel=2,
             )
+        numbers = np.full(len(places), UNKNOWN, np.int64)
+        numbers[is_known] = self.numbers.to_numpy()[places[is_known]]
         return numbers
 
-    def _found(self, ids: pa.Array) -> Array:
-        if len(self.ids) <= _HASHED_PER_GIVEN * len(ids):
-            places = pc.index_in(ids, self.ids)
-        else:
-            distinct = ids.dictionary_encode()
-            places = self._searched(distinct.dictionary).take(distinct.indices)
-        return np.asarray(self.numbers.take(places).fill_null(UNKNOWN).to_numpy(), np.int64)
+    def _places(self, values: pa.Array, column: str) -> Array:
+        if not self.are_integers:
+            return self._known.places(values, column)
+        if pa.types.is_dictionary(values.type):
+            values = values.dictionary_decode()
+        integers = keys.whole_numbers(values, column)
+        places = self._integers.places(integers)
+        if integers.null_count > values.null_count:  # one that is too large is only unknown
+            is_gap = values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+            places[(places == keys.MISSING) & ~is_gap] = keys.UNKNOWN
+        return places
 
-    def _searched(self, ids: pa.Array) -> pa.Array:
-        """Each one's place or a null, by a binary search for all of them at once."""
-        places, span = np.zeros(len(ids), np.int64), len(self.ids)
-        while span > 1:
-            half = span // 2
-            is_after = pc.less_equal(self.ids.take(places + half), ids)
-            places += half * is_after.to_numpy(zero_copy_only=False)
-            span -= half
-        return pc.if_else(pc.equal(self.ids.take(places), ids), places, None)
+    def _as_kept(self, new: pa.Array, column: str) -> pa.Array:
+        """New ids, written as the known ones are."""
+        if self.are_integers:
+            if (integers := keys.whole_numbers(new, column)).null_count:
+                raise DataError(
+                    f"Column {column!r} has an id of more than 64 bits, but its vocabulary has "
+                    "integers. Fit a new one, on decimals or strings."
+                )
+            return integers
+        return self._known.spelled(new, column).cast(self.ids.type)
+
+    def _merged(self, ids: pa.Array, counts: Array) -> tuple[pa.Array, Array]:
+        """One of each key, and how often all its spellings occur."""
+        found = self._keys(ids).dictionary_encode()
+        if len(found.dictionary) == len(ids):
+            return ids, counts
+        order = pc.sort_indices(ids).to_numpy()
+        groups = found.indices.to_numpy()
+        firsts = order[np.unique(groups[order], return_index=True)[1]]
+        return ids.take(firsts), np.bincount(groups, counts)
+
+    def _keys(self, ids: pa.Array) -> pa.Array:
+        return ids if self.are_integers else self.rule.keys(ids)
+
+    @cached_property
+    def _integers(self) -> Index:
+        return Index(self.ids, is_sorted=True)
+
+    @cached_property
+    def _known(self) -> KnownKeys:
+        """The order of a collation's keys may differ between versions of Unicode."""
+        is_sorted = self.collation.is_binary
+        return KnownKeys(self.ids, self.rule, read_as=self.as_read, is_sorted=is_sorted)
+
+    def _settings(self) -> dict[str, Any]:
+        rule = {name: getattr(self.rule, name) for name in ("kind", "collation", "time_zone")}
+        return rule | {"as_read": self.as_read, "dropout": self.dropout}
+
+    def _validate(self) -> None:
+        ids, numbers = self.ids, self.numbers
+        if ids.type not in (pa.int64(), pa.large_string()) or numbers.type != pa.int32():
+            raise TypeError(f"it has columns of {ids.type} and {numbers.type}.")
+        places = numbers.to_numpy() - FIRST_ID  # which refuses a null
+        if ids.null_count or ((places < 0) | (places >= len(ids))).any():
+            raise ValueError("it has a null, or a number outside its table.")
+        if not np.bincount(places, minlength=len(ids)).all():
+            raise ValueError("two of its ids have one number.")
+        if not all(one.is_supported for one in (self.collation, self.as_read) if one):
+            raise ValueError("it names an unknown collation.")
+
+
+def _from_json(
+    collation: Any = (), as_read: Any = None, dropout: float | None = None, **rule: Any
+) -> dict[str, Any]:
+    return {
+        "rule": KeyRule(collation=Collation(*collation), **rule),
+        "as_read": as_read and Collation(*as_read),
+        "dropout": dropout,
+    }
 
 
 def padded(lists: pa.Array, least_width: int) -> Array:

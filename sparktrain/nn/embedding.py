@@ -8,15 +8,18 @@ import numpy as np
 
 from sparktrain._arrays import Array, SparseRows, all_below, sum_runs
 from sparktrain._checks import number, one_of, whole
+from sparktrain._described import Described
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.kernels.rows import add_rows, as_bytes, gather_rows
 from sparktrain.nn.module import Parameter, described_input
 from sparktrain.nn.plans import BuiltIn
 from sparktrain.nn.recorder import Backward, Recorder, as_matrix
 
+_EXACT_IDS = 2**24
+
 
 @dataclass(frozen=True)
-class Normal:
+class Normal(Described):
     """First weights from a normal distribution around zero, but for the row `zero_row`."""
 
     std: float
@@ -62,6 +65,11 @@ class _Table(BuiltIn):
         if given.dtype.kind == "i" and all_below(ids, count):
             return
         given = given.ravel()
+        if given.dtype == np.float32 and count > _EXACT_IDS and (given >= _EXACT_IDS).any():
+            raise DataError(
+                f"{self!r} got its ids as float32, which rounds those from {_EXACT_IDS:,} on. Keep "
+                "them integers, in a named input such as features={'id': ...}."
+            )
         if (wrong := given[(ids != given) | (ids < 0) | (ids >= count)]).size:
             raise DataError(
                 f"{self!r} takes whole numbers from 0 to {count - 1}, but got {wrong[0]}. Renumber "

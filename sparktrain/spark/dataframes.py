@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from sparktrain.data.collation import Collation
 from sparktrain.errors import DataError
 
 if TYPE_CHECKING:
@@ -52,6 +53,12 @@ def fields_named(frame: DataFrame, names: Sequence[str]) -> list[StructField]:
         return matches[0]
 
     return [named(str(name)) for name in names]
+
+
+def collations_of(frame: DataFrame, names: Sequence[str]) -> dict[str, Collation]:
+    """Those other than the binary one, and whose rules are known."""
+    found = zip(names, map(Collation.of, fields_named(frame, names)), strict=True)
+    return {name: one for name, one in found if one.is_supported and not one.is_binary}
 
 
 def has_column(frame: DataFrame, name: str) -> bool:

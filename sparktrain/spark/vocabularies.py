@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from sparktrain._checks import instance, whole
+from sparktrain._checks import instance, number, whole
+from sparktrain.data import kinds
+from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Encoding
+from sparktrain.data.keys import KeyRule
+from sparktrain.data.ragged import with_large_offsets
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.spark import shipping
 from sparktrain.spark.batches import persist, slices
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import blob_array, fields_named, quoted
+from sparktrain.spark.dataframes import blob_array, collations_of, fields_named, quoted
 from sparktrain.spark.heartbeats import beating, ticking
 from sparktrain.spark.jobs import supervised
 from sparktrain.spark.outbox import after_input
@@ -27,7 +31,7 @@ if TYPE_CHECKING:
 
 MOST_IDS = 50_000_000
 _BLOB_BYTES, _FETCHED_BYTES = 256 * 1024, 8 * 2**20
-_INTEGERS = "byte", "short", "integer", "long"
+_OF_INTEGERS = "integer", "float", "double"  # pandas makes floats of integers that have gaps
 
 
 class Vocabulary:
@@ -44,12 +48,26 @@ class Vocabulary:
         self.column, self._known = column, known
 
     @classmethod
-    def fit(cls, df: DataFrame, column: str, *, min_count: int = 1) -> Vocabulary:
-        """Number the strings or integers that occur `min_count` times, the most frequent first."""
-        Cluster.of(df)
+    def fit(
+        cls, df: DataFrame, column: str, *, min_count: int = 1, dropout: float | None = None
+    ) -> Vocabulary:
+        """Number the ids that occur `min_count` times, the most frequent first.
+
+        Args:
+            dropout: The share of ids that a fit takes for unknown, so that it learns what to make
+                of new ones. By default it is up to 0.05, and less for many ids.
+        """
+        zone = Cluster.of(df).spark.conf.get("spark.sql.session.timeZone") or "UTC"
         (field,) = fields_named(df, [instance("column", column, str, "'user_id'")])
-        least = whole("min_count", min_count)
-        empty = KnownIds.empty(of_integers=_holds_integers(field), min_count=least)
+        least, kind = whole("min_count", min_count), _kind(field)
+        of_integers, collation = kind in _OF_INTEGERS, Collation.of(field).checked(field.name)
+        rule = KeyRule(kind, collation, zone if kind == "date" else "UTC")
+        empty = KnownIds.empty(
+            of_integers=of_integers,
+            min_count=least,
+            rule=KeyRule() if of_integers else rule,
+            dropout=None if dropout is None else number("dropout", dropout, below=1),
+        )
         fitted = cls(column, empty).extend(df)
         if not len(fitted._known.ids):
             raise DataError(
@@ -61,12 +79,15 @@ class Vocabulary:
     def extend(self, df: DataFrame) -> Vocabulary:
         """A new vocabulary: these ids keep their numbers, and the new ones of `df` follow."""
         cluster = Cluster.of(df)
+        (field,) = fields_named(df, [self.column])
+        known = self._known.read_as(collations_of(df, [self.column]).get(self.column))
+        known.require_readable(_kind(field), self.column)
         with supervised(cluster):
-            counts = _collected(cluster, _counts(df, self.column, self._known), self.column)
+            counts = _collected(cluster, _counts(df, field, known), self.column)
         if not counts:
             return self
         ids, rows = (x.combine_chunks() for x in pa.Table.from_batches(counts).columns)
-        return Vocabulary(self.column, self._known.extended(ids, rows.to_numpy(), self.column))
+        return Vocabulary(self.column, known.extended(ids, rows.to_numpy(), self.column))
 
     def reading(self, column: str) -> Vocabulary:
         """The same numbers for another column, such as an array of the items that a user saw."""
@@ -106,49 +127,42 @@ def require_own(vocabularies: Mapping[Any, KnownIds], fitted: Encoding) -> None:
 
 
 def require_readable_ids(frame: DataFrame, encoding: Encoding) -> None:
+    """On the driver, since a task's error comes late."""
     for name, known in encoding.vocabularies.items():
-        _require_readable(fields_named(frame, encoding.sources[name])[0], known)
+        (field,) = fields_named(frame, encoding.sources[name])
+        known.require_readable(_element_kind(field), field.name)
 
 
-def _require_readable(field: StructField, known: KnownIds) -> None:
-    """On the driver, since a task's error comes late. 7 may well have been "007"."""
-    if _element_type(field).typeName() == "void":
-        return
-    if _holds_integers(field) and not known.are_integers:
-        raise DataError(
-            f"Column {field.name!r} has integers, but its vocabulary has strings. Read it as "
-            "strings."
-        )
+def _element_kind(field: StructField) -> str:
+    return kinds.of_spark(getattr(field.dataType, "elementType", field.dataType))
 
 
-def _element_type(field: StructField) -> Any:
-    return getattr(field.dataType, "elementType", field.dataType)
-
-
-def _holds_integers(field: StructField) -> bool:
-    """If not, it holds strings, or whole decimals, which may be too long for integers."""
-    kind = _element_type(field)
-    is_whole_decimal = kind.typeName() == "decimal" and not kind.scale
-    if not (is_whole_decimal or kind.typeName() in (*_INTEGERS, "string", "char", "varchar")):
+def _kind(field: StructField) -> str:
+    if (kind := _element_kind(field)) not in (*kinds.NUMBERS, "string", "boolean", "date"):
         raise DataError(
             f"Column {field.name!r} is a {field.dataType.simpleString()}, but a vocabulary takes "
-            "strings, integers, or arrays of those. Cast it."
+            "strings, numbers, booleans, dates, or arrays of those. Cast it."
         )
-    return kind.typeName() in _INTEGERS
+    return kind
 
 
-def _counts(frame: DataFrame, column: str, known: KnownIds) -> DataFrame:
+def _counts(frame: DataFrame, field: StructField, known: KnownIds) -> DataFrame:
+    """By the vocabulary's collation. Of an id's spellings, the first in binary order is kept."""
     from pyspark.sql import functions as F
 
-    (field,) = fields_named(frame, [column])
-    if known.are_integers != _holds_integers(field):
-        kind = "integers" if known.are_integers else "strings"
-        raise DataError(f"Column {column!r} must hold {kind}, as its vocabulary does. Cast it.")
     ids = F.col(quoted(field.name))
     if field.dataType.typeName() == "array":
         ids = F.explode(ids)
-    found = frame.select(ids.alias("id")).dropna()
-    counts = found.groupBy(F.col("id").cast("long" if known.are_integers else "string")).count()
+    found, ids, rows = frame.select(ids.alias("id")).dropna(), F.col("id"), F.count("*")
+    if _kind(field) != "string" or (Collation.of(field).is_binary and known.collation.is_binary):
+        counts = found.groupBy(ids).agg(rows)
+    else:
+        key = ids.cast("binary").cast("string")
+        key = F.rtrim(key) if known.collation.padded else key
+        if (name := known.collation.name) != Collation().name:
+            key = F.collate(key, name)
+        first = F.min(ids.cast("binary")).cast("string")
+        counts = found.groupBy(key.alias("key")).agg(first, rows).drop("key")
     return counts.toDF("id", "rows").where(F.col("rows") >= known.min_count)
 
 
@@ -182,7 +196,7 @@ def _collected(cluster: Cluster, counts: DataFrame, column: str) -> list[pa.Reco
 def _as_blobs(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     def blob(batch: pa.RecordBatch) -> pa.RecordBatch:
         ids, rows = batch.columns
-        ids = ids if pa.types.is_integer(ids.type) else ids.cast(pa.large_string())
+        ids = ids.cast(with_large_offsets(ids.type))
         batch, sink = pa.record_batch([ids, rows], ["id", "rows"]), pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)

@@ -8,8 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparktrain.data.keys import folded
+from sparktrain.data.ragged import is_text
 from sparktrain.tabular import raw
 from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular.known import key_rule
 from sparktrain.tabular.spelling import guess_kind
 from sparktrain.tabular.text.numbers import matches
 from sparktrain.tabular.text.profiles import WORDY
@@ -25,7 +28,7 @@ def of_column(spec: Spec, sample: pa.Array, rows: int) -> Spec:
     """A "doubt" for the column's spec, or nothing."""
     if spec["role"] == "number":
         doubt = _of_numbers(spec, sample, rows)
-    elif spec["role"] in ("category", "ignored") and spec["type"] == "string":
+    elif spec["role"] in ("category", "ignored") and is_text(sample.type):
         doubt = None if spec.get("chosen") else _of_strings(spec, sample)
     elif spec["role"] == "class" and spec["type"] == "string":
         doubt = _of_labels(spec, sample)
@@ -67,11 +70,12 @@ def _of_strings(spec: Spec, sample: pa.Array) -> str | None:
 
 
 def _of_labels(spec: Spec, sample: pa.Array) -> str | None:
-    """Only `caseSensitive=False` leaves a spelling that is no class."""
-    others = sample.filter(pc.invert(pc.is_in(sample, pa.array(spec["classes"])))).unique().sort()
+    """Only `caseSensitive=False` leaves a spelling that is no class by the column's collation."""
+    keys, classes = key_rule(spec).keys, pa.array(spec["classes"])
+    others = sample.filter(pc.invert(pc.is_in(keys(sample), keys(classes)))).unique().sort()
     if not len(others):
         return None
-    at = pc.index(raw.folded(pa.array(spec["classes"])), raw.folded(others)[0]).as_py()
+    at = pc.index(keys(folded(classes)), keys(folded(others))[0]).as_py()
     return (
         f"has the labels {spec['classes'][at]!r} and {others[0].as_py()!r}, which are taken for "
         "one class. To keep them apart, turn on caseSensitive."

@@ -13,6 +13,8 @@ import pyarrow.compute as pc
 
 from sparktrain._arrays import Array, SparseBatch
 from sparktrain.data.arrow import to_numpy
+from sparktrain.data.clocks import Clock
+from sparktrain.data.collation import Collation
 from sparktrain.data.columns import (
     Encoding,
     FieldName,
@@ -22,11 +24,13 @@ from sparktrain.data.columns import (
     Table,
     side_by_side,
 )
+from sparktrain.data.id_dropout import IdDropout, usual_rate
 from sparktrain.data.in_memory import arrow_columns, by_columns
+from sparktrain.data.keys import is_all_missing
 from sparktrain.errors import DataError
 from sparktrain.tabular import kinds, known, raw, words
 from sparktrain.tabular.kinds import Spec
-from sparktrain.tabular.known import KnownValues
+from sparktrain.tabular.known import KnownValues, key_rule
 from sparktrain.tabular.spelling import Spelling
 from sparktrain.tabular.unknown import UnknownValues
 
@@ -54,10 +58,11 @@ class TableEncoding(Encoding):
     - "words": the hashed words of a text in its "buckets", and the "values" of tags.
 
     `label` has the "type" and "classes" of a classifier, or a regressor's "center" and "scale".
-    A column that came from a text file has the "spelling" that it was read by.
+    A column that came from a text file has the "spelling" that it was read by. One of strings
+    may have a "collation", and one of timestamps says whether they were "zoned".
 
     Args:
-        exact: As `raw.keys` takes it.
+        exact: As `as_text` takes it.
     """
 
     exact = False  # in a pickle of release 0.1.0
@@ -113,7 +118,35 @@ class TableEncoding(Encoding):
         """Raise if a feature or the label can't be read exactly from a column of this kind."""
         kinds.require_readable(spec, kind)
         if spec["role"] in ("category", "class"):
-            self.known(spec).require_exact(kind)
+            self.known(spec).require_readable(kind, spec["name"])
+
+    def read_as(self, collations: Mapping[str, Collation]) -> TableEncoding:
+        changes = {
+            spec["name"]: {"read_as": list(today)}
+            for spec in [*self.with_role("category", "tags"), self.label]
+            if (today := collations.get(spec["name"])) and list(today) != spec.get("collation")
+        }
+        return self.changed(changes) if changes else self
+
+    def id_dropouts(self, *, has_label: bool) -> dict[Any, IdDropout]:
+        """Rare values have trained a category's slot for unknown ones already, if there are any."""
+        categories = self.with_role("category")
+        rates = {
+            one["name"]: usual_rate(len(one["values"]), len(categories)) - one["rare_share"]
+            for one in categories
+        }
+        if max(rates.values(), default=0) <= 0:
+            return {}
+        slots = self.first_slots
+        return {"categories": IdDropout([rates.get(x, 0) for x in slots], list(slots.values()))}
+
+    def clocks(self) -> dict[str, Clock]:
+        """A text file's times have no zone. Before "zoned" was stored, others may have had one."""
+        return {
+            one["name"]: Clock(self.time_zone, is_sure="zoned" in one)
+            for one in self.with_role("timestamp")
+            if one.get("zoned", True) and "spelling" not in one
+        }
 
     def inputs(self, table: Table, dtype: np.dtype) -> Inputs:
         return joined(self.parts(table, dtype), dtype)
@@ -198,12 +231,11 @@ class TableEncoding(Encoding):
         )
 
     def known(self, spec: Spec) -> KnownValues:
-        if (name := spec["name"]) not in self._lookups:
+        if (name := spec["name"]) not in self._known_values:
             values = spec["classes" if spec is self.label else "values"]
-            self._lookups[name] = KnownValues(
-                spec, values, fold=self.fold, exact=self.exact, time_zone=self.time_zone
-            )
-        return self._lookups[name]
+            rule = key_rule(spec, fold=self.fold, exact=self.exact, time_zone=self.time_zone)
+            self._known_values[name] = KnownValues(spec, values, rule)
+        return self._known_values[name]
 
     def _label(self, column: pa.Array, name: str) -> pa.Array:
         column = self._read(self.label, column)
@@ -214,7 +246,7 @@ class TableEncoding(Encoding):
     def _read(self, spec: Spec, column: pa.Array) -> pa.Array:
         if pa.types.is_dictionary(column.type):
             column = column.dictionary_decode()
-        if spec["role"] not in ("vector", "sparse") and raw.is_all_missing(column):
+        if spec["role"] not in ("vector", "sparse") and is_all_missing(column):
             return pa.nulls(len(column))  # pandas gives such a column any type
         kinds.require_readable(spec, kinds.of_arrow(column.type))
         if "spelling" not in spec:
@@ -275,7 +307,7 @@ class TableEncoding(Encoding):
             )
 
     @cached_property
-    def _lookups(self) -> dict[str, KnownValues]:
+    def _known_values(self) -> dict[str, KnownValues]:
         return {}
 
     @cached_property

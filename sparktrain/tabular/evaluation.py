@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from sparktrain.backends.predictor import Predictor
 from sparktrain.data.columns import Batch, Columns, Table, row_weights
 from sparktrain.fit.objective import Objective
+from sparktrain.spark.dataframes import collations_of
 from sparktrain.spark.inference import Totals, scores_of
 from sparktrain.spark.summaries import is_spark, summaries
 from sparktrain.tabular.encoding import TableEncoding, joined
@@ -48,6 +49,7 @@ def evaluate(
     assert isinstance(encoding, TableEncoding)
     if is_spark(rows):
         check_types(rows, encoding, label)
+        encoding = encoding.read_as(collations_of(rows, columns.names))
     work = _Evaluation(Totals(predictor, columns, objective), encoding, label)
     reports = summaries(rows, columns.names, work, "evaluating")
     misses = _Misses()

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from sparktrain.data.columns import Batch, Table, row_weights
 from sparktrain.errors import DataError
-from sparktrain.spark.dataframes import plain_struct
+from sparktrain.spark.dataframes import collations_of, plain_struct
 from sparktrain.spark.inference import Totals, scores_of
 from sparktrain.spark.summaries import is_spark, summaries
 from sparktrain.tabular.encoding import Parts, TableEncoding, joined
@@ -29,6 +29,7 @@ def importances(rows: Any, totals: Totals) -> dict[str, float]:
         from pyspark.sql import functions as F
 
         check_types(rows, encoding, label)
+        encoding = encoding.read_as(collations_of(rows, names))
         rows = rows.orderBy(F.xxhash64(plain_struct(rows, names))).limit(MOST_ROWS).coalesce(1)
     found = dict.fromkeys((feature["name"] for feature in encoding.features), 0.0)
     rises = summaries(rows, names, _Shuffling(totals, encoding, label), "measuring importances")

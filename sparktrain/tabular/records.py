@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -19,9 +20,10 @@ from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.number_arrays import NumberArrays, missing_codes
 from sparktrain.tabular.unknown import UnknownValues
 
-_MOST_REMEMBERED = 100_000
+_MOST_REMEMBERED, _LARGEST_REMEMBERED = 100_000, 200  # values, and the bytes of one
 _MOST_EXAMINED = 10
 _PLAIN_NUMBERS = float, int, np.float64, np.float32, np.int64, np.int32
+_LARGEST_PLAIN = 2.0**63  # the encoding reads NaN, and integers that Arrow has no type for
 _PLAIN_VALUES = str, int, float, bool, type(None)
 
 
@@ -93,7 +95,7 @@ class RecordEncoder:
         for feature, codes in zip(self._arrays.features, self._codes, strict=True):
             value = record[feature["name"]]
             is_number = type(value) in _PLAIN_NUMBERS and feature["role"] == "number"
-            if is_number and value == value and value not in codes:
+            if is_number and -_LARGEST_PLAIN < value < _LARGEST_PLAIN and value not in codes:
                 values.append(value)
             elif value is None and feature["missing"] and not self._encoding.strict:
                 values += [math.nan] * len(feature["edges"])
@@ -126,7 +128,7 @@ class RecordEncoder:
             return self._encoding.first_slots[name] + slots.get(numbers[at].astype(np.float32), 0)
         value = record[name]
         key = name, type(value), value
-        is_plain = type(value) in _PLAIN_VALUES
+        is_plain = type(value) in _PLAIN_VALUES and sys.getsizeof(value) <= _LARGEST_REMEMBERED
         if is_plain and key in self._slots:
             return self._slots[key]
         parts = self._encoding.parts_of(

@@ -12,6 +12,7 @@ from pyspark.sql import Column, DataFrame, Row, Window
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, StructField
 
+from sparktrain.data.collation import Collation
 from sparktrain.errors import DataError
 from sparktrain.spark.batches import cached, varying_bytes
 from sparktrain.spark.cluster import Cluster
@@ -31,7 +32,7 @@ _PARTITION_ROWS, _PARTITION_BYTES = 50_000, 32 * 2**20
 
 def feature_spec(field: StructField, *, categorical: bool = False, text: bool = False) -> Spec:
     """Its name, its role and its type."""
-    spec = {"name": field.name, "type": kinds.of_spark(field.dataType)}
+    spec: Spec = {"name": field.name, "type": kinds.of_spark(field.dataType)}
     if text and spec["type"] != "string":
         raise DataError(
             f"Column {field.name!r} is a {field.dataType.simpleString()}, but textCols takes "
@@ -39,8 +40,19 @@ def feature_spec(field: StructField, *, categorical: bool = False, text: bool = 
         )
     role = "text" if text else _role(field, categorical=categorical)
     if role == "tags":
-        return spec | {"role": role, "type": kinds.of_spark(field.dataType.elementType)}  # type: ignore[attr-defined]
+        elements = kinds.of_spark(field.dataType.elementType)  # type: ignore[attr-defined]
+        return spec | {"role": role, "type": elements} | collation_spec(field)
+    if role == "category":
+        spec |= collation_spec(field)
+    if role == "timestamp":
+        spec["zoned"] = field.dataType.typeName() == "timestamp"
     return spec | {"role": role} | ({"chosen": True} if categorical else {})
+
+
+def collation_spec(field: StructField) -> Spec:
+    """Its "collation", unless that is the binary one."""
+    collation = Collation.of(field).checked(field.name)
+    return {} if collation.is_binary else {"collation": list(collation)}
 
 
 def label_type(field: StructField) -> str:

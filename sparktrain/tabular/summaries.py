@@ -14,10 +14,12 @@ import pyarrow.compute as pc
 
 from sparktrain._arrays import SparseBatch
 from sparktrain.data.arrow import to_numpy, uneven_rows
+from sparktrain.data.keys import as_text
 from sparktrain.tabular import doubts, raw, statistics, words
 from sparktrain.tabular.defaults import Defaults
 from sparktrain.tabular.encoding import QUANTILE_ROLES, missing_label
 from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular.known import key_rule
 
 MOST_CLASSES = 10_000
 _JOINS = {"least": np.minimum, "most": np.maximum, "gaps": np.add, "tags": np.add}
@@ -28,7 +30,7 @@ class Count(NamedTuple):
 
     at: int
     key: str
-    spelling: str | None  # for a label, the commonest of those that have this key
+    spelling: str | None  # the commonest that has this key, where the key is not fit to be shown
     rows: int
 
 
@@ -60,10 +62,10 @@ class Summarizer:
         for at, (spec, column) in enumerate(zip(self.specs, columns, strict=True)):
             if spec["role"] in ("category", "class", "tags"):
                 values = raw.tags(column)[1] if spec["role"] == "tags" else column
-                given = raw.keys(values, exact=self.defaults.exact_keys)
+                given = as_text(values, exact=self.defaults.exact_keys)
                 spellings, rows = given.drop_null().value_counts().flatten()
-                keys = raw.keys(spellings, fold=self.fold)
-                if spec["role"] != "class":  # only a label is given back as it was spelled
+                keys = key_rule(spec, fold=self.fold).keys(spellings)
+                if spec["role"] != "class" and "collation" not in spec:
                     spellings = pa.nulls(len(keys), pa.string())
                 yield at, keys, spellings, rows
 
@@ -134,7 +136,8 @@ class Summarizer:
         if not counts:
             return spec | {"role": "ignored", "why": "no value is frequent enough to learn from"}
         rare_share = 1 - sum(count.rows for count in counts) / values
-        return spec | {"values": [count.key for count in counts], "rare_share": rare_share}
+        spelled = [count.spelling or count.key for count in counts]
+        return spec | {"values": spelled, "rare_share": rare_share}
 
     def _sampled(self, spec: Spec, column: pa.Array, bins: int) -> Spec:
         name, role = spec["name"], spec["role"]

@@ -54,7 +54,7 @@ def test_two_towers_from_raw_ids_to_vectors_and_on_to_the_next_day(spark, tmp_pa
         fit(later, st.Vocabulary.fit(later, "user id"), *ids[1:], initial=model)
     with pytest.raises(st.ConfigurationError, match="label=None"):
         fit(df, *ids, label="item")
-    with pytest.raises(st.DataError, match="'user id' has integers"):
+    with pytest.raises(st.DataError, match=r"'user id' had the type string.*can't hold 'u0'"):
         model.transform(df.withColumn("user id", df.item))
 
 
@@ -65,7 +65,7 @@ def test_counting_and_its_refusals(spark, monkeypatch):
     assert st.Vocabulary.fit(df, "D", min_count=3).values == ["0"]
     with pytest.raises(st.DataError, match="No id occurs 4 or more times"):
         st.Vocabulary.fit(df, "d", min_count=4)
-    with pytest.raises(st.DataError, match="'x' is a double"):
+    with pytest.raises(st.DataError, match="'x' must hold whole numbers"):
         st.Vocabulary.fit(df, "x")
     monkeypatch.setattr("sparktrain.spark.vocabularies._FETCHED_BYTES", 200)  # in several parts
     assert st.Vocabulary.fit(df, "d").values == ["0", "1", "2", "3"]

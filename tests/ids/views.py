@@ -19,9 +19,11 @@ VIEWS = {
 }
 
 
-def known(values, earlier=None):
+def known(values, earlier=None, dropout=0.0):
+    """By default no id is hidden in training, so that plain PyTorch takes the same steps."""
     counts = Counter(one for one in values if one is not None)
-    earlier = earlier or KnownIds.empty(of_integers=isinstance(next(iter(counts)), int))
+    of_integers = isinstance(next(iter(counts)), int)
+    earlier = earlier or KnownIds.empty(of_integers=of_integers, dropout=dropout)
     return earlier.extended(pa.array(counts), np.array(list(counts.values())), "ids")
 
 

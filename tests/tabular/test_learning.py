@@ -24,7 +24,8 @@ MIXED = {
     "tags": [RNG.choice(["x", "y", "z"], n % 3).tolist() for n in range(59)] + [None],
     "y": RNG.choice(["no", "yes", "maybe"], 60).tolist(),
 }
-ENCODING = encoding_of(MIXED, note="text")
+# Where rare values are common, training hides no category, and so takes the plain gradient.
+ENCODING = encoding_of(MIXED, note="text").changed({"kind": {"rare_share": 1.0}})
 SHAPE = Defaults(60).shape()._replace(hidden=[5], dropout=0)
 
 

@@ -13,8 +13,9 @@ from sparktrain.cli.job import JobConfig
 from sparktrain.cli.notices import say
 from sparktrain.cli.reading.source import Source
 from sparktrain.data.columns import Table
+from sparktrain.data.keys import as_text
 from sparktrain.spark.summaries import summaries
-from sparktrain.tabular import kinds, raw
+from sparktrain.tabular import kinds
 from sparktrain.tabular.spelling import Spelling
 from sparktrain.tabular.text import numbers
 from sparktrain.tabular.text.profiles import MISSING, NO_AMOUNT, present
@@ -128,7 +129,7 @@ class _Listing:
     def __call__(self, tables: Iterator[Table], tick: Callable[[], None]) -> dict[str, Any]:
         total = _Labels()
         for table in tables:
-            values = present(raw.keys(table[self.name]), self.missing).drop_null().unique().sort()
+            values = present(as_text(table[self.name]), self.missing).drop_null().unique().sort()
             is_short = pc.utf8_length(values).to_numpy() <= _MOST_CHARACTERS
             masks = (
                 ~(numbers.matches(values, _ROUND_TRIPS) & is_short),

@@ -1,0 +1,49 @@
+"""Training hides a few ids behind the number for unknown ones, so that its row is learned too."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sparktrain._arrays import Array
+from sparktrain.data.hashing import random_bits
+
+_LEAST_RATE, _MOST_RATE = 0.01, 0.05
+_MOST_IN_ALL = 0.1  # the sum of all columns' rates
+_DRAWS_A_ROW = 2**24
+
+
+def usual_rate(ids: int, columns: int, *, may_be_label: bool = False) -> float:
+    """Twice the share of an average id, within limits, for one of so many `columns` of ids.
+
+    Where the network may be learning to name these ids, the unknown one must not become commoner
+    than an average one, or it would be named first.
+    """
+    rate = 1 / max(ids, 1) if may_be_label else max(2 / max(ids, 1), _LEAST_RATE)
+    return min(rate, _MOST_RATE, _MOST_IN_ALL / columns)
+
+
+class IdDropout(NamedTuple):
+    """For each column of one input, the share of its ids to hide and the number for unknown ones.
+
+    Attributes:
+        padding: The number that is no id, if the input is one column of ids or of arrays of them.
+    """
+
+    rates: Sequence[float]
+    unknown: Sequence[int]
+    padding: int | None = None
+
+    def __call__(self, ids: Array, stream: Sequence[int], first_place: int) -> Array:
+        """A row's draws depend on `stream` and on its place in the step's whole batch alone."""
+        rows, rates = ids.reshape(len(ids), -1), np.array(self.rates)
+        places = (first_place + np.arange(len(rows)))[:, None] * _DRAWS_A_ROW
+        draws = random_bits(stream, places + np.arange(1 + rows.shape[1])) / 2.0**64
+        if self.padding is not None and ids.ndim > 1:  # all of an array may be new, or only some
+            is_hidden = np.minimum(draws[:, :1], draws[:, 1:]) < rates / 2
+            is_hidden &= rows != self.padding
+        else:
+            is_hidden = draws[:, 1:] < rates
+        return np.where(is_hidden, np.array(self.unknown, ids.dtype), rows).reshape(ids.shape)

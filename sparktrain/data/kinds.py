@@ -1,0 +1,49 @@
+"""One name for each kind of column, whether it comes from Spark or from Arrow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyarrow as pa
+
+from sparktrain.data.ragged import is_list, is_text
+from sparktrain.errors import DataError
+
+NUMBERS = "integer", "decimal", "float", "double"
+MOMENTS = "date", "timestamp"
+_OF_SPARK = {
+    **dict.fromkeys(("byte", "short", "long"), "integer"),
+    **dict.fromkeys(("char", "varchar"), "string"),
+    "timestamp_ntz": "timestamp",
+    "vectorudt": "array",
+    "void": "null",
+}
+
+
+def of_spark(kind: Any) -> str:
+    name: str = kind.typeName()
+    return _OF_SPARK.get(name, name)
+
+
+def of_arrow(kind: pa.DataType) -> str:
+    if pa.types.is_dictionary(kind):
+        return of_arrow(kind.value_type)
+    tests = {
+        "string": is_text,
+        "double": pa.types.is_float64,
+        "float": pa.types.is_floating,
+        "integer": pa.types.is_integer,
+        "decimal": pa.types.is_decimal,
+        "boolean": pa.types.is_boolean,
+        "date": pa.types.is_date,
+        "timestamp": pa.types.is_timestamp,
+        "array": is_list,
+    }
+    return next((name for name, test in tests.items() if test(kind)), str(kind))
+
+
+def changed_kind(column: str, before: str, kind: str, problem: str) -> DataError:
+    return DataError(
+        f"Column {column!r} had the type {before} in training. Now it has the type {kind}, "
+        f"{problem}. Read it with the type that it had in training."
+    )
