@@ -265,13 +265,13 @@ class Model:
         columns = self._columns
         if method is not None:
             columns = replace(columns, encoding=self._encoding_for(method, columns.encoding.names))
-        found = exported(self._new_predictor(columns, method), columns, example, self.classes)
         with in_turn(folder, name):
             if not overwrite and name in folder.names():
                 raise StorageError(
                     f"{folder.location}/{name} exists already. Pass overwrite=True, or another "
                     "path."
                 )
+            found = exported(self._new_predictor(columns, method), columns, example, self.classes)
             folder.replace_file(name, found.data)
         return found.inputs, found.outputs
 

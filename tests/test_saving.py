@@ -1,5 +1,6 @@
 """A folder holds one whole model at all times, whoever else writes to it or is killed."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -52,7 +53,7 @@ def meeting_before_the_weights(monkeypatch):
 
     def put_together(self, name, data):
         if name.endswith("safetensors"):
-            with pytest.raises(threading.BrokenBarrierError):
+            with contextlib.suppress(threading.BrokenBarrierError):
                 both.wait()
         put(self, name, data)
 

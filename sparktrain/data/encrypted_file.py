@@ -62,8 +62,8 @@ class _Cipher:
             from pyarrow.parquet import encryption
         except ImportError:
             raise ConfigurationError(
-                "spark.io.encryption.enabled is on and rows must wait on a worker's disk, but that "
-                "worker's pyarrow was built without Parquet's encryption. Install PyPI's build."
+                "spark.io.encryption.enabled is on, but a worker's pyarrow was built without "
+                "Parquet's encryption, which its rows need on disk. Install PyPI's build there."
             ) from None
         keys: dict[str, bytes] = {}
 

@@ -70,7 +70,3 @@ def without_secrets_of(location: str, text: str) -> str:
 def escaped(path: object) -> str:
     """Spark's readers take a path for a pattern."""
     return re.sub(r"[*?\[\]{}\\]", r"\\\g<0>", str(path))
-
-
-def warn_if_disk_vanishes(location: Location) -> None:
-    """`Folder` refuses such a disk."""

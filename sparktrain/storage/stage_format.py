@@ -19,10 +19,8 @@ from sparktrain.errors import StorageError
 from sparktrain.storage.folder import Folder
 
 METADATA, DATA, INITIAL = "metadata", "data", "initial"
-_GENERATION = re.compile(r"\d{9}-[0-9a-f]{12}$")
-_PART = re.compile(
-    rf"({METADATA}|({DATA}|{INITIAL})(-{_GENERATION.pattern})?|\.?(_SUCCESS|part-).*)"
-)
+_GENERATION = re.compile(rf"(?:{DATA}-|{INITIAL}-|_sparktrain-new-)?(\d{{9}}-[0-9a-f]{{12}})")
+_FIRST_SAVE = re.compile(rf"{METADATA}|{DATA}|{INITIAL}|\.?(_SUCCESS|part-).*")
 
 
 def next_generation(names: Iterable[str]) -> str:
@@ -33,7 +31,7 @@ def next_generation(names: Iterable[str]) -> str:
 
 def generation_in(name: str) -> str:
     """It is empty, and so the lowest, for what a first save wrote."""
-    return found[0] if (found := _GENERATION.search(name)) else ""
+    return found[1] if (found := _GENERATION.fullmatch(name)) else ""
 
 
 def generation_of(metadata: Mapping[str, Any]) -> str:
@@ -59,14 +57,15 @@ def stage_rows(folder: Folder) -> list[tuple[Any, ...]]:
 def stage_names(folder: Folder) -> list[str]:
     """The names that a stage of ours has in `folder`. Any other Spark ML model is an error."""
     names = folder.names()
+    generations = [name for name in names if generation_in(name)]  # also of a killed overwrite
     if METADATA not in names or not (metadata := _metadata(folder)):
-        return []
+        return generations
     if not str(metadata["class"]).startswith("sparktrain."):
         raise StorageError(
             f"{folder.location} holds a {metadata['class']} of Spark ML, which Model.save does not "
             "replace. Remove it, or name another path."
         )
-    return [name for name in names if _PART.fullmatch(name)]
+    return [*filter(_FIRST_SAVE.fullmatch, names), *generations]
 
 
 def newest(lines: Iterable[str | bytes]) -> dict[str, Any]:
