@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pyspark.sql import DataFrame
+from pyspark.sql.types import StructField
 
-from sparktrain import nn
 from sparktrain.data.columns import Columns
 from sparktrain.errors import ConfigurationError
 from sparktrain.model import Model
 from sparktrain.report.history import History
-from sparktrain.spark.dataframes import fields_named, has_column
-from sparktrain.tabular import kinds, warm_start
+from sparktrain.spark import inference
+from sparktrain.spark.dataframes import fields_named
+from sparktrain.tabular import kinds, networks, warm_start, widening
 from sparktrain.tabular.encoding import QUANTILE_ROLES, TableEncoding
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.members import members_of
 from sparktrain.tabular.predictions import check_types
 from sparktrain.tabular.roles import feature_spec, label_type
+
+_HOPELESS = 10  # an error of so many deviations is more than a fit can make up for
 
 
 class Initial:
@@ -34,7 +37,7 @@ class Initial:
                 f"initial must be a model of a {kind}, but it is {found}. Go on from it with "
                 "what fitted it, or fit without initial."
             )
-        self._model, self.table = model, table
+        self.model, self.table = model, table
         self.members = members_of(model.network)
 
     def check(self, estimator: Any, features: Sequence[str]) -> None:
@@ -54,51 +57,72 @@ class Initial:
                     "fit without initial."
                 )
 
-    def specs(self, dataset: DataFrame, label: str) -> list[Spec]:
-        """For counting the new rows' values. Of other columns, only the gaps are wanted."""
+    def specs(self, dataset: DataFrame, given: Sequence[str], label: str) -> list[Spec]:
+        """For summarizing the new rows. A column that the model ignores gets another chance."""
         check_types(dataset, self.table, label)
-        features = [x for x in self.table.features if has_column(dataset, x["name"])]
+        names = {name.lower() for name in given}
+        features = [one for one in self.table.features if one["name"].lower() in names]
         *fields, of_label = fields_named(dataset, [*(x["name"] for x in features), label])
-        specs = []
-        for feature, field in zip(features, fields, strict=True):
-            if feature["role"] in warm_start.COUNTED_ROLES:
-                kind = kinds.of_spark(getattr(field.dataType, "elementType", field.dataType))
-                spec = {"role": feature["role"], "type": kind}
-            else:
-                spec = feature_spec(field) | {"role": "ignored"}
-            specs.append(spec | {"name": field.name, "chosen": True})
-        role = "ignored" if self.table.classes is None else "class"
-        return [*specs, {"name": of_label.name, "role": role, "type": label_type(of_label)}]
+        specs = list(map(_to_summarize, features, fields))
+        if self.table.classes is None:
+            return [*specs, _to_summarize(self.table.label, of_label)]
+        return [*specs, {"name": of_label.name, "role": "class", "type": label_type(of_label)}]
 
-    def extended(self, counted: Sequence[Spec], most: int) -> tuple[list[Spec], Spec]:
-        """Its features and its label, with the values that are new."""
-        found = self._by_name(counted)
-        self._warn_of_new_gaps(found)
-        features, label = warm_start.extended(self.table, found, most)
+    def widened(self, counted: Sequence[Spec], most: int) -> tuple[list[Spec], Spec]:
+        """Its features and its label, with room for what was `counted` in the new rows."""
+        features = widening.widened(self.table, self._by_name(counted), most)
+        label = widening.widened_label(self.table, counted[-1])
         return features, label | {"name": counted[-1]["name"]}
 
+    def of_values_only(self, counted: Sequence[Spec]) -> list[Spec]:
+        """What was counted of categories, tags and classes, and nothing that would widen more."""
+        found = self._by_name(counted)
+        features = [found[one["name"]] for one in self.table.with_role("category", "tags")]
+        label = counted[-1]
+        if self.table.classes is None:
+            label = self.table.label | {"name": label["name"]}
+        return [*features, label]
+
+    def in_units_of(self, label: Spec, rows: DataFrame) -> Initial:
+        """Itself or, if the summarized `label` is in other units, the same weights for those.
+
+        Its answers then are so far from the labels that only their order is worth keeping.
+        """
+        if self.table.classes is not None:
+            return self
+        far = _HOPELESS * label["scale"]
+        if widening.widened_label(self.table, label)["scale"] <= far:
+            return self
+        columns = replace(self.model._reading(None, label["name"]), weight=None)
+        scores = inference.evaluate(rows, self.model._predictor, columns, self.model._objective())
+        if scores["rmse"] <= far:
+            return self
+        units = {self.table.label["name"]: {key: label[key] for key in ("center", "scale")}}
+        return Initial(self.model._with_table(self.table.changed(units)), classifies=False)
+
     def lacks_values(self, counted: Sequence[Spec]) -> bool:
-        return warm_start.lacks_values(self.table, self._by_name(counted))
+        return widening.lacks_values(self.table, self._by_name(counted))
 
     def grown(self, encoding: TableEncoding, *, sparse: bool = False) -> Model:
-        model, old = self._model, self.table
+        model, old = self.model, self.table
         network, weights = warm_start.grown(
             model.network, model.weights, old, encoding, sparse=sparse
         )
+        # Its other parts say which rows it has seen.
         columns = Columns(encoding, encoding.label["name"])
-        return Model({"network": network}, weights, model._dtype, columns, History([]))
+        return Model(
+            model._parts | {"network": network}, weights, model._dtype, columns, History([])
+        )
 
     def _by_name(self, counted: Sequence[Spec]) -> dict[str, Spec]:
-        """Under the model's own names. Like Spark, it overlooks letter case."""
-        *features, label = counted
+        """The features, under the model's own names. Like Spark, it overlooks letter case."""
+        features = counted[:-1]
         given = {one["name"].lower(): one for one in features} | {x["name"]: x for x in features}
-        found = {name: given.get(name) or given[name.lower()] for name in self.table.columns}
-        return found | {self.table.label["name"]: label}
+        names = (one["name"] for one in self.table.features)
+        return {name: one for name in names if (one := given.get(name) or given.get(name.lower()))}
 
     def _settled(self, estimator: Any) -> dict[str, Any]:
-        layers = dict(self.members[0].named_modules())
-        head = [x for _, x in (layers.get("head.body") or layers["head"]).named_modules()]
-        widths = [layer.out_features for layer in head if isinstance(layer, nn.Linear)]
+        shape = networks.shape_of(self.members[0])
         roles = {one["name"].lower(): one["role"] for one in self.table.features}
 
         def having(names: Sequence[str] | None, *wanted: str) -> list[str]:
@@ -106,18 +130,20 @@ class Initial:
 
         return {
             "members": len(self.members),
-            "hiddenLayers": widths[:-1],
-            "dropout": next((x.p for x in head if isinstance(x, nn.Dropout)), 0.0),
+            "hiddenLayers": shape.hidden,
+            "dropout": shape.dropout,
             "caseSensitive": not self.table.fold,
             "categoricalCols": having(estimator.getCategoricalCols(), "category", "tags"),
             "textCols": having(estimator.getTextCols(), "text"),
         }
 
-    def _warn_of_new_gaps(self, counted: dict[str, Spec]) -> None:
-        for feature in self.table.with_role(*QUANTILE_ROLES):
-            if counted[feature["name"]]["missing"] and not feature["missing"]:
-                warnings.warn(
-                    f"Column {feature['name']!r} has missing values, and had none for the initial "
-                    "model. They count as its median. To learn from them, fit without initial.",
-                    stacklevel=7,
-                )
+
+def _to_summarize(old: Spec, field: StructField) -> Spec:
+    role = old["role"]
+    if role == "ignored":
+        return feature_spec(field, categorical=old.get("chosen", False))
+    kind = kinds.of_spark(getattr(field.dataType, "elementType", field.dataType))
+    spec = {"name": field.name, "role": role, "type": kind, "chosen": True}
+    if role in (*QUANTILE_ROLES, "target") and "spelling" in old:
+        return spec | {"spelling": old["spelling"]}
+    return spec | {"role": "ignored"} if role in ("text", "sparse") else spec

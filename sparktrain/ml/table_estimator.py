@@ -12,12 +12,13 @@ from sparktrain import nn, optim, triggers
 from sparktrain._checks import number, one_of, optional_whole, whole
 from sparktrain.errors import DataError
 from sparktrain.ml.base import BaseEstimator, BaseModel, Split, built
+from sparktrain.ml.held_out import HoldOut, Wanted, resumes_format_2
 from sparktrain.ml.initial import Initial
 from sparktrain.ml.params import ClassParams, TableParams
 from sparktrain.model import Model
 from sparktrain.optim.layerwise import LayerwiseOptimizer
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import fields_named
+from sparktrain.spark.dataframes import fields_named, has_column
 from sparktrain.tabular import networks, objectives
 from sparktrain.tabular.defaults import (
     Defaults,
@@ -34,6 +35,7 @@ from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.members import FOLD, Members, WithFolds, members_of
 from sparktrain.tabular.roles import KeyedRows, feature_spec, label_type
 from sparktrain.tabular.summaries import Summarizer
+from sparktrain.tabular.widening import NewRowsSummarizer
 from sparktrain.trainer import Trainer
 
 _OPTIMIZERS = {
@@ -58,7 +60,7 @@ class TableEstimator(BaseEstimator, TableParams):
     def _fit_by(self, recipe: type[Defaults], dataset: DataFrame) -> Any:
         if (given := self._initial_model(dataset)) is not None:
             initial = Initial(given, classifies=isinstance(self, ClassParams))
-            return self._with_columns_of(initial)._go_on(initial, dataset)
+            return self._with_columns_of(initial, dataset)._go_on(initial, dataset)
         cluster, specs = Cluster.of(dataset), self._specs(dataset)
         with self._rows(dataset, [spec["name"] for spec in specs[:-1]], recipe) as rows:
             defaults = recipe(rows.count)
@@ -68,21 +70,23 @@ class TableEstimator(BaseEstimator, TableParams):
             )
         return self._holding(self._model(), model)
 
-    def _with_columns_of(self, initial: Initial) -> TableEstimator:
+    def _with_columns_of(self, initial: Initial, dataset: DataFrame) -> TableEstimator:
         has_features = self.isSet("featuresCol") or self.getFeaturesCols()
         other: TableEstimator = self.copy()
         if not has_features:
-            other.setFeaturesCols(initial.table.columns)
+            ignored = (one["name"] for one in initial.table.with_role("ignored"))
+            present = [name for name in ignored if has_column(dataset, name)]
+            other.setFeaturesCols([*initial.table.columns, *present])
         return other if self.isSet("labelCol") else other.setLabelCol(initial.table.label["name"])
 
     def _go_on(self, initial: Initial, dataset: DataFrame) -> Any:
         cluster, table = Cluster.of(dataset), initial.table
         more = [*(self.getCategoricalCols() or ()), *(self.getTextCols() or ())]
-        initial.check(self, [field.name for field in self._features(dataset, more)])
-        specs = initial.specs(dataset, self.getLabelCol())
+        initial.check(self, names := [field.name for field in self._features(dataset, more)])
+        specs = initial.specs(dataset, names, self.getLabelCol())
         with self._rows(dataset, [spec["name"] for spec in specs[:-1]], Defaults) as rows:
             defaults, most = WarmDefaults(rows.count), self.getMaxCategories()
-            summarizer = Summarizer(
+            summarizer = NewRowsSummarizer(
                 specs=specs,
                 defaults=defaults if table.exact else FirstDefaults(rows.count),
                 most_categories=most,
@@ -90,7 +94,10 @@ class TableEstimator(BaseEstimator, TableParams):
                 fold=table.fold,
             )
             counted = fitted_specs(cluster, rows, summarizer)
-            encoding = self._table_encoding(*initial.extended(counted, most), summarizer)
+            if resumes_format_2(self):
+                counted = initial.of_values_only(counted)
+            initial = initial.in_units_of(counted[-1], rows.frame)
+            encoding = self._table_encoding(*initial.widened(counted, most), summarizer)
             # In a dense table, weight decay would wear away the rows of the values that are absent.
             may_be_sparse = not issubclass(self._optimizer_kind(defaults), LayerwiseOptimizer)
             start = initial.grown(encoding, sparse=may_be_sparse and initial.lacks_values(counted))
@@ -113,7 +120,12 @@ class TableEstimator(BaseEstimator, TableParams):
         initial: Model | None = None,
     ) -> Model:
         count = len(members_of(network))
-        split = self._split_for(count, encoding, rows, defaults)
+        by_copy = rows.repeats_by_nature(encoding.used)
+        codes = [one["name"] for one in encoding.with_role("category", "tags")]
+        hold_out = HoldOut(self, rows, encoding.columns, initial, by_copy=by_copy, codes=codes)
+        usual = self._split_for(count, encoding, rows, defaults)
+        wanted = Wanted(defaults.held_out_fraction(), count, defaults.fold_share(count))
+        split = hold_out.unseen(usual, wanted)
         validated, batch = split.validation is not None, self._batch_size(rows)
         trainer = Trainer(
             network,
@@ -125,15 +137,20 @@ class TableEstimator(BaseEstimator, TableParams):
         )
         share = 1 - defaults.held_out_fraction() if count == 1 else 1
         validate, steps = steps_a_check(round(rows.count * share), batch)
+        if not validated and usual.validation is not None:  # the weights are nearly right already
+            steps //= 3
         until = limit(self.getEpochs(), steps, validated=validated)
         if validated:
             until |= triggers.EarlyStopping(
                 f"val_{self._metric()}", patience=self._patience(defaults)
             )
         features = WithFolds(encoding) if count > 1 else encoding
-        return self._train(
+        seen = hold_out.record(split, count)
+        model = self._train(
             trainer, rows, split, features=features, until=until, validate=validate, initial=initial
         )
+        model._parts |= seen
+        return model
 
     def _check_params(self, cluster: Cluster) -> None:
         super()._check_params(cluster)
@@ -163,9 +180,6 @@ class TableEstimator(BaseEstimator, TableParams):
         most = self.getMaxCategories()
         summarizer = Summarizer(specs=specs, defaults=defaults, most_categories=most, **options)
         *features, label = fitted_specs(cluster, rows, summarizer)
-        for spec in (*features, label):
-            if "doubt" in spec:
-                warnings.warn(spec.pop("doubt"), stacklevel=5)
         if all(feature["role"] == "ignored" for feature in features):
             reasons = "; ".join(f"in {one['name']!r}, {one['why']}" for one in features[:5])
             raise DataError(f"No column can be learned from: {reasons}.")
@@ -174,6 +188,9 @@ class TableEstimator(BaseEstimator, TableParams):
     def _table_encoding(
         self, features: list[Spec], label: Spec, read_by: Summarizer
     ) -> TableEncoding:
+        for spec in (*features, label):
+            if "doubt" in spec:
+                warnings.warn(spec.pop("doubt"), stacklevel=6)
         return TableEncoding(
             features,
             self._completed(label) | ({"metric": self._metric()} if self.getMetric() else {}),

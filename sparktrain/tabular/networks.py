@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from sparktrain import nn
 from sparktrain.tabular.encoding import QUANTILE_ROLES, TableEncoding, slot_count
+from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.layers import Gates, WordBag
 from sparktrain.tabular.piecewise import PiecewiseLinear
 
@@ -27,6 +30,23 @@ class Shape(NamedTuple):
     word_gain: float = 3.0
     gate_gain: float = 0.0  # for none
     has_shortcut: bool = False  # a linear one, from the inputs to the outputs
+    word_width: int = 0  # for one that suits the outputs
+    sparse_categories: bool = False  # also in a small table
+
+
+class Run(NamedTuple):
+    """Some of the head's inputs, which share a gate: those of one of a column's numbers."""
+
+    branch: str
+    column: str = ""  # where a branch mixes its columns, none
+    at: int = 0
+
+
+class HeadNames(NamedTuple):
+    """The arrays at the head's ends."""
+
+    first: dict[str, str]  # each weight that takes its inputs, and the bias that is added to that
+    last: list[str]  # those with a row for each output
 
 
 class _Branch(NamedTuple):
@@ -34,12 +54,12 @@ class _Branch(NamedTuple):
 
     name: str
     layer: nn.Module
-    widths: list[int]  # of each column's outputs
+    widths: dict[Run, int]
 
 
 def network(encoding: TableEncoding, shape: Shape) -> nn.Module:
     branches = list(_branches(encoding, shape))
-    widths = [width for branch in branches for width in branch.widths]
+    widths = [width for branch in branches for width in branch.widths.values()]
     stages: dict[str, nn.Module] = {"inputs": nn.Branches({x.name: x.layer for x in branches})}
     if shape.gate_gain:
         stages["gates"] = Gates(widths, shape.gate_gain)
@@ -59,28 +79,66 @@ def output_count(encoding: TableEncoding) -> int:
     return len(encoding.label.get("classes", [0]))
 
 
-def category_table(rows: int, width: int, *, sparse: bool = False) -> nn.Module:
-    return nn.Embedding(rows, width, sparse=sparse or rows > _DENSE_TABLE_ROWS, std=0.05)
+def runs(encoding: TableEncoding, shape: Shape) -> dict[Run, int]:
+    """The head's inputs in order, as the width of each run."""
+    return {run: x for branch in _branches(encoding, shape) for run, x in branch.widths.items()}
+
+
+def head_names(shape: Shape) -> HeadNames:
+    last = len(shape.hidden) * (3 if shape.dropout else 2)
+    has_shortcut = bool(shape.has_shortcut and shape.hidden)
+    body = "head.body" if has_shortcut else "head"
+    shortcut = {"head.shortcut.weight": f"{body}.{last}.bias"} if has_shortcut else {}
+    first = {f"{body}.0.weight": f"{body}.0.bias"} | shortcut
+    return HeadNames(first, [f"{body}.{last}.weight", f"{body}.{last}.bias", *shortcut])
+
+
+def shape_of(member: nn.Module) -> Shape:
+    """The one that the `network` was made with."""
+    layers: dict[str, Any] = dict(member.named_modules())
+    head = [x for _, x in (layers.get("head.body") or layers["head"]).named_modules()]
+    found = {
+        "hidden": [one.out_features for one in head if isinstance(one, nn.Linear)][:-1],
+        "dropout": next((one.p for one in head if isinstance(one, nn.Dropout)), 0.0),
+        "has_shortcut": "head.shortcut" in layers,
+    }
+    if table := layers.get("inputs.categories.0"):
+        found["embedding_width"] = table.weight.shape[1]
+    if (bins := layers.get("inputs.quantiles")) and (given := bins._arguments[0][2:]):
+        found["bin_gain"] = given[0]
+    if bag := layers.get("inputs.words"):
+        found |= {"word_width": bag.weight.shape[1], "word_gain": bag.gain}
+    if gates := layers.get("gates"):
+        found["gate_gain"] = gates._gain
+    return Shape(**found)  # type: ignore[arg-type]
 
 
 def _branches(encoding: TableEncoding, shape: Shape) -> Iterator[_Branch]:
     if features := encoding.with_role(*QUANTILE_ROLES):
         bins = [max(len(edges) - 1, 1) for one in features for edges in one["edges"]]
         gaps = [one["missing"] for one in features for _ in one["edges"]]
-        widths = [count + gap for count, gap in zip(bins, gaps, strict=True)]
+        numbers = _runs("quantiles", features, "edges")
+        widths = {run: count + gap for run, count, gap in zip(numbers, bins, gaps, strict=True)}
         yield _Branch("quantiles", PiecewiseLinear(bins, gaps, shape.bin_gain), widths)
-    if count := sum(len(one.get("center", ())) for one in encoding.used):
-        yield _Branch("scaled", nn.Identity(), [1] * count)
+    if numbers := _runs("scaled", encoding.used, "center"):
+        yield _Branch("scaled", nn.Identity(), dict.fromkeys(numbers, 1))
     if count := sum(one["width"] for one in encoding.with_role("sparse")):
-        yield _Branch("sparse", nn.Linear(count, _SPARSE_WIDTH, bias=False), [_SPARSE_WIDTH])
+        layer = nn.Linear(count, _SPARSE_WIDTH, bias=False)
+        yield _Branch("sparse", layer, {Run("sparse"): _SPARSE_WIDTH})
     if features := encoding.embedded:
-        width = shape.embedding_width
-        table = category_table(sum(map(slot_count, features)), width)
-        yield _Branch("categories", nn.Sequential(table, nn.Flatten()), [width] * len(features))
+        rows, width = sum(map(slot_count, features)), shape.embedding_width
+        sparse = shape.sparse_categories or rows > _DENSE_TABLE_ROWS
+        table = nn.Embedding(rows, width, sparse=sparse, std=0.05)
+        widths = {Run("categories", one["name"]): width for one in features}
+        yield _Branch("categories", nn.Sequential(table, nn.Flatten()), widths)
     if features := encoding.with_role("text", "tags"):
         rows = sum(one.get("buckets") or slot_count(one) for one in features)
-        width = min(max(output_count(encoding), _WORD_WIDTHS[0]), _WORD_WIDTHS[1])
-        yield _Branch("words", WordBag(rows, width, shape.word_gain), [width])
+        width = shape.word_width or int(np.clip(output_count(encoding), *_WORD_WIDTHS))
+        yield _Branch("words", WordBag(rows, width, shape.word_gain), {Run("words"): width})
+
+
+def _runs(branch: str, features: Sequence[Spec], key: str) -> list[Run]:
+    return [Run(branch, one["name"], at) for one in features for at in range(len(one.get(key, ())))]
 
 
 def _head(width: int, outputs: int, shape: Shape) -> nn.Module:

@@ -1,29 +1,26 @@
-"""Going on from a table's model: its encoding and its network grow by what the new rows have."""
+"""Going on from a table's model: a network for a wider encoding that answers as the old one did."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from sparktrain import nn
 from sparktrain._arrays import Array
-from sparktrain.tabular import kinds, networks
+from sparktrain.nn.binding import first_values
+from sparktrain.tabular import networks
 from sparktrain.tabular.encoding import FIRST_KNOWN, TableEncoding, slot_count
 from sparktrain.tabular.kinds import Spec
-from sparktrain.tabular.layers import WordBag
 from sparktrain.tabular.members import Members, members_of
+from sparktrain.tabular.networks import Run
+from sparktrain.tabular.piecewise import fullness, gain_of
 
-COUNTED_ROLES = "category", "tags", "class"
 _ZEROS = -1  # in place of the old row that a new one starts as
 _UNKNOWN_SLOT, _MISSING_SLOT = range(FIRST_KNOWN)
-_NUMBERS = "number", "integer", "decimal"  # the types of labels, by the longest that they hold
-_WIDER = ("integer", "number"), ("decimal", "number"), ("decimal", "integer")
-_OF_KEYS = {"integer": pa.int64(), "float": pa.float32(), "double": pa.float64()}
+_CATEGORIES, _WORDS = "inputs.categories.0.weight", "inputs.words.weight"
+_SPARSE, _GATES = "inputs.sparse.weight", "gates.weight"
 
 
 class Grown(NamedTuple):
@@ -33,27 +30,11 @@ class Grown(NamedTuple):
     weights: dict[str, Array]
 
 
-def extended(old: TableEncoding, counted: Mapping[str, Spec], most: int) -> tuple[list[Spec], Spec]:
-    """The features and the label, with the values of the specs that were `counted` in new rows.
+class _Affine(NamedTuple):
+    """The old values of a run of the head's inputs are `matrix @ new values + offset`."""
 
-    A column gets no more values once it has `most`.
-    """
-    features = [
-        _with_values(old, one, counted[one["name"]], most) if one["role"] in COUNTED_ROLES else one
-        for one in old.features
-    ]
-    if old.classes is None:
-        return features, _without_params(old.label)
-    return features, _with_classes(old, counted[old.label["name"]])
-
-
-def lacks_values(old: TableEncoding, counted: Mapping[str, Spec]) -> bool:
-    """Whether some known value of a category is rare in the new rows, or not there at all."""
-    for feature in old.with_role("category"):
-        found = _known_places(old, feature, counted[feature["name"]])
-        if len(np.unique(found[found >= 0])) < len(feature["values"]):
-            return True
-    return False
+    matrix: Array
+    offset: Array
 
 
 def grown(
@@ -64,108 +45,132 @@ def grown(
     *,
     sparse: bool,
 ) -> Grown:
-    """A new value starts as an unknown one, and a new class with weights of zero.
+    """A new value starts as an unknown one. New bins, columns and classes start with no effect.
 
     Args:
         sparse: Whether a category's row changes, and decays, only in the steps that have it.
     """
-    layers: dict[str, nn.Module] = {}
-    values = dict(weights)
-    output_layers = _output_layers(network) if old.classes is not None else []
-    for name, layer in network.named_modules():
-        if isinstance(layer, nn.Embedding):
-            rows = _old_rows(old.embedded, new.embedded)
-            layers[name] = networks.category_table(len(rows), layer.weight.shape[1], sparse=sparse)
-        elif isinstance(layer, WordBag):
-            rows = _old_rows(old.with_role("text", "tags"), new.with_role("text", "tags"))
-            layers[name] = WordBag(len(rows), layer.weight.shape[1], layer.gain)
-        elif isinstance(layer, nn.Linear) and layer in output_layers:
-            places = {label: at for at, label in enumerate(old.label["classes"])}
-            rows = np.array([places.get(label, _ZEROS) for label in new.label["classes"]])
-            layers[name] = nn.Linear(layer.in_features, len(rows), bias=layer.bias is not None)
-        else:
+    members = members_of(network)
+    shape = networks.shape_of(members[0])._replace(sparse_categories=sparse)
+    wider = [networks.network(new, shape) for _ in members]
+    whole = Members(wider) if isinstance(network, Members) else wider[0]
+    values = first_values(whole, 0, np.dtype(np.float32))
+    maps = _maps(old, new, shape)
+    for at in range(len(members)):
+        prefix = f"members.{at}." if isinstance(network, Members) else ""
+        before, after = (_under(prefix, one) for one in (weights, values))
+        _carry_over(before, after, old, new, shape, maps)
+    return Grown(whole, values)
+
+
+def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {x.removeprefix(prefix): one for x, one in arrays.items() if x.startswith(prefix)}
+
+
+def _carry_over(
+    before: dict[str, Array],
+    after: dict[str, Array],
+    old: TableEncoding,
+    new: TableEncoding,
+    shape: networks.Shape,
+    maps: Mapping[Run, _Affine],
+) -> None:
+    """Write one member's old weights into its new arrays."""
+    values = {name: array.astype(np.float64) for name, array in before.items() if "head." in name}
+    head = networks.head_names(shape)
+    runs = networks.runs(old, shape), networks.runs(new, shape)
+    old_gates = dict(zip(runs[0], before.get(_GATES, np.zeros(len(runs[0]))), strict=True))
+    for first, bias in head.first.items():
+        columns = _split(values[first], runs[0])
+        fresh = _split(after[first][: len(values[first])], runs[1])  # less new classes' rows
+        for run, (matrix, offset) in maps.items():
+            values[bias] += (1 + shape.gate_gain * old_gates[run]) * columns[run] @ offset
+            columns[run] = columns[run] @ matrix
+        parts = [columns.get(run, _unused(run, fresh[run])) for run in runs[1]]
+        values[first] = np.concatenate(parts, axis=1)
+    for name in head.last:
+        values[name] = _for_label(values[name], old.label, new.label)
+    if _GATES in after:
+        values[_GATES] = np.array([old_gates.get(run, 0) for run in runs[1]])
+    if _SPARSE in after:
+        values[_SPARSE] = before[_SPARSE]
+    bagged = (one.with_role("text", "tags") for one in (old, new))
+    tables = {_CATEGORIES: _old_rows(old.embedded, new.embedded), _WORDS: _old_rows(*bagged)}
+    for name in tables.keys() & after.keys():
+        values[name] = _taken(before.get(name, after[name]), tables[name])
+    for name, array in after.items():
+        array[...] = values[name]
+
+
+def _split(weight: Array, runs: Mapping[Run, int]) -> dict[Run, Array]:
+    parts = np.split(weight, np.cumsum(list(runs.values()))[:-1], axis=1)
+    return dict(zip(runs, parts, strict=True))
+
+
+def _unused(run: Run, fresh: Array) -> Array:
+    """The head's weights for a column that was ignored. Either they or its embeddings are zero."""
+    return fresh if run.branch in ("categories", "words") else np.zeros_like(fresh)
+
+
+def _maps(old: TableEncoding, new: TableEncoding, shape: networks.Shape) -> dict[Run, _Affine]:
+    before, after = ({one["name"]: one for one in x.features} for x in (old, new))
+    maps = {}
+    for run, width in networks.runs(old, shape).items():
+        if run.branch == "quantiles":
+            maps[run] = _of_bins(before[run.column], after[run.column], run.at, shape.bin_gain)
             continue
-        for key in (f"{name}.{own}" for own in layer.named_parameters()):
-            values[key] = weights[key][rows]
-            values[key][rows == _ZEROS] = 0
-    return Grown(_rebuilt(network, "", layers), values)
+        stretch = 1.0
+        if run.branch == "scaled":
+            then, now = (one[run.column]["scale"][run.at] for one in (before, after))
+            stretch = 0 if then == 1 != now else now / then  # nothing was learned of a constant
+        maps[run] = _Affine(stretch * np.eye(width), np.zeros(width))
+    return maps
 
 
-def _with_values(old: TableEncoding, feature: Spec, counted: Spec, most: int) -> Spec:
-    is_new = _known_places(old, feature, counted) < 0
-    values = [*feature["values"], *itertools.compress(counted.get("values", []), is_new)]
-    changes = {
-        "values": values[: max(most, len(feature["values"]))],
-        "missing": feature["missing"] or counted["missing"],
-    }
-    return feature | changes
+def _of_bins(before: Spec, after: Spec, at: int, gain: float) -> _Affine:
+    """Each new bin adds what the old ones gain between its edges, and a gap counts as it did."""
+    old, new = before["edges"][at], after["edges"][at]
+    bins = max(len(old) - 1, 1)
+    if (old, before["missing"]) == (new, after["missing"]):
+        return _Affine(np.eye(width := bins + before["missing"]), np.zeros(width))
+    places = np.interp(new * 2 if len(new) == 1 else new, old, range(len(old)))
+    if after["missing"]:
+        places = np.append(-1 if before["missing"] else (len(old) - 1) / 2, places)
+    outputs = gain_of(bins, gain) * fullness(places, bins, gap=before["missing"])
+    rises = np.diff(outputs, axis=0).T
+    return _Affine(rises / gain_of(max(len(new) - 1, 1), gain), (outputs[0] + outputs[-1]) / 2)
 
 
-def _with_classes(old: TableEncoding, counted: Spec) -> Spec:
-    """They stay in sorted order, so that labels which count from 0 are their own numbers."""
-    label = old.label
-    keys = pa.array(counted["classes"], pa.string())
-    if counted["type"] == "number" and label["type"] not in _NUMBERS:
-        keys = keys.cast(pa.float64())
-    places = old.known(label).numbers(keys)
-    can_hold_new = label["type"] == counted["type"] or (label["type"], counted["type"]) in _WIDER
-    if (places < 0).any() and not can_hold_new:
-        raise kinds.changed_type(label, counted["type"], "and labels that training didn't have")
-    counts = dict.fromkeys(label["classes"], 0)
-    for place, name, rows in zip(places, counted["classes"], counted["counts"], strict=True):
-        own = label["classes"][place] if place >= 0 else name
-        counts[own] = counts.get(own, 0) + rows
-    classes = label["classes"]
-    if len(counts) > len(classes):
-        classes = sorted(counts, key=lambda x: Decimal(x) if label["type"] in _NUMBERS else x)
-    rows = [counts[name] for name in classes]
-    changes = {"classes": classes, "counts": rows, "commonest": int(np.argmax(rows))}
-    return _without_params(label) | changes
+def _for_label(array: Array, old: Spec, new: Spec) -> Array:
+    """An output layer's weight or bias."""
+    if "classes" in old:
+        places = {label: at for at, label in enumerate(old["classes"])}
+        return _taken(array, np.array([places.get(label, _ZEROS) for label in new["classes"]]))
+    shift = old["center"] - new["center"] if array.ndim == 1 else 0
+    return np.asarray((array * old["scale"] + shift) / new["scale"])
 
 
-def _without_params(label: Spec) -> Spec:
-    """Each fit has its own."""
-    return {key: x for key, x in label.items() if key not in ("thresholds", "metric")}
-
-
-def _known_places(old: TableEncoding, feature: Spec, counted: Spec) -> Array:
-    """Numbers are looked up as numbers, so that 7 finds the "007" that it once was."""
-    keys = pa.array(counted.get("values", []), pa.string())
-    return old.known(feature).numbers(keys.cast(_OF_KEYS.get(counted["type"], pa.string())))
+def _taken(table: Array, rows: Array) -> Array:
+    taken = table[rows]
+    taken[rows == _ZEROS] = 0
+    return taken
 
 
 def _old_rows(old: list[Spec], new: list[Spec]) -> Array:
     """For each row of a table that these features share, the old row that it starts as."""
-    parts, first = [], 0
-    for before, after in zip(old, new, strict=True):
-        had, has = (one.get("buckets") or slot_count(one) for one in (before, after))
-        rows = np.append(np.arange(had), [_UNKNOWN_SLOT] * (has - had)).astype(np.int64)
-        if before["role"] == "category" and not before["missing"]:
-            rows[_MISSING_SLOT] = _UNKNOWN_SLOT  # which has stood in for it so far
-        parts.append(first + rows)
-        first += had
+    firsts = np.cumsum([0, *map(_row_count, old)])
+    known = {one["name"]: (one, first) for one, first in zip(old, firsts, strict=False)}
+    parts = [np.zeros(0, np.int64)]
+    for after in new:
+        parts.append(rows := np.full(_row_count(after), _ZEROS))
+        if after["name"] in known:
+            before, first = known[after["name"]]
+            rows[:] = first + _UNKNOWN_SLOT
+            rows[: _row_count(before)] = first + np.arange(_row_count(before))
+            if before["role"] == "category" and not before["missing"]:
+                rows[_MISSING_SLOT] = first + _UNKNOWN_SLOT  # which has stood in for it so far
     return np.concatenate(parts)
 
 
-def _output_layers(network: nn.Module) -> list[nn.Module]:
-    found = []
-    for member in members_of(network):
-        head = dict(member.named_modules())["head"]
-        for path in head._children.values() if isinstance(head, nn.Residual) else [head]:
-            found.append([layer for _, layer in path.named_modules()][-1])
-    return found
-
-
-def _rebuilt(module: nn.Module, name: str, layers: Mapping[str, nn.Module]) -> nn.Module:
-    """With these layers in the place of those that have their names."""
-    if name in layers:
-        return layers[name]
-    members = ((key, one) for key, one in module._members() if isinstance(one, nn.Module))
-    parts = {key: _rebuilt(one, f"{name}.{key}".lstrip("."), layers) for key, one in members}
-    if isinstance(module, Members):
-        return Members([one for _, one in parts["members"]._members()])
-    if isinstance(module, nn.Branches):
-        return nn.Branches(parts, join=module.join)
-    if isinstance(module, nn.Residual):
-        return nn.Residual(**parts)
-    return nn.Sequential(parts) if parts else module
+def _row_count(feature: Spec) -> int:
+    return int(feature.get("buckets") or slot_count(feature))

@@ -1,7 +1,10 @@
 """`initial=` in the estimators and on the command line."""
 
 import json
+import shutil
 
+import numpy as np
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
@@ -59,6 +62,61 @@ def test_a_model_of_the_release_goes_on(spark):
     new = NeuralClassifier(initial=path, epochs=20).fit(df)
     assert new.classes == sorted([*old.classes, "third"])
     assert new.model.evaluate(df)["accuracy"] == 1
+    assert "val_loss" not in new.history[-1]  # it may have been trained on any of these rows
+
+
+def readings(label, **columns):
+    rng = np.random.default_rng(len(columns))
+    table = pd.DataFrame({"a": rng.normal(size=500), "b": rng.normal(size=500), "c": 1.0} | columns)
+    return table.assign(label=label(table))
+
+
+@pytest.fixture(scope="module")
+def of_sums(spark):
+    estimator = NeuralRegressor(featuresCols=["a", "b", "c"], members=2, epochs=20)
+    return estimator.fit(spark.createDataFrame(readings(lambda t: t.a + t.b)))
+
+
+NOISE = np.random.default_rng(9).normal(size=500)
+OUTGROWN = {
+    "a constant varies": readings(lambda t: t.a + t.b + 3 * t.c, c=NOISE),
+    "far numbers": readings(lambda t: t.a + t.b, a=30 + 5 * NOISE),
+    "gaps": readings(lambda t: (t.a + t.b).fillna(9), a=np.where(NOISE > 1, np.nan, NOISE)),
+    "a larger label": readings(lambda t: 4000 + 1000 * (t.a + t.b)),
+    "a smaller label": readings(lambda t: (t.a + t.b) / 1000),
+}
+
+
+@pytest.mark.parametrize("name", OUTGROWN)
+def test_rows_that_have_outgrown_the_encoding_are_learned(spark, of_sums, name):
+    table = OUTGROWN[name]
+    new = NeuralRegressor(initial=of_sums, epochs=40).fit(spark.createDataFrame(table))
+    assert np.sqrt(np.mean((new.predict(table) - table.label) ** 2)) < 0.1 * table.label.std()
+
+
+def test_a_checkpoint_of_format_2_goes_on_as_it_began(spark, tmp_path):
+    """The fixture's fit had one epoch, and went on from `stage-v1` with these rows."""
+    shutil.copytree(ROOT / "tests/fixtures/checkpoint-v2-initial", tmp_path / "run")
+    old = st.load(path := ROOT / "tests/fixtures/stage-v1")
+    columns = "id / 50 AS x", "if(id % 2 = 0, 'a', 'new') AS kind", "date'2021-01-05' AS day"
+    label = f"if(id % 2 = 0, '{old.classes[0]}', 'third') AS {old._table.label['name']}"
+    estimator = NeuralClassifier(initial=path, epochs=2, checkpoint=str(tmp_path / "run"))
+    history = estimator.fit(spark.range(200).selectExpr(*columns, label)).history
+    assert ([one["kind"] for one in history.events], len(history)) == (["resume"], 2)
+
+
+def test_a_label_of_strings_gains_a_class(spark):
+    def fit(classes, labels, **options):
+        df = spark.range(60).selectExpr(
+            "id / 60 AS features", f"elt(int(id % 3) + 1, {labels}) label"
+        )
+        loss, still = nn.CrossEntropyLoss(), optim.SGD(0.0)
+        return st.Trainer(nn.Linear(1, classes), loss=loss, optimizer=still).fit(df, **options)
+
+    old = fit(2, "'z', 'm', 'm'")
+    new = fit(3, "'z', 'a', 'a'", initial=old)
+    assert new.classes == ["m", "z", "a"]
+    assert new.weights["bias"][:2].tolist() == old.weights["bias"].tolist()
 
 
 def test_a_network_of_ones_own_goes_on(spark):
@@ -73,10 +131,10 @@ def test_the_command_reads_the_new_file_as_the_model_says(spark, tmp_path):
     def run(words):
         return CliRunner().invoke(app, words.format(tmp_path).split())
 
-    old = [f"0{n % 2};{n % 9},5;{'ab'[n % 2]}" for n in range(120)]
-    new = [f"{'ABC'[n % 3]};{n % 3};1,250;x" for n in range(120)]  # saved by a spreadsheet
-    (tmp_path / "old.csv").write_text("\n".join(["zip;size;kind", *old]))
-    (tmp_path / "new.csv").write_text("\n".join(["Kind;ZIP;size;extra", *new]))
+    old = [f"0{n % 2};{n % 9},5;{'ab'[n % 2]};7" for n in range(120)]
+    new = [f"{'ABC'[n % 3]};{n % 3};1,250;x;{n % 5}" for n in range(120)]  # saved by a spreadsheet
+    (tmp_path / "old.csv").write_text("\n".join(["zip;size;kind;floor", *old]))
+    (tmp_path / "new.csv").write_text("\n".join(["Kind;ZIP;size;extra;floor", *new]))
     assert run("train {0}/old.csv --label kind --epochs 10 --out {0}/model").exit_code == 0
     going_on = "train {0}/new.csv --initial {0}/model --out {0}/model --overwrite --epochs 40"
     refused = run(going_on + " --categorical size")
@@ -85,5 +143,6 @@ def test_the_command_reads_the_new_file_as_the_model_says(spark, tmp_path):
     assert "lacks column 'extra'" in result.stderr
     summary = json.loads(result.stdout)
     assert (summary["columns"]["zip"], summary["score"]) == ("category, 3 values", 1)
-    rows = [{"zip": code, "size": "2,5"} for code in ("00", "01", "2")]
+    assert summary["columns"]["floor"] == "number"
+    rows = [{"zip": code, "size": "2,5", "floor": 2} for code in ("00", "01", "2")]
     assert st.load(tmp_path / "model").predict(rows).tolist() == ["a", "b", "C"]

@@ -1,23 +1,41 @@
 """An encoding and a network that grow by the values of new rows."""
 
+import datetime
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import sparktrain as st
 from sparktrain.ml.initial import Initial
+from sparktrain.tabular.defaults import Defaults
 from sparktrain.tabular.encoding import TableEncoding
-from tests.serving.orders import ROLES, later_records, order_model, orders
-from tests.tabular.tables import fitted_specs
+from sparktrain.tabular.widening import NewRowsSummarizer
+from tests.serving.orders import later_records, order_model, orders
+from tests.tabular.tables import arrow, model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(training|rare values)")
 
 
-def grown(model, most=1000, **columns):
-    table = orders(seed=2) | {name: pa.array(values * 80) for name, values in columns.items()}
-    initial = Initial(model, classifies=True)
-    features, label = initial.extended(fitted_specs(table, **ROLES), most)
+def widened(model, table, most=1000, **roles):
+    """The model from which an estimator would start on this table."""
+    table, old = arrow(table), model._table
+    specs = [
+        {key: one[key] for key in ("name", "role", "type", "spelling") if key in one}
+        | ({"role": roles[one["name"]]} if one["name"] in roles else {})
+        for one in (*old.features, old.label)
+    ]
+    specs[-1]["type"] = "string" if table["label"].type == pa.string() else "number"
+    options = {"time_zone": "UTC", "fold": False, "most_categories": 1000}
+    summarizer = NewRowsSummarizer(specs=specs, defaults=Defaults(len(table["label"])), **options)
+    initial = Initial(model, classifies=old.classes is not None)
+    features, label = initial.widened(summarizer.of_whole(list(table.values())), most)
     return initial.grown(TableEncoding(features, label, exact=True))
+
+
+def grown(model, most=1000, **columns):
+    table = orders() | {name: pa.array(values * 80) for name, values in columns.items()}
+    return widened(model, table, most)
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +80,76 @@ def test_labels_of_another_type_keep_their_classes_and_add_none():
         grown(model, label=[1, 2, 3])
 
 
-def test_new_gaps_among_numbers_are_named(model):
-    with pytest.warns(UserWarning, match="'count' has missing values, and had none"):
-        grown(model, count=[1, None, 2])
+def assert_same_answers(new, old, rows):
+    np.testing.assert_allclose(new._outputs(rows), old._outputs(rows), atol=2e-5)
+
+
+def are_told_apart(model, table):
+    """Whether all rows reach the network as different inputs."""
+    inputs = model._table.inputs(arrow(table), np.dtype("f4"))
+    return len(np.unique(np.hstack(list(inputs.values())), axis=0)) == len(table["x"])
+
+
+def test_numbers_dates_and_gaps_beyond_the_old_ones_change_no_answer(model):
+    later = datetime.datetime(2023, 5, 5, 5)
+    columns = {"count": [-40, None, 90], "amount": [1e3, 2e3, -5.0], "at": [later, None, later]}
+    new = grown(model, **columns, day=[later.date()] * 3)
+    assert_same_answers(new, model, later_records()[:40])
+    assert_same_answers(new, model, later_records()[0] | {"count": None, "amount": 1e3})
+    count, at = (next(x for x in new._table.features if x["name"] == y) for y in ("count", "at"))
+    assert (count["edges"][0][0], count["edges"][0][-1], count["missing"]) == (-40, 90, True)
+    assert at["edges"][0][-1] == pytest.approx(19482 + 5 / 24)
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "role"),
+    [
+        ([5.0], [1.0, 5.0, 9.0], "number"),
+        ([5.0, None], [1.0, 2.0, 5.0], "number"),
+        ([0.0, 100.0], list(np.linspace(40, 60, 30)), "number"),
+        ([[0.0, 3.0], [1.0, 3.0]], [[20.0, 3.0], [30.0, 3.0], [30.0, 500.0]], "vector"),
+        ([f"id {n}" for n in range(120)], ["a", "b"], "category"),
+        ([[f"id {n}"] for n in range(120)], [["a"], ["b"]], "tags"),
+    ],
+    ids=["constant", "constant with gaps", "one bin", "vector", "ids", "tags"],
+)
+def test_a_column_gets_room_for_what_it_now_holds(then, now, role):
+    def table(values):
+        other = np.arange(120) % 7.0
+        return {"x": values * (120 // len(values)), "other": other, "label": other + 50}
+
+    old = model_of(table(then), epochs=5, x=role, label="target")
+    rows = table(now)
+    new = widened(old, rows | {"label": rows["label"] * 3}, x=role)
+    np.testing.assert_allclose(new.predict(table(then)), old.predict(table(then)), atol=1e-4)
+    assert new._table.label["center"] == pytest.approx(3 * old._table.label["center"])
+    assert new._table.features[0]["role"] == role
+    if role != "tags":
+        assert are_told_apart(new, {"x": now, "other": [0.0] * len(now)})
+    if role == "number":
+        assert len(new._table.features[0]["edges"][0]) > 2
+
+
+def test_a_vector_in_other_units_is_refused(model):
+    with pytest.raises(st.DataError, match=r"Element 1 of column 'shape' is .* times as large"):
+        grown(model, shape=[[0.0, 1e4], [1.0, 2e4], [0.0, 0.0]])
+
+
+def test_a_code_for_a_missing_number_widens_nothing():
+    table = {"x": np.arange(120) % 9.0, "label": np.arange(120.0)}
+    spelling = {"x": {"spelling": {"kind": "number", "missing": ["-999"]}}}
+    old = model_of(table, epochs=1, changes=spelling, label="target")
+    (feature,) = widened(old, table | {"x": np.where(table["x"], table["x"], -999)})._table.features
+    assert (feature["edges"][0][0], feature["missing"]) == (0, True)
+
+
+def test_a_year_of_daily_fits_needs_few_bins():
+    def day(number):
+        return {"x": number + np.arange(240) / 240, "label": np.arange(240.0)}
+
+    model = first = model_of(day(0), epochs=1, label="target")
+    for number in range(1, 366):
+        model = widened(model, day(number))
+    (edges,) = model._table.features[0]["edges"]
+    assert edges[-1] > 365.99 and len(edges) < 256
+    np.testing.assert_allclose(model.predict(day(0)), first.predict(day(0)), atol=0.01)

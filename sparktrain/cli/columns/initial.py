@@ -12,6 +12,7 @@ from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError
 from sparktrain.model import Model
 from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.kinds import Spec
 
 
 def as_for_model(
@@ -29,10 +30,25 @@ def as_for_model(
     if job.task not in ("", task):
         raise ConfigurationError(f"--task is {job.task}, but the initial model is for {task}.")
     _check_flags(source, job, table)
-    conversion = conversion_for(specs, source, table.time_zone)
+    retried = _retried(source, job, table)
+    conversion = conversion_for([*retried, *specs], source, table.time_zone)
     _name_new_columns(source, job, table, conversion)
-    roles = Roles(label["name"], weight, task, table.columns, [], [], conversion.spellings)
+    features = [*table.columns, *(one["name"] for one in retried)]
+    roles = Roles(label["name"], weight, task, features, [], [], conversion.spellings)
     return source, roles, conversion
+
+
+def _retried(source: Source, job: JobConfig, table: TableEncoding) -> list[Spec]:
+    """The columns that the model ignores and the file has. They may say something by now."""
+    left_out = set(map(source.find, job.ignore))
+    chosen = set(map(source.find, job.features)) or source.kinds.keys()
+    kinds = {name.lower(): source.kinds[name] for name in chosen - left_out}
+    return [
+        one
+        for one in table.with_role("ignored")
+        if (kind := kinds.get(one["name"].lower()))
+        if "spelling" in one or kind == one.get("type")
+    ]
 
 
 def _check_flags(source: Source, job: JobConfig, table: TableEncoding) -> None:
