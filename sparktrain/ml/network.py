@@ -16,6 +16,7 @@ from sparktrain._checks import instance, number
 from sparktrain._described import NotBuiltInError, as_it_is, from_json
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.ml.base import BaseEstimator, BaseModel
+from sparktrain.ml.held_out import HoldOut, Wanted
 from sparktrain.nn import ties
 from sparktrain.optim import Optimizer
 from sparktrain.spark.cluster import Cluster
@@ -61,8 +62,11 @@ class NetworkEstimator(BaseEstimator):
         with self._rows(dataset, features, recipe) as rows:
             if trainer._strategy is None or any(map(self.isSet, _STRATEGY_PARAMS)):
                 trainer._strategy = self._strategy(Cluster.of(dataset), self._batch_size(rows))
-            copies_alike = recipe.keeps_copies_together and not rows.repeats_by_nature([])
-            split = self._split(rows.frame, rows.draw(1, copies_alike=copies_alike), 0)
+            by_copy, initial = rows.repeats_by_nature([]), self._initial_model(dataset)
+            draw = rows.draw(1, copies_alike=recipe.keeps_copies_together and not by_copy)
+            hold_out = HoldOut(self, rows, features, initial, by_copy=by_copy)
+            split = hold_out.unseen(self._split(rows.frame, draw, 0), Wanted(fraction=0))
+            seen = hold_out.record(split)
             stop = triggers.EarlyStopping(patience=self.getPatience())
             model = self._train(
                 trainer,
@@ -70,9 +74,10 @@ class NetworkEstimator(BaseEstimator):
                 split,
                 features=features if self.getFeaturesCols() else features[0],
                 epochs=self.getEpochs(),
-                initial=self._initial_model(dataset),
+                initial=initial,
                 until=None if split.validation is None else stop,
             )
+        model._parts |= seen
         return self._holding(NetworkModel(), model)
 
     def _given(self) -> Trainer:
