@@ -171,6 +171,11 @@ def _whole(
     pieces: Sequence[Piece], padding: int, means: Sequence[str] | None
 ) -> tuple[Piece, list[_Joined]]:
     """`means` names the outputs that are means over rows. Format 2 took every number for one."""
+    if len({repr(trees.mapped(lambda _: None, piece.outputs)) for piece in pieces}) > 1:
+        raise ConfigurationError(
+            "The loss needs the outputs of the whole batch, but those of its parts differ in their "
+            f"names or in plain numbers. Have the network return the same for each. {EXACT_FORM}"
+        )
     rows = [piece.rows for piece in pieces]
     by_label = _by_leaf([piece.labels for piece in pieces])
     labels = [_join(arrays, _row_axis(arrays, rows), padding) for arrays in by_label]

@@ -6,11 +6,8 @@ import re
 from functools import cached_property
 from typing import Any
 
-from numpy.typing import ArrayLike
-
 from sparktrain._arrays import Array
 from sparktrain._described import Described
-from sparktrain.metrics.summaries import Summary
 
 
 class Metric(Described):
@@ -23,8 +20,12 @@ class Metric(Described):
         """Its key in the history. By default the class's name, in snake case."""
         return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(self).__name__).lower()
 
-    def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike | Summary:
-        """Numbers that can be summed over batches, as many for one batch as for any other."""
+    def totals(self, outputs: Array, labels: Array, weights: Array) -> Any:
+        """Numbers that can be summed over batches, as many for one batch as for any other.
+
+        Some built-in metrics return an object instead, which adds up too, and which their `result`
+        takes.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} must define totals(outputs, labels, weights)."
         )

@@ -116,10 +116,10 @@ def test_two_optimizers_for_it_get_a_warning():
         spec_of(tied_layers(nn), optimizer=optimizers)
 
 
-def test_one_layer_in_two_blocks_gets_a_warning_that_it_is_copied():
+def test_one_layer_in_two_blocks_is_refused():
     block, other = Twice(), Twice()
     other.a = other.b = block.a
-    with pytest.warns(UserWarning, match="hold the same Linear, and each gets a copy"):
+    with pytest.raises(st.ConfigurationError, match=r"hold the same Linear.*second.weight = first"):
         nn.Sequential(block, other)
 
 

@@ -442,7 +442,10 @@ def test_a_loss_needs_no_label():
     assert_same_weights(snapshot, theirs(module, lambda net: net(torch.tensor(X)).var(0).sum())[0])
 
 
-@pytest.mark.parametrize("returned", [lambda o, y: o.T, lambda o, y: 1.0, lambda o, y: (o, o)])
+@pytest.mark.parametrize(
+    "returned",
+    [lambda o, y: o.T, lambda o, y: 1.0, lambda o, y: (o, o), lambda o, y: (o.sum(), {})],
+)
 def test_any_other_result_is_refused(returned):
     with pytest.raises(st.DataError, match="one loss per row, a pair"):
         ours(linear(2), returned, {"x": X, "label": NUMBERS})

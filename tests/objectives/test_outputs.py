@@ -220,6 +220,17 @@ def test_an_output_that_was_computed_across_a_parts_rows_is_refused_if_the_loss_
     assert_same_weights(snapshot, theirs(module, lambda net: error(net(X), TOTAL))[0])
 
 
+def test_a_plain_number_among_the_outputs_must_be_the_same_in_all_parts():
+    def loss(out, y):
+        return F.mse_loss(out[0][:, 0] / out[1], y)
+
+    module = Returning(lambda x: (x, 2.0))
+    snapshot = ours(module, loss, TABLE, label="total", workers=2)
+    assert_same_weights(snapshot, theirs(module, lambda net: loss(net(X), TOTAL))[0])
+    with pytest.raises(st.ConfigurationError, match="parts differ"):
+        ours(Returning(lambda x: (x, len(x))), loss, TABLE, label="total", workers=2)
+
+
 @pytest.mark.parametrize(
     "loss",
     [lambda o, y: F.mse_loss(o, y), lambda o, y: F.mse_loss(o.logits, y) - 0.5 * o.size_],

@@ -20,6 +20,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -79,8 +80,8 @@ class FunctionTerm(Term):
         if self.form["view"] == "live" and judged.rows < judged.batch_rows:
             raise ConfigurationError(
                 "The loss needs the outputs of the whole batch, but the network returns a "
-                f"{type(outputs).__name__}, and only tensors in tuples and dicts can be gathered. "
-                f"Return those. {EXACT_FORM}"
+                f"{type(outputs).__name__} that is no tree of tensors in tuples and dicts, and "
+                f"can't be gathered. Return such a tree. {EXACT_FORM}"
             )
         if judged.weights is not None and not judged.weights.any():
             return NOTHING
@@ -101,8 +102,8 @@ class FunctionTerm(Term):
             self._require_rows_apart()
             total = count = 0
             for weight, rows in weighing.groups_of(judged.weights):
-                some = weighing.rows_of((outputs, labels), rows, judged.rows)
-                own_total, own_count = self._result(*some, len(rows))
+                own_outputs, own_labels = weighing.rows_of((outputs, labels), rows, judged.rows)
+                own_total, own_count = self._result(own_outputs, own_labels, len(rows))
                 total += weight * own_total.sum()
                 count += weight * torch.as_tensor(own_count).sum().item()
         return part_of(judged, total, count, counts_rows=False) if count else NOTHING
@@ -203,7 +204,7 @@ def _kind_of(result: Any, rows: int) -> str:
     import torch
 
     match result:
-        case (torch.Tensor(), count) if not getattr(count, "requires_grad", False):
+        case (torch.Tensor(), Real() | np.ndarray() | torch.Tensor(requires_grad=False)):
             return "pair"
         case torch.Tensor() if result.shape[:1] == (rows,):
             return "rows"
@@ -220,7 +221,7 @@ def _view_of(outputs: Any) -> str:
     import torch
 
     def is_tree(value: Any) -> bool:
-        if trees.is_leaf(value) or value is None:
+        if trees.is_leaf(value) or isinstance(value, int | float | None):
             return True
         return (members := trees.members(value)) is not None and all(map(is_tree, members.values()))
 

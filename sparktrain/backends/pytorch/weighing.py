@@ -61,15 +61,16 @@ def weighted_value(
     _, alone = value_and_gradients(
         lambda tree: sum(x for x in apart(tree) if x.isfinite()), outputs
     )
-    gradients = [_by_row(one, edges[-1]) for one in (within, alone)]
+    in_whole, in_group = _by_row(within, edges[-1]), _by_row(alone, edges[-1])
 
     def explains(shares: Array) -> bool:
-        error = gradients[0] - shares.repeat(np.diff(edges))[:, None] * gradients[1]
+        error = in_whole - shares.repeat(np.diff(edges))[:, None] * in_group
         terms = (shares * numbers)[counted]
         is_close = abs(terms.sum() - whole) <= 1e-3 * np.abs(terms).sum()
-        return bool(is_close and np.vdot(error, error) <= 1e-6 * np.vdot(*[gradients[0]] * 2))
+        return bool(is_close and np.vdot(error, error) <= 1e-6 * np.vdot(in_whole, in_whole))
 
-    factors, shares = np.array([x.weight for x in groups]), _shares(*gradients, spans, counted)
+    factors = np.array([group.weight for group in groups])
+    shares = _shares(in_whole, in_group, spans, counted)
     is_mean = math.isclose(shares.sum(), 1, rel_tol=1e-3) and explains(shares)
     if is_mean:
         factors = factors * shares / (factors @ shares)
