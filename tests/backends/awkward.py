@@ -444,6 +444,19 @@ def hook_on_an_attribute(module):
     return made
 
 
+@optimizer
+def hook_that_calls_eval(module):
+    module[0].temperature = 0.5
+
+    def stop_ramp(*_):
+        module[0].ramp += module[0].side.training
+        module[0].side.train(bool(module[0].ramp < 3))
+
+    made = torch.optim.SGD(module.parameters(), 0.05)
+    made.register_step_post_hook(stop_ramp)
+    return made
+
+
 class TailAverage(torch.optim.SGD):
     """It steps only after `train()`, and `eval()` moves the weights halfway to their past mean."""
 

@@ -122,6 +122,7 @@ def test_each_optimizer_is_exact_or_refused(name, way, tmp_path):
     refused = {
         "function_that_sets_weights": ("changes '0.average", [GRADIENTS, LOCAL_STEPS]),
         "hook_on_an_attribute": ("'0.temperature'", [REPLICAS, GRADIENTS, LOCAL_STEPS]),
+        "hook_that_calls_eval": ("'0.temperature'", [REPLICAS, GRADIENTS, LOCAL_STEPS]),
         "with_modes": (r"train\(\) and eval\(\)", [GRADIENTS, LOCAL_STEPS]),
     }
     message, ways = refused.get(name, ("", []))
@@ -296,6 +297,25 @@ REFUSED = {
 def test_what_cannot_live_on_our_memory_is_refused(message):
     with pytest.raises(st.ConfigurationError, match=message):
         fit(trainer_of(REFUSED[message]())._spec, {})
+
+
+def unfreezing(module):
+    optimizer = sgd(module)
+    optimizer.register_step_post_hook(lambda *_: module.requires_grad_(True))
+    return optimizer
+
+
+def adding(module):
+    module.slow = copy.deepcopy(module[0].inner)
+    return sgd(module)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"), [(unfreezing, "whether '0.average.weight' needs"), (adding, "adds 'slow")]
+)
+def test_an_optimizer_may_not_change_what_is_trained(make, message):
+    with pytest.raises(st.ConfigurationError, match=message):
+        fit(trainer_of(network("averaged"), make)._spec, {})
 
 
 def test_a_model_of_format_2_predicts_as_it_did(tmp_path):

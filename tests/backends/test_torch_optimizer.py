@@ -9,7 +9,7 @@ import pytest
 import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.fit.schedule import FitSchedule
-from sparktrain.storage.checkpoint_format import Saved
+from sparktrain.storage.checkpoint_format import Fingerprint, Saved
 from sparktrain.storage.checkpoints import CheckpointStore
 from sparktrain.worker.reducer import CommConfig
 from tests.backends.modules import (
@@ -38,7 +38,7 @@ def after_steps(spec, steps, total, **options):
 
 
 def stored(snapshot, folder):
-    CheckpointStore(st.Checkpoint(folder)).write(Saved(snapshot, {}, {}, []))
+    CheckpointStore(st.Checkpoint(folder)).write(Saved(snapshot, Fingerprint(), {}, []))
     return CheckpointStore(st.Checkpoint(folder)).newest().snapshot
 
 

@@ -238,13 +238,20 @@ def test_an_input_goes_to_the_argument_of_its_name_and_the_others_in_order(wrap)
         ours(wrap(module), MSE, TABLE, features={"mask": "mask", "value": "x", "third": "x"})
 
 
-def test_an_input_that_only_kwargs_takes_is_named_in_a_warning():
-    class Encoder(torch.nn.Linear):
+def test_an_input_that_only_kwargs_takes_is_refused_if_those_are_never_read():
+    class Ignoring(torch.nn.Linear):
         def forward(self, input_ids=None, attention_mask=None, **kwargs):
             return super().forward(input_ids)
 
-    with pytest.warns(UserWarning, match="The input 'mask' is no argument.*'attention_mask'"):
-        ours(Encoder(3, 1), MSE, TABLE, features={"input_ids": "x", "mask": "mask"})
+    class Reading(torch.nn.Linear):
+        def forward(self, input_ids=None, attention_mask=None, **kwargs):
+            return super().forward(input_ids * kwargs["mask"])
+
+    features = {"input_ids": "x", "mask": "mask"}
+    with pytest.raises(st.DataError, match=r"The input 'mask' is no argument.*'attention_mask'"):
+        ours(Ignoring(3, 1), MSE, TABLE, features=features)
+    with pytest.warns(UserWarning, match=r"The input 'mask' is no argument.*'attention_mask'"):
+        ours(Reading(3, 1), MSE, TABLE, features=features)
 
 
 def old_weight_norm(layer):

@@ -93,7 +93,7 @@ class Attributes:
         return {
             name: value.item() if isinstance(value, np.generic) else value
             for name, value in found.items()
-            if name != "training" and name not in derived
+            if name not in derived
             if not (_is_dense(value) and value.untyped_storage().data_ptr() in self._memory)
         }
 
@@ -116,6 +116,7 @@ class ReplicaAttributes:
         self._modules, self._group = modules, group
         self._changing: dict[str, list[str]] | None = None
         self._stored: set[str] = set()
+        self._has_loaded = False
 
     def slices(self) -> Iterator[StateSlice]:
         for name, (first, *_) in self._modules.items():
@@ -133,7 +134,12 @@ class ReplicaAttributes:
             if changes := stored_changes(name, fill):
                 self._stored.add(name)
             for one in replicas:
-                one.restore(changes)
+                # At first there is nothing to undo, but what a `TorchOptimizer` has set up.
+                if self._has_loaded:
+                    one.restore(changes)
+                else:
+                    apply(one._module, changes)
+        self._has_loaded = True
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -262,4 +268,4 @@ def _differs(noted: Any, value: Any) -> bool:
 
 @functools.cache
 def _torchs_own() -> frozenset[str]:
-    return frozenset(vars(sys.modules["torch"].nn.Module()))
+    return frozenset(vars(sys.modules["torch"].nn.Module())) - {"training"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
@@ -42,6 +43,12 @@ def routing(function: Any, names: Sequence[str], method: str | None = None) -> R
         others = [method]
 
     if _Parameter.VAR_KEYWORD in kinds and is_complete:
+        if others and free and not _reads_kwargs(function):
+            raise DataError(
+                f"The input {others[0]!r} is no argument of the module's forward, which ignores "
+                f"its **kwargs. Give it the name of one of {[one.name for one in free]}, or leave "
+                "it out."
+            )
         if others and free:
             warnings.warn(
                 f"The input {others[0]!r} is no argument of the module's forward, whose **kwargs "
@@ -68,9 +75,23 @@ def routing(function: Any, names: Sequence[str], method: str | None = None) -> R
     return Routing(positional + others, given)
 
 
-def _parameters(function: Any) -> list[inspect.Parameter]:
+def _forward(function: Any) -> Any:
     function = getattr(function, "_orig_mod", function)  # from torch.compile
-    function = getattr(function, "forward", function)
+    return getattr(function, "forward", function)
+
+
+def _reads_kwargs(function: Any) -> bool:
+    """True if that can't be told, as behind a decorator."""
+    forward = _forward(function)
+    if not hasattr(forward, "__code__") or hasattr(forward, "__wrapped__"):
+        return True
+    name = inspect.getfullargspec(forward).varkw
+    operands = (one.argval for one in dis.get_instructions(forward.__code__))
+    return any(name in (one if isinstance(one, tuple) else (one,)) for one in operands)
+
+
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    function = _forward(function)
     if not (schema := getattr(function, "schema", None)):
         return list(inspect.signature(function).parameters.values())
     return [

@@ -289,9 +289,8 @@ class TorchModule(Module):
         self._dtype = getattr(torch, self._context.dtype.name)
         self._input = self._outputs = None
         self._routings: dict[tuple[str | None, ...], Routing] = {}
-        keeps_modes = self._module.training
-        self._in_eval = [x for x in self._module.modules() if keeps_modes and not x.training]
-        if not keeps_modes:
+        self._in_eval: list[Any] = []
+        if not self._module.training:
             self._module.train()
         bounded = [x for x in self._module.modules() if getattr(x, "max_norm", None)]
         expected = [one for layer in bounded for one in layer.parameters(recurse=False)]
@@ -321,6 +320,8 @@ class TorchModule(Module):
 
     def _set_mode(self, *, training: bool) -> None:
         if self._module.training != training:
+            if not training:
+                self._in_eval = [one for one in self._module.modules() if not one.training]
             self._module.train(training)
             for layer in self._in_eval:
                 layer.training = False

@@ -103,7 +103,8 @@ class TorchUpdate:
         for optimizer, watchers in zip(self._optimizers, self._others_watchers, strict=True):
             with self._running(watchers):
                 for name, one in optimizer.parameters.items():
-                    one.theirs.grad = _as_gradient(gradients.get(name), one.theirs)
+                    gradient = gradients.get(name) if one.theirs.requires_grad else None
+                    one.theirs.grad = _as_gradient(gradient, one.theirs)
                 # All ranks must take the same step, also with an optimizer that draws numbers.
                 devices.reseed(self._modules[0]._device, hash((self._spec.seed, step)) % 2**63)
                 optimizer.step(step, total_steps)
@@ -111,6 +112,7 @@ class TorchUpdate:
         if self._steps == 1:  # refuse now what the first snapshot would
             for number, tree in enumerate(self._trees()):
                 outlined(tree, str(number), {})
+        self._check_same_are_trained()
         if self._attributes:
             self._check_only_tensors_changed()
         if self._steps.bit_count() == 1:
@@ -155,11 +157,16 @@ class TorchUpdate:
         # What the user's function does to the weights was done when the fit began.
         lasting = [*self._spec.optimizers, *self._spec.buffers, *self._edits.lasting]
         kept = {name: self._values[name].copy() for name in lasting if resumes}
+        names = self._names_of_tensors()
         with self._running(self._watchers):
             self._optimizers = [
                 BoundOptimizer(one, self._spec, root, self._tracked, self._values)
                 for one in self._described
             ]
+        if added := sorted(self._names_of_tensors() - names):
+            what = f"TorchOptimizer's function adds {added[0]!r} to the module"
+            _refuse(what, "weights that are laid out beforehand", "the module's __init__ for that")
+        self._learning = {x: one.ours.trainable and one.theirs.requires_grad for x, one in self._tracked.items()}
         if self._in_rounds:
             self._check_fit_for_rounds()
         for name, value in kept.items():
@@ -224,6 +231,15 @@ class TorchUpdate:
                 optimizer.state.restore(tree)
                 for name, weights in tree.get(_TRAINING_WEIGHTS, {}).items():
                     as_tensor(self._values[name]).copy_(weights)
+
+    def _names_of_tensors(self) -> set[str]:
+        return {name for one in self._modules for name in one._module.state_dict(keep_vars=True)}
+
+    def _check_same_are_trained(self) -> None:
+        for name, one in self._tracked.items():
+            if one.theirs.requires_grad != self._learning[name]:
+                what = f"The optimizer or a hook changes whether {name!r} needs a gradient"
+                _refuse(what, "weights that are laid out beforehand", "a second fit, with initial=")
 
     def _check_fit_for_rounds(self) -> None:
         if any(one.has_modes for one in self._optimizers or ()):
