@@ -30,7 +30,7 @@ from sparktrain.backends.pytorch.tensors import (
 )
 from sparktrain.data.columns import row_count
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.fit.copies import original_class
+from sparktrain.fit.copies import original
 from sparktrain.fit.state import TrainingState
 from sparktrain.nn.module import Module
 from sparktrain.worker.cache import GpuOffer
@@ -307,7 +307,7 @@ class TorchModule(Module):
         dtype = next((x for x in converted if x.is_floating_point), torch.float32)
         data, shared = self._template
         if not as_fitted:
-            shared = [original_class(one) if isinstance(one, type) else one for one in shared]
+            shared = list(map(original, shared))
         module = built(Template(data, shared), tensors, self._dtypes, dtype, "cpu")
         attributes.apply(module, self._changes)
         for name, ours in self.named_parameters().items():
