@@ -12,6 +12,7 @@ PACKAGE = ROOT / "sparktrain"
 # From the bottom up. A module may import its own package, and the layers below.
 LAYERS = [
     ["errors", "_html", "_libraries", "_logging", "_numpy_pickles", "_position", "_version"],
+    ["_forks"],
     ["_arrays", "_checks", "_described"],
     ["_blas", "_trees", "kernels"],
     ["collective", "data", "nn", "optim", "triggers"],
@@ -22,7 +23,7 @@ LAYERS = [
     ["report", "spark"],
     ["strategies", "tabular"],
     ["export.onnx"],
-    ["arguments", "model"],
+    ["arguments", "fingerprint", "model"],
     ["export", "fit.loop"],
     ["trainer", "pyfunc"],
     ["ml"],

@@ -1,15 +1,22 @@
-"""The examples in the manual of release 0.1.0 run unchanged."""
+"""The examples in the manuals of earlier releases run unchanged."""
 
 import json
 
 import pytest
 
 from tests.cluster.sessions import own_session
-from tests.conftest import ROOT
-from tests.test_docs import run_examples
+from tests.releases import RELEASES
+from tests.test_docs import PAGES, examples, run_examples
 
 pytestmark = pytest.mark.cluster
-MANUAL = json.loads((ROOT / "tests/fixtures/release-0.1.0/manual.json").read_text())
+TODAY = {page.name: [block.lstrip("\n") for block in examples(page)] for page in PAGES}
+# A page whose examples are still today's is run by tests/test_docs.py.
+REWRITTEN = [
+    pytest.param(page, blocks, id=f"{release}-{page}")
+    for release, folder in RELEASES.items()
+    for page, blocks in json.loads((folder / "manual.json").read_text()).items()
+    if blocks != TODAY.get(page)
+]
 
 
 @pytest.fixture(scope="module")
@@ -18,6 +25,6 @@ def session():
         yield spark
 
 
-@pytest.mark.parametrize("page", MANUAL)
-def test_examples_run(page, session, tmp_path, monkeypatch):
-    run_examples(MANUAL[page], page, session, tmp_path, monkeypatch)
+@pytest.mark.parametrize(("page", "blocks"), REWRITTEN)
+def test_examples_run(page, blocks, session, tmp_path, monkeypatch):
+    run_examples(blocks, page, session, tmp_path, monkeypatch)
