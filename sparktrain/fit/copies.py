@@ -67,9 +67,6 @@ def original(code: T) -> T:
     return found
 
 
-original_class = original
-
-
 def _as_new_class(obj: Any, reduced: Any) -> Any:
     """What cloudpickle has `reduced` an object to, but that a class loses its tracking id.
 

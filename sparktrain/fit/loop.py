@@ -119,6 +119,8 @@ class Fit:
         if best_notice:
             self._resume_events.append(("best_restart", best_notice))
         self._fingerprint = aspects.following(self._fingerprint, saved.fingerprint)
+        if self._fingerprint.first_format < 3:  # such a fit hid no ids, and goes on as it began
+            self._collator = replace(self._collator, id_dropouts={})
         self._saved_step = self._step
         self._cut = saved.cut
         self._reporter.resume(len(saved.snapshot.progress.history), saved.events)
