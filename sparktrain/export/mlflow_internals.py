@@ -11,12 +11,13 @@ from typing import Any
 
 LOADER = "sparktrain.pyfunc"
 
-_our_columns: set[tuple[str, ...]] = set()
+# By the columns of each of our models that has been loaded, those whose text must stay as it is.
+_verbatim: dict[tuple[str, ...], list[str]] = {}
 
 
-def pass_requests_unchanged(columns: Iterable[str]) -> None:
+def pass_requests_unchanged(columns: Iterable[str], verbatim: list[str]) -> None:
     """To the model that takes these columns. No signature can ask MLflow for that."""
-    _our_columns.add(tuple(columns))
+    _verbatim[tuple(columns)] = verbatim
     _install()
 
 
@@ -44,7 +45,7 @@ def _is_ours(schema: Any) -> bool:
     from mlflow.types.schema import AnyType, DataType
 
     are_loose = (x.type is DataType.string or isinstance(x.type, AnyType) for x in schema.inputs)
-    return tuple(schema.input_names()) in _our_columns and all(are_loose)
+    return tuple(schema.input_names()) in _verbatim and all(are_loose)
 
 
 def _enforced(enforce: Callable[..., Any], data: Any, schema: Any, *more: Any, **named: Any) -> Any:
@@ -56,14 +57,12 @@ def _enforced(enforce: Callable[..., Any], data: Any, schema: Any, *more: Any, *
 def _parsed(parse: Callable[..., Any], csv_input: Any, schema: Any = None) -> Any:
     """Even in a column of strings, MLflow would take NA, None and the like for gaps."""
     import pandas as pd
-    from mlflow.types import DataType
 
     if schema is None or not _is_ours(schema):
         return parse(csv_input, schema)
     text = csv_input.read() if hasattr(csv_input, "read") else Path(csv_input).read_text("utf-8")
     frame = parse(io.StringIO(text), schema)
     cells = pd.read_csv(io.StringIO(text), dtype=object, na_filter=False)
-    for column in schema.inputs:
-        if column.type is DataType.string and column.name in frame:
-            frame[column.name] = cells[column.name].where(cells[column.name] != "", None)
+    for name in filter(frame.__contains__, _verbatim[tuple(schema.input_names())]):
+        frame[name] = cells[name].where(cells[name] != "", None)
     return frame

@@ -1,7 +1,7 @@
 """What a request to MLflow's server makes of each column, and how to get its values back.
 
 JSON and CSV have no dates or bytes, and CSV has no arrays. MLflow also guesses the type of each
-column of a CSV, which makes 7 of 007, unless the signature says that it holds strings.
+column of a CSV, which makes 7 of 007.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from sparktrain.data.columns import Columns, InputFacts, RawEncoding
 from sparktrain.data.time_zones import arrow_zone
@@ -26,18 +25,18 @@ from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.spelling import Spelling
 
-_LARGEST_EXACT = 2**53  # one gap makes doubles of a whole column of integers
-
 
 class RequestColumn(NamedTuple):
     """How a column travels.
 
     Attributes:
-        is_text: Whether MLflow must leave its text as it is.
+        is_text: Whether its values are strings in JSON too.
+        is_verbatim: Whether a CSV's cells must stay as they are written.
         read: Gives the value that a text stands for, if that is no text.
     """
 
     is_text: bool = False
+    is_verbatim: bool = False
     may_be_array: bool = False
     read: Callable[[str], Any] | None = None
 
@@ -78,33 +77,35 @@ def restored(data: Any, columns: Mapping[str, RequestColumn]) -> Any:
 
 
 def _of_feature(feature: Spec) -> RequestColumn:
-    role, kind = feature["role"], feature.get("type", "string")
+    role = feature["role"]
     if role in ("vector", "sparse", "tags"):
         return RequestColumn(may_be_array=True)
-    if role == "category" and kind in ("integer", "decimal"):
-        return RequestColumn(any(abs(float(x)) >= _LARGEST_EXACT for x in feature["values"]))
-    if role == "category" and kind == "string":
-        return RequestColumn(True)
-    if role == "category" and kind == "binary":
-        return RequestColumn(True, read=_bytes)
+    if role in ("category", "text"):
+        return _of_keys(feature.get("type"))
     has_decimal_comma = "spelling" in feature and Spelling(**feature["spelling"]).mark == ","
-    return RequestColumn(role == "text" or has_decimal_comma)  # to pandas, 1.000 would be 1
+    return RequestColumn(is_verbatim=has_decimal_comma)  # to pandas, 1.000 would be 1
 
 
 def _of_ids(known: KnownIds, facts: InputFacts | None) -> RequestColumn:
-    if facts is None or facts.shape:
-        return RequestColumn(may_be_array=facts is not None)
-    if known.are_integers:
-        ends = pc.min_max(known.ids).as_py().values()
-        return RequestColumn(any(abs(end or 0) >= _LARGEST_EXACT for end in ends))
-    return RequestColumn(True)
+    if facts and facts.shape:
+        return RequestColumn(may_be_array=True)
+    return _of_keys("integer" if known.are_integers else known.rule.kind)
+
+
+def _of_keys(kind: str | None) -> RequestColumn:
+    """Integers stay text too, since one gap would make doubles of them."""
+    return RequestColumn(
+        is_text=kind in ("string", "binary"),
+        is_verbatim=kind not in ("float", "double"),
+        read=_bytes if kind == "binary" else None,
+    )
 
 
 def _of_raw_column(facts: InputFacts | None) -> RequestColumn:
     """A model may have been saved without the type, which is Arrow's name for it."""
     kind = facts.dtype if facts else ""
     if kind.endswith(("string", "binary")):
-        return RequestColumn(True, read=_bytes if kind.endswith("binary") else None)
+        return _of_keys(kind.removeprefix("large_"))
     if kind.startswith("date"):
         return RequestColumn(read=lambda text: _moment(text, None).date())
     if moments := re.fullmatch(r"timestamp\[\w+(?:, tz=(.+))?\]", kind):

@@ -20,7 +20,8 @@ class ServedModel:
 
     def __init__(self, model: Model) -> None:
         self._model, self._columns = model, request_columns(model._columns)
-        pass_requests_unchanged(self._columns)
+        verbatim = [name for name, column in self._columns.items() if column.is_verbatim]
+        pass_requests_unchanged(self._columns, verbatim)
 
     def get_raw_model(self) -> Model:
         return self._model

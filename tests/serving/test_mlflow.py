@@ -19,6 +19,7 @@ from tests.conftest import ROOT
 from tests.ids.views import FEATURES, IDS, VIEWS, known, towers
 from tests.offline import model_offline
 from tests.serving.orders import order_model, orders
+from tests.tabular.tables import model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(training|rare values)")
 STORED = ROOT / "tests/fixtures/mlflow-v2"
@@ -126,6 +127,15 @@ def test_a_timestamp_may_have_any_zone(table):
     wanted = model.predict([ORDER] * 3)
     assert wanted[0] != model.predict(ORDER | {"at": "2020-02-04T06:00:00"})
     assert_served(server, [ORDER | {"at": text} for text in texts], wanted)
+
+
+def test_a_decimal_comma_is_read_as_in_training_and_a_json_number_as_it_is(served):
+    spelling = {"kind": "number", "decimal": ",", "thousands": "."}
+    rows = {"x": np.arange(20.0) * 100, "label": np.arange(20.0)}
+    model = model_of(rows, label="target", changes={"x": {"spelling": spelling}})
+    server, (small, large) = served(model), model.predict({"x": [1.234, 1234]})
+    assert post(server, "x\n1.234") == pytest.approx([large])
+    assert post(server, {"inputs": {"x": [1.234]}}) == pytest.approx([small])
 
 
 def test_in_python_it_takes_all_that_predict_takes(table):
@@ -243,4 +253,4 @@ def test_only_source_files_are_uploaded(logged, tmp_path, monkeypatch):
     code = Path(logged(fitted(nn.Linear(3, 2), {"x": X}, features=["x"], collate=collate)), "code")
     files = {one.relative_to(code).as_posix() for one in code.rglob("*") if one.is_file()}
     assert {name for name in files if not name.startswith("sparktrain/")} == wanted
-    assert {Path(name).suffix for name in files} == {".py", ".c", ".h"}
+    assert {Path(name).suffix for name in files} == {".py", ".c", ".h", ".gz"}  # our collations

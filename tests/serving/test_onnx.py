@@ -13,6 +13,10 @@ from typer.testing import CliRunner
 import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.cli.app import app
+from sparktrain.data.collation import Collation
+from sparktrain.data.columns import Encoding
+from sparktrain.data.keys import KeyRule
+from sparktrain.data.vocabulary import KnownIds
 from sparktrain.export.onnx import layers
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.members import Members
@@ -170,20 +174,35 @@ OTHERS = ["7", "+07.0", "-1.5", "-.0", "01", "\u212aiel", "Vi\u00ea\u0323t", "ax
 
 
 def spelled_otherwise(words):
-    changes = str, str.lower, str.upper, str.title, str.swapcase, "\u00a0{}\t ".format, "{}x".format
+    changes = (
+        str,
+        str.lower,
+        str.upper,
+        str.title,
+        str.swapcase,
+        "\u00a0{}\t ".format,
+        "{}x".format,
+        "{}  ".format,
+    )
     changed = [change(word) for word in words for change in changes]
     forms = (unicodedata.normalize(form, x) for form in ("NFC", "NFD") for x in changed)
     return list(dict.fromkeys([*changed, *forms]))
 
 
-@pytest.mark.parametrize(
-    "spelling", [{}, {"spelling": {"kind": "category"}}], ids=["typed", "file"]
-)
+READINGS = {
+    "plain": {},
+    "of a file": {"spelling": {"kind": "category"}},
+    "char(n)": {"collation": ["UTF8_BINARY", True]},
+    "lower case": {"collation": ["UTF8_LCASE", False]},
+}
+
+
+@pytest.mark.parametrize("reading", READINGS)
 @pytest.mark.parametrize("fold", [False, True])
-def test_a_word_is_found_in_each_spelling_that_predict_finds(fold, spelling, tmp_path):
+def test_a_word_is_found_in_each_spelling_that_predict_finds(fold, reading, tmp_path):
     words = [*WORDS, None] * 3
     rows = {"word": words, "tags": [[x] for x in words], "label": np.arange(len(words)) % 18.0}
-    model = model_of(rows, label="target", changes={"word": spelling})
+    model = model_of(rows, label="target", changes={"word": READINGS[reading]})
     table = model._table
     model = model._with_table(TableEncoding(table.features, table.label, fold=fold, exact=True))
     given = spelled_otherwise([*WORDS, *OTHERS])
@@ -191,6 +210,26 @@ def test_a_word_is_found_in_each_spelling_that_predict_finds(fold, spelling, tmp
     found = session_of(model, tmp_path).run(None, rows)[0]
     differs = np.abs(found - model.predict(rows)) > 1e-4
     assert not [(given[at], given[-1 - at]) for at in np.flatnonzero(differs)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "ids", "given"),
+    [
+        (KeyRule(), WORDS, spelled_otherwise(WORDS)),
+        (KeyRule(collation=Collation("UTF8_LCASE_RTRIM")), WORDS, spelled_otherwise(WORDS)),
+        (KeyRule("decimal"), ["1.5", "-2", "0"], ["1.50", "-2.00", "0.00", "2", "15", "x"]),
+        (KeyRule("boolean"), ["true", "false"], ["True", "FALSE", "1", "yes"]),
+    ],
+    ids=["plain", "collated", "decimals", "booleans"],
+)
+def test_an_id_is_found_in_each_spelling_that_predict_finds(rule, ids, given, tmp_path):
+    empty = KnownIds.empty(of_integers=False, rule=rule)
+    known = empty.extended(pa.array(ids), np.ones(len(ids)), "x")
+    features = Encoding("x").with_vocabularies({None: known})
+    model = fitted(nn.Embedding(len(known), 2), {"x": pa.array(ids)}, features)
+    found = session_of(model, tmp_path).run(None, {"input": np.array(given, object)})[0]
+    assert len(np.unique(found, axis=0)) == len(ids) + 1
+    assert_close(found, model.predict({"x": given}))
 
 
 def test_what_predict_refuses_is_an_error_there_too(tmp_path):
@@ -259,6 +298,9 @@ def test_what_onnx_cannot_express_is_refused_by_name(tmp_path):
     refused = {
         "Doubled": fitted(nn.Sequential(Doubled(6, 1)), {"x": FLAT}),
         "collate": fitted(nn.Linear(6, 1), {"x": FLAT}, collate=lambda batch: batch["x"]),
+        "collation UNICODE_CI of column 'x'": model_of(
+            {"x": ["a", "b"] * 3, "y": ["a", "b"] * 3}, changes={"x": {"collation": ["UNICODE_CI"]}}
+        ),
         "text column 'note'": st.load(FIXTURES / "table-v2"),
     }
     for name, model in refused.items():

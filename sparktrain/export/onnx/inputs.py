@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from sparktrain._arrays import Array
 from sparktrain.data.columns import Encoding, from_names
 from sparktrain.data.vocabulary import PADDING, UNKNOWN, KnownIds
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import FLOAT, Graph, Value
+from sparktrain.export.onnx.keys import KnownTexts
 
 _LONE_INPUT = "input"
 
@@ -32,14 +34,23 @@ def plain_inputs(graph: Graph, encoding: Encoding, samples: Mapping[Any, Array])
 
 
 def _ids(graph: Graph, name: str, known: KnownIds, *, are_arrays: bool) -> str:
-    numbers = dict(zip(known.ids.to_pylist(), known.numbers.to_pylist(), strict=True))
     dtype, filler = (np.int64, -1) if known.are_integers else (object, "")
-    if not are_arrays:
-        return graph.looked_up(graph.input(name, dtype, [], "An id."), numbers, UNKNOWN)
-    if filler in numbers:
+    if are_arrays and known.numbered(pa.array([filler]), name)[0] != UNKNOWN:
         raise ConfigurationError(
             f"In ONNX, {filler!r} pads the arrays of {name!r}, but its vocabulary has that as an "
             "id. Remove it from the arrays before the vocabulary is fitted."
         )
-    ids = graph.input(name, dtype, [f"{name}_length"], f"Ids, padded with {filler!r}.")
-    return graph.looked_up(ids, numbers | {filler: PADDING}, UNKNOWN)
+    if are_arrays:
+        ids = graph.input(name, dtype, [f"{name}_length"], f"Ids, padded with {filler!r}.")
+    else:
+        ids = graph.input(name, dtype, [], "An id.")
+    padding: dict[Any, int] = {filler: PADDING} if are_arrays else {}
+    if known.are_integers:
+        numbers = dict(zip(known.ids.to_pylist(), known.numbers.to_pylist(), strict=True))
+        return graph.looked_up(ids, numbers | padding, UNKNOWN)
+
+    def numbered(texts: pa.Array) -> Array:
+        return np.asarray(known.numbered(texts, name))
+
+    texts = KnownTexts(name, known.ids.to_pylist(), known.rule, numbered, UNKNOWN)
+    return texts.found(graph, ids, padding)
