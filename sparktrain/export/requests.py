@@ -45,7 +45,8 @@ def request_columns(columns: Columns) -> dict[str, RequestColumn]:
     encoding = columns.encoding
     if isinstance(encoding, TableEncoding):
         return {feature["name"]: _of_feature(feature) for feature in encoding.used}
-    facts, found = {one.name: one for one in columns.facts.inputs}, {}
+    facts = {one.name: one for one in columns.facts.inputs}
+    found: dict[str, RequestColumn] = {}
     for name, sources in encoding.sources.items():
         if name in encoding.vocabularies:
             column = _of_ids(encoding.vocabularies[name], facts.get(name))
@@ -149,4 +150,4 @@ def _moment(text: str, zone: str | None) -> datetime.datetime:
         moment = moment.tz_convert(zone)
     else:
         moment = moment.tz_localize(zone, ambiguous=True, nonexistent=pd.Timedelta(hours=1))
-    return moment.to_pydatetime()  # type: ignore[no-any-return]
+    return moment.to_pydatetime()

@@ -7,7 +7,7 @@ import itertools
 import sys
 import typing
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,7 +35,7 @@ from sparktrain.fit.objective import Objective
 from sparktrain.spark import shipping
 from sparktrain.spark.batches import BATCH_BYTES, in_bounded_batches, real_rows, slices
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import fields_named, plain_struct, require_absent
+from sparktrain.spark.dataframes import collations_of, fields_named, plain_struct, require_absent
 from sparktrain.spark.invalid_rows import Compute, NullIfInvalid
 from sparktrain.spark.lazy_warnings import with_warnings_relayed
 from sparktrain.spark.resources import resources_of
@@ -69,6 +69,7 @@ def transform(
     if names := None if select else predictor.output_names:
         kind = StructType([StructField(name, kind) for name in names])
     require_readable_ids(frame, encoding)
+    encoding = encoding.read_as(collations_of(frame, encoding.columns))
     if select and on_invalid == "null":  # or a misspelt name would make every result null
         selected_output(dict.fromkeys(predictor.output_names or [select], np.zeros(0)), select)
     compute: Compute = _Outputs(predictor, encoding, select, names)
@@ -155,6 +156,8 @@ def evaluate(
 ) -> dict[str, float]:
     if is_spark(frame):
         require_readable_ids(frame, columns.encoding)
+        collations = collations_of(frame, columns.encoding.columns)
+        columns = replace(columns, encoding=columns.encoding.read_as(collations))
         if objective.couples_rows(predictor.traits):
             # A task gives the loss only its own rows, so none may have just a few.
             chunks = chunk_count(frame.count(), predictor.traits, predictor.dtype)

@@ -44,7 +44,8 @@ def with_warnings_relayed(cluster: Cluster, task: Task) -> Task:
 
     # This function travels by value, and runs before `task` has made sure of our version.
     def relaying(given: Any) -> Iterator[Any]:
-        parts, relayed = None, set()
+        parts = None
+        relayed: set[str] = set()
         while True:
             # Not across a yield, since the tasks of several columns take turns in one thread.
             with warnings.catch_warnings(record=True) as caught:
@@ -66,6 +67,6 @@ def _accumulator(context: Any) -> Any:
     from pyspark.accumulators import AddingAccumulatorParam
 
     if context not in _accumulators:
-        param: Any = AddingAccumulatorParam([])  # type: ignore[type-var]
+        param: Any = AddingAccumulatorParam([])
         _accumulators[context] = context.accumulator(_Announcer(), param)
     return _accumulators[context]

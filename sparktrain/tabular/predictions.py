@@ -12,9 +12,15 @@ import pyarrow as pa
 from sparktrain._arrays import Array
 from sparktrain.backends.outputs import as_logits, required_main_output
 from sparktrain.backends.predictor import Predictor
+from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Encoding, Inputs
 from sparktrain.errors import DataError
-from sparktrain.spark.dataframes import fields_named, quoted, require_absent
+from sparktrain.spark.dataframes import (
+    collations_of,
+    fields_named,
+    quoted,
+    require_absent,
+)
 from sparktrain.spark.inference import list_array, null_if_invalid, predict_in_task, with_column
 from sparktrain.spark.invalid_rows import Compute
 from sparktrain.tabular import kinds
@@ -53,6 +59,7 @@ def with_predictions(
     if isinstance(encoding, TableEncoding):
         label = encoding.label
         check_types(frame, encoding)
+    encoding = encoding.read_as(collations_of(frame, encoding.columns))
     classifies = logits or "classes" in label
     label_types = {
         "string": types.StringType(),
@@ -78,7 +85,22 @@ def with_predictions(
             scored = scored.withColumn(
                 name, column if field == "prediction" else array_to_vector(column)
             )
+    if prediction and label.get("type") == "string":
+        collation = _label_collation(frame, predictor, label)
+        if collation != Collation().name and hasattr(functions, "collate"):  # from Spark 4
+            collated = functions.collate(quoted(prediction), collation)
+            scored = scored.withColumn(prediction, collated)
     return scored.drop(_ALL)
+
+
+def _label_collation(frame: DataFrame, predictor: Predictor, label: Spec) -> str:
+    """Spark compares only strings of one collation, so that of a label in `frame` comes first."""
+    columns = predictor.collator.columns if predictor.collator else None
+    name = label.get("name") or (columns and columns.label_columns.get(None)) or ""
+    if [column.lower() for column in frame.columns].count(name.lower()) == 1:
+        return Collation.of(*fields_named(frame, [name])).name
+    of_trainer = columns.facts.collations.get(name, ()) if columns else ()
+    return Collation(*label.get("collation", of_trainer)).name
 
 
 def check_types(frame: DataFrame, encoding: TableEncoding, label: str | None = None) -> None:
