@@ -98,7 +98,7 @@ class Model:
             method: Another method of the network, or a submodule, to call in its place.
         """
         if method is not None:
-            x = by_columns(x, self._columns.encoding.names)
+            x = by_columns(self._columns.on_clocks(x), self._columns.encoding.names)
             encoding = self._encoding_for(method, column_names(x))
             return self._method_predictor(method)(encoding.in_memory(x, self._dtype))
         outputs, table = self._outputs(x), self._table
@@ -188,7 +188,9 @@ class Model:
         columns = self._reading(features, label)
         columns = columns if weight is _AS_FITTED else replace(columns, weight=weight)
         evaluate = evaluation.evaluate if self._table and not features else inference.evaluate
-        return evaluate(df, self._new_predictor(columns), columns, self._objective())
+        return evaluate(
+            columns.on_clocks(df), self._new_predictor(columns), columns, self._objective()
+        )
 
     def importances(self, df: Any, *, weight: str | None = _AS_FITTED) -> dict[str, float]:
         """For a model of a raw table: how much the loss rises when each column is shuffled.
@@ -201,7 +203,7 @@ class Model:
             )
         columns = self._columns if weight is _AS_FITTED else replace(self._columns, weight=weight)
         totals = inference.Totals(self._predictor, columns, self._objective())
-        return importances.importances(df, totals)
+        return importances.importances(columns.on_clocks(df), totals)
 
     def to_torch(self) -> Any:
         """A new copy of the trained torch module, on the CPU and in eval mode."""
@@ -331,7 +333,7 @@ class Model:
         return by_method[method]
 
     def _outputs(self, x: Any) -> Any:
-        table = self._table
+        table, x = self._table, self._columns.on_clocks(x)
         if not (table and (records := as_records(x, table.columns)) and len(records) == 1):
             return self._predictor(self._columns.encoding.in_memory(x, self._dtype))
         if self._for_records is None:
