@@ -99,10 +99,10 @@ def train(
         job.require(out="--out")
         with _spark(job, flags) as spark:
             start = load(job.initial) if job.initial else None
-            out = Folder(job.out)
-            if not (job.overwrite or out.is_free()):
+            folder = Folder(job.out)
+            if not (job.overwrite or folder.is_free()):
                 raise StorageError(f"{job.out} is not empty. Give --overwrite, or another --out.")
-            out.check_writable()
+            folder.check_writable()
             from sparktrain.cli import training  # and with it pyspark, which is slow to import
 
             result |= training.train(spark, job, start, progress=not as_json)

@@ -56,7 +56,7 @@ def redacted(text: Location) -> str:
     def hide(uri: re.Match[str]) -> str:
         return _SECRET.sub(lambda found: f"{found[1] or found[2] or found[3]}***", uri[0])
 
-    return re.sub(r"\w*:/\S+", hide, os.fspath(text))
+    return re.sub(r"(?:https?)?:/\S+", hide, os.fspath(text))
 
 
 def without_secrets_of(location: str, text: str) -> str:
