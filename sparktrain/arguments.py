@@ -114,19 +114,6 @@ def new_rows(df: DataFrame) -> NewRows:
     return NewRows(partial(has_column, df), new_labels)
 
 
-def check_vocabularies(encoding: Encoding, earlier: Encoding) -> None:
-    """That a table's rows stand for the same ids as in the model that a fit starts from."""
-    for name, known in earlier.vocabularies.items():
-        if name not in encoding.sources:
-            continue
-        if name not in encoding.vocabularies or not encoding.vocabularies[name].begins_with(known):
-            key = earlier.columns[0] if name is None else name
-            raise ConfigurationError(
-                f"The ids of {key!r} have other numbers than in initial=, so they would get each "
-                f"other's rows. Use initial.vocabularies[{key!r}].extend(df) in features=."
-            )
-
-
 def warn_if_padding_counts(network: Module, df: DataFrame, encoding: Encoding) -> None:
     columns = [encoding.sources[name][0] for name in encoding.vocabularies]
     if not any(field.dataType.typeName() == "array" for field in fields_named(df, columns)):

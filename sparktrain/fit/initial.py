@@ -283,7 +283,7 @@ def _adopted(spec: TrainingSpec, name: str, old: Array | None) -> Array:
     else:
         parameter = spec.parameters[name]
         if old is not None and old.shape == parameter.shape:
-            return old.astype(getattr(parameter, "dtype", None) or spec.dtype)
+            return old.astype(parameter.dtype or spec.dtype)
         first = parameter.first_value(stream_for(name, spec.seed), spec.dtype)
     if old is not None:
         first[tuple(map(slice, old.shape))] = old

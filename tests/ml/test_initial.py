@@ -146,3 +146,13 @@ def test_the_command_reads_the_new_file_as_the_model_says(spark, tmp_path):
     assert summary["columns"]["floor"] == "number"
     rows = [{"zip": code, "size": "2,5", "floor": 2} for code in ("00", "01", "2")]
     assert st.load(tmp_path / "model").predict(rows).tolist() == ["a", "b", "C"]
+
+
+def test_a_vector_that_has_outgrown_its_scale_is_learned(spark):
+    def table(center, scale):
+        values = np.random.default_rng(scale).normal([0, center, 0], [1, scale, 1], (500, 3))
+        return pd.DataFrame({"features": values.tolist(), "label": values.sum(axis=1)})
+
+    old = NeuralRegressor(members=1, epochs=20).fit(spark.createDataFrame(table(0, 1)))
+    new = NeuralRegressor(initial=old, epochs=40).fit(spark.createDataFrame(rows := table(40, 15)))
+    assert np.sqrt(np.mean((new.predict(rows) - rows.label) ** 2)) < 0.1 * rows.label.std()

@@ -52,3 +52,31 @@ def test_ftrl_goes_on_from_given_weights_as_adagrad_does():
         for one in (optim.FTRL(0.1, beta=0.5), optim.Adagrad(0.1, eps=0.5))
     )
     assert_close(ftrl, adagrad, 1e-12)
+
+
+@pytest.mark.parametrize("fit", [fit_offline, local_steps])
+@pytest.mark.parametrize("in_state", [True, False])
+def test_a_torch_optimizer_that_copies_the_weights_as_it_is_made(fit, in_state):
+    torch = pytest.importorskip("torch")
+
+    class Anchored(torch.optim.Optimizer):
+        """Dual averaging around the first weights."""
+
+        def __init__(self, module):
+            super().__init__(module.parameters(), {"lr": 0.1})
+            self.anchor = module.weight.detach().clone()
+            if in_state:
+                self.state[module.weight]["anchor"] = self.anchor
+
+        def step(self):
+            (weight,) = self.param_groups[0]["params"]
+            state = self.state[weight]
+            state["sum"] = state.get("sum", 0) + weight.grad
+            weight.data.copy_(state.get("anchor", self.anchor) - 0.1 * state["sum"])
+
+    _, right, table = DENSE
+    spec = spec_of(torch.nn.Linear(2, 1, bias=False), st.TorchOptimizer(lambda x: Anchored(x)))
+    start = spec.first_snapshot(weights := {"weight": np.array(right)})
+    assert_close(
+        fit(spec, table, workers=2, batch_size=6, start=start).state.weights, weights, 1e-9
+    )
