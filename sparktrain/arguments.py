@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,7 @@ from sparktrain.metrics import Metric
 from sparktrain.nn import Loss, Module
 from sparktrain.optim import Optimizer
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import fields_named, has_column, quoted, resolve
+from sparktrain.spark.dataframes import has_column, quoted, resolve
 from sparktrain.spark.jobs import supervised
 from sparktrain.spark.passes import collect
 from sparktrain.spark.vocabularies import require_readable_ids, taken_apart
@@ -112,19 +111,6 @@ def new_rows(df: DataFrame) -> NewRows:
         return sorted(row.label for row in rows)
 
     return NewRows(partial(has_column, df), new_labels)
-
-
-def warn_if_padding_counts(network: Module, df: DataFrame, encoding: Encoding) -> None:
-    columns = [encoding.sources[name][0] for name in encoding.vocabularies]
-    if not any(field.dataType.typeName() == "array" for field in fields_named(df, columns)):
-        return
-    for _, layer in network.named_modules():
-        if isinstance(layer, nn.EmbeddingBag) and layer.padding_idx != 0:
-            warnings.warn(
-                f"A vocabulary pads its arrays with 0, which {layer!r} takes for an id. Give it "
-                "padding_idx=0.",
-                stacklevel=3,
-            )
 
 
 def check_labels(objective: Objective, df: DataFrame, columns: Columns) -> None:

@@ -78,10 +78,9 @@ def test_a_batch_of_empty_bags_gives_zeros(mode):
     assert model.predict([{"tags": []}], method="movie.tags").tolist() == [[0] * 4]
 
 
-def test_dist_belief_says_that_each_worker_has_only_its_own_negatives():
-    way = {"features": FEATURES, "label": None, "workers": 2, "local_steps": 1}
+def test_the_negatives_are_the_whole_batch_under_dist_belief_too():
     with pytest.warns(UserWarning, match="can't see each other's rows"):
-        oracle.ours(towers(), nn.InBatchSoftmaxLoss(), VIEWS, **way)
+        assert_takes_torchs_steps(towers(), Towers(), workers=2, local_steps=1)
 
 
 def test_wrong_outputs_and_frequencies_are_named():
