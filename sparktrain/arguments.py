@@ -10,7 +10,9 @@ from sparktrain import nn
 from sparktrain._checks import instance, number
 from sparktrain.backends.pytorch.loss import TorchLoss, is_torchs_own
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
+from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Columns, Encoding, Label, RawEncoding, by_name
+from sparktrain.data.kinds import of_spark
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.fit.initial import NewRows
 from sparktrain.fit.objective import Losses, Metrics, Objective
@@ -18,7 +20,7 @@ from sparktrain.metrics import Metric
 from sparktrain.nn import Loss, Module
 from sparktrain.optim import Optimizer
 from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import has_column, quoted, resolve
+from sparktrain.spark.dataframes import collations_of, fields_named, has_column, quoted, resolve
 from sparktrain.spark.jobs import supervised
 from sparktrain.spark.passes import collect
 from sparktrain.spark.vocabularies import require_readable_ids, taken_apart
@@ -97,7 +99,13 @@ def checked_columns(
         encoding = encoding.with_vocabularies(vocabularies)
     require_readable_ids(df, encoding)
     made = [name for name in names if not has_column(df, name)] if collates else ()
-    return Columns(encoding, label, weight, made)
+    if type(encoding) not in _PLAIN:
+        return Columns(encoding, label, weight, made)
+    encoding = encoding.read_as(collations_of(df, encoding.columns))
+    labels = [name for name in names if name not in made]
+    for field in fields_named(df, labels):
+        Collation.of(field).checked(field.name)
+    return Columns(encoding, label, weight, made, collations=collations_of(df, labels))
 
 
 def new_rows(df: DataFrame) -> NewRows:
@@ -126,7 +134,10 @@ def check_labels(objective: Objective, df: DataFrame, columns: Columns) -> None:
         column = _column_for(name, inner, columns)
         if type(inner).__name__ not in _OF_NUMBERS or type(columns.encoding) not in _PLAIN:
             continue
-        if column not in columns.made and dict(df.dtypes)[resolve(df, column)] == "string":
+        if (
+            column not in columns.made
+            and of_spark(df.schema[resolve(df, column)].dataType) == "string"
+        ):
             raise DataError(
                 f"Column {column!r} has strings, which are classes, but {inner!r} takes numbers. "
                 "Cast the column, or use a cross-entropy."

@@ -14,7 +14,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.model import Model
 from sparktrain.report.history import History
 from sparktrain.spark import inference
-from sparktrain.spark.dataframes import fields_named
+from sparktrain.spark.dataframes import collations_of, fields_named
 from sparktrain.tabular import kinds, networks, warm_start, widening
 from sparktrain.tabular.encoding import QUANTILE_ROLES, TableEncoding
 from sparktrain.tabular.kinds import Spec
@@ -60,13 +60,15 @@ class Initial:
     def specs(self, dataset: DataFrame, given: Sequence[str], label: str) -> list[Spec]:
         """For summarizing the new rows. A column that the model ignores gets another chance."""
         check_types(dataset, self.table, label)
+        self.table = self.table.read_as(collations_of(dataset, self.table.columns))
         names = {name.lower() for name in given}
         features = [one for one in self.table.features if one["name"].lower() in names]
         *fields, of_label = fields_named(dataset, [*(x["name"] for x in features), label])
         specs = list(map(_to_summarize, features, fields))
         if self.table.classes is None:
             return [*specs, _to_summarize(self.table.label, of_label)]
-        return [*specs, {"name": of_label.name, "role": "class", "type": label_type(of_label)}]
+        spec = {"name": of_label.name, "role": "class", "type": label_type(of_label)}
+        return [*specs, spec | _collation(self.table.label)]
 
     def widened(self, counted: Sequence[Spec], most: int) -> tuple[list[Spec], Spec]:
         """Its features and its label, with room for what was `counted` in the new rows."""
@@ -138,12 +140,17 @@ class Initial:
         }
 
 
+def _collation(old: Spec) -> Spec:
+    """New values are told apart as the model's own were."""
+    return {"collation": old["collation"]} if "collation" in old else {}
+
+
 def _to_summarize(old: Spec, field: StructField) -> Spec:
     role = old["role"]
     if role == "ignored":
         return feature_spec(field, categorical=old.get("chosen", False))
     kind = kinds.of_spark(getattr(field.dataType, "elementType", field.dataType))
-    spec = {"name": field.name, "role": role, "type": kind, "chosen": True}
+    spec = {"name": field.name, "role": role, "type": kind, "chosen": True} | _collation(old)
     if role in (*QUANTILE_ROLES, "target") and "spelling" in old:
         return spec | {"spelling": old["spelling"]}
     return spec | {"role": "ignored"} if role in ("text", "sparse") else spec

@@ -33,7 +33,7 @@ from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.fitting import fitted_specs
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.members import FOLD, Members, WithFolds, members_of
-from sparktrain.tabular.roles import KeyedRows, feature_spec, label_type
+from sparktrain.tabular.roles import KeyedRows, collation_spec, feature_spec, label_type
 from sparktrain.tabular.summaries import Summarizer
 from sparktrain.tabular.widening import NewRowsSummarizer
 from sparktrain.trainer import Trainer
@@ -170,7 +170,8 @@ class TableEstimator(BaseEstimator, TableParams):
         features = self._features(dataset, [*ids, *texts])
         specs = [feature_spec(x, categorical=x.name in ids, text=x.name in texts) for x in features]
         (label,) = fields_named(dataset, [self.getLabelCol()])
-        return [*specs, {"name": label.name} | self._label_spec(label.name, label_type(label))]
+        of_label = self._label_spec(label.name, label_type(label)) | collation_spec(label)
+        return [*specs, {"name": label.name} | of_label]
 
     def _encoding(
         self, cluster: Cluster, specs: list[Spec], rows: KeyedRows, defaults: Defaults

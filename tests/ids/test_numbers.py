@@ -63,7 +63,7 @@ def test_a_changed_type_is_converted_only_where_that_is_exact():
         (integers, [7.5]),
         (integers, [2.0**60]),
         (integers, ["x"]),
-        (known(["07"]), [7]),
+        (known(["07", "7"]), [7]),
     ):
         with pytest.raises(st.DataError, match="Column 'x'"):
             ids.numbered(pa.array(values), "x")
