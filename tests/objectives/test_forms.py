@@ -8,6 +8,9 @@ from torch.nn import functional as F
 
 import sparktrain as st
 from sparktrain import nn, optim
+from sparktrain.backends.predictor import Predictor
+from sparktrain.data.columns import Batch
+from sparktrain.fit.objective import Traits
 from tests.oracle import (
     RING_WAYS,
     STEPS,
@@ -214,6 +217,28 @@ LABELLED = {
 def test_labels_take_the_shape_and_type_that_each_operation_needs(case):
     outputs, y, loss, needed = LABELLED[case]
     assert_exact((outputs, X, y, loss, lambda o, y: loss(o, needed(y)).mean()))
+
+
+@pytest.mark.parametrize("returns", ["rows", "mean"])
+def test_a_model_of_format_2_gives_its_loss_what_its_fit_did(returns):
+    class InDict(torch.nn.Linear):
+        def forward(self, x):
+            return {"guess": super().forward(x)}
+
+    def loss(out, y):
+        losses = torch.cat([out, y.frac() + y], 1).diff().square()
+        return losses if returns == "rows" else losses.mean()
+
+    module, x, y = InDict(3, 1).double(), torch.tensor(X), torch.tensor(BITS)[:, None].double()
+    spec = spec_of(module, loss)
+    form = {"view": "main", "changes": [[1, "float"]], "returns": returns}
+    traits = Traits(shapes={"guess": [ROWS, 1]}, forms=[form], judged_shapes=[[1]])
+    predictor = Predictor(
+        spec.network, spec.first_snapshot().final_weights, spec.dtype, None, traits
+    )
+    report = predictor.totals(spec.objective, [Batch(X, BITS)], threads=1, gpu=None)
+    wanted = loss(module(x)["guess"], y).mean().item()
+    assert spec.objective.results_of([report]) == pytest.approx({"loss": wanted})
 
 
 def test_labels_with_fractions_are_no_classes():
