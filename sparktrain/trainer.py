@@ -163,6 +163,7 @@ class Trainer:
                 layers may have grown with a vocabulary or the classes.
             verbose: Whether to show progress.
         """
+        self._spec.check_mapping()
         cluster = Cluster.of(df)
         if validation is not None:
             Cluster.of(validation, "validation")
@@ -221,7 +222,8 @@ class Trainer:
         context = FitContext(cluster.notifying(reporter.notice), spec, schedule, frozenset(scores))
         fingerprint = Fingerprint()
         if store:
-            parts = spec, schedule, strategy, collator, snapshot.state, initial and initial.weights
+            given = None if initial is None else initial.weights
+            parts = spec, schedule, strategy, collator, snapshot.state, given
             fingerprint = fingerprint_of(*parts, validated=validation is not None)
         return Fit(
             context, strategy, source, snapshot, store, reporter, collator, fingerprint

@@ -25,7 +25,8 @@ VALIDATION = "validation data"
 BUFFERS = "buffers"
 UNTIL = "epochs or until"
 # The options of a strategy that say only where a step is computed, and how its sums travel.
-PLUMBING = (
+_PLUMBING = (
+    "_arguments",
     *("workers", "min_workers", "replicas", "steps_per_round"),
     *("algorithm", "packer", "options", "overlap"),
 )
@@ -61,7 +62,7 @@ def fingerprint_of(
     }
     if not validated:
         details[VALIDATION] = NONE
-    options = {name: x for name, x in vars(strategy).items() if name not in PLUMBING}
+    options = {x: describe(one) for x, one in vars(strategy).items() if x not in _PLUMBING}
     settings: dict[str, Tree] = {
         "optimizer": describe(spec.optimizer),
         "clip_value": repr(spec.clip_value),
@@ -73,8 +74,7 @@ def fingerprint_of(
         "drop_last": repr(schedule.drop_last),
         UNTIL: describe(schedule.until),
         "validate": describe(schedule.validate) if validated else NONE,
-        "strategy": {"(type)": strategy.name}
-        | {name: describe(x) for name, x in options.items() if name[0] != "_"},
+        "strategy": {"(type)": strategy.name, **options},
     }
     return Fingerprint(outline_of(spec), details, settings)
 

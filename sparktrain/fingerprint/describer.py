@@ -239,7 +239,7 @@ class Describer:
             return reduced
         _, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         parts = {
-            "(arguments)": [one for one in arguments if one is not kind],
+            "(arguments)": [one for one in arguments or () if one is not kind],
             "(items)": list(items or ()),
             "(pairs)": dict(pairs or ()),
         }
@@ -319,7 +319,7 @@ class Describer:
         parts = _settings(type(layer), vars(layer))
         if not self._keeps_modes:
             parts["training"] = True
-        members = {}
+        members: dict[str, Any] = {}
         for kind in ("_parameters", "_buffers", "_modules"):
             members |= parts.pop(kind)
         for name in list(parts):

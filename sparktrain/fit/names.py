@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 from sparktrain.errors import ConfigurationError
@@ -55,14 +54,7 @@ def _first_matches(
     found: dict[str, str] = {}
     for key in keys:
         matched = (aliases.get(name, name) for name in chosen_by(key, names, "optimizer"))
-        new = [name for name in matched if name not in found]
-        if not new and key != "*":
-            warnings.warn(
-                f"The optimizer for {key!r} gets no parameter, since the first match wins and "
-                "earlier keys match them all. Put it before those.",
-                stacklevel=2,
-            )
-        found |= dict.fromkeys(new, key)
+        found |= {name: key for name in matched if name not in found}
     return found
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -168,13 +167,6 @@ class TrainingSpec:
                     "The loss's own parameters are named 'loss', and so is a part of the network. "
                     "Give that part another name."
                 )
-        idle = (x for x in self.untrained if x in self._loss_names - self._named_as_frozen)
-        if left_out := [name for name in idle if self.parameters[name].trainable]:
-            warnings.warn(
-                f"No optimizer covers the loss's own {listed(left_out)}, which stay as they are. "
-                "Add 'loss' to the mapping, or to frozen=.",
-                stacklevel=3,
-            )
         for optimizer in self.distinct_optimizers:
             if not optimizer.is_foreign:
                 check_optimizer(optimizer)
@@ -184,12 +176,30 @@ class TrainingSpec:
                     f"{optimizer!r} can't update the sparse parameter {name!r} row by row: it "
                     "needs the norm of the whole. Give it its own optimizer, or use sparse=False."
                 )
-        for name, optimizer in self._optimizers_by_name.items():
-            if (used := self.optimizers.get(self.owners[name], optimizer)) is not optimizer:
-                warnings.warn(
-                    f"{name!r} is tied to {self.owners[name]!r}, so {used!r} updates it, and not "
-                    f"{optimizer!r}.",
-                    stacklevel=3,
+
+    def check_mapping(self) -> None:
+        """That a mapping of optimizers does all that it says.
+
+        Only a fit asks, so that a stored estimator opens whatever its mapping.
+        """
+        idle = (x for x in self.untrained if x in self._loss_names - self._named_as_frozen)
+        if left_out := [name for name in idle if self.parameters[name].trainable]:
+            raise ConfigurationError(
+                f"No optimizer covers the loss's own {listed(left_out)}. Add 'loss' to the "
+                "mapping, or to frozen=."
+            )
+        for key in self.optimizer if isinstance(self.optimizer, Mapping) else ():
+            if key not in ("*", *self._optimizer_keys.values()):
+                raise ConfigurationError(
+                    f"The optimizer for {key!r} gets no parameter, since the first match wins and "
+                    "earlier keys match them all. Put it before those."
+                )
+        for name, one in self._optimizers_by_name.items():
+            used = self.optimizers.get(self.owners[name], one)
+            if used is not one and (used.is_foreign or repr(used) != repr(one)):
+                raise ConfigurationError(
+                    f"{name!r} is tied to {self.owners[name]!r}, but one has {one!r} and the other "
+                    f"{used!r}. Give both the same optimizer."
                 )
 
     def views(self, flat: Array) -> dict[str, Array]:
@@ -246,8 +256,14 @@ class TrainingSpec:
         names = list(self.root.named_parameters())
         if not isinstance(self.optimizer, Mapping):
             return dict.fromkeys(names, self.optimizer)
-        keys = optimizer_keys(list(self.optimizer), names, self._other_names)
+        keys = self._optimizer_keys
         return {name: self.optimizer[keys[name]] for name in names if name in keys}
+
+    @functools.cached_property
+    def _optimizer_keys(self) -> dict[str, str]:
+        assert isinstance(self.optimizer, Mapping)
+        names = list(self.root.named_parameters())
+        return optimizer_keys(list(self.optimizer), names, self._other_names)
 
     @functools.cached_property
     def _named_as_frozen(self) -> set[str]:

@@ -30,8 +30,8 @@ def test_the_first_match_wins():
     spec = spec_of(mlp(), optimizer={"*.bias": FIRST, "*": OTHER})
     rates = {name: one.lr for name, one in spec.optimizers.items()}
     assert rates == {"0.weight": 0.2, "0.bias": 0.1, "2.weight": 0.2, "2.bias": 0.1}
-    with pytest.warns(UserWarning, match="gets no parameter"):
-        spec_of(mlp(), optimizer={"*": OTHER, "*.bias": FIRST})
+    with pytest.raises(st.ConfigurationError, match="gets no parameter"):
+        st.Trainer(mlp(), loss=nn.MSELoss(), optimizer={"*": OTHER, "*.bias": FIRST}).fit(None)
 
 
 @pytest.mark.parametrize("options", [{"frozen": ["*.bais"]}, {"optimizer": {"*.bais": FIRST}}])

@@ -264,6 +264,14 @@ def finished_stages(rows, tmp_path_factory):
     return {kind: (path, estimator_fit(kind, rows, path)) for kind, path in folders.items()}
 
 
+@pytest.mark.slow
+def test_a_table_in_other_partitions_is_the_same_fit(rows, tmp_path):
+    options = {"labelCol": "b", "featuresCols": ["a", "v", "size"], "members": 2}
+    estimator_fit(NeuralRegressor, rows, tmp_path, **options)
+    shuffled = rows.repartition(3, "b")
+    assert outcome(lambda: estimator_fit(NeuralRegressor, shuffled, tmp_path, **options)) == FREE
+
+
 # The Params that all estimators share are tried on the one that needs the fewest jobs.
 @pytest.mark.parametrize(
     ("kind", "name"),
