@@ -445,6 +445,24 @@ def hook_on_an_attribute(module):
 
 
 @optimizer
+def hook_with_variables(module):
+    steps, past = 0, torch.optim.swa_utils.AveragedModel(copy.deepcopy(module[0].side))
+    sums = {"bias": torch.zeros(WIDTH, dtype=torch.float64)}
+
+    def follow(*_):
+        nonlocal steps
+        steps += 1
+        past.update_parameters(module[0].side)
+        module[0].average.load_state_dict(past.module.state_dict())
+        sums["bias"] += module[0].inner.bias.data
+        module[0].shadow.copy_(sums["bias"] / steps)
+
+    made = torch.optim.SGD(module.parameters(), 0.05)
+    made.register_step_post_hook(follow)
+    return made
+
+
+@optimizer
 def hook_that_calls_eval(module):
     module[0].temperature = 0.5
 

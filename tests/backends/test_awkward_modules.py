@@ -28,6 +28,7 @@ X, Y = map(torch.tensor, TABLE.values())
 STEPS, RATE = 5, 0.1
 RING, REPLICAS = {"workers": 3}, {"workers": 2, "comm": CommConfig(replicas=2)}
 GRADIENTS, LOCAL_STEPS = {"workers": 2, "local_steps": 1}, {"workers": 1, "local_steps": 2}
+WAYS = {"ring": RING, "replicas": REPLICAS, "gradients": GRADIENTS, "local steps": LOCAL_STEPS}
 
 
 def sgd(module):
@@ -107,7 +108,7 @@ def test_each_part(name, tmp_path):
 @pytest.mark.parametrize("seed", range(8))
 def test_parts_together(seed, tmp_path, request):
     """In eight draws, each part has a turn with a torch optimizer, in another way of training."""
-    way = [RING, REPLICAS, GRADIENTS, LOCAL_STEPS][seed % 4]
+    way = list(WAYS.values())[seed % len(WAYS)]
     names = random.Random(0).sample(list(PARTS), len(PARTS))[seed::8]
     if way is GRADIENTS:  # whose workers' attributes are not averaged
         names = [name for name in names if name != "running_means"]
@@ -116,7 +117,7 @@ def test_parts_together(seed, tmp_path, request):
     check(names, OPTIMIZERS["rates_from_attributes"], way, tmp_path)
 
 
-@pytest.mark.parametrize("way", [RING, REPLICAS, GRADIENTS, LOCAL_STEPS], ids=str)
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimizer_is_exact_or_refused(name, way, tmp_path):
     refused = {

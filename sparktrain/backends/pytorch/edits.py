@@ -91,6 +91,7 @@ class EditWatcher:
 @functools.cache
 def _watched(kind: Any) -> Any:
     """A subclass that tells before its `.data` is read or set."""
+    import torch
 
     def read(self: Any) -> Any:
         _listeners.get(id(self), tuple)()
@@ -100,4 +101,12 @@ def _watched(kind: Any) -> Any:
         _listeners.get(id(self), tuple)()
         kind.data.__set__(self, value)
 
-    return type(kind)(kind.__name__, (kind,), {"data": property(read, write)})
+    def copied(self: Any, memo: dict[int, Any]) -> Any:
+        other = kind.__deepcopy__(self, memo)
+        other.__class__ = kind
+        return other
+
+    members: dict[str, Any] = {"data": property(read, write), "__deepcopy__": copied}
+    if kind is torch.Tensor:  # as in TorchScript. What is computed of it mustn't get the subclass
+        members["__torch_function__"] = torch.nn.Parameter.__torch_function__
+    return type(kind)(kind.__name__, (kind,), members)

@@ -123,7 +123,8 @@ class BoundOptimizer:
         self.has_modes = all(callable(getattr(optimizer, x, None)) for x in ("train", "eval"))
         if self.has_modes:
             self.set_mode(training=True)
-        self.state = OptimizerState(optimizer, {x: y.theirs for x, y in self.parameters.items()})
+        theirs = {name: one.theirs for name, one in self.parameters.items()}
+        self.state = OptimizerState(optimizer, theirs, holder._module)
 
     @property
     def is_new(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from sparktrain.backends.pytorch.variables import Variables
 from sparktrain.errors import ConfigurationError
 
 
@@ -17,13 +18,12 @@ class OptimizerState:
         is_new: Whether it has neither stepped nor been restored.
     """
 
-    def __init__(self, optimizer: Any, parameters: Mapping[str, Any]) -> None:
+    def __init__(self, optimizer: Any, parameters: Mapping[str, Any], module: Any) -> None:
         self.optimizer, self._parameters = optimizer, parameters
         self.is_new = True
         # Some optimizers keep state in their groups, such as a count or an estimated rate.
         self._written: list[set[str]] = [set() for _ in optimizer.param_groups]
-        # And some in plain attributes.
-        self._first_numbers = self._own_numbers()
+        self._variables = Variables(optimizer, module)
 
     def step(self) -> None:
         self.is_new = False
@@ -51,11 +51,7 @@ class OptimizerState:
             "state": {name: by_number[at] for name, at in numbers.items() if at in by_number},
             "groups": groups if any(groups) else [],
             "others": whole,
-            "attributes": {
-                name: value
-                for name, value in self._own_numbers().items()
-                if name not in self._first_numbers or self._first_numbers[name] != value
-            },
+            "variables": self._variables.tree(),
         }
 
     def restore(self, tree: Mapping[str, Any]) -> None:
@@ -69,7 +65,7 @@ class OptimizerState:
                 "from an earlier model's weights, pass that model as initial=."
             )
         self.is_new = False
-        vars(self.optimizer).update(tree.get("attributes", {}))
+        self._variables.restore(tree.get("variables", {}))
         state = {name: own for name, own in tree["state"].items() if name in self._parameters}
         if kind.load_state_dict is torch.optim.Optimizer.load_state_dict:
             self._put(state)
@@ -88,10 +84,6 @@ class OptimizerState:
     @property
     def _groups(self) -> list[dict[str, Any]]:
         return list(self.optimizer.param_groups)
-
-    def _own_numbers(self) -> dict[str, float]:
-        found = vars(self.optimizer).items()
-        return {x: value for x, value in found if type(value) in (int, float)}
 
     def _numbers(self, numbered_groups: list[dict[str, Any]]) -> dict[str, int]:
         """What `state_dict` calls each parameter."""

@@ -294,7 +294,7 @@ class _Writer(pickle.Pickler):
     def _instance(self, layer: Any) -> Any:
         """One whose class reaches the module through a global or a closure gets a subclass."""
         if (kind := _own_class(layer)) not in self._methods:
-            methods = _methods_of(kind).items() if self._held else ()
+            methods = methods_of(kind).items() if self._held else ()
             self._methods[kind] = {name: x for name, x in methods if reaches(x, self._parts)}
         methods = self._methods[kind]
         parametrized = list(layer.parametrizations) if kind is not type(layer) else []
@@ -372,7 +372,7 @@ def reaches(start: Any, targets: Container[int]) -> bool:
         elif type(one) is weakref.ref:
             waiting.append(one())
         elif isinstance(one, type):
-            waiting += _methods_of(one).values()
+            waiting += methods_of(one).values()
         elif not isinstance(one, types.ModuleType | types.FrameType | logging.Logger):
             waiting += gc.get_referents(one)
     return False
@@ -391,7 +391,7 @@ def _own_class(instance: Any) -> Any:
     return parametrize.type_before_parametrizations(instance) if is_layer else type(instance)
 
 
-def _methods_of(kind: type) -> dict[str, types.FunctionType]:
+def methods_of(kind: type) -> dict[str, types.FunctionType]:
     """Those that the user wrote, and that may be called on a finished object."""
     members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
     methods = {name: x for name, x in members.items() if isinstance(x, types.FunctionType)}

@@ -166,7 +166,9 @@ class TorchUpdate:
         if added := sorted(self._names_of_tensors() - names):
             what = f"TorchOptimizer's function adds {added[0]!r} to the module"
             _refuse(what, "weights that are laid out beforehand", "the module's __init__ for that")
-        self._learning = {x: one.ours.trainable and one.theirs.requires_grad for x, one in self._tracked.items()}
+        self._learning = {
+            x: one.ours.trainable and one.theirs.requires_grad for x, one in self._tracked.items()
+        }
         if self._in_rounds:
             self._check_fit_for_rounds()
         for name, value in kept.items():
