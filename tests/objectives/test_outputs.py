@@ -190,7 +190,7 @@ class Returning(torch.nn.Linear):
 def test_objects_cannot_be_gathered_and_need_a_total_and_a_count(way):
     module = Returning(lambda mean: torch.distributions.Normal(mean, 1.0))
     options = {"label": "total"} | RING_WAYS[way]
-    with pytest.raises(st.ConfigurationError, match=r"returns a Normal.*\(total, count\)"):
+    with pytest.raises(st.ConfigurationError, match=r"returns an object.*\(total, count\)"):
         ours(module, lambda out, y: -out.log_prob(y).mean(), TABLE, **options)
     snapshot = ours(module, lambda out, y: (-out.log_prob(y).sum(), len(y)), TABLE, **options)
     trained, _ = theirs(module, lambda net: -net(X).log_prob(TOTAL[:, None]).mean())
@@ -218,6 +218,33 @@ def test_an_output_that_was_computed_across_a_parts_rows_is_refused_if_the_loss_
         ours(module, lambda o, y: error(o, y) + o["extra"].max(), TABLE, workers=2, **options)
     snapshot = ours(module, error, TABLE, workers=2, **options)
     assert_same_weights(snapshot, theirs(module, lambda net: error(net(X), TOTAL))[0])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_loss_that_reads_an_activation_of_the_network_needs_a_total_and_a_count():
+    class Keeping(torch.nn.Linear):
+        def forward(self, x):
+            out = super().forward(x)
+            self.size = out.abs().sum()
+            return out
+
+    module = Keeping(3, 1).double()
+
+    def total(net, out, y):
+        return (out[:, 0] - y).square().sum() + net.size
+
+    def mean(out, y):
+        return total(module, out, y) / len(y)
+
+    with pytest.raises(st.ConfigurationError, match=r"didn't return.*\(total, count\)"):
+        ours(module, mean, TABLE, label="total", workers=2)
+    whole = ours(module, mean, TABLE, label="total")
+    parts = ours(
+        module, lambda o, y: (total(module, o, y), len(y)), TABLE, label="total", workers=2
+    )
+    trained, _ = theirs(module, lambda net: total(net, net(X), TOTAL) / ROWS)
+    assert_same_weights(whole, trained)
+    assert_same_weights(parts, trained)
 
 
 def test_a_plain_number_among_the_outputs_must_be_the_same_in_all_parts():

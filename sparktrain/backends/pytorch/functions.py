@@ -8,6 +8,7 @@ The term's *form* is what its first call showed:
         "live" (objects, which can't be gathered).
     returns: "pair", "sum" (one number, which is a sum over the rows), or anything else.
     by_row: Whether a pair has a total and a count for each row.
+    reads_activations: Whether it reads what the forward pass computed besides its outputs.
     means: The outputs that are one number, and a mean over the rows.
     ignored, takes_probabilities: What it passed to torch's own losses.
     changes: Only in models of format 2. For each label, the axes to add at its end and its type.
@@ -31,7 +32,7 @@ from sparktrain.backends.outputs import main_output
 from sparktrain.backends.pytorch import weighing
 from sparktrain.backends.pytorch.labels import LabelFitter, class_numbers
 from sparktrain.backends.pytorch.module import is_torch_module
-from sparktrain.backends.pytorch.reductions import reduction_over_rows
+from sparktrain.backends.pytorch.reductions import other_sources, reduction_over_rows
 from sparktrain.backends.terms import EXACT_FORM, NOTHING, Judged, Part, Term, no_row_axis
 from sparktrain.errors import ConfigurationError, DataError
 
@@ -45,7 +46,16 @@ class FunctionTerm(Term):
 
     @property
     def couples_rows(self) -> bool:
-        return self.form.get("returns", "pair") != "pair" and self.form["view"] != "live"
+        return self.form.get("returns", "pair") != "pair" and not self._obstacle
+
+    @property
+    def _obstacle(self) -> str | None:
+        """Why the function can't be given other rows than those of one forward pass."""
+        if self.form["view"] == "live":
+            return "the network returns an object that is no tensor, tuple or dict"
+        if self.form.get("reads_activations"):
+            return "it reads a tensor that the network computed but didn't return"
+        return None
 
     def calibrate(self, judged: Judged) -> dict[str, Any]:
         import torch
@@ -57,14 +67,17 @@ class FunctionTerm(Term):
         with torch.enable_grad(), _leaving_no_trace(self._function):
             if self.form["view"] != "live":
                 outputs = trees.mapped(torch.clone, weighing.detached(outputs))
+            began = (torch.zeros((), requires_grad=True) + 0).grad_fn
             result = self._call(outputs, labels)
         returned: dict[str, Any] = {"returns": _kind_of(result, judged.rows)}
         if returned["returns"] == "pair":
             returned["by_row"] = result[0].ndim > 0 and np.ndim(result[1]) > 0
         elif not result.ndim and reduction_over_rows(result, judged.rows) == "sum":
             returned["returns"] = "sum"
-        if not self.has_parameters and self.form["view"] != "live":
-            _warn_of_untrained_parameters(result, outputs)
+        if self.form["view"] != "live":
+            parameters, returned["reads_activations"] = other_sources(result, outputs, began)
+            if parameters and not self.has_parameters:
+                _warn_of_untrained(parameters[0])
         return {**self.form, **returned, **self._seen, "means": means}
 
     def viewed(self, outputs: Any) -> Any:
@@ -77,11 +90,10 @@ class FunctionTerm(Term):
         outputs, labels = self._arguments(judged)
         if self.form["returns"] == "pair":
             return self._pair(judged, outputs, labels)
-        if self.form["view"] == "live" and judged.rows < judged.batch_rows:
+        if self._obstacle and judged.rows < judged.batch_rows:
             raise ConfigurationError(
-                "The loss needs the outputs of the whole batch, but the network returns a "
-                f"{type(outputs).__name__} that is no tree of tensors in tuples and dicts, and "
-                f"can't be gathered. Return such a tree. {EXACT_FORM}"
+                f"The loss needs the whole batch, which can't be gathered: {self._obstacle}. Have "
+                f"the network return the tensors that the loss needs. {EXACT_FORM}"
             )
         if judged.weights is not None and not judged.weights.any():
             return NOTHING
@@ -121,9 +133,9 @@ class FunctionTerm(Term):
         return part_of(judged, value * count, count)
 
     def _require_rows_apart(self) -> None:
-        if self.form["view"] == "live":
+        if self._obstacle:
             raise ConfigurationError(
-                "weight= can't weigh the rows of outputs that are not tensors in tuples and dicts. "
+                f"weight= can't weigh the rows of this loss: {self._obstacle}. "
                 "Have the loss return (total, count) with a value for each row in both."
             )
 
@@ -267,20 +279,10 @@ def _leaving_no_trace(function: Any) -> Iterator[None]:
         buffer.data.copy_(value)
 
 
-def _warn_of_untrained_parameters(result: Any, outputs: Any) -> None:
-    """Of tensors that want a gradient, but that no optimizer knows."""
-    seen = {leaf.grad_fn for leaf in trees.leaves(outputs)}
-    nodes = [leaf.grad_fn for leaf in trees.leaves(result)]
-    while nodes:
-        if (node := nodes.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):
-            warnings.warn(
-                f"The loss uses a parameter of shape {tuple(node.variable.shape)} that belongs "
-                "neither to the network nor to a loss module, so it is not trained. Make the loss "
-                "a torch.nn.Module that holds it.",
-                stacklevel=1,
-            )
-            return
-        nodes += [following for following, _ in node.next_functions]
+def _warn_of_untrained(parameter: Any) -> None:
+    warnings.warn(
+        f"The loss uses a parameter of shape {tuple(parameter.shape)} that belongs neither to the "
+        "network nor to a loss module, so it is not trained. Make the loss a torch.nn.Module that "
+        "holds it.",
+        stacklevel=1,
+    )

@@ -36,7 +36,7 @@ class TorchLoss(Loss):
     and a count, or one number for the whole batch. A module's own parameters are trained.
     """
 
-    _linked: bytes | None = None  # in place of a function that uses the network itself
+    _linked: links.Linked | None = None  # in place of a function that uses the network itself
     _shown: str  # the function as it was given, once `_linked` or `_state` has taken its place
 
     def __init__(self, function: Any) -> None:

@@ -1,8 +1,10 @@
-"""Reading from autograd's graph how one number was made of a batch's rows."""
+"""Reading from autograd's graph what a loss or an output was computed from."""
 
 from __future__ import annotations
 
 from typing import Any
+
+from sparktrain import _trees as trees
 
 _OF_LOSSES = {1: "mean", 2: "sum"}  # torch's codes for `reduction=`
 _ADDING = ("AddBackward", "SubBackward", "RsubBackward", "NegBackward", "ToCopyBackward")
@@ -24,6 +26,27 @@ def was_squeezed(number: Any) -> bool:
         if node and not name.startswith(("Mean", "Sum")):
             nodes += [source for source, _ in node.next_functions]
     return False
+
+
+def other_sources(result: Any, outputs: Any, began: Any) -> tuple[list[Any], bool]:
+    """The parameters that `result` comes from, and whether from anything computed before `began`.
+
+    The search ends at `outputs`.
+    """
+    parameters, is_older = [], False
+    seen = {leaf.grad_fn for leaf in trees.leaves(outputs)}
+    nodes = [getattr(leaf, "grad_fn", None) for leaf in trees.leaves(result)]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            parameters.append(node.variable)
+        elif node._sequence_nr() < began._sequence_nr():
+            is_older = True
+        else:
+            nodes += [source for source, _ in node.next_functions]
+    return parameters, is_older
 
 
 def _reduction(node: Any, rows: int) -> str | None:
