@@ -110,10 +110,11 @@ def test_it_is_frozen_if_any_of_its_names_is():
     assert changed == {"2.bias", "3.weight", "3.bias"}
 
 
-def test_two_optimizers_for_it_get_a_warning():
+def test_two_optimizers_for_it_are_refused():
     optimizers = {"0": optim.SGD(0.1), "2": optim.Adam(), "3": optim.Adam()}
-    with pytest.warns(UserWarning, match=r"'0.weight' is tied to '2.weight', so Adam\(\) updates"):
-        spec_of(tied_layers(nn), optimizer=optimizers)
+    with pytest.raises(st.ConfigurationError, match=r"'0.weight' is tied to '2.weight', but"):
+        spec_of(tied_layers(nn), optimizer=optimizers).check_mapping()
+    spec_of(tied_layers(nn), optimizer=optimizers | {"0": optim.Adam()}).check_mapping()
 
 
 def test_one_layer_in_two_blocks_is_refused():

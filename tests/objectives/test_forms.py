@@ -432,12 +432,13 @@ def test_the_parameters_of_a_loss_are_trained(built_in, mean, way):
     assert_same_weights(snapshot, trained)
 
 
-def test_parameters_of_a_loss_that_no_optimizer_covers_stay_with_a_warning():
+def test_parameters_of_a_loss_that_no_optimizer_covers_are_refused():
     chosen = dict.fromkeys(["weight", "bias"], optim.SGD(0.1))
-    with pytest.warns(UserWarning, match="No optimizer covers the loss's own 'loss.log_variance'"):
-        assert spec_of(linear(1), Likelihood(True), optimizer=chosen).untrained == [
-            "loss.log_variance"
-        ]
+    with pytest.raises(st.ConfigurationError, match=r"covers the loss's own 'loss.log_var"):
+        spec_of(linear(1), Likelihood(True), optimizer=chosen).check_mapping()
+    spec = spec_of(linear(1), Likelihood(True), optimizer=chosen, frozen=["loss"])
+    spec.check_mapping()
+    assert spec.untrained == ["loss.log_variance"]
 
 
 @pytest.mark.parametrize("way", RING_WAYS)
