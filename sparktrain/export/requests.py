@@ -145,9 +145,9 @@ def _moment(text: str, zone: str | None) -> datetime.datetime:
 
     if not re.match(r"\d{4}-\d\d-\d\d", text):
         raise ValueError("Write it as in ISO 8601, such as 2024-01-31T18:30:00Z.")
-    moment = pd.Timestamp(str(text)).as_unit("us")
+    moment = pd.Timestamp(str(text))
     if zone and moment.tz:
         moment = moment.tz_convert(zone)
     else:
         moment = moment.tz_localize(zone, ambiguous=True, nonexistent=pd.Timedelta(hours=1))
-    return moment.to_pydatetime()
+    return moment.to_pydatetime(warn=False)
