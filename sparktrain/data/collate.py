@@ -41,6 +41,7 @@ class _GlobalGenerators:
 
 
 _GLOBAL_GENERATORS = _GlobalGenerators()
+_NUMBER_TYPES = "int8", "int16", "int32", "int64", "float32", "float64"
 
 
 class RawBatch(Mapping[str, Any]):
@@ -99,6 +100,8 @@ class Collator:
 
         In training it ends with the place of the batch's first row among all rows of the step.
         """
+        if self._named_dtypes and not training:
+            batch = batch._replace(inputs=self._as_in_training(batch.inputs))
         if self._changes_nothing and not isinstance(batch.labels, pa.Array | dict):
             return batch
         batch = batch._replace(labels=self.numbered(batch.labels))
@@ -153,6 +156,21 @@ class Collator:
             name: _booleans(inputs[name], name) for name in self._boolean_inputs if name in inputs
         }
         return batch._replace(inputs=from_names(inputs))
+
+    @functools.cached_property
+    def _named_dtypes(self) -> dict[str, np.dtype]:
+        """Of the named inputs that held numbers in training."""
+        numbers = (one for one in self.columns.facts.inputs if one.dtype in _NUMBER_TYPES)
+        sources = self.columns.encoding.sources
+        return {x.name: np.dtype(x.dtype) for x in numbers if x.name and x.name in sources}
+
+    def _as_in_training(self, inputs: Inputs) -> Inputs:
+        """Integers may come as decimals or whole floats now, and those as integers."""
+        named = by_name(inputs)
+        for name in self._named_dtypes.keys() & named.keys():
+            if isinstance(named[name], np.ndarray):
+                named[name] = _of_kind(named[name], self._named_dtypes[name])
+        return from_names(named)
 
     @functools.cached_property
     def _id_dropouts(self) -> Mapping[Any, IdDropout]:
@@ -278,6 +296,16 @@ class Collator:
         if array.dtype.kind not in "biuf":
             raise DataError(f"{what} {array.dtype} values. A network takes arrays of numbers.")
         return np.asarray(array, self.dtype if array.dtype.kind == "f" else None, order="C")
+
+
+def _of_kind(values: Array, dtype: np.dtype) -> Array:
+    """A float stays one unless it is surely whole: a large one may have been rounded."""
+    if values.dtype.kind == "i" and dtype.kind == "f":
+        return values.astype(dtype)
+    if values.dtype.kind != "f" or dtype.kind != "i":
+        return values
+    is_whole = (values % 1 == 0) & (np.abs(values) < 2 ** (np.finfo(values.dtype).nmant + 1))
+    return values.astype(np.int64) if is_whole.all() else values
 
 
 def _shapes(batch: Batch) -> dict[Any, tuple[int, ...]]:

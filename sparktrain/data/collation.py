@@ -54,6 +54,11 @@ class Collation(NamedTuple):
         """Whether spaces at the end don't count."""
         return self.padded or self.name.endswith("_RTRIM")
 
+    def over(self, other: Collation) -> Collation:
+        """This one, with what the other overlooks of spaces, or of letters if it overlooks none."""
+        name = other.name if self.name.startswith(_BINARY) else self.name
+        return Collation(name, padded=self.trims or other.trims)
+
     def checked(self, column: str) -> Collation:
         if not self.is_supported:
             raise DataError(

@@ -341,7 +341,7 @@ class ColumnFacts:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> ColumnFacts:
         inputs: Any = [InputFacts(*one) for one in data.get("inputs", ())]
-        collations = {name: Collation(*x) for name, x in data.get("collations", {}).items()}
+        collations: Any = {name: Collation(*x) for name, x in data.get("collations", {}).items()}
         return cls(**data | {"inputs": inputs, "collations": collations})
 
 

@@ -139,7 +139,8 @@ class KnownKeys:
             yield self._meanings_of
 
     def _keys_as_read(self, text: pa.Array) -> pa.Array:
-        return replace(self.rule, collation=self._read_as or Collation()).keys(text)
+        collation = (self._read_as or Collation()).over(self.rule.collation)
+        return replace(self.rule, collation=collation).keys(text)
 
     def _meanings_of(self, text: pa.Array) -> pa.Array:
         return meanings(text, self.rule.time_zone)

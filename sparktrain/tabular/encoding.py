@@ -220,7 +220,7 @@ class TableEncoding(Encoding):
     def warn_of(self, unknown: UnknownValues) -> bool:
         """Whether there was anything to say."""
         for message in (messages := unknown.messages(self.used)):
-            warnings.warn(message, stacklevel=5)
+            warnings.warn(message, stacklevel=6)
         return bool(messages)
 
     def predictions(self, outputs: Array) -> pa.Array:

@@ -29,4 +29,4 @@ def require_readable(feature: Spec, kind: str) -> None:
 
 
 def changed_type(spec: Spec, kind: str, problem: str) -> DataError:
-    return changed_kind(spec["name"], spec.get("type", spec["role"]), kind, problem)
+    return changed_kind(spec["name"], spec.get("type") or spec["role"], kind, problem)

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from sparktrain._arrays import Array, SparseBatch
 from sparktrain.data.arrow import to_numpy
-from sparktrain.data.keys import folded as folded
 from sparktrain.data.ragged import is_text, lengths
 from sparktrain.data.time_zones import parse_wall_clock, wall_clock
 from sparktrain.errors import DataError
