@@ -113,7 +113,7 @@ class EstimatorRun(Callback):
         scores_of: Callable[[Model], Mapping[str, float]],
         *,
         is_trial: bool,
-        parent: str | None = None,
+        parent: str | None,
     ) -> None:
         self._given = tracker
         self._tracker = copy.copy(tracker) if is_trial else tracker  # trials may run at once

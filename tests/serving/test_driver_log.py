@@ -33,6 +33,7 @@ def test_transform_warns_on_the_driver_of_unknown_ids_and_categories(spark):
     assert sum("No value of column 'kind' is known" in one for one in said) == 1
 
 
+@pytest.mark.slow
 def test_an_estimator_outside_a_notebook_logs_its_progress_and_its_notices(spark, capsys):
     NetworkEstimator(trainer(workers=1), epochs=2).fit(frame(spark, classes(40)))
     log = capsys.readouterr().err

@@ -152,6 +152,7 @@ def test_a_tuners_runs_are_nested_though_it_fits_on_other_threads(spark, mlflow)
     assert parents == [*[parent.info.run_id] * 3, None]  # the third is the fit of the best
 
 
+@pytest.mark.slow
 def test_a_checkpoints_password_reaches_neither_mlflow_nor_the_log(spark, mlflow, capsys):
     place = "memory://ann:hunter2@runs/fit?token=hunter2"
     options = {"epochs": 1, "verbose": True, "callbacks": [tracker := st.MLflow(log_model=False)]}

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain._arrays import Array
-from sparktrain.data import kinds
 from sparktrain.data.keys import KeyRule
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import Graph
@@ -72,11 +71,11 @@ class KnownTexts(NamedTuple):
     def _aliases(self) -> Iterator[str]:
         """How programs commonly write a value that was no text in training."""
         yield from _TRUTHS
-        for value in self.values if self.rule.kind in (None, "integer", *kinds.MOMENTS) else ():
-            if value.lstrip("-").isdecimal():
-                yield f"{value}.0"
-            for moment in (value, re.sub(r"\.0+$", "", value)):
-                yield from (moment, moment.replace(" ", "T"))
+        if self.rule.kind in (None, "integer"):
+            yield from (f"{one}.0" for one in self.values if one.lstrip("-").isdecimal())
+        if self.rule.kind == "timestamp":
+            short = [re.sub(r"\.0+$", "", one) for one in self.values]
+            yield from (*short, *(one.replace(" ", "T") for one in short))
 
     def _number_patterns(self) -> Iterator[tuple[str, int]]:
         """All ways to write each number that only one of the values means."""
