@@ -289,7 +289,8 @@ def _neutral_padding(term: Term, pieces: Sequence[Piece], device: Any) -> int:
 
     def is_neutral(label: int) -> bool:
         longer = ((piece, padded(at, label)) for at, piece in enumerate(pieces))
-        return all(math.isclose(mean(new), mean(old), rel_tol=1e-5) for old, new in longer if new)
+        before, after = np.transpose([(mean(old), mean(new)) for old, new in longer if new])
+        return np.allclose(after, before, 1e-4, 1e-7, equal_nan=True)  # NaN is a divergence
 
     if not any(padded(at, 0) for at in range(len(pieces))):
         return 0
