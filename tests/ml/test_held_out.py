@@ -20,7 +20,7 @@ def fits(monkeypatch):
     found = []
 
     def pairs(frame, members):
-        rows = [] if frame is None else frame.collect()
+        rows = [] if frame is None else frame.select(*{"label", FOLD} & {*frame.columns}).collect()
         return [(x.label, x[FOLD] if FOLD in x and 0 <= x[FOLD] < members else None) for x in rows]
 
     def fit(trainer, df, *, features, label, validation, **_):
@@ -74,6 +74,7 @@ def test_over_a_chain_with_other_seeds_fractions_and_types(spark, fits, tmp_path
     assert fourth == second | third
 
 
+@pytest.mark.slow
 def test_each_member_keeps_its_fold(spark, fits):
     model = NeuralRegressor(featuresCols=["x", "kind"], members=5).fit(rows(spark, 200))
     model = NeuralRegressor(initial=model, seed=1).fit(rows(spark, 300))
