@@ -111,7 +111,7 @@ def _fills(following: Sequence[dis.Instruction]) -> bool:
     match following:
         case [method, *_] if method.opname in _ATTRIBUTES:
             return method.argval in _FILLING_METHODS
-        case [_, one, *_]:
+        case [key, one, *_] if key.opname.count("LOAD") == 1:
             copies_both = one.opname == "DUP_TOP_TWO" or (one.opname, one.arg) == ("COPY", 2)
             return one.opname == "STORE_SUBSCR" or copies_both
     return False

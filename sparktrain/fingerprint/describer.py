@@ -261,14 +261,13 @@ class Describer:
         args, kwargs = value._arguments
         bound = inspect.signature(type(value).__init__).bind_partial(value, *args, **kwargs)
         bound.apply_defaults()
-        parts = {} if type(value).__init__ is object.__init__ else dict(bound.arguments)
-        parts = {name: x for name, x in parts.items() if x is not value and not _has_layers(x)}
+        given = list(bound.arguments.items())[1:]
+        parts = {name: x for name, x in given if not (_has_layers(x) or _is_empty(x))}
         parts |= {
             name: x for name, x in _settings(type(value), vars(value)).items() if name[0] != "_"
         }
         if isinstance(value, Module):
-            members = value._members()
-            layers = {name: x for name, x in members if isinstance(x, Module)}
+            layers = {name: x for name, x in value._members() if isinstance(x, Module)}
             parts |= layers | ({"(order)": " ".join(layers)} if layers else {})
         tree = self._each(self._without_dropout(value, parts))
         shown = {name: repr(x) for name, x in parts.items() if isinstance(x, str)}
@@ -452,7 +451,7 @@ def _is_collection(value: Any) -> bool:
 
 
 def _is_empty(value: Any) -> bool:
-    return value is None or (_is_collection(value) and not value)
+    return value is None or (isinstance(value, dict | list | set | tuple) and not value)
 
 
 def _has_layers(value: Any) -> bool:

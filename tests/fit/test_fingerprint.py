@@ -223,6 +223,7 @@ def test_a_tokenizer_is_known_by_its_words_however_it_was_last_called():
     assert described(used) != described(tokenizer("?", "b", "a"))
 
 
+@pytest.mark.slow
 def test_another_process_with_other_hashes_and_files_gives_the_same(tmp_path):
     sources = [source % one for source, one, _ in OTHER_FITS + SAME_FITS]
     sources += ["words = {*map(str, range(99))}\nlambda x: {*words, *frozenset('abc')}"]
