@@ -259,7 +259,7 @@ class Module(Described):
         return {}
 
     def _later_names(self) -> list[str]:
-        """Its state that release 0.1.0 didn't store."""
+        """Its state that models and checkpoints of format 1 lack."""
         return []
 
     def _shed(self) -> None:

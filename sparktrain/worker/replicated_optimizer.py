@@ -26,7 +26,7 @@ class ForeignUpdate(Protocol):
     def has_modes(self) -> bool:
         """Whether `evaluating` is needed."""
 
-    def hook(self, gradients: Gradients) -> Gradients: ...
+    def hook(self, gradients: Gradients, step: int) -> Gradients: ...
 
     def step(self, gradients: Gradients, step: int, total_steps: int | None) -> None:
         """Update the parameters of its optimizers, after `step` earlier steps."""
@@ -119,10 +119,9 @@ class ReplicatedOptimizer(ShardedOptimizer):
         tables = dict(sums.tables)
         for table in tables.values():
             table.rows *= factor
-        hooked = self._foreign.hook(
-            {name: x for name, x in dense.items() if name not in sums.unused}
-            | {name: x for name, x in tables.items() if len(x.indices)}
-        )
+        used = {name: x for name, x in dense.items() if name not in sums.unused}
+        touched = {name: x for name, x in tables.items() if len(x.indices)}
+        hooked = self._foreign.hook({**used, **touched}, sums.step)
         unused = frozenset(dense.keys() - hooked.keys())
         for name in unused - sums.unused:
             dense[name].fill(0)

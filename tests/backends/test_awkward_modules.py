@@ -134,6 +134,7 @@ def test_each_optimizer_is_exact_or_refused(name, way, tmp_path):
         check(["averaged"], OPTIMIZERS[name], way, tmp_path)
 
 
+@pytest.mark.slow
 def test_through_spark(spark, tmp_path):
     names = ["averaged", *(name for name in PARTS if name != "averaged")]
     rows = zip(*(column.tolist() for column in TABLE.values()), strict=True)
@@ -268,6 +269,18 @@ def test_a_hook_that_reads_a_workers_own_rows_is_refused_on_several():
     assert_as_in_pytorch(model_of(spec, fit(spec, {})), plain(made()))
     with pytest.raises(st.ConfigurationError, match=r"another 'inner.bias'.* can't be exact"):
         fit(spec, RING)
+
+
+def test_a_hook_draws_numbers_that_depend_only_on_the_seed_and_the_step():
+    """So all workers draw the same, whatever their passes drew before."""
+
+    def fitted(draws):
+        torch.manual_seed(0)
+        layer = awkward.Layer(lambda self, x: x + 0 * torch.rand(draws).sum())
+        layer.inner.bias.register_hook(torch.randn_like)
+        return fit(shipped_spec(layer), {}).final_weights["inner.bias"]
+
+    np.testing.assert_array_equal(fitted(1), fitted(100))
 
 
 def on_one_memory():

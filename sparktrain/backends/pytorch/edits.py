@@ -46,7 +46,9 @@ class EditWatcher:
         self._on_touch = {
             id(one.theirs): functools.partial(self._touch, at) for at, one in enumerate(tracked)
         }
-        self._kinds = [(x.theirs, type(x.theirs), _watched(type(x.theirs))) for x in tracked]
+        self._kinds = [
+            (x.theirs, x.theirs.__class__, _watched(x.theirs.__class__)) for x in tracked
+        ]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

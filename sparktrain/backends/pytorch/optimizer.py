@@ -127,10 +127,6 @@ class BoundOptimizer:
         self.state = OptimizerState(optimizer, theirs, holder._module)
 
     @property
-    def is_new(self) -> bool:
-        return self.state.is_new
-
-    @property
     def has_hooks(self) -> bool:
         kinds = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
         return any(getattr(self._optimizer, kind, None) for kind in kinds)
@@ -150,6 +146,16 @@ class BoundOptimizer:
         for one in self.parameters.values():
             one.theirs.grad = None
             one.bring_home()
+
+    def tree(self) -> dict[str, Any]:
+        """With modes, a snapshot's weights are those of `eval()`, so this has the others."""
+        weights = {name: one.home for name, one in self.parameters.items() if self.has_modes}
+        return self.state.tree() | {"weights": weights}
+
+    def restore(self, tree: Mapping[str, Any]) -> None:
+        self.state.restore(tree)
+        for name, weights in tree.get("weights", {}).items():
+            self.parameters[name].home.copy_(weights)
 
     def set_mode(self, *, training: bool) -> None:
         (self._optimizer.train if training else self._optimizer.eval)()

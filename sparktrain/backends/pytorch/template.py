@@ -294,8 +294,8 @@ class _Writer(pickle.Pickler):
     def _instance(self, layer: Any) -> Any:
         """One whose class reaches the module through a global or a closure gets a subclass."""
         if (kind := _own_class(layer)) not in self._methods:
-            methods = methods_of(kind).items() if self._held else ()
-            self._methods[kind] = {name: x for name, x in methods if reaches(x, self._parts)}
+            found = methods_of(kind).items() if self._held else ()
+            self._methods[kind] = {name: x for name, x in found if reaches(x, self._parts)}
         methods = self._methods[kind]
         parametrized = list(layer.parametrizations) if kind is not type(layer) else []
         if not (methods or parametrized):
@@ -322,7 +322,7 @@ class _Writer(pickle.Pickler):
     def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
         used, known = _globals_of(function), function.__globals__
         self._outside_shared([*used.values(), *_defaults_of(function)])
-        place = {name: known[name] for name in ("__name__", "__package__") if name in known}
+        place = {"__name__": known.get("__name__"), "__package__": known.get("__package__")}
         scope = self._scopes.setdefault(id(known), place)
         names = "__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__"
         attributes = {name: getattr(function, name) for name in names} | vars(function)

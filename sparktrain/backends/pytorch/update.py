@@ -28,7 +28,7 @@ from sparktrain.worker.exchange import exchanged
 from sparktrain.worker.layout import FlatParameters
 from sparktrain.worker.replicated_optimizer import Gradients
 
-_TRAINING_WEIGHTS = "training weights"
+_HOOK_STREAM = 1
 _COMPARED_ELEMENTS = 16  # of each parameter
 
 
@@ -62,7 +62,8 @@ class TorchUpdate:
         self._spec, self._edits, self._group = spec, edits, group
         self._parameters, self._values = parameters, parameters.views | dict(buffers)
         self._replica, self._gpu, self._in_rounds = replica, gpu, in_rounds
-        self._optimizers: list[BoundOptimizer] | None = None
+        self._modules: list[TorchModule] = []
+        self._optimizers: list[BoundOptimizer] = []
         self._steps = 0  # that this object has taken
         self.has_gradient_hooks = False
 
@@ -70,7 +71,8 @@ class TorchUpdate:
         # Only now are there weights, which an optimizer may copy as it is made.
         stored = [fetched_tree(str(number), fill) for number in range(len(self._described))]
         # A worker that only sends gradients loads in every round, and its optimizers stay new.
-        if self._optimizers is None or not (all(stored) or all(x.is_new for x in self._optimizers)):
+        fits = all(stored) or all(one.state.is_new for one in self._optimizers)
+        if not (self._modules and fits):
             self._build(resumes=any(stored))
         self._restore(stored)
 
@@ -78,9 +80,10 @@ class TorchUpdate:
         for number, tree in enumerate(self._trees()):
             yield from tree_slices(str(number), tree)
 
-    def hook(self, gradients: Gradients) -> Gradients:
+    def hook(self, gradients: Gradients, step: int) -> Gradients:
         """Dense gradients are changed in place. One that a hook has set to None is left out."""
         hooked = dict(gradients)
+        self._reseed(step, _HOOK_STREAM)
         with self._running(self._watchers):
             for name in reversed([name for name in self._hooked if name in gradients]):
                 theirs = self._tracked[name].theirs
@@ -95,7 +98,6 @@ class TorchUpdate:
         return hooked
 
     def step(self, gradients: Gradients, step: int, total_steps: int | None) -> None:
-        assert self._optimizers is not None
         if any(step < one.scheduled for one in self._optimizers):
             stored = self._trees()  # a round of DistBelief is run again, or out of its turn
             self._build(resumes=True)
@@ -105,27 +107,25 @@ class TorchUpdate:
                 for name, one in optimizer.parameters.items():
                     gradient = gradients.get(name) if one.theirs.requires_grad else None
                     one.theirs.grad = _as_gradient(gradient, one.theirs)
-                # All ranks must take the same step, also with an optimizer that draws numbers.
-                devices.reseed(self._modules[0]._device, hash((self._spec.seed, step)) % 2**63)
+                self._reseed(step)
                 optimizer.step(step, total_steps)
         self._steps += 1
         if self._steps == 1:  # refuse now what the first snapshot would
             for number, tree in enumerate(self._trees()):
                 outlined(tree, str(number), {})
         self._check_same_are_trained()
-        if self._attributes:
-            self._check_only_tensors_changed()
+        self._check_only_tensors_changed()
         if self._steps.bit_count() == 1:
             self._check_ranks_agree()
 
     @property
     def has_modes(self) -> bool:
-        return any(one.has_modes and not one.is_new for one in self._optimizers or ())
+        return any(one.has_modes and not one.state.is_new for one in self._optimizers)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Meanwhile the weights are those of the optimizers' `eval()`."""
-        modal = [one for one in self._optimizers or () if one.has_modes]
+        modal = [one for one in self._optimizers if one.has_modes]
         kept = [(x.home, x.home.clone()) for one in modal for x in one.parameters.values()]
         with self._running([]):
             for one in modal:
@@ -176,14 +176,14 @@ class TorchUpdate:
         self._edits.accept(trained=self._spec.optimizers)
         # An optimizer's own parameters go unwatched, or torch would pass over its faster kernels.
         self._others_watchers = [self._watchers_without(x.parameters) for x in self._optimizers]
-        trained = {
-            name: self._tracked[name].theirs
-            for name in self._tracked
-            if name in self._spec.optimizers
-        }
+        trained = {x: one.theirs for x, one in self._tracked.items() if one.ours.trainable}
         defer_hooks(trained.values())
         self._hooked = [name for name, theirs in trained.items() if has_deferred_hooks(theirs)]
         self.has_gradient_hooks = bool(self._hooked)
+
+    def _reseed(self, *stream: int) -> None:
+        """All ranks must take the same step, also if the user's code draws random numbers."""
+        devices.reseed(self._modules[0]._device, hash((self._spec.seed, *stream)) % 2**63)
 
     def _own_network(self) -> Module:
         spec = self._spec
@@ -216,23 +216,12 @@ class TorchUpdate:
             yield
 
     def _trees(self) -> list[dict[str, Any]]:
-        """A snapshot's weights are those of `eval()`, so the others are part of this state."""
-        return [
-            one.state.tree()
-            | (
-                {_TRAINING_WEIGHTS: {name: x.home for name, x in one.parameters.items()}}
-                if one.has_modes
-                else {}
-            )
-            for one in self._optimizers or ()
-        ]
+        return [one.tree() for one in self._optimizers]
 
     def _restore(self, trees: list[Any]) -> None:
-        for optimizer, tree in zip(self._optimizers or (), trees, strict=True):
+        for optimizer, tree in zip(self._optimizers, trees, strict=True):
             if tree:
-                optimizer.state.restore(tree)
-                for name, weights in tree.get(_TRAINING_WEIGHTS, {}).items():
-                    as_tensor(self._values[name]).copy_(weights)
+                optimizer.restore(tree)
 
     def _names_of_tensors(self) -> set[str]:
         return {name for one in self._modules for name in one._module.state_dict(keep_vars=True)}
@@ -244,7 +233,7 @@ class TorchUpdate:
                 _refuse(what, "weights that are laid out beforehand", "a second fit, with initial=")
 
     def _check_fit_for_rounds(self) -> None:
-        if any(one.has_modes for one in self._optimizers or ()):
+        if any(one.has_modes for one in self._optimizers):
             _refuse("The optimizer has train() and eval()", "DistBelief", "RingAllReduce")
         if changed := list(self._edits.terms(1.0)):
             what = f"TorchOptimizer's function changes {changed[0]!r}"
@@ -258,25 +247,17 @@ class TorchUpdate:
 
     def _check_ranks_agree(self) -> None:
         """A hook that reads what `forward` left in the module gets another answer on each rank."""
-        if self._group.size == 1 or not (
-            self._hooked or any(x.has_hooks for x in self._optimizers or ())
-        ):
+        has_hooks = self._hooked or any(one.has_hooks for one in self._optimizers)
+        if self._group.size == 1 or not has_hooks:
             return
-        names = sorted(
-            {*self._spec.optimizers, *self._edits.lasting, *self._edits.names}
-            & self._tracked.keys()
-        )
-        own = {name: _sample(self._values[name]) for name in names}
-        first, *others = exchanged(self._group, own)
-        for name in first:
-            if not all(
-                np.allclose(x.get(name, first[name]), first[name], 1e-4, 1e-6, equal_nan=True)
-                for x in others
-            ):
+        changing = [*self._spec.optimizers, *self._edits.lasting, *self._edits.names]
+        first, *others = exchanged(self._group, {x: _sample(self._values[x]) for x in changing})
+        for name, sample in first.items():
+            theirs = [one[name] for one in others if name in one]
+            if theirs and not np.allclose(theirs, sample, 1e-4, 1e-6, equal_nan=True):
                 what = f"A hook has given each worker another {name!r}, from that worker's own rows"
-                _refuse(
-                    what, "several workers", "a persistent buffer for what it reads, or workers=1"
-                )
+                way = "a persistent buffer for what it reads, or workers=1"
+                _refuse(what, "several workers", way)
 
 
 def _refuse(what: str, where: str, way: str) -> None:

@@ -64,7 +64,7 @@ class Variables:
         now = self._values()
         for name, value in tree.items():
             place = self._places.get(name) or _Place(vars(self._optimizer), name)
-            old = now.get(name)
+            old: Any = now.get(name)
             if torch.is_tensor(value) and torch.is_tensor(old) and old.shape == value.shape:
                 old.data.copy_(value)
             else:
