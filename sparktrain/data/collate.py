@@ -219,7 +219,8 @@ class Collator:
 
     @functools.cached_property
     def _known_classes(self) -> dict[str, KnownKeys]:
-        return {x: known_classes(x, self.columns.facts) for x in self.columns.facts.classes}
+        facts, read_as = self.columns.facts, self.columns.collations or {}
+        return {x: known_classes(x, facts, read_as.get(x)) for x in facts.classes}
 
     def _class_numbers(self, labels: Array | pa.Array, column: str) -> Array:
         if isinstance(labels, np.ndarray):

@@ -37,9 +37,7 @@ class Collation(NamedTuple):
     def of(cls, field: Any) -> Collation:
         """Of a Spark column, or of its elements. Any type but a string has the binary one."""
         kind = getattr(field.dataType, "elementType", field.dataType)
-        declared = field.metadata.get(_DECLARED_TYPE, kind.simpleString())
-        padded = declared.startswith(("char(", "array<char("))
-        return cls(getattr(kind, "collation", None) or _BINARY, padded)
+        return cls(getattr(kind, "collation", None) or _BINARY, char_length(field) is not None)
 
     @property
     def is_binary(self) -> bool:
@@ -81,6 +79,13 @@ class Collation(NamedTuple):
         distinct = text.dictionary_encode()
         keys = map(_icu_key(f"UNICODE{strength}"), distinct.dictionary.to_pylist())
         return pa.array(list(keys), text.type).take(distinct.indices)
+
+
+def char_length(field: Any) -> int | None:
+    """Of a Spark column of char(n), or of arrays of that."""
+    declared = field.metadata.get(_DECLARED_TYPE, field.dataType.simpleString())
+    found = re.match(r"(?:array<)?char\((\d+)\)", declared)
+    return int(found[1]) if found else None
 
 
 @functools.cache

@@ -50,13 +50,14 @@ def column_facts(
     for column, values in classes.items():
         _warn_if_numbers(column, values)
         seen = [label for part in stats for label in part.classes.get(column, ())]
-        class_numbers(pa.array(seen, pa.string()), column, known_classes(column, facts))
+        known = known_classes(column, facts, (columns.collations or {}).get(column))
+        class_numbers(pa.array(seen, pa.string()), column, known)
     return facts
 
 
-def known_classes(column: str, facts: ColumnFacts) -> KnownKeys:
+def known_classes(column: str, facts: ColumnFacts, read_as: Collation | None = None) -> KnownKeys:
     rule = KeyRule(collation=facts.collations.get(column, Collation()))
-    return KnownKeys(pa.array(facts.classes[column], pa.string()), rule)
+    return KnownKeys(pa.array(facts.classes[column], pa.string()), rule, read_as=read_as)
 
 
 def class_numbers(labels: pa.Array, column: str, classes: KnownKeys) -> Array:

@@ -81,7 +81,7 @@ class Vocabulary:
         cluster = Cluster.of(df)
         (field,) = fields_named(df, [self.column])
         known = self._known.read_as(collations_of(df, [self.column]).get(self.column))
-        known.require_readable(_kind(field), self.column)
+        known.require_readable(_element_kind(field), self.column)
         with supervised(cluster):
             counts = _collected(cluster, _counts(df, field, known), self.column)
         if not counts:
@@ -154,7 +154,8 @@ def _counts(frame: DataFrame, field: StructField, known: KnownIds) -> DataFrame:
     if field.dataType.typeName() == "array":
         ids = F.explode(ids)
     found, ids, rows = frame.select(ids.alias("id")).dropna(), F.col("id"), F.count("*")
-    if _kind(field) != "string" or (Collation.of(field).is_binary and known.collation.is_binary):
+    are_binary = Collation.of(field).is_binary and known.collation.is_binary
+    if are_binary or _element_kind(field) != "string":
         counts = found.groupBy(ids).agg(rows)
     else:
         key = ids.cast("binary").cast("string")
