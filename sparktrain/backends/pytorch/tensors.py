@@ -21,7 +21,7 @@ class Dtypes(NamedTuple):
     """Which of a module's tensors get the fit's dtype, as `module.to(dtype)` would give it them.
 
     Attributes:
-        converted: The names of those dtypes: float32 or float64, whichever its parameters have.
+        converted: The names of those dtypes: float32 or float64, as its trained parameters have.
         kept: The dtype of each parameter and buffer that has another.
         of_inputs: For a module that is all in half precision, that type.
     """
@@ -32,13 +32,14 @@ class Dtypes(NamedTuple):
 
     @classmethod
     def of(cls, parameters: Mapping[str, Any], buffers: Mapping[str, Any]) -> Dtypes:
-        trained_first = sorted(parameters.values(), key=lambda one: not one.requires_grad)
-        floats = [_name(one.dtype) for one in trained_first if one.is_floating_point()]
-        main = next((one for one in floats if one in ("float32", "float64")), "float32")
+        floats = [one for one in parameters.values() if one.is_floating_point()]
+        full = [one for one in floats if one.element_size() >= 4]
+        deciding = [one for one in full if one.requires_grad] or full
+        converted = sorted({_name(one.dtype) for one in deciding}) or ["float32"]
         named = {name: _name(one.dtype) for name, one in {**parameters, **buffers}.items()}
-        kept = {name: dtype for name, dtype in named.items() if dtype != main}
-        is_half = len(set(floats)) == 1 and floats[0] in ("float16", "bfloat16")
-        return cls((main,), kept, floats[0] if is_half else None)
+        kept = {name: dtype for name, dtype in named.items() if dtype not in converted}
+        is_half = {_name(one.dtype) for one in floats} in ({"float16"}, {"bfloat16"})
+        return cls(tuple(converted), kept, _name(floats[0].dtype) if is_half else None)
 
 
 def described_state(module: Any) -> tuple[dict[str, Any], dict[str, Parameter | Buffer], Dtypes]:
