@@ -112,7 +112,7 @@ def test_a_model_of_raw_text_with_two_tasks_is_saved_scored_and_resumed(notes, s
 def test_a_workers_warning_reaches_the_driver_once(notes, strategy):
     class Open(torch.nn.Embedding):
         def forward(self, ids=None, attention_mask=None, **kwargs):
-            return super().forward(ids).mean(1)
+            return super().forward(ids).mean(1) * kwargs.get("scale", 1)
 
     trainer = st.Trainer(
         Open(32, 2), loss=F.cross_entropy, optimizer=optim.SGD(0.1), strategy=strategy(workers=2)
