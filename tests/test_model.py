@@ -74,7 +74,7 @@ def test_weights_are_read_only():
 def test_a_folder_holds_strict_json_and_safetensors(saved):
     assert sorted(os.listdir(saved)) == ["model.json", "weights.safetensors"]
     manifest = json.loads((saved / "model.json").read_text(), parse_constant=pytest.fail)
-    assert (manifest["format"], manifest["format_version"]) == ("sparktrain.model", 2)
+    assert (manifest["format"], manifest["format_version"]) == ("sparktrain.model", 3)
     loaded = st.load(saved)
     assert (bits(loaded.weights), repr(loaded)) == (bits(make().weights), repr(make()))
     assert loaded.history[0]["loss"] == 0.1
@@ -144,8 +144,8 @@ def test_a_failed_save_leaves_the_old_model(saved, monkeypatch, writes):
         ("model.json", lambda data: data[:50], "Could not read"),
         (
             "model.json",
-            lambda data: data.replace(b'"format_version": 2', b'"format_version": 3'),
-            "has format version 3, .* Upgrade",
+            lambda data: data.replace(b'"format_version": 3', b'"format_version": 4'),
+            "has format version 4, .* Upgrade",
         ),
     ],
 )

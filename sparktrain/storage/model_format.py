@@ -2,8 +2,7 @@
 
 `model.json` describes whatever is built in, `weights.safetensors` has the arrays, and `code.pkl`
 has the parts that are their author's own code. Each vocabulary has an Arrow file.
-Format 1 lacks the traits, and what the fit learned
-of its columns.
+Earlier formats only lack things, which docs/models.md lists, so one reader serves all.
 """
 
 from __future__ import annotations
@@ -27,7 +26,7 @@ from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, unpack
 from sparktrain.storage.lock import in_turn
 from sparktrain.storage.stage_format import METADATA, stage_names, stage_rows
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CODE = "code.pkl"
 _MANIFEST = "model.json"
 _WEIGHTS = "weights.safetensors"
