@@ -3,6 +3,7 @@
 import random
 import sys
 import unicodedata
+from itertools import combinations
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +24,6 @@ OF_LANGUAGES = "de_CI_AI", "en_CI", "fr_AI", "it", "nl_CI", "pt_CI_AI"
 # Each group's members are equal under some collations, and not under others.
 ALIKE = [
     ["a", "A", "\xe1", "a\u0301", "\xc4", "\uff41", "\xaa", "ae", "\xe6"],
-    ["ss", "SS", "\xdf", "\u1e9e"],
     ["i", "I", "\u0130", "\u0131", "i\u0307", "ij", "\u0133"],
     ["\u03c3", "\u03c2", "\u03a3"],
     ["o", "\xf8", "\xd8", "\u01ff"],
@@ -40,7 +40,7 @@ ALIKE = [
 def assert_groups_as_spark_does(spark, texts, names):
     df = spark.createDataFrame(list(enumerate(texts)), "at int, text string").coalesce(1)
     firsts = (f"min(at) OVER (PARTITION BY collate(text, '{x}')) AS {x}" for x in names)
-    rows = sorted(df.selectExpr("at", *firsts).collect())
+    rows = df.selectExpr("at", *firsts).collect()
     for name in names:
         places = {}
         keys = Collation(name).keys(pa.array(texts)).to_pylist()
@@ -55,6 +55,16 @@ def test_keys_are_equal_where_spark_says_so(spark):
     words = [rng.choices(ALIKE, k=rng.randint(1, 2)) for _ in range(150)]
     texts = ["".join(map(rng.choice, word)) for word in words for _ in range(8)]
     assert_groups_as_spark_does(spark, [*(x for group in ALIKE for x in group), *texts], NAMES)
+
+
+@needs_collations
+def test_a_sharp_s_is_what_spark_takes_it_for(spark):
+    """Not under UNICODE_AI, where ICU's comparison and its sort keys contradict each other."""
+    words = "stra\xdfe", "strasse", "STRASSE", "STRA\u1e9eE"
+    names, pairs = ("UTF8_LCASE", "UNICODE_CI", "UNICODE_CI_AI"), list(combinations(words, 2))
+    tests = (f"collate('{a}', '{name}') = '{b}'" for name in names for a, b in pairs)
+    keys = (Collation(name).keys(pa.array(pair)) for name in names for pair in pairs)
+    assert [a == b for a, b in keys] == list(spark.sql(f"SELECT {', '.join(tests)}").first())
 
 
 @needs_collations
@@ -118,7 +128,18 @@ def test_a_vocabulary_and_a_trainers_labels_follow_their_columns(orders, tmp_pat
     plain = orders.selectExpr(
         "string(binary(drink)) AS drink", "int(shop)", "upper(label) AS label"
     )
-    assert model.evaluate(as_char(plain, "drink", 9)) == pytest.approx(model.evaluate(orders))
+    padded = as_char(plain, "drink", 9)
+    assert model.evaluate(padded) == pytest.approx(model.evaluate(orders))
+
+
+@pytest.mark.slow
+def test_vocabularies_of_floats_booleans_and_dates_grow_by_other_types(spark):
+    df = spark.range(6).selectExpr(
+        "if(id = 0, double('nan'), id % 2) AS x", "id < 9 AS flag", "date'2024-01-01' AS day"
+    )
+    later = df.selectExpr("'02' AS x", "0 AS flag", "timestamp(day + 1) AS day")
+    found = [st.Vocabulary.fit(df, name).extend(later).values for name in df.columns]
+    assert found == [[1, 0, 2], ["true", "0"], ["2024-01-01", "2024-01-02"]]
 
 
 @needs_collations

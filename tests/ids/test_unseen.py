@@ -61,10 +61,10 @@ def test_a_new_user_is_scored_as_an_average_one(name):
 
 @pytest.mark.filterwarnings("ignore:No value of column")
 def test_a_new_category_gets_the_share_of_each_class():
-    shops = np.maximum(np.arange(2000) % 100, 80)  # one has four fifths of the rows
-    model = model_of({"shop": shops.astype(str), "y": shops == 80}, epochs=30)
-    assert model.predict_proba({"shop": "new"})[0, 1] == pytest.approx(0.8, abs=0.1)
-    assert model.predict({"shop": ["80", "81"]}).tolist() == [True, False]
+    shops = np.arange(2400) % 30
+    model = model_of({"shop": shops.astype(str), "y": shops % 3}, epochs=30)
+    assert model.predict_proba({"shop": "new"})[0] == pytest.approx([1 / 3] * 3, abs=0.12)
+    assert model.predict({"shop": ["3", "4", "5"]}).tolist() == [0, 1, 2]
 
 
 def both_inputs():
