@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +26,7 @@ from sparktrain.fit.objective import Objective, Traits
 from sparktrain.nn import Module
 from sparktrain.report.history import History, charts, describe
 from sparktrain.report.timeline import Timeline
-from sparktrain.spark import inference
+from sparktrain.spark import inference, shipping
 from sparktrain.spark.dataframes import has_column
 from sparktrain.spark.vocabularies import Vocabulary, require_own, taken_apart
 from sparktrain.storage.folder import Folder
@@ -249,6 +250,20 @@ class Model:
         )
         write_model(Folder(path, storage_options), stored, overwrite=overwrite)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The fit's copies of a script's code can't be imported, so they travel by value."""
+        state = vars(self) | {"_ready": None, "_for_records": None, "_by_method": {}}
+        try:
+            pickle.dumps(self._parts)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            state["_parts"] = shipping.serialize(self._parts)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(parts := state["_parts"], bytes):
+            self._parts = pickle.loads(parts)
+
     def __repr__(self) -> str:
         return "\n".join([*self._facts(), str(self._parts.get("network", _NOT_LOADED))])
 
@@ -305,10 +320,8 @@ class Model:
     def _with_table(self, encoding: TableEncoding, **parts: Any) -> Model:
         """The same weights, behind another encoding of the same inputs."""
         other = copy.copy(self)
-        vars(other).pop("_by_method", None)
-        other._for_records = None
         other._columns = replace(self._columns, encoding=encoding, label=encoding.label["name"])
-        other._parts, other._ready = self._parts | parts, None
+        other._parts = self._parts | parts
         return other
 
     def _with_thresholds(self, thresholds: Sequence[float] | None) -> Model:

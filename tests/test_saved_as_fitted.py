@@ -67,7 +67,7 @@ def test_a_saved_estimator_fits_as_the_one_with_changed_parts_does(train, tmp_pa
 
 
 NOTEBOOK = """
-import numpy as np, torch
+import functools, numpy as np, torch
 SHIFT, order = 1.0, [0, 1, 2, 3, 4]
 
 class Net(torch.nn.Linear):
@@ -76,8 +76,11 @@ class Net(torch.nn.Linear):
 
 class Scaled:
     factor = 2.0
+    @functools.cached_property
+    def column(self):
+        return "features"
     def __call__(self, batch):
-        return batch["features"][:, order] * self.factor
+        return batch[self.column][:, order] * self.factor
 
 collate, net = Scaled(), Net(5, 3)
 """
@@ -93,7 +96,7 @@ def test_code_is_saved_with_the_globals_and_state_of_its_fit(train, tmp_path):
     cells["SHIFT"], cells["collate"].factor = 7.0, 3.0
     cells["order"].reverse()
     model.save(tmp_path)
-    for one in (model, st.load(tmp_path, trust=True)):
+    for one in (model, st.load(tmp_path, trust=True), pickle.loads(pickle.dumps(model))):
         np.testing.assert_allclose(one.predict({"features": X}), right, atol=1e-5)
     assert type(model.to_torch()) is cells["Net"]
     # The user's own class still reads the user's own globals.

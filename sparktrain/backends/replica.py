@@ -66,6 +66,7 @@ class Replica:
     def begin(self, batches: Sequence[Batch], options: StepOptions) -> None:
         """Take the micro-batches of a step."""
         self._batches, self._options = batches, options
+        self.scorer.begin_step()
         self.rewind()
 
     def rewind(self) -> None:

@@ -76,6 +76,10 @@ class Scorer:
         self._groups: dict[Any, MetricGroup] = {}
         self._device: Any = "cpu"
 
+    def begin_step(self) -> None:
+        for term in self._terms.values():
+            term.begin_step()
+
     def forward(self, batch: Batch) -> ForwardPass:
         forward = forward_pass(self._root, batch.inputs)
         self._device = forward.device

@@ -84,6 +84,9 @@ class Term:
         """The loss's form, as JSON. It changes nothing."""
         return {}
 
+    def begin_step(self) -> None:
+        """What the loss has changed in itself so far is to stay."""
+
     def viewed(self, outputs: Any) -> Any:
         """Those of its outputs that the loss is given."""
         return outputs

@@ -6,7 +6,9 @@ are pickled as for the workers, so a model holds just what its fit ran.
 
 from __future__ import annotations
 
+import copyreg
 import enum
+import functools
 import io
 import pickle
 import types
@@ -16,6 +18,11 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _ORIGINALS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+# Before Python 3.12 it holds a lock, and no class that has one could travel by value.
+copyreg.pickle(
+    functools.cached_property, lambda one: (type(one), (one.func,), {"attrname": one.attrname})
+)
 
 
 def own_copy(value: T) -> T:

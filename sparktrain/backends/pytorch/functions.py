@@ -16,11 +16,10 @@ The term's *form* is what its first call showed:
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
@@ -40,9 +39,15 @@ from sparktrain.errors import ConfigurationError, DataError
 class FunctionTerm(Term):
     """A function or a loss module, of the outputs and the labels."""
 
-    def __init__(self, function: Any, *, has_parameters: bool = False) -> None:
-        self._function, self.has_parameters = function, has_parameters
+    def __init__(
+        self, function: Any, *, has_parameters: bool = False, has_state: bool = False
+    ) -> None:
+        self._function, self.has_parameters, self._has_state = function, has_parameters, has_state
         self._seen: dict[str, Any] = {}
+        self._rewind: Callable[[], None] | None = None
+
+    def begin_step(self) -> None:
+        self._rewind = None
 
     @property
     def couples_rows(self) -> bool:
@@ -64,11 +69,13 @@ class FunctionTerm(Term):
         outputs, labels = self._arguments(judged)
         numbers = {name: leaf for name, leaf in trees.named_leaves(outputs) if not leaf.ndim}
         means = [x for x in numbers if reduction_over_rows(numbers[x], judged.rows) == "mean"]
-        with torch.enable_grad(), _leaving_no_trace(self._function):
+        rewind = _way_back(self._function)
+        with torch.enable_grad(), torch.random.fork_rng(devices=[]):
             if self.form["view"] != "live":
                 outputs = trees.mapped(torch.clone, weighing.detached(outputs))
             began = (torch.zeros((), requires_grad=True) + 0).grad_fn
             result = self._call(outputs, labels)
+        rewind()
         returned: dict[str, Any] = {"returns": _kind_of(result, judged.rows)}
         if returned["returns"] == "pair":
             returned["by_row"] = result[0].ndim > 0 and np.ndim(result[1]) > 0
@@ -97,6 +104,10 @@ class FunctionTerm(Term):
             )
         if judged.weights is not None and not judged.weights.any():
             return NOTHING
+        if self._has_state and judged.batch_rows:
+            # Each part of a step gives it the whole batch again, and only one call may count.
+            self._rewind = self._rewind or _way_back(self._function)
+            self._rewind()
         result = self._result(outputs, labels, judged.rows)
         if _kind_of(result, judged.rows) == "rows":
             losses = result.reshape(judged.rows, -1).mean(1)
@@ -266,17 +277,28 @@ def _dtype(outputs: Any) -> Any:
     return next(floats, torch.get_default_dtype())
 
 
-@contextlib.contextmanager
-def _leaving_no_trace(function: Any) -> Iterator[None]:
-    """On the random numbers, and on a module's buffers."""
+def _way_back(function: Any) -> Callable[[], None]:
+    """What gives a module the buffers and attributes that it has now."""
     import torch
 
-    buffers = list(function.buffers()) if is_torch_module(function) else []
-    saved = [buffer.clone() for buffer in buffers]
-    with torch.random.fork_rng(devices=[]):
-        yield
-    for buffer, value in zip(buffers, saved, strict=True):
-        buffer.data.copy_(value)
+    layers = function.modules() if is_torch_module(function) else ()
+    layers = (one for one in layers if not isinstance(one, torch.jit.ScriptModule))
+    places = [(place, dict(place)) for one in layers for place in (vars(one), one._buffers)]
+    tensors = (x for _, held in places for x in held.values() if torch.is_tensor(x))
+    values = [(one, one.clone()) for one in tensors if _may_be_written(one)]
+
+    def rewind() -> None:
+        for place, held in places:
+            place.clear()
+            place.update(held)
+        for tensor, value in values:
+            tensor.data.copy_(value)
+
+    return rewind
+
+
+def _may_be_written(tensor: Any) -> bool:
+    return str(tensor.layout) == "torch.strided" and tensor.is_leaf and tensor.is_contiguous()
 
 
 def _warn_of_untrained(parameter: Any) -> None:

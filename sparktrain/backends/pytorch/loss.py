@@ -11,7 +11,7 @@ import numpy as np
 from sparktrain._arrays import Array
 from sparktrain.backends.pytorch import links
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
-from sparktrain.backends.pytorch.template import Template
+from sparktrain.backends.pytorch.template import Template, assigns_attributes
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.nn.labels import check_classes
 from sparktrain.nn.losses import Loss
@@ -101,10 +101,10 @@ class TorchLoss(Loss):
                 "The loss has parameters of its own, and holds the network's too. Move its own "
                 "into the network, or have the network return what the loss needs."
             )
-        if not (trains or own._linked):
+        if not (trains or own._linked or _may_change(function)):
             return self
         device = network.device if isinstance(network, TorchModule) else "auto"
-        own._state = TorchModule(function, device=device) if trains else None
+        own._state = None if own._linked else TorchModule(function, device=device)
         own._function, own._arguments = None, ((own._state or own._linked,), {})
         return own
 
@@ -126,6 +126,14 @@ class ModelLoss(Loss):
         if not isinstance(network, TorchModule):
             raise ConfigurationError("ModelLoss needs a torch module that computes its own loss.")
         return self
+
+
+def _may_change(function: Any) -> bool:
+    """Whether a loss module may keep state, such as a running mean or a count of its calls."""
+    if not is_torch_module(function) or is_torchs_own(function) or not function.training:
+        return False
+    layers = [x for x in function.modules() if x.training and not is_torchs_own(x)]
+    return any(x._buffers or assigns_attributes(type(x)) for x in layers)
 
 
 def copy_of(function: Any) -> Any:

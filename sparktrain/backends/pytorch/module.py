@@ -161,6 +161,7 @@ class TorchModule(Module):
 
     def prepare(self) -> Any:
         """For a loss's module, which its term calls. Returns its device."""
+        self._tensors.drop_replaced_buffers()
         self._refresh()
         self._set_mode(training=self.training)
         return self._device

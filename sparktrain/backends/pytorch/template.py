@@ -398,6 +398,12 @@ def methods_of(kind: type) -> dict[str, types.FunctionType]:
     return {name: x for name, x in methods.items() if name != "__init__" and not _is_librarys(x)}
 
 
+def assigns_attributes(kind: type) -> bool:
+    """Whether one of those methods does."""
+    codes = (code for method in methods_of(kind).values() for code in _codes(method.__code__))
+    return any(one.opname == "STORE_ATTR" for code in codes for one in dis.get_instructions(code))
+
+
 def _defaults_of(function: types.FunctionType) -> list[Any]:
     return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 

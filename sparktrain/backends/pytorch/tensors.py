@@ -35,7 +35,8 @@ class Dtypes(NamedTuple):
         floats = [one for one in parameters.values() if one.is_floating_point()]
         full = [one for one in floats if one.element_size() >= 4]
         deciding = [one for one in full if one.requires_grad] or full
-        converted = sorted({_name(one.dtype) for one in deciding}) or ["float32"]
+        without_any = ["float32"] if floats else ["float32", "float64"]  # as in a loss
+        converted = sorted({_name(one.dtype) for one in deciding}) or without_any
         named = {name: _name(one.dtype) for name, one in {**parameters, **buffers}.items()}
         kept = {name: dtype for name, dtype in named.items() if dtype not in converted}
         is_half = {_name(one.dtype) for one in floats} in ({"float16"}, {"bfloat16"})
@@ -219,6 +220,13 @@ class BoundTensors:
                     _set_tensor(self.module, name, home)
                 elif theirs.requires_grad or not theirs.is_contiguous():  # `refresh` writes to it
                     _set_tensor(self.module, name, theirs.detach().contiguous())
+
+    def drop_replaced_buffers(self) -> None:
+        """Those that were never kept, since no backward followed, as in validation."""
+        for name in self._buffers:
+            home, theirs = self._homes[name], tensor_at(self.module, name)
+            if name not in self._copies and theirs.data_ptr() != home.data_ptr():
+                _set_tensor(self.module, name, home)
 
     def store(self, parameter: Parameter, gradient: Any) -> None:
         """Write torch's gradient into ours. A sparse parameter's rows go to the host."""
