@@ -55,7 +55,7 @@ class Model:
         timeline: Where the fit's time went.
     """
 
-    # A model that was pickled by release 0.1.0 has none of these.
+    # A model that was pickled in the time of format 1 has none of these.
     _for_records: RecordScorer | None = None
     _traits: Traits | None = None
     _rows_at_once: int | None = None
@@ -226,7 +226,7 @@ class Model:
 
         Args:
             method: A part of the network to write in its place, such as one tower.
-            example: Some rows as `predict` takes them, for a model that release 0.1.0 saved.
+            example: Some rows as `predict` takes them, for a model that was saved in format 1.
         """
         self._export(path, method, example, overwrite=overwrite)
 
@@ -367,7 +367,7 @@ class Model:
 
     def _squashed_by(self, select: str | None) -> str | None:
         """The function that made probabilities of an output, if one did."""
-        if self._traits is None:  # release 0.1.0 kept none
+        if self._traits is None:  # format 1 kept none
             loss = getattr(self._parts.get("loss"), "_function", None)
             return "sigmoid" if type(loss).__name__ == "BCELoss" else None
         names = list(self._traits.shapes)

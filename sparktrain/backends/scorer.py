@@ -217,10 +217,11 @@ class Scorer:
         return [Settlement(factors, own) for own in zip(*shares, strict=True)]
 
     def validate(self, batches: Iterable[Batch], after_each: Callable[[], None]) -> Totals:
-        """The totals of rows that are not trained on."""
+        """The totals of rows that are not trained on. Only the metrics get wider labels."""
         totals = self.zeros()
         chunks = {name: gathering.Chunks(term) for name, term in self._terms.items()}
-        for batch in batches:
+        for given in batches:
+            batch = given._replace(labels=self._in_own_dtype(given.labels))
             forward = self.forward(batch)
             if self.traits is None:
                 self.calibrate(forward, batch)
@@ -229,7 +230,7 @@ class Scorer:
             for name, term in self._terms.items():
                 judged = self._judged(name, forward, batch, 0)
                 parts.append(chunks[name].add(judged) if term.couples_rows else term.part(judged))
-            totals += self._totals(self._leading(parts), forward, batch)
+            totals += self._totals(self._leading(parts), forward, given)
             after_each()
         rest = [
             chunks[name].rest(self._device, self.peers) if term.couples_rows else NOTHING
@@ -240,6 +241,12 @@ class Scorer:
     def report(self, batches: Iterable[Batch], after_each: Callable[[], None]) -> Any:
         """What `validate` gives, as JSON."""
         return self.validate(batches, after_each).to_array().tolist()
+
+    def _in_own_dtype(self, labels: Any) -> Any:
+        if isinstance(labels, dict):
+            return {name: self._in_own_dtype(one) for name, one in labels.items()}
+        is_wide = isinstance(labels, np.ndarray) and labels.dtype == np.float64
+        return labels.astype(self._root._context.dtype, copy=False) if is_wide else labels
 
     def _judged(self, name: Any, forward: ForwardPass, batch: Batch, batch_rows: int) -> Judged:
         outputs, labels = forward.outputs, batch.labels

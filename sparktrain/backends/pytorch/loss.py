@@ -51,7 +51,7 @@ class TorchLoss(Loss):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if reduction := vars(self).pop("_reduction", None):  # release 0.1.0 kept it apart
+        if reduction := vars(self).pop("_reduction", None):  # format 1 kept it apart
             self._function.reduction = reduction
 
     def __repr__(self) -> str:
