@@ -67,6 +67,7 @@ class Scorer:
         self.checks_labels, self.needs_survey = True, False
         self.peers: Group | None = None
         joined = root if isinstance(root, NetworkAndLosses) else NetworkAndLosses(root, {})
+        self._network = joined.network
         self._terms: dict[Any, Term] = {
             name: torch_term(loss, joined.network, joined.states.get(name)) or array_term(loss)
             for name, loss in objective.losses.items()
@@ -246,7 +247,7 @@ class Scorer:
         if isinstance(labels, dict):
             return {name: self._in_own_dtype(one) for name, one in labels.items()}
         is_wide = isinstance(labels, np.ndarray) and labels.dtype == np.float64
-        return labels.astype(self._root._context.dtype, copy=False) if is_wide else labels
+        return labels.astype(self._network._context.dtype, copy=False) if is_wide else labels
 
     def _judged(self, name: Any, forward: ForwardPass, batch: Batch, batch_rows: int) -> Judged:
         outputs, labels = forward.outputs, batch.labels
