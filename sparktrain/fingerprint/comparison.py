@@ -23,6 +23,8 @@ from sparktrain.storage.checkpoints import CheckpointStore
 
 _FROZEN = "frozen weights"
 _MOST_SHOWN = 3
+# Under this name peft keeps the first values of a head that it trains, and those may be random.
+_SPARE = ".original_module."
 
 
 class Difference(NamedTuple):
@@ -34,7 +36,7 @@ class Difference(NamedTuple):
     ours: str
 
     def __str__(self) -> str:
-        verb = "differ" if self.aspect.endswith("s") else "differs"
+        verb = "differ" if self.aspect.endswith("s") and self.aspect != "loss" else "differs"
         place = f" at {'.'.join(self.path)}" if self.path else ""
         pairs = enumerate(zip(self.theirs, self.ours, strict=False))
         start = max(0, next((at for at, (a, b) in pairs if a != b), 0) - 60)
@@ -95,9 +97,8 @@ class Comparison:
     def _constants(self, spec: TrainingSpec, first: TrainingState) -> dict[str, dict[str, Tree]]:
         """The stored fit's buffers and frozen weights, but for those that it has changed."""
         state = spec.frozen_apart(self._state)
-        frozen = {
-            x: state.frozen[x] for x in first.frozen if x in state.frozen.keys() - state.weights
-        }
+        unchanged = state.frozen.keys() - state.weights
+        frozen = {x: state.frozen[x] for x in first.frozen if x in unchanged and _SPARE not in x}
         began = self.stored.details.get(BUFFERS, {})
         assert isinstance(began, dict)
         now = of_arrays({x: state.weights[x] for x in began if x in first.weights})

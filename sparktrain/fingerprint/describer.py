@@ -32,7 +32,7 @@ from sparktrain.backends.pytorch import links
 from sparktrain.backends.pytorch.loss import TorchLoss
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
 from sparktrain.backends.pytorch.optimizer import TorchOptimizer
-from sparktrain.fingerprint import bytecode
+from sparktrain.fit import bytecode
 from sparktrain.nn.module import Buffer, Module, Parameter
 from sparktrain.storage.checkpoint_format import Tree
 

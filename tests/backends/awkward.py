@@ -502,6 +502,27 @@ class TailAverage(torch.optim.SGD):
         self.is_training = is_training
 
 
+class SlowAndFast(torch.optim.Optimizer):
+    """Its `state_dict` has neither the other optimizer's state nor the slow weights."""
+
+    def __init__(self, fast):
+        super().__init__(fast.param_groups, fast.defaults)
+        self.fast, self.pull = fast, torch.ones((), dtype=torch.float64)
+        self.slow = [one.detach().clone() for one in fast.param_groups[0]["params"]]
+
+    def step(self):
+        self.fast.step()
+        self.pull *= 0.8
+        for slow, fast in zip(self.slow, self.param_groups[0]["params"], strict=True):
+            fast.data.copy_(slow.lerp_(fast.data, self.pull))
+
+
+@optimizer
+def around_another(module):
+    trained = [one for one in module.parameters() if one.requires_grad]
+    return SlowAndFast(torch.optim.SGD(trained, 0.1, momentum=0.9))
+
+
 @optimizer
 def with_modes(module):
     return TailAverage(module.parameters(), 0.1)

@@ -1,5 +1,6 @@
 """What tells two fits apart, and what doesn't. No JVM is needed."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -13,9 +14,11 @@ import pytest
 
 import sparktrain as st
 from sparktrain import nn, optim
-from sparktrain.fingerprint.comparison import differences
+from sparktrain.fingerprint.comparison import Comparison, differences
 from sparktrain.fingerprint.describer import Describer
 from sparktrain.fit.copies import own_copy
+from sparktrain.storage.checkpoint_format import Fingerprint, Saved
+from sparktrain.storage.checkpoints import CheckpointStore
 from tests.conftest import ROOT
 from tests.problems import spec_of
 
@@ -249,6 +252,21 @@ def test_a_difference_is_named_by_its_place():
     assert list(map(str, differences(*trees))) == [
         "Its network differs at a.slope: 1 there, and 2 here."
     ]
+
+
+@pytest.mark.parametrize(("name", "resumes"), [("original_module", True), ("backbone", False)])
+def test_only_pefts_copy_of_a_new_head_may_be_random(name, resumes, tmp_path):
+    def fit():
+        parts = {name: torch.nn.Linear(2, 2).requires_grad_(False), "own": torch.nn.Linear(2, 2)}
+        spec = spec_of(torch.nn.ModuleDict({"head": torch.nn.ModuleDict(parts)}))
+        return spec, spec.first_snapshot()
+
+    (_, stored), (spec, first) = fit(), fit()
+    saved = Saved(stored, Fingerprint(), None, [])
+    comparison = Comparison(CheckpointStore(st.Checkpoint(tmp_path)), saved)
+    refusal = pytest.raises(st.ConfigurationError, match="frozen weights differ at head")
+    with contextlib.nullcontext() if resumes else refusal:
+        comparison.check_start(Fingerprint(), spec, first.state)
 
 
 def test_a_description_is_small_and_holds_no_text_of_the_users():

@@ -11,8 +11,9 @@ import numpy as np
 from sparktrain._arrays import Array
 from sparktrain.backends.pytorch import links
 from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
-from sparktrain.backends.pytorch.template import Template, assigns_attributes
+from sparktrain.backends.pytorch.template import Template, methods_of
 from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.fit import bytecode
 from sparktrain.nn.labels import check_classes
 from sparktrain.nn.losses import Loss
 from sparktrain.nn.module import Module
@@ -133,7 +134,9 @@ def _may_change(function: Any) -> bool:
     if not is_torch_module(function) or is_torchs_own(function) or not function.training:
         return False
     layers = [x for x in function.modules() if x.training and not is_torchs_own(x)]
-    return any(x._buffers or assigns_attributes(type(x)) for x in layers)
+    methods = (one for layer in layers for one in methods_of(type(layer)).values())
+    assigns = any(bytecode.uses(one.__code__).assigned_attributes for one in methods)
+    return assigns or any(layer._buffers for layer in layers)
 
 
 def copy_of(function: Any) -> Any:

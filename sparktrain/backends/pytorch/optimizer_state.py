@@ -19,11 +19,19 @@ class OptimizerState:
     """
 
     def __init__(self, optimizer: Any, parameters: Mapping[str, Any], module: Any) -> None:
-        self.optimizer, self._parameters = optimizer, parameters
+        taken = {id(one) for group in optimizer.param_groups for one in group["params"]}
+        self.optimizer = optimizer
+        self._parameters = {name: one for name, one in parameters.items() if id(one) in taken}
         self.is_new = True
         # Some optimizers keep state in their groups, such as a count or an estimated rate.
         self._written: list[set[str]] = [set() for _ in optimizer.param_groups]
-        self._variables = Variables(optimizer, module)
+        inner = _wrapped_by(optimizer)
+        self._variables = Variables(optimizer, module, inner)
+        # One with a `state_dict` of its own puts theirs into that.
+        apart = [
+            x for x in inner if _has_torchs_state(optimizer) and x.state is not optimizer.state
+        ]
+        self._inner = [OptimizerState(one, parameters, module) for one in apart]
 
     def step(self) -> None:
         self.is_new = False
@@ -52,11 +60,10 @@ class OptimizerState:
             "groups": groups if any(groups) else [],
             "others": whole,
             "variables": self._variables.tree(),
+            "inner": [one.tree() for one in self._inner],
         }
 
     def restore(self, tree: Mapping[str, Any]) -> None:
-        import torch
-
         kind = type(self.optimizer)
         if tree["type"] != kind.__name__ or len(tree["groups"]) not in (0, len(self._groups)):
             raise ConfigurationError(
@@ -66,8 +73,10 @@ class OptimizerState:
             )
         self.is_new = False
         self._variables.restore(tree.get("variables", {}))
+        for one, own in zip(self._inner, tree.get("inner", ()), strict=False):
+            one.restore(own)
         state = {name: own for name, own in tree["state"].items() if name in self._parameters}
-        if kind.load_state_dict is torch.optim.Optimizer.load_state_dict:
+        if _has_torchs_state(self.optimizer):
             self._put(state)
         else:
             groups = self.optimizer.state_dict()["param_groups"]
@@ -105,6 +114,20 @@ class OptimizerState:
             group = group_of[id(parameter)]
             if "step" in own and not (group.get("fused") or group.get("capturable")):
                 own["step"] = state[name]["step"]  # on the host, where reading it costs no wait
+
+
+def _wrapped_by(optimizer: Any) -> list[Any]:
+    """The optimizers among its attributes, as Lookahead has one."""
+    import torch
+
+    held = (x if isinstance(x, list | tuple) else [x] for x in vars(optimizer).values())
+    return [one for some in held for one in some if isinstance(one, torch.optim.Optimizer)]
+
+
+def _has_torchs_state(optimizer: Any) -> bool:
+    import torch
+
+    return type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
 
 
 def _moved(value: Any, device: Any) -> Any:

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import builtins
 import copy
-import dis
 import functools
 import gc
 import io
@@ -23,12 +22,13 @@ import sys
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from sparktrain.errors import ConfigurationError
+from sparktrain.fit import bytecode
 
 _Name: TypeAlias = tuple[str, str]
 
@@ -398,39 +398,21 @@ def methods_of(kind: type) -> dict[str, types.FunctionType]:
     return {name: x for name, x in methods.items() if name != "__init__" and not _is_librarys(x)}
 
 
-def assigns_attributes(kind: type) -> bool:
-    """Whether one of those methods does."""
-    codes = (code for method in methods_of(kind).values() for code in _codes(method.__code__))
-    return any(one.opname == "STORE_ATTR" for code in codes for one in dis.get_instructions(code))
-
-
 def _defaults_of(function: types.FunctionType) -> list[Any]:
     return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
 def _globals_of(function: types.FunctionType) -> dict[str, Any]:
-    known = function.__globals__
-    return {name: known[name] for name in _global_names(function.__code__) if name in known}
-
-
-@functools.lru_cache(maxsize=4096)
-def _global_names(code: types.CodeType) -> list[str]:
-    steps = (one for inner in _codes(code) for one in dis.get_instructions(inner))
-    return [one.argval for one in steps if one.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    code, known = function.__code__, function.__globals__
+    names = (name for name, _ in bytecode.uses(code).reads if name not in code.co_freevars)
+    return {name: known[name] for name in names if name in known}
 
 
 def _submodules(function: types.FunctionType) -> list[types.ModuleType]:
     """Those that it names as attributes. Another process may not have imported them."""
-    names = {name for code in _codes(function.__code__) for name in code.co_names}
+    names = {name for code in bytecode.blocks(function.__code__) for name in code.co_names}
     used = [*_globals_of(function).values(), *gc.get_referents(*function.__closure__ or ())]
     found = [one for one in used if isinstance(one, types.ModuleType)]
     for package in found:  # which grows
         found += filter(None, (sys.modules.get(f"{package.__name__}.{x}") for x in sorted(names)))
     return list(dict.fromkeys(found))
-
-
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)

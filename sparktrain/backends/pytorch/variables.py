@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import gc
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sparktrain.backends.pytorch.template import methods_of
 
 _NUMBERS = bool, int, float
+_TORCHS_OWN = "defaults", "param_groups", "state"
 
 
 class _Place(NamedTuple):
@@ -32,22 +33,30 @@ class _Place(NamedTuple):
 
 
 class Variables:
-    """The numbers and tensors that the hooks hold once the optimizer is made, such as a count.
+    """The numbers and tensors that these hold once it is made, such as a count or slow weights.
 
     A fit that lost a worker must go on with them as they were.
     """
 
-    def __init__(self, optimizer: Any, module: Any) -> None:
-        """What belongs to `module` is left out, since snapshots have it already."""
+    def __init__(self, optimizer: Any, module: Any, inner: Sequence[Any]) -> None:
+        """Snapshots already have what belongs to `module`, and to the `inner` optimizers."""
         tensors = (x for x in (*module.parameters(), *module.buffers()) if not x.is_sparse)
         self._memory = {one.untyped_storage().data_ptr() for one in tensors}
         self._optimizer = optimizer
-        self._seen = {id(one): one for one in (optimizer, *module.modules())}
+        known = [*module.modules()]
+        for one in (optimizer, *inner):
+            known += [one, *(getattr(one, x, None) for x in _TORCHS_OWN), *one.param_groups]
+        self._seen = {id(one): one for one in known}
         self._places: dict[str, _Place] = {}
         for when in ("pre", "post"):
             hooks = getattr(optimizer, f"_optimizer_step_{when}_hooks", {})
             for at, hook in enumerate(hooks.values()):
                 self._search(hook, f"{when} hook {at}")
+        for name, value in vars(optimizer).items():
+            if not self._is_variable(value):
+                self._search(value, name)
+            elif type(value) not in _NUMBERS:
+                self._places[name] = _Place(vars(optimizer), name)
         self._seen.clear()
         self._first = {name: x for name, x in self._values().items() if type(x) in _NUMBERS}
 

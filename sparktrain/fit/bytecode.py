@@ -54,7 +54,7 @@ def as_text(value: Any) -> str:
 @functools.lru_cache(maxsize=1024)
 def uses(code: CodeType) -> Uses:
     found = Uses([], set(), set(), set(), set(), [])
-    for block in _blocks(code):
+    for block in blocks(code):
         instructions = _instructions(block)
         for at, one in enumerate(instructions):
             following = instructions[at + 1 : at + 9]
@@ -74,11 +74,12 @@ def uses(code: CodeType) -> Uses:
     return found
 
 
-def _blocks(code: CodeType) -> Iterator[CodeType]:
+def blocks(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of all the functions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _blocks(constant)
+            yield from blocks(constant)
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
