@@ -252,7 +252,7 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """The fit's copies of a script's code can't be imported, so they travel by value."""
-        state = vars(self) | {"_ready": None, "_for_records": None, "_by_method": {}}
+        state: dict[str, Any] = dict(vars(self), _ready=None, _for_records=None, _by_method={})
         try:
             pickle.dumps(self._parts)
         except (pickle.PicklingError, AttributeError, TypeError):
