@@ -41,7 +41,7 @@ from sparktrain.report.callbacks import Callback, as_callback
 from sparktrain.report.notebook import NotebookProgress, in_notebook
 from sparktrain.report.progress import ConsoleProgress
 from sparktrain.report.reporter import Reporter
-from sparktrain.spark import shipping
+from sparktrain.spark import shipping, vector_names
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.padding import require_padding_left_out
 from sparktrain.spark.staging.staged import Source
@@ -196,6 +196,8 @@ class Trainer:
             old = initial._columns, initial.weights
             columns, weights = carried_over(spec, columns, new_rows(df), *old)
             source = Source(df, validation, columns)
+        earlier = initial._parts.get(vector_names.PART, {}) if initial else {}
+        names = vector_names.checked(df, columns.encoding.columns, earlier)
         snapshot = spec.first_snapshot(weights)
         shed_first_values(spec.root)
         # What collate makes of a row may be large, so scoring takes no more at once than training.
@@ -225,9 +227,10 @@ class Trainer:
             given = None if initial is None else initial.weights
             parts = spec, schedule, strategy, collator, snapshot.state, given
             fingerprint = fingerprint_of(*parts, validated=validation is not None)
-        return Fit(
-            context, strategy, source, snapshot, store, reporter, collator, fingerprint
-        ).run()
+        fit = Fit(context, strategy, source, snapshot, store, reporter, collator, fingerprint)
+        model = fit.run()
+        model._parts |= {vector_names.PART: names} if names else {}
+        return model
 
 
 def _own_copies(spec: TrainingSpec, collate: Any) -> tuple[TrainingSpec, Any]:
