@@ -214,8 +214,7 @@ class Encoding(Described):
 
     def in_memory(self, x: Any, dtype: np.dtype) -> Inputs:
         """Inputs from arrays in the form of `features`, or from records or a table."""
-        if not self._is_one_row_of_numbers(x):
-            x = by_columns(x, self.names)
+        x = by_columns(x, self.names)
         if None in self.vocabularies and not (is_table(x) or isinstance(x, Mapping)):
             x = {self.columns[0]: x}
         if isinstance(x, Mapping) and self.sources.keys() <= x.keys():
@@ -231,13 +230,6 @@ class Encoding(Described):
     def names(self) -> list[str]:
         """Those of its inputs and its columns. A mapping of values may use either."""
         return [*filter(None, self.sources), *self.columns]
-
-    def _is_one_row_of_numbers(self, x: Any) -> bool:
-        """Release 0.1.0 takes named inputs such as {"user": 3, "item": [7]} for one row."""
-        if self.vocabularies or not (isinstance(x, Mapping) and self.sources.keys() <= x.keys()):
-            return False
-        values = (x[name] for name in self.sources)
-        return all(len(x) == 1 if isinstance(x, list) else np.shape(x)[:1] <= (1,) for x in values)
 
     def _of_named_arrays(self, x: Mapping[str, Any], dtype: np.dtype) -> Inputs:
         named = {}
@@ -400,10 +392,11 @@ class Columns:
         clocks |= {name: clocks[own[0]] for name, own in sources if name and own[0] in clocks}
         return on_clocks(x, clocks)
 
-    def read(self, table: Table, dtype: np.dtype) -> Batch:
+    def read(self, table: Table, dtype: np.dtype, label_dtype: np.dtype | None = None) -> Batch:
+        label_dtype = dtype if label_dtype is None else label_dtype
         inputs = self.encoding.inputs(table, dtype)
         labels = {
-            name: self.encoding.labels(table[column], column, dtype)
+            name: self.encoding.labels(table[column], column, label_dtype)
             for name, column in self.label_columns.items()
         }
         weights = None if self.weight is None else row_weights(table[self.weight], self.weight)

@@ -24,6 +24,7 @@ from sparktrain.data.columns import (
     Columns,
     Encoding,
     Inputs,
+    RawEncoding,
     Table,
     from_names,
     input_rows,
@@ -253,7 +254,10 @@ class Totals:
     objective: Objective
 
     def __call__(self, tables: Iterator[Table], tick: Callable[[], None]) -> Any:
-        return self.of_batches((self.columns.read(x, self.predictor.dtype) for x in tables), tick)
+        # The metrics get labels that aren't rounded, unless a collate must see them as in training.
+        dtype, collates = self.predictor.dtype, isinstance(self.columns.encoding, RawEncoding)
+        of_labels = dtype if collates else np.dtype(np.float64)
+        return self.of_batches((self.columns.read(x, dtype, of_labels) for x in tables), tick)
 
     def of_batches(self, rows: Iterator[Batch], tick: Callable[[], None]) -> Any:
         if (first := next(rows, None)) is None:

@@ -160,3 +160,11 @@ def test_nan_is_a_missing_string_as_pandas_3_lists_it_but_stays_a_number():
     assert columns["number"].null_count == 0
     with pytest.raises(st.DataError, match="one type"):
         arrow_columns({"text": ["a", 1.5]}, ["text"])
+
+
+@pytest.mark.parametrize("seen", [[7], [7, 8]])
+def test_an_array_in_a_record_is_one_row_at_any_length(seen):
+    inputs = Encoding({"user": "user", "seen": "seen"}).in_memory(
+        {"user": 3, "seen": seen}, FLOAT32
+    )
+    assert {name: x.tolist() for name, x in inputs.items()} == {"user": [3], "seen": [seen]}

@@ -8,7 +8,7 @@ import pytest
 import sparktrain as st
 from sparktrain import metrics, nn, optim
 from sparktrain.fit.totals import Totals, metric_totals
-from tests.offline import dist_belief_offline, fit_offline
+from tests.offline import dist_belief_offline, fit_offline, model_offline
 
 sk = pytest.importorskip("sklearn.metrics")
 RNG = np.random.default_rng(0)
@@ -139,3 +139,22 @@ def test_a_fit_measures_narrow_scores_on_any_number_of_workers(fit):
     wanted = {"roc_auc": area, "r2": sk.r2_score(FLAGS, outputs), "flipped": 1 - area}
     for name, value in wanted.items():
         assert [entry[name], entry[f"val_{name}"]] == pytest.approx([value] * 2, 1e-9)
+
+
+def test_evaluate_does_not_round_the_labels_of_a_float32_model(spark):
+    class InOneDtype(nn.MSELoss):
+        def __call__(self, outputs, labels):
+            assert labels.dtype == outputs.dtype
+            return super().__call__(outputs, labels)
+
+    network = nn.Linear(1, 1, bias=False)
+    chosen = [metrics.R2(), metrics.MAE()]
+    spec = st.Trainer(network, loss=InOneDtype(), optimizer=optim.SGD(0.0), metrics=chosen)._spec
+    labels = 1e8 + 10 * SIGNAL
+    outputs = np.float32(labels + 4 * np.cos(np.arange(900))).astype(float)
+    model = model_offline(spec, {"features": outputs, "label": labels})
+    model.weights["weight"] = np.ones((1, 1), np.float32)
+    rows = np.column_stack([outputs, labels]).tolist()
+    scores = model.evaluate(spark.createDataFrame(rows, "features double, label double"))
+    assert scores["r2"] == pytest.approx(sk.r2_score(labels, outputs))
+    assert scores["mae"] == pytest.approx(sk.mean_absolute_error(labels, outputs))
