@@ -234,7 +234,7 @@ class TrainingSpec:
 
     @functools.cached_property
     def _later_names(self) -> set[str]:
-        """The state that release 0.1.0 didn't store, and that its models and checkpoints lack."""
+        """The state that models and checkpoints of format 1 lack."""
         names = set(self._loss_names)
         for prefix, module in self.network.named_modules():
             names |= {_joined(prefix, name) for name in module._later_names()}

@@ -17,6 +17,7 @@ import numpy as np
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
+from sparktrain.data import kinds
 from sparktrain.errors import ConfigurationError
 from sparktrain.ml.base import Split
 from sparktrain.ml.params import FitParams
@@ -25,7 +26,6 @@ from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.dataframes import fields_named, has_column, plain_struct, quoted, resolve
 from sparktrain.spark.passes import collect
 from sparktrain.storage.checkpoints import stored_fingerprint
-from sparktrain.tabular import kinds
 from sparktrain.tabular.members import FOLD
 from sparktrain.tabular.roles import KeyedRows
 

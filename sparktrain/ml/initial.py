@@ -9,13 +9,14 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql.types import StructField
 
+from sparktrain.data import kinds
 from sparktrain.data.columns import Columns
 from sparktrain.errors import ConfigurationError
 from sparktrain.model import Model
 from sparktrain.report.history import History
 from sparktrain.spark import inference
 from sparktrain.spark.dataframes import collations_of, fields_named
-from sparktrain.tabular import kinds, networks, warm_start, widening
+from sparktrain.tabular import networks, warm_start, widening
 from sparktrain.tabular.encoding import QUANTILE_ROLES, TableEncoding
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.members import members_of

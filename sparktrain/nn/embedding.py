@@ -194,4 +194,4 @@ class _Bags:
     shares: Array  # of its row's gradient, for each id
 
 
-_Normal = Normal  # the name in pickles of release 0.1.0
+_Normal = Normal  # the name in pickles of format 1

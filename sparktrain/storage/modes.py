@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 import stat
 from collections.abc import Iterable, Iterator
@@ -41,7 +42,7 @@ class Modes:
         """Open a file for writing. It has its mode before it has any content."""
         old = _status(path) or self._file
         first_mode = 0o600 if old else 0o666
-        with open(path, "wb", opener=lambda *how: os.open(*how, first_mode)) as file:
+        with open(path, "wb", opener=functools.partial(os.open, mode=first_mode)) as file:
             _follow(path, old, self._needed)
             yield file
 

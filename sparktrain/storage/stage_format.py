@@ -68,11 +68,6 @@ def stage_names(folder: Folder) -> list[str]:
     return [*filter(_FIRST_SAVE.fullmatch, names), *generations]
 
 
-def newest(lines: Iterable[str | bytes]) -> dict[str, Any]:
-    """Of the lines in `metadata`. It is empty if none is Spark ML's."""
-    return max(filter(None, map(parsed, lines)), key=generation_of, default={})
-
-
 def parsed(line: str | bytes) -> dict[str, Any]:
     try:
         metadata = json.loads(line)
@@ -82,7 +77,9 @@ def parsed(line: str | bytes) -> dict[str, Any]:
 
 
 def _metadata(folder: Folder) -> dict[str, Any]:
-    return newest(_parts(folder.child(METADATA)))
+    """Of the newest generation. It is empty if no line in `metadata` is Spark ML's."""
+    lines = _parts(folder.child(METADATA))
+    return max(filter(None, map(parsed, lines)), key=generation_of, default={})
 
 
 def _parts(folder: Folder) -> list[bytes]:

@@ -89,7 +89,7 @@ class WarmDefaults(Defaults):
 
 
 class FirstDefaults(Defaults):
-    """Those of release 0.1.0, with which a fit goes on from that release's checkpoints."""
+    """Those with which a fit goes on from checkpoints of format 1."""
 
     optimizer = "AdamW"
     patience = 12

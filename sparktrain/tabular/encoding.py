@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain._arrays import Array, SparseBatch
+from sparktrain.data import kinds
 from sparktrain.data.arrow import to_numpy
 from sparktrain.data.clocks import Clock
 from sparktrain.data.collation import Collation
@@ -26,10 +27,10 @@ from sparktrain.data.columns import (
 )
 from sparktrain.data.id_dropout import IdDropout, usual_rate
 from sparktrain.data.in_memory import arrow_columns, by_columns
-from sparktrain.data.keys import is_all_missing
+from sparktrain.data.keys import MISSING, UNKNOWN, is_all_missing
 from sparktrain.errors import DataError
-from sparktrain.tabular import kinds, known, raw, words
-from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular import raw, words
+from sparktrain.tabular.kinds import Spec, require_readable
 from sparktrain.tabular.known import KnownValues, key_rule
 from sparktrain.tabular.spelling import Spelling
 from sparktrain.tabular.unknown import UnknownValues
@@ -65,7 +66,7 @@ class TableEncoding(Encoding):
         exact: As `as_text` takes it.
     """
 
-    exact = False  # in a pickle of release 0.1.0
+    exact = False  # in a pickle from the time of format 1
 
     def __init__(
         self,
@@ -116,7 +117,7 @@ class TableEncoding(Encoding):
 
     def check_type(self, spec: Spec, kind: str) -> None:
         """Raise if a feature or the label can't be read exactly from a column of this kind."""
-        kinds.require_readable(spec, kind)
+        require_readable(spec, kind)
         if spec["role"] in ("category", "class"):
             self.known(spec).require_readable(kind, spec["name"])
 
@@ -192,12 +193,12 @@ class TableEncoding(Encoding):
             values = to_numpy(self._label(column, name), name, np.dtype(float), keep_integers=False)
             return ((values - self.label["center"]) / self.label["scale"]).astype(dtype)
         found = self.class_numbers(column, name)
-        if known.UNKNOWN in found:
+        if UNKNOWN in found:
             raise self.unknown_labels(name, pc.filter(column, found < 0).unique().to_pylist())
         return found
 
     def class_numbers(self, column: pa.Array, name: str) -> Array:
-        """`known.UNKNOWN` stands for a label that is none of the classes."""
+        """`UNKNOWN` stands for a label that is none of the classes."""
         return self.known(self.label).numbers(self._label(column, name))
 
     def unknown_labels(self, name: str, labels: list[Any]) -> DataError:
@@ -248,7 +249,7 @@ class TableEncoding(Encoding):
             column = column.dictionary_decode()
         if spec["role"] not in ("vector", "sparse") and is_all_missing(column):
             return pa.nulls(len(column))  # pandas gives such a column any type
-        kinds.require_readable(spec, kinds.of_arrow(column.type))
+        require_readable(spec, kinds.of_arrow(column.type))
         if "spelling" not in spec:
             return column
         return Spelling(**spec["spelling"]).read(column, spec["name"], self.time_zone)
@@ -278,19 +279,19 @@ class TableEncoding(Encoding):
 
     def _slots(self, feature: Spec, column: pa.Array, unknown: UnknownValues | None) -> Array:
         found = self._found(feature, column, unknown)
-        missing = found == known.MISSING
+        missing = found == MISSING
         self._note_gaps(feature, int(missing.sum()), unknown)
         if not feature["missing"]:
-            found[missing] = known.UNKNOWN
+            found[missing] = UNKNOWN
         return found + FIRST_KNOWN + self.first_slots[feature["name"]]
 
     def _found(self, feature: Spec, column: pa.Array, unknown: UnknownValues | None) -> Array:
         values = self.known(feature)
         found = values.numbers(column)
-        if unknown and known.UNKNOWN not in found:
+        if unknown and UNKNOWN not in found:
             unknown.count(feature["name"], len(column) - column.null_count, [], [])
         elif unknown:
-            strangers = values.keys_of(pc.filter(column, found == known.UNKNOWN))
+            strangers = values.keys_of(pc.filter(column, found == UNKNOWN))
             unknown.count(feature["name"], len(column) - column.null_count, strangers, values.keys)
         return found
 

@@ -1,13 +1,10 @@
-"""Which types of column a feature can be read from, whether they come from Spark or from Arrow."""
+"""Which types of column a feature can be read from."""
 
 from __future__ import annotations
 
 from typing import Any, TypeAlias
 
-from sparktrain.data.kinds import MOMENTS, changed_kind
-from sparktrain.data.kinds import NUMBERS as NUMBERS
-from sparktrain.data.kinds import of_arrow as of_arrow
-from sparktrain.data.kinds import of_spark as of_spark
+from sparktrain.data.kinds import MOMENTS, NUMBERS, changed_kind
 from sparktrain.errors import DataError
 
 Spec: TypeAlias = dict[str, Any]  # what a fit learned of one column, as plain JSON

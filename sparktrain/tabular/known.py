@@ -10,8 +10,6 @@ import pyarrow.compute as pc
 
 from sparktrain._arrays import Array
 from sparktrain.data.collation import Collation
-from sparktrain.data.keys import MISSING as MISSING
-from sparktrain.data.keys import UNKNOWN as UNKNOWN
 from sparktrain.data.keys import Form, Index, KeyRule, KnownKeys, folded
 from sparktrain.tabular.kinds import Spec
 

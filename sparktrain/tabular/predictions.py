@@ -12,6 +12,7 @@ import pyarrow as pa
 from sparktrain._arrays import Array
 from sparktrain.backends.outputs import as_logits, required_main_output
 from sparktrain.backends.predictor import Predictor
+from sparktrain.data import kinds
 from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Encoding, Inputs
 from sparktrain.errors import DataError
@@ -23,7 +24,6 @@ from sparktrain.spark.dataframes import (
 )
 from sparktrain.spark.inference import list_array, null_if_invalid, predict_in_task, with_column
 from sparktrain.spark.invalid_rows import Compute
-from sparktrain.tabular import kinds
 from sparktrain.tabular.encoding import TableEncoding, joined
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.unknown import UnknownValues

@@ -12,13 +12,13 @@ from pyspark.sql import Column, DataFrame, Row, Window
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, StructField
 
+from sparktrain.data import kinds
 from sparktrain.data.collation import Collation
 from sparktrain.errors import DataError
 from sparktrain.spark.batches import cached, varying_bytes
 from sparktrain.spark.cluster import Cluster
 from sparktrain.spark.dataframes import fields_named, is_sql_name, plain_struct, quoted
 from sparktrain.spark.passes import run_job, with_restarts
-from sparktrain.tabular import kinds
 from sparktrain.tabular.defaults import LEAST_ROWS_TO_VALIDATE
 from sparktrain.tabular.kinds import Spec
 
@@ -151,7 +151,7 @@ def keyed_rows(
 
     Args:
         features: How many of the first columns are features.
-        numbers_copies: Whether the keys are those of release 0.1.0, which count the copies in a
+        numbers_copies: Whether the keys are those of format 1, which count the copies in a
             small table even if it has next to none.
     """
     precision = 0.02 if numbers_copies else 0.05  # the finer one takes Spark seconds to compile

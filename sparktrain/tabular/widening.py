@@ -12,9 +12,8 @@ import pyarrow as pa
 
 from sparktrain._arrays import Array
 from sparktrain.errors import DataError
-from sparktrain.tabular import kinds
 from sparktrain.tabular.encoding import MOST_DEVIATIONS, QUANTILE_ROLES, TableEncoding
-from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular.kinds import Spec, changed_type
 from sparktrain.tabular.spelling import Spelling
 from sparktrain.tabular.summaries import Summarizer
 
@@ -161,7 +160,7 @@ def _with_classes(old: TableEncoding, counted: Spec) -> Spec:
     places = old.known(label).numbers(keys)
     can_hold_new = label["type"] == counted["type"] or (label["type"], counted["type"]) in _WIDER
     if (places < 0).any() and not can_hold_new:
-        raise kinds.changed_type(label, counted["type"], "and labels that training didn't have")
+        raise changed_type(label, counted["type"], "and labels that training didn't have")
     counts = dict.fromkeys(label["classes"], 0)
     for place, name, rows in zip(places, counted["classes"], counted["counts"], strict=True):
         own = label["classes"][place] if place >= 0 else name

@@ -5,9 +5,10 @@ import pyarrow as pa
 
 import sparktrain as st
 from sparktrain import optim
+from sparktrain.data import kinds
 from sparktrain.data.columns import Columns
 from sparktrain.report.history import History
-from sparktrain.tabular import kinds, networks, objectives
+from sparktrain.tabular import networks, objectives
 from sparktrain.tabular.defaults import Defaults
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.summaries import Summarizer

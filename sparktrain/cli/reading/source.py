@@ -20,11 +20,11 @@ from sparktrain.cli.reading.lines import chunks_of
 from sparktrain.cli.reading.names import folded, no_column
 from sparktrain.cli.reading.options import ReadOptions
 from sparktrain.cli.session import LazySpark
+from sparktrain.data import kinds
 from sparktrain.errors import DataError
 from sparktrain.spark.dataframes import quoted
 from sparktrain.spark.summaries import is_spark
 from sparktrain.storage.locations import escaped
-from sparktrain.tabular import kinds
 
 Rows: TypeAlias = Any  # an Arrow table, or a DataFrame
 _OF_OUR_READERS = "csv", "tsv", "jsonl"

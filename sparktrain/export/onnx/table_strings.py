@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from sparktrain.data.keys import KeyRule
+from sparktrain.data.keys import MISSING, UNKNOWN, KeyRule
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import FLOAT, Graph, floats, integers
 from sparktrain.export.onnx.keys import KnownTexts, spellings
-from sparktrain.tabular import known
 from sparktrain.tabular.encoding import FIRST_KNOWN, TableEncoding
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.spelling import Spelling
 
-_UNKNOWN_SLOT, _MISSING_SLOT = (one + FIRST_KNOWN for one in (known.UNKNOWN, known.MISSING))
+_UNKNOWN_SLOT, _MISSING_SLOT = FIRST_KNOWN + UNKNOWN, FIRST_KNOWN + MISSING
 _PADDING = -1
 
 
