@@ -27,7 +27,8 @@ from sparktrain.nn import Module
 from sparktrain.report.history import History, charts, describe
 from sparktrain.report.timeline import Timeline
 from sparktrain.spark import inference, shipping
-from sparktrain.spark.dataframes import has_column
+from sparktrain.spark.dataframes import collations_of, has_column
+from sparktrain.spark.summaries import is_spark
 from sparktrain.spark.vocabularies import Vocabulary, require_own, taken_apart
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import Location
@@ -188,6 +189,9 @@ class Model:
         """
         columns = self._reading(features, label)
         columns = columns if weight is _AS_FITTED else replace(columns, weight=weight)
+        if is_spark(df):
+            labels = list(columns.label_columns.values())
+            columns = replace(columns, collations=collations_of(df, labels))
         evaluate = evaluation.evaluate if self._table and not features else inference.evaluate
         return evaluate(
             columns.on_clocks(df), self._new_predictor(columns), columns, self._objective()
