@@ -109,6 +109,17 @@ def test_format_version_2_stays_readable():
     assert model.classes == {"sign": ["minus", "plus"]}
 
 
+@pytest.mark.parametrize("name", ["ids", "torch", "table"])
+def test_format_version_3_stays_readable(name):
+    pytest.importorskip("torch")
+    from tests.releases.format3 import RECORDS
+
+    folder = VERSION_1.with_name("models-v3")
+    answers = json.loads((folder / "answers.json").read_text())
+    model = st.load(folder / name, trust=name == "torch")
+    np.testing.assert_allclose(model.predict(RECORDS), answers[name], rtol=1e-5, atol=1e-6)
+
+
 def test_overwriting_must_be_asked_for_and_spares_other_files(saved):
     with pytest.raises(st.StorageError, match="overwrite=True"):
         make(1).save(saved)

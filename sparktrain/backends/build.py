@@ -116,7 +116,7 @@ def _attributes(networks: Sequence[Module], group: Group) -> ReplicaAttributes |
     modules: dict[str, list[Attributes]] = {}
     for name, module in (pair for network in networks for pair in network.named_modules()):
         if isinstance(module, TorchModule):
-            modules.setdefault(name, []).append(module.watched_attributes())
+            modules.setdefault(name, []).append(module._watched_attributes())
     return ReplicaAttributes(modules, group) if modules else None
 
 

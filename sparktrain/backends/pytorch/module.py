@@ -216,13 +216,13 @@ class TorchModule(Module):
                 found.append(name)
         return found
 
-    def watched_attributes(self) -> attributes.Attributes:
+    def _watched_attributes(self) -> attributes.Attributes:
         """Of the bound module, from now on."""
         return attributes.Attributes(
             self._module, [tensor_at(self._module, x) for x in self._state]
         )
 
-    def constant_bytes(self) -> int:
+    def _constant_bytes(self) -> int:
         """Of its tensors that are neither parameters nor persistent buffers."""
         is_tensor = sys.modules["torch"].is_tensor
         tensors = (x for x in self._template.shared if is_tensor(x) and not x.is_sparse)

@@ -152,7 +152,7 @@ class TorchUpdate:
             if isinstance(module, TorchModule)
             for one in module._tensors.tracked
         }
-        self._attributes = [x.watched_attributes() for x in self._modules if not self._replica]
+        self._attributes = [x._watched_attributes() for x in self._modules if not self._replica]
         self._watchers = self._watchers_without({})
         # What the user's function does to the weights was done when the fit began.
         lasting = [*self._spec.optimizers, *self._spec.buffers, *self._edits.lasting]
