@@ -13,7 +13,7 @@ from sparktrain._arrays import Array
 from sparktrain.backends.outputs import as_logits, required_main_output
 from sparktrain.backends.predictor import Predictor
 from sparktrain.data import kinds
-from sparktrain.data.collation import Collation
+from sparktrain.data.collation import Collation, char_length
 from sparktrain.data.columns import Encoding, Inputs
 from sparktrain.errors import DataError
 from sparktrain.spark.dataframes import (
@@ -29,7 +29,7 @@ from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.unknown import UnknownValues
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
+    from pyspark.sql import Column, DataFrame
 
 _ALL = "sparktrain predictions"
 
@@ -86,21 +86,28 @@ def with_predictions(
                 name, column if field == "prediction" else array_to_vector(column)
             )
     if prediction and label.get("type") == "string":
-        collation = _label_collation(frame, predictor, label)
-        if collation != Collation().name and hasattr(functions, "collate"):  # from Spark 4
-            collated = functions.collate(quoted(prediction), collation)
-            scored = scored.withColumn(prediction, collated)
+        scored = scored.withColumn(prediction, _like_label(prediction, frame, predictor, label))
     return scored.drop(_ALL)
 
 
-def _label_collation(frame: DataFrame, predictor: Predictor, label: Spec) -> str:
-    """Spark compares only strings of one collation, so that of a label in `frame` comes first."""
+def _like_label(prediction: str, frame: DataFrame, predictor: Predictor, label: Spec) -> Column:
+    """With the collation and the padding of the label in `frame`, so that Spark can compare them.
+
+    Without a label there, it has those of training.
+    """
+    from pyspark.sql import functions as F
+
     columns = predictor.collator.columns if predictor.collator else None
     name = label.get("name") or (columns and columns.label_columns.get(None)) or ""
-    if [column.lower() for column in frame.columns].count(name.lower()) == 1:
-        return Collation.of(*fields_named(frame, [name])).name
     of_trainer = columns.facts.collations.get(name, ()) if columns else ()
-    return Collation(*label.get("collation", of_trainer)).name
+    text, collation = F.col(quoted(prediction)), Collation(*label.get("collation", of_trainer))
+    if [column.lower() for column in frame.columns].count(name.lower()) == 1:
+        (field,) = fields_named(frame, [name])
+        text, collation = F.rtrim(text) if collation.padded else text, Collation.of(field)
+        if length := char_length(field):
+            text = F.when(F.length(text) < length, F.rpad(text, length, " ")).otherwise(text)
+    is_collated = collation.name != Collation().name and hasattr(F, "collate")  # from Spark 4
+    return F.collate(text, collation.name) if is_collated else text
 
 
 def check_types(frame: DataFrame, encoding: TableEncoding, label: str | None = None) -> None:

@@ -128,7 +128,7 @@ def test_a_vocabulary_and_a_trainers_labels_follow_their_columns(orders, tmp_pat
     plain = orders.selectExpr(
         "string(binary(drink)) AS drink", "int(shop)", "upper(label) AS label"
     )
-    padded = as_char(plain, "drink", 9)
+    padded = as_char(as_char(plain, "drink", 9), "label", 6)
     assert model.evaluate(padded) == pytest.approx(model.evaluate(orders))
 
 
@@ -156,7 +156,7 @@ def test_an_estimator_follows_its_columns(orders):
     assert "UTF8_LCASE" in dict(fitted.transform(orders.drop("label")).dtypes)["prediction"]
     plain = orders.withColumn("label", F.expr("string(binary(lower(label)))"))
     padded = as_char(plain.withColumn("drink", F.expr("string(binary(drink))")), "drink", 9)
-    assert fitted.transform(padded).where("label = prediction").count() == 120
+    assert fitted.transform(as_char(padded, "label", 6)).where("label = prediction").count() == 120
 
 
 @needs_collations
