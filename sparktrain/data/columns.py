@@ -316,6 +316,7 @@ class ColumnFacts:
         inputs: What a row of each input is like. One that is raw has Arrow's name for its type.
         collations: Of the columns of string labels, where it is not the binary one.
         time_zones: For each raw column of timestamps, the zone in which `collate` gets them.
+        doubles: The inputs, by name or "", whose values vary in digits that float32 lacks.
     """
 
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -325,6 +326,7 @@ class ColumnFacts:
     inputs: Sequence[InputFacts] = ()
     collations: Mapping[str, Collation] = field(default_factory=dict)
     time_zones: Mapping[str, str] = field(default_factory=dict)
+    doubles: Sequence[str] = ()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Older pickles lack some."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from sparktrain._arrays import Array
@@ -16,6 +17,7 @@ from sparktrain.data.stats import DatasetStats
 from sparktrain.errors import DataError
 
 _MOST_PADDING = 256  # so that one very long array widens only its own batch
+_MOST_OFFSET = 2**14  # in multiples of a range, of which float32 then keeps three digits
 
 
 def column_facts(
@@ -46,6 +48,7 @@ def column_facts(
             if shape and all(part.shapes.get(column) == shape for part in stats)
         ],
         inputs=list(_input_facts(training, columns)),
+        doubles=[name for name, ends in training.ranges.items() if _needs_doubles(*ends)],
     )
     for column, values in classes.items():
         _warn_if_numbers(column, values)
@@ -100,6 +103,11 @@ def _input_facts(training: DatasetStats, columns: Columns) -> Iterator[InputFact
             yield InputFacts(field.name, "int64", [min(max(longest, 1), _MOST_PADDING)])
         else:  # for collate, under Arrow's name for the type
             yield InputFacts(field.name, str(training.row_format.ragged.field(key).type), [])
+
+
+def _needs_doubles(least: Sequence[float], greatest: Sequence[float]) -> bool:
+    spans = np.subtract(greatest, least)
+    return bool(((spans > 0) & (np.abs(greatest) > _MOST_OFFSET * spans)).any())
 
 
 def _warn_if_numbers(column: str, classes: Sequence[str]) -> None:

@@ -22,6 +22,7 @@ _BUCKETS_PER_WORKER = 8  # two neighbours both read the bucket in which their sh
 _LEAST_BUCKETS, _MOST_BUCKETS = 32, 2048
 _PIECE_BYTES = 64 * 1024  # where Python's cost for each piece no longer counts
 _MOST_WAITING_BYTES = 16 * 2**20
+_MOST_RANGES = 1024  # of one input's elements, since every task reports them
 
 
 def bucket_count(most_workers: int) -> int:
@@ -62,6 +63,7 @@ class Splitter:
         rows = Rows.from_batch(batch, self._keys(batch), own_dtypes)
         stats.adopt_format(rows.format, columns)
         self._note_raw_columns(batch)
+        self._note_ranges(batch)
         stats.has_weight |= batch.weights is None or bool(batch.weights.any())
         stats.nominal_bytes += len(rows) * rows.format.nominal_record_bytes
         stats.nominal_bytes += sum(map(nominal_bytes, rows.ragged))
@@ -78,6 +80,12 @@ class Splitter:
             self.stats.add_shape(column, common_shape(values))
             if role == "label" and is_text(values.type):
                 self.stats.add_classes(column, values.unique().to_pylist())
+
+    def _note_ranges(self, batch: Batch) -> None:
+        for name, values in by_name(batch.inputs).items():
+            are_doubles = isinstance(values, np.ndarray) and values.dtype == np.float64
+            if are_doubles and 0 < values.size <= _MOST_RANGES * len(values):
+                self.stats.add_range(name or "", values.reshape(len(values), -1))
 
     def _keys(self, batch: Batch) -> Array:
         # An integer label and the same number as a float are the same row.

@@ -87,6 +87,7 @@ class DatasetStats:
         classes: The values of each column of string labels.
         shapes: For each column that is stored raw, the shape of its rows, or None if they vary.
         longest: For each column of arrays of ids, the most that a row has.
+        ranges: For each input of doubles, by its name or "", each element's least and greatest.
     """
 
     buckets: BucketTotals
@@ -99,6 +100,7 @@ class DatasetStats:
     classes: dict[str, list[str]] = field(default_factory=dict)
     shapes: dict[str, list[int] | None] = field(default_factory=dict)
     longest: dict[str, int] = field(default_factory=dict)
+    ranges: dict[str, list[list[float]]] = field(default_factory=dict)
 
     @classmethod
     def empty(cls, buckets: int) -> DatasetStats:
@@ -147,6 +149,12 @@ class DatasetStats:
             self.add_shape(column, shape)
         for column, length in other.longest.items():
             self.add_length(column, length)
+        for name, ends in other.ranges.items():
+            self.add_range(name, np.array(ends))
+
+    def add_range(self, name: str, rows: Array) -> None:
+        rows = np.vstack([*self.ranges.get(name, ()), rows.min(axis=0), rows.max(axis=0)])
+        self.ranges[name] = [rows.min(axis=0).tolist(), rows.max(axis=0).tolist()]
 
     def add_length(self, column: str, length: int) -> None:
         self.longest[column] = max(self.longest.get(column, 0), length)

@@ -263,6 +263,19 @@ def test_a_network_whose_inputs_drown_in_float32_is_refused(tmp_path):
         session_of(model, tmp_path)
 
 
+@pytest.mark.parametrize("offset", [0, 1.7e9])
+def test_doubles_that_only_float64_tells_apart_are_refused_whatever_reads_them(offset, tmp_path):
+    rows = FLAT.copy()
+    rows[:, 0] += offset
+    rows[:, 1] = 1.7e9  # a constant loses nothing
+    model = fitted(nn.LayerNorm(6), {"x": rows}, dtype="float64")
+    if offset:
+        with pytest.raises(st.ConfigurationError, match=r"in \['x'\] differ only in digits"):
+            session_of(model, tmp_path)
+    else:
+        assert len(session_of(model, tmp_path).get_inputs()) == 1
+
+
 def test_a_regressor_gives_the_labels_units(tmp_path):
     model = order_model(orders() | {"label": pa.array(np.arange(240) / 100 + 5)}, label="target")
     session, records = session_of(model, tmp_path), later_records()

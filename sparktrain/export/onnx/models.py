@@ -50,6 +50,7 @@ def exported(predictor: Predictor, columns: Columns, example: Any, classes: Any)
     if isinstance(encoding, TableEncoding):
         inputs = table_inputs(graph, encoding)
     else:
+        _require_room_for_inputs(columns)
         inputs = plain_inputs(graph, encoding, _samples(predictor, columns, example))
     outputs = _through(graph, network, inputs, predictor.method)
     if isinstance(encoding, TableEncoding) and predictor.method is None:
@@ -59,6 +60,16 @@ def exported(predictor: Predictor, columns: Columns, example: Any, classes: Any)
     graph.drop_unused()
     metadata = {"classes": json.dumps(classes, default=str)} if classes else {}
     return Exported(graph.to_bytes(metadata), graph.inputs, graph.outputs)
+
+
+def _require_room_for_inputs(columns: Columns) -> None:
+    for name, sources in columns.encoding.sources.items():
+        if (name or "") in columns.facts.doubles:
+            raise ConfigurationError(
+                f"ONNX computes in float32, but some values in {sources} differ only in digits "
+                "that float32 lacks, as timestamps do. Subtract their offset before the fit, or "
+                "serve the model with predict."
+            )
 
 
 def _require_room_in_floats(weights: Mapping[str, Array]) -> None:
