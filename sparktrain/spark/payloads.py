@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import pickle
 from typing import Any, NamedTuple
@@ -32,16 +33,20 @@ def unpack(token: str, payload: Any) -> Any:
     work = pickle.loads(payload if isinstance(payload, bytes) else payload.value)
     if getattr(work, "stays_loaded", False):
         _loaded[token] = _Loaded(work, stage)
-    if not gc.get_freeze_count():
-        # PySpark collects garbage after each task, which takes 50 ms over all imported modules.
-        gc.collect()
-        gc.freeze()
+    _freeze_imports()
     return work
 
 
 def forget() -> None:
     _loaded.clear()
     release_memory()
+
+
+@functools.cache  # once in a process; gc.get_freeze_count would walk through all that is frozen
+def _freeze_imports() -> None:
+    """PySpark collects garbage after each task, which takes 50 ms over all imported modules."""
+    gc.collect()
+    gc.freeze()
 
 
 def _current_stage() -> int | None:
