@@ -26,7 +26,7 @@ SUITES := test-setups test-slow test-manual test-oldest test-faults test-oldest-
 # With these and the core tests of the oldest libraries, the numpy twins do all that kernels do.
 TWIN_TESTS := tests/nn tests/optim tests/collective/test_compiled_plan.py
 
-.PHONY: demo test test-cluster $(SUITES) soak soak-sizes soak-faults lint java
+.PHONY: demo test test-cluster $(SUITES) soak soak-sizes soak-faults soak-pretrained lint java
 
 demo: $(VENV)/.demo | java
 	@$(BIN)/sparktrain train --config conf/digits.toml --overwrite
@@ -62,7 +62,7 @@ test-oldest-tables: $(OLDEST)/.test | java
 	$(OLDEST)/bin/pytest tests/kernels tests/spark/test_kernels.py $(TABLE_TESTS)
 	$(OLDEST)/bin/pytest tests/spark/test_data_path.py -k 'bounded or unchanged or ragged'
 
-soak: soak-sizes soak-faults
+soak: soak-sizes soak-faults soak-pretrained
 
 soak-sizes: $(VENV)/.kernels $(OLDEST)/.test | java
 	$(BIN)/pytest -m soak tests/cluster/test_sizes.py -k 'not (600_mebibytes and cache)'
@@ -70,6 +70,9 @@ soak-sizes: $(VENV)/.kernels $(OLDEST)/.test | java
 
 soak-faults: $(VENV)/.kernels | java
 	$(BIN)/pytest -m soak tests/cluster/test_chaos.py
+
+soak-pretrained: $(VENV)/.cluster $(VENV)/.kernels | java
+	$(BIN)/pytest -m soak tests/cluster/test_pretrained.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

@@ -21,7 +21,7 @@ os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # It reaches every driver that a test starts, and halves the JVM's work on a short job.
-os.environ["SPARK_SUBMIT_OPTS"] = QUICK_JVM
+os.environ["SPARK_SUBMIT_OPTS"] = os.environ["SPARK_LAUNCHER_OPTS"] = QUICK_JVM
 
 settings.register_profile(
     "seeded",

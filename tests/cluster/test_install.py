@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.sessions import HOME
-from tests.conftest import ROOT
+from tests.conftest import QUICK_JVM, ROOT
 from tests.test_docs import examples
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
@@ -24,7 +24,7 @@ LAUNCHERS = {
 
 def run(*command, cwd, **variables):
     """As from a shell in which the environment is active, and the tests' own settings are not."""
-    ours = ("SPARK_SUBMIT_OPTS", "PYTHONPATH", "PYSPARK_PYTHON")
+    ours = ("PYTHONPATH", "PYSPARK_PYTHON")
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     environment |= {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **variables}
     done = subprocess.run(
@@ -34,7 +34,7 @@ def run(*command, cwd, **variables):
     return done
 
 
-ON_EXECUTORS = """
+ON_EXECUTORS = f"""
 from pyspark.sql import SparkSession
 import sparktrain as st
 from sparktrain import nn, optim
@@ -48,7 +48,8 @@ class Tells(nn.Identity):
 tells = Tells()
 tells.seen = nn.Buffer([0.0, 0.0], aggregation="MEAN")
 spark.stop()
-spark = SparkSession.builder.master("local-cluster[2,1,1024]").getOrCreate()
+builder = SparkSession.builder.config("spark.executor.extraJavaOptions", "{QUICK_JVM}")
+spark = builder.master("local-cluster[2,1,1024]").getOrCreate()
 rows = spark.range(64).selectExpr("array(id / 64) AS features", "id / 32 AS label")
 network = nn.Sequential(nn.Linear(1, 1), tells)
 ring = st.RingAllReduce(workers=2)

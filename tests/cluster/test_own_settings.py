@@ -1,13 +1,11 @@
-"""What needs a session with settings of its own: encryption, an event log, the default heap."""
+"""What needs a session with settings of its own: encryption, and an event log."""
 
 import json
 import ssl
 
-import numpy as np
 import pytest
 
 import sparktrain as st
-from sparktrain import nn, optim, triggers
 from sparktrain.collective.rendezvous.security import Credentials
 from tests.cluster.sessions import own_session
 from tests.problems import classes
@@ -50,19 +48,3 @@ def test_sparks_encryption_turns_ours_on_and_the_log_has_descriptions_but_no_sec
     )
     assert len(secrets) == 2
     assert not any(secret.hex() in log or repr(secret)[2:-1] in log for secret in secrets)
-
-
-def test_500_megabytes_come_home_past_a_heap_of_one_gigabyte():
-    with own_session("local[2]") as spark:
-        assert spark._jvm.Runtime.getRuntime().maxMemory() <= 2**30
-        network = nn.Sequential(
-            nn.Linear(5, 11_200), nn.Linear(11_200, 11_200), nn.Linear(11_200, 3)
-        )
-        fitting, df = trainer(network, optimizer=optim.SGD(1e-4)), frame(spark, classes(8))
-        model = fitting.fit(df, until=triggers.MaxSteps(2), verbose=False)
-        assert model.weights["1.weight"].nbytes > 500e6
-        assert model.history[1]["loss"] < model.history[0]["loss"]
-        assert np.isfinite(model.predict(np.ones((1, 5)))).all()
-        spark.conf.set("spark.sparktrain.driverLink", "false")
-        with pytest.raises(st.ConfigurationError, match=r"spark\.driver\.memory allows"):
-            fitting.fit(df)

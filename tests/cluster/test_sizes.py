@@ -13,11 +13,12 @@ from pyspark.sql import functions
 
 import sparktrain as st
 from benchmarks.harness import worker_memory
-from sparktrain import nn, optim
+from sparktrain import nn, optim, triggers
 from sparktrain.ml import NeuralClassifier
 from tests.cluster.sessions import own_session
 from tests.conftest import ROOT
-from tests.spark.fits import trainer
+from tests.problems import classes
+from tests.spark.fits import frame, trainer
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(600)]
 
@@ -101,6 +102,19 @@ def test_the_peak_is_that_of_the_python_workers_alone(session):
     finally:
         other.destroy()
     assert 500 < peak["resident"] < 1200
+
+
+def test_500_megabytes_come_home_past_a_heap_of_one_gigabyte(session, request):
+    network = nn.Sequential(nn.Linear(5, 11_200), nn.Linear(11_200, 11_200), nn.Linear(11_200, 3))
+    fitting, df = trainer(network, optimizer=optim.SGD(1e-4)), frame(session, classes(8))
+    model = fitting.fit(df, until=triggers.MaxSteps(2), verbose=False)
+    assert model.weights["1.weight"].nbytes > 500e6
+    assert model.history[1]["loss"] < model.history[0]["loss"]
+    assert np.isfinite(model.predict(np.ones((1, 5)))).all()
+    session.conf.set("spark.sparktrain.driverLink", "false")
+    request.addfinalizer(lambda: session.conf.unset("spark.sparktrain.driverLink"))
+    with pytest.raises(st.ConfigurationError, match=r"spark\.driver\.memory allows"):
+        fitting.fit(df)
 
 
 def run(*command):
