@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from dataclasses import dataclass
 
 from sparktrain._checks import instance, optional_whole, whole
@@ -79,8 +78,11 @@ class DistBelief(Strategy):
     def driver(self, context: FitContext) -> DistBeliefDriver:
         if self.outer_optimizer and self.outer_optimizer.schedule:
             schedule = self.outer_optimizer.schedule
-            for key in set(schedule.monitors()) - context.scores:
-                warnings.warn(f"{schedule!r} watches {key!r}, which is not measured.", stacklevel=4)
+            for key in sorted(set(schedule.monitors()) - context.scores):
+                raise ConfigurationError(
+                    f"outer_optimizer's {schedule!r} watches {key!r}, but this fit measures only "
+                    f"{sorted(context.scores)}. Pass validation=, add the metric, or set monitor=."
+                )
         return DistBeliefDriver(self, context)
 
 
