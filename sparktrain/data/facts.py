@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparktrain._arrays import Array
 from sparktrain.data.collation import Collation
@@ -66,7 +67,7 @@ def known_classes(column: str, facts: ColumnFacts, read_as: Collation | None = N
 def class_numbers(labels: pa.Array, column: str, classes: KnownKeys) -> Array:
     numbers = classes.places(labels, column)
     if (numbers < 0).any():
-        strangers = labels.filter(numbers < 0).unique().sort()[:5].to_pylist()
+        strangers = pc.filter(labels, numbers < 0).unique().sort()[:5].to_pylist()
         raise DataError(
             f"Column {column!r} has the labels {strangers}, but the model's classes are "
             f"{classes.values[:20].to_pylist()}. Spell them as in training, or leave out those "

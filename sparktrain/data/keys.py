@@ -106,7 +106,7 @@ class KnownKeys:
                 break
             if form not in self._by_form:
                 self._by_form[form] = Index(form(self.values), unique=form == self._meanings_of)
-            others = self._by_form[form].places(form(text.filter(is_unknown)))
+            others = self._by_form[form].places(form(pc.filter(text, is_unknown)))
             found[is_unknown] = np.where(others == MISSING, UNKNOWN, others)
         return found
 

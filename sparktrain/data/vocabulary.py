@@ -116,7 +116,7 @@ class KnownIds:
     def extended(self, ids: pa.Array, counts: Array, column: str) -> KnownIds:
         """Those that are new get the next numbers, the most frequent first."""
         is_new = self._places(ids, column) == keys.UNKNOWN
-        new, counts = self._merged(self._as_kept(ids.filter(is_new), column), counts[is_new])
+        new, counts = self._merged(self._as_kept(pc.filter(ids, is_new), column), counts[is_new])
         joined = pa.concat_arrays([self.ids, new])
         order = pc.sort_indices(self._keys(joined)).to_numpy().astype(np.int64)
         # Equally frequent ids are numbered in sorted order, whatever order they came in.

@@ -169,6 +169,12 @@ def test_bad_options(wrong):
         st.DistBelief(**wrong)
 
 
+def test_an_outer_schedule_may_not_watch_a_score_that_never_comes(train):
+    outer = optim.SGD(1.0, schedule=optim.ReduceLROnPlateau())
+    with pytest.raises(st.ConfigurationError, match="watches 'val_loss'"):
+        fit(train, outer_optimizer=outer)
+
+
 class Tempered(Identity):
     def __init__(self):
         self.temperature = nn.Parameter((), 1.0)
