@@ -13,20 +13,17 @@ CORE_TESTS := $(addprefix tests/spark/test_,$(addsuffix .py,accumulator exactnes
 # Ids, tables and text files use much of Arrow that the core doesn't.
 TABLE_TESTS := tests/ids tests/serving tests/tabular tests/cli/test_columns.py tests/cli/test_reading.py
 
-# These start standalone clusters, and mostly wait.
-FAULT_TESTS := $(addprefix tests/cluster/test_,$(addsuffix .py,changing standalone))
-MANUAL_TESTS := $(addprefix tests/cluster/test_,$(addsuffix .py,examples released_manual))
-
 # Many tests wait for a deadline or for Spark, so it takes three at a time to fill two cores.
 JOBS ?= 3
 # The longest come first, so that all end at about the same time.
-SUITES := test-setups test-slow test-manual test-oldest test-faults test-oldest-tables \
+SUITES := test-setups test-slow-fits test-slow test-oldest test-oldest-tables test-standalone \
   test-connect test-twins
+SOAKS := soak-sizes soak-faults soak-pretrained soak-builds
 
 # With these and the core tests of the oldest libraries, the numpy twins do all that kernels do.
 TWIN_TESTS := tests/nn tests/optim tests/collective/test_compiled_plan.py
 
-.PHONY: demo test test-cluster $(SUITES) soak soak-sizes soak-faults soak-pretrained lint java
+.PHONY: demo test test-cluster $(SUITES) soak $(SOAKS) lint java
 
 demo: $(VENV)/.demo | java
 	@$(BIN)/sparktrain train --config conf/digits.toml --overwrite
@@ -34,11 +31,15 @@ demo: $(VENV)/.demo | java
 test: lint $(VENV)/.kernels
 	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile
 
+# Only two at a time, since each may start several JVMs that must meet their deadlines.
 test-cluster: $(VENV)/.cluster $(VENV)/.kernels $(OLDEST)/.test | java
-	$(MAKE) --jobs=$(JOBS) --keep-going $(SUITES)
+	$(MAKE) --jobs=2 --keep-going $(SUITES)
+
+test-slow-fits: $(VENV)/.cluster | java
+	$(BIN)/pytest -m slow tests/ml tests/spark
 
 test-slow: $(VENV)/.cluster | java
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --ignore=tests/ml --ignore=tests/spark
 
 test-connect: $(VENV)/.cluster | java
 	$(BIN)/pytest -m connect tests/connect
@@ -46,14 +47,11 @@ test-connect: $(VENV)/.cluster | java
 test-twins: $(VENV)/.test
 	$(BIN)/pytest --twins $(TWIN_TESTS)
 
-test-faults: $(VENV)/.cluster | java
-	$(BIN)/pytest -m cluster $(FAULT_TESTS)
-
-test-manual: $(VENV)/.cluster | java
-	$(BIN)/pytest -m cluster $(MANUAL_TESTS)
+test-standalone: $(VENV)/.cluster | java
+	$(BIN)/pytest -m 'cluster and not soak' tests/cluster/test_standalone.py
 
 test-setups: $(VENV)/.cluster $(OLDEST)/.test | java
-	$(BIN)/pytest -m cluster $(addprefix --ignore=,$(FAULT_TESTS) $(MANUAL_TESTS))
+	$(BIN)/pytest -m 'cluster and not soak' --ignore=tests/cluster/test_standalone.py
 
 test-oldest: $(OLDEST)/.test | java
 	$(OLDEST)/bin/pytest --twins $(CORE_TESTS)
@@ -62,17 +60,20 @@ test-oldest-tables: $(OLDEST)/.test | java
 	$(OLDEST)/bin/pytest tests/kernels tests/spark/test_kernels.py $(TABLE_TESTS)
 	$(OLDEST)/bin/pytest tests/spark/test_data_path.py -k 'bounded or unchanged or ragged'
 
-soak: soak-sizes soak-faults soak-pretrained
+soak: $(SOAKS)
 
 soak-sizes: $(VENV)/.kernels $(OLDEST)/.test | java
 	$(BIN)/pytest -m soak tests/cluster/test_sizes.py -k 'not (600_mebibytes and cache)'
 	$(OLDEST)/bin/pytest -m soak tests/cluster/test_sizes.py -k '(600_mebibytes and cache) or classes'
 
 soak-faults: $(VENV)/.kernels | java
-	$(BIN)/pytest -m soak tests/cluster/test_chaos.py
+	$(BIN)/pytest -m soak $(patsubst %,tests/cluster/test_%.py,changing chaos elastic standalone)
 
 soak-pretrained: $(VENV)/.cluster $(VENV)/.kernels | java
 	$(BIN)/pytest -m soak tests/cluster/test_pretrained.py
+
+soak-builds: $(VENV)/.cluster | java
+	$(BIN)/pytest -m soak tests/kernels tests/cluster/test_install.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

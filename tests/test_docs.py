@@ -20,8 +20,7 @@ def examples(page):
 
 
 def page_param(page):
-    is_slow = page.stem in ("recommenders", "serving", "tables")
-    return pytest.param(page, id=page.name, marks=pytest.mark.slow if is_slow else ())
+    return pytest.param(page, id=page.name, marks=() if page.stem == "README" else pytest.mark.slow)
 
 
 @pytest.mark.parametrize("page", [page_param(page) for page in PAGES if examples(page)])

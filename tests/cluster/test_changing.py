@@ -15,7 +15,7 @@ from tests.cluster.standalone import Standalone, kill_tree, wait_until
 from tests.problems import assert_close, classes, mlp
 from tests.spark.fits import Recorder, frame, trainer
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(400)]
 NEVER = 0  # as a cue's number of workers
 SETTINGS = {
     "spark.dynamicAllocation.enabled": "true",

@@ -63,6 +63,7 @@ def test_a_task_that_is_killed_and_retried_counts_once(spark, undisturbed, tmp_p
     assert bits(model.weights) == bits(undisturbed.weights)
 
 
+@pytest.mark.soak
 def test_the_driver_holds_a_few_updates_however_many_partitions_and_rounds(spark):
     network = nn.Sequential(nn.Linear(5, 1000), nn.Linear(1000, 500), nn.Linear(500, 3))
     update, peaks = 4 * sum(one.size for one in network.named_parameters().values()), []

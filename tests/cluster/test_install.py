@@ -96,7 +96,10 @@ def site(request, source, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("site", "launcher"), [(as_wheel, "spark-submit"), (as_git_url, "python")], indirect=["site"]
+    ("site", "launcher"),
+    # Without a C compiler, Zig builds the kernels for each kind of executor, which takes long.
+    [pytest.param(as_wheel, "spark-submit", marks=pytest.mark.soak), (as_git_url, "python")],
+    indirect=["site"],
 )
 def test_the_readmes_example(site, launcher, tmp_path):
     script = tmp_path / "example.py"

@@ -30,6 +30,7 @@ def cluster(tmp_path_factory):
         yield Standalone(stack, tmp_path_factory.mktemp("standalone"))
 
 
+@pytest.mark.soak
 def test_a_driver_that_is_killed_resumes_to_the_same_bits(cluster, tmp_path):
     def submit(stack, *arguments):
         command = [HOME / "bin/spark-submit", "--master", cluster.url, "--executor-memory", "512m"]
@@ -54,6 +55,7 @@ def test_a_driver_that_is_killed_resumes_to_the_same_bits(cluster, tmp_path):
     assert bits(resumed.weights) == bits(whole.weights)
 
 
+@pytest.mark.soak
 def test_a_speculated_task_counts_once(cluster, tmp_path):
     settings = {
         "spark.speculation": "true",
@@ -72,6 +74,7 @@ def test_a_speculated_task_counts_once(cluster, tmp_path):
     assert bits(speculated.weights) == bits(undisturbed.weights)
 
 
+@pytest.mark.soak
 def test_a_fit_waits_for_executors_that_register_slowly(cluster):
     class StartsAWorker(Recorder):
         def on_notice(self, message):

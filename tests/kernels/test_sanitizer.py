@@ -10,7 +10,7 @@ from sparktrain.kernels.build import Target, compile_library
 from tests.conftest import ROOT
 
 pytestmark = [
-    pytest.mark.slow,
+    pytest.mark.soak,
     pytest.mark.timeout(600),
     pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's runtime"),
 ]

@@ -221,6 +221,7 @@ def case(function, name):
     return pytest.param(function, name, id=f"{function.__name__}: {name}", marks=marks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "name"), [case(f, x) for f in TABLES for x in TABLES[f]])
 @few
 @given(data=values.data())
