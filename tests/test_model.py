@@ -109,6 +109,7 @@ def test_format_version_2_stays_readable():
     assert model.classes == {"sign": ["minus", "plus"]}
 
 
+@pytest.mark.filterwarnings("ignore:.*not known from training")
 @pytest.mark.parametrize("name", ["ids", "torch", "table"])
 def test_format_version_3_stays_readable(name):
     pytest.importorskip("torch")

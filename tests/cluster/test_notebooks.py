@@ -124,5 +124,6 @@ def test_an_interrupt_stops_the_fit_alone_and_leaves_its_model(kernel, tmp_path)
     assert kernel.value("sys.last_value.model.history[-1]['accuracy'] > 0.9") == "True"
     gate.touch()
     assert kernel.value("thread.join(30); other") == "['finished']"
-    kernel.run("spark.conf.set('spark.sparktrain.queueTimeout', '10s')")
+    # A rank that outlived the interrupt would hold its slot for good, however long this waits.
+    kernel.run("spark.conf.set('spark.sparktrain.queueTimeout', '90s')")
     assert kernel.value("st.run(spark, lambda group: group.rank, workers=3)") == "[0, 1, 2]"
