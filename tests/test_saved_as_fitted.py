@@ -116,3 +116,11 @@ def test_a_file_can_change_nothing_but_its_own_parts():
     described["changes"] = [[["running_mean", "aggregation", "_value_"], 9]]
     with pytest.raises(st.StorageError, match="VariableAggregation, which is no part of it"):
         from_json(described)
+
+
+def test_an_error_in_copied_code_names_the_users_file(train):
+    def collate(batch):
+        raise ValueError("no rows today")
+
+    with pytest.raises(st.SparkTrainError, match=r"no rows today\n.*test_saved_as_fitted\.py line"):
+        trainer().fit(train, features=["features"], collate=collate, verbose=False)

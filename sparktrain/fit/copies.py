@@ -39,7 +39,9 @@ def own_copy(value: T) -> T:
         def persistent_id(self, obj: Any) -> int | None:
             # Spark's broadcasts and accumulators unpickle only on an executor.
             is_sparks = type(obj).__name__ in ("Accumulator", "Broadcast")
-            if isinstance(obj, enum.EnumMeta) or (is_sparks and "pyspark" in type(obj).__module__):
+            # Compiled code never changes, and its copy would lose the file name that errors show.
+            is_constant = isinstance(obj, enum.EnumMeta | types.CodeType)
+            if is_constant or (is_sparks and "pyspark" in type(obj).__module__):
                 shared.append(obj)
                 return len(shared) - 1
             return None
