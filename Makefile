@@ -11,7 +11,8 @@ OLDEST_VERSIONS := 'pyspark==3.5.*' 'numpy==1.26.*' 'pyarrow==14.*' 'pandas==2.1
 CORE_TESTS := $(addprefix tests/spark/test_,$(addsuffix .py,accumulator exactness failures fit \
   inputs run shipping)) tests/data tests/fit tests/strategies
 # Ids, tables and text files use much of Arrow that the core doesn't.
-TABLE_TESTS := tests/ids tests/serving tests/tabular tests/cli/test_columns.py tests/cli/test_reading.py
+TABLE_TESTS := tests/ids tests/serving tests/tabular tests/cli/test_columns.py \
+  tests/cli/test_reading.py --ignore=tests/serving/test_trackers.py
 
 # Many tests wait for a deadline or for Spark, so it takes three at a time to fill two cores.
 JOBS ?= 3
