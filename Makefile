@@ -8,11 +8,11 @@ TORCH := torch==2.13.0
 OLDEST := $(VENV)/oldest
 OLDEST_PYTHON ?= $(PYTHON)
 OLDEST_VERSIONS := 'pyspark==3.5.*' 'numpy==1.26.*' 'pyarrow==14.*' 'pandas==2.1.*'
-CORE_TESTS := $(addprefix tests/spark/test_,$(addsuffix .py,accumulator exactness failures fit \
-  inputs run shipping)) tests/data tests/fit tests/strategies
+CORE_TESTS := $(addprefix tests/runtime/test_,$(addsuffix .py,exactness failures fit run \
+  shipping)) tests/data tests/fit tests/strategies
 # Ids, tables and text files use much of Arrow that the core doesn't.
-TABLE_TESTS := tests/ids tests/serving tests/tabular tests/cli/test_columns.py \
-  tests/cli/test_reading.py --ignore=tests/serving/test_trackers.py
+TABLE_TESTS := tests/export tests/inference tests/tabular tests/cli/test_columns.py \
+  tests/files/test_reading.py --ignore=tests/export/test_trackers.py
 
 # Many tests wait for a deadline or for Spark, so it takes three at a time to fill two cores.
 JOBS ?= 3
@@ -37,10 +37,10 @@ test-cluster: $(VENV)/.cluster $(VENV)/.kernels $(OLDEST)/.test | java
 	$(MAKE) --jobs=2 --keep-going $(SUITES)
 
 test-slow-fits: $(VENV)/.cluster | java
-	$(BIN)/pytest -m slow tests/ml tests/spark
+	$(BIN)/pytest -m slow tests/ml tests/runtime
 
 test-slow: $(VENV)/.cluster | java
-	$(BIN)/pytest -m slow --ignore=tests/ml --ignore=tests/spark
+	$(BIN)/pytest -m slow --ignore=tests/ml --ignore=tests/runtime
 
 test-connect: $(VENV)/.cluster | java
 	$(BIN)/pytest -m connect tests/connect
@@ -58,8 +58,7 @@ test-oldest: $(OLDEST)/.test | java
 	$(OLDEST)/bin/pytest --twins $(CORE_TESTS)
 
 test-oldest-tables: $(OLDEST)/.test | java
-	$(OLDEST)/bin/pytest tests/kernels tests/spark/test_kernels.py $(TABLE_TESTS)
-	$(OLDEST)/bin/pytest tests/spark/test_data_path.py -k 'bounded or unchanged or ragged'
+	$(OLDEST)/bin/pytest tests/kernels tests/runtime/test_kernels.py $(TABLE_TESTS)
 
 soak: $(SOAKS)
 

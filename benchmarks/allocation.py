@@ -15,7 +15,7 @@ import pyspark
 import sparktrain as st
 from benchmarks import fashion, harness, reference
 from benchmarks.harness import Figures
-from sparktrain.spark.cluster import Cluster
+from sparktrain.runtime.spark.cluster import Cluster
 
 CONTENDERS = {"in a barrier job": False, "under dynamic allocation": True}
 

@@ -20,8 +20,8 @@ from benchmarks import fashion, harness
 from benchmarks.harness import Figures
 from sparktrain import nn, optim, triggers
 from sparktrain.data.columns import Columns, Encoding
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.staging.staged import Source, Staged
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.staging.staged import Source, Staged
 
 T = TypeVar("T")
 STORES = ["files", "cache"]

@@ -24,13 +24,13 @@ from benchmarks.collectives import MIB, judged
 from benchmarks.harness import REFERENCE_WIDTHS, alternate, mlp, print_table
 from benchmarks.namespaces import network
 from sparktrain import nn, optim
-from sparktrain.backends.build import build_cache
-from sparktrain.backends.predictor import Predictor
 from sparktrain.collective.rendezvous.join import LinkSettings, join
 from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.data.columns import Batch
 from sparktrain.fit.spec import Rates, TrainingSpec
+from sparktrain.inference.predictor import Predictor
 from sparktrain.kernels import library
+from sparktrain.worker.build import build_cache
 from sparktrain.worker.cache import Resources
 from sparktrain.worker.protocols import StepOptions
 from sparktrain.worker.reducer import CommConfig

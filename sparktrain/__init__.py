@@ -7,12 +7,13 @@ libraries are imported where they are used.
 
 from typing import TYPE_CHECKING, Any
 
-from sparktrain import _libraries, _moved, _numpy_pickles, metrics, nn, optim, triggers  # noqa: F401
-from sparktrain._position import TrainingPosition
-from sparktrain._version import __version__
-from sparktrain.backends.pytorch.loss import ModelLoss, TorchLoss
-from sparktrain.backends.pytorch.module import TorchModule
-from sparktrain.backends.pytorch.optimizer import TorchOptimizer
+from sparktrain._util import libraries as _libraries  # noqa: F401
+
+# isort: split
+from sparktrain import _moved, metrics, nn, optim, triggers
+from sparktrain._util import numpy_pickles as _numpy_pickles
+from sparktrain._util.position import TrainingPosition
+from sparktrain._util.version import __version__
 from sparktrain.collective import (
     AggregateSmallTensors,
     AllReduceCrossTowerOps,
@@ -47,12 +48,15 @@ from sparktrain.errors import (
 )
 from sparktrain.export.mlflow import MLflow
 from sparktrain.model import Model, load
+from sparktrain.pytorch.loss import ModelLoss, TorchLoss
+from sparktrain.pytorch.module import TorchModule
+from sparktrain.pytorch.optimizer import TorchOptimizer
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import History
 from sparktrain.report.tensorboard import TensorBoard
 from sparktrain.report.timeline import Timeline
-from sparktrain.spark.run import run
-from sparktrain.spark.vocabularies import Vocabulary
+from sparktrain.runtime.run import run
+from sparktrain.runtime.vocabularies import Vocabulary
 from sparktrain.storage.checkpoints import Checkpoint
 from sparktrain.strategies.distbelief.strategy import DistBelief
 from sparktrain.strategies.ring.strategy import RingAllReduce

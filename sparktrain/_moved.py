@@ -35,10 +35,10 @@ MOVED: dict[str, dict[str, str]] = {
         name: f"tabular.metrics:{name}" for name in ("CommonestClassAccuracy", "LabelUnitsRMSE")
     },
     "nn.piecewise": {"PiecewiseLinear": "tabular.piecewise:PiecewiseLinear"},
-    "nn.torch_loss": {"TorchLoss": "backends.pytorch.loss:TorchLoss"},
+    "nn.torch_loss": {"TorchLoss": "pytorch.loss:TorchLoss"},
     "nn.torch_module": {
-        "TorchModule": "backends.pytorch.module:TorchModule",
-        "_gone": "backends.pytorch.module:_gone",
+        "TorchModule": "pytorch.module:TorchModule",
+        "_gone": "pytorch.module:_gone",
     },
     "report.trackers": {
         "MLflow": "export.mlflow:MLflow",
@@ -50,7 +50,7 @@ MOVED: dict[str, dict[str, str]] = {
     "spark.dist_belief": {"DistBelief": "strategies.distbelief.strategy:DistBelief"},
     "spark.ring": {"RingAllReduce": "strategies.ring.strategy:RingAllReduce"},
     "training": {},
-    "training.predictor": {"Predictor": "backends.predictor:Predictor"},
+    "training.predictor": {"Predictor": "inference.predictor:Predictor"},
     "training.stopwatch": {"Laps": "worker.timing:PhaseTimes"},
     "training.stragglers": {"DropStragglers": "strategies.stragglers:DropStragglers"},
     "training.triggers": {
@@ -61,11 +61,40 @@ MOVED: dict[str, dict[str, str]] = {
         )
     },
 }
+# Modules that moved whole.
+RENAMED = {
+    "_arrays": "_util.arrays",
+    "_described": "_util.described",
+    "_position": "_util.position",
+    "_trees": "_util.trees",
+    "backends.pytorch.device_array": "pytorch.device_array",
+    "backends.pytorch.devices": "pytorch.devices",
+    "backends.pytorch.distributed": "pytorch.distributed",
+    "backends.pytorch.edits": "pytorch.edits",
+    "backends.pytorch.functions": "pytorch.functions",
+    "backends.pytorch.hooks": "pytorch.hooks",
+    "backends.pytorch.inputs": "pytorch.inputs",
+    "backends.pytorch.links": "pytorch.links",
+    "backends.pytorch.loss": "pytorch.loss",
+    "backends.pytorch.module": "pytorch.module",
+    "backends.pytorch.optimizer": "pytorch.optimizer",
+    "backends.pytorch.optimizer_state": "pytorch.optimizer_state",
+    "backends.pytorch.tensors": "pytorch.tensors",
+    "backends.pytorch.terms": "pytorch.terms",
+    "backends.pytorch.tree_storage": "pytorch.tree_storage",
+    "backends.pytorch.twins": "pytorch.twins",
+    "backends.predictor": "inference.predictor",
+    "fit.objective": "objective.objective",
+    "spark.vocabularies": "runtime.vocabularies",
+    "data.row_format": "data.shards.row_format",
+}
 
 
 def install() -> None:
     """Make the old paths importable. A name is looked up only when a pickle asks for it."""
-    for old, homes in MOVED.items():
+    for old, homes in (
+        {name: {} for name in ("backends", "backends.pytorch", "spark", *RENAMED)} | MOVED
+    ).items():
         path = f"sparktrain.{old}"
         module = sys.modules.setdefault(path, types.ModuleType(path))
         vars(module)["__getattr__"] = _finder(path, homes)
@@ -75,6 +104,8 @@ def install() -> None:
 
 def _finder(path: str, homes: dict[str, str]) -> Any:
     def find(name: str) -> Any:
+        if (new := RENAMED.get(path.removeprefix("sparktrain."))) and not name.startswith("__"):
+            return pkgutil.resolve_name(f"sparktrain.{new}:{name}")
         if name not in homes:
             raise AttributeError(f"module {path!r} has no attribute {name!r}")
         return pkgutil.resolve_name(f"sparktrain.{homes[name]}")

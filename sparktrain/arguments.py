@@ -7,23 +7,29 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sparktrain import nn
-from sparktrain._checks import instance, number
-from sparktrain.backends.pytorch.loss import TorchLoss, is_torchs_own
-from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
+from sparktrain._util.checks import instance, number
 from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Columns, Encoding, Label, RawEncoding, by_name
 from sparktrain.data.kinds import of_spark
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.fit.initial import NewRows
-from sparktrain.fit.objective import Losses, Metrics, Objective
 from sparktrain.metrics import Metric
 from sparktrain.nn import Loss, Module
+from sparktrain.objective.objective import Losses, Metrics, Objective
 from sparktrain.optim import Optimizer
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import collations_of, fields_named, has_column, quoted, resolve
-from sparktrain.spark.jobs import supervised
-from sparktrain.spark.passes import collect
-from sparktrain.spark.vocabularies import require_readable_ids, taken_apart
+from sparktrain.pytorch.loss import TorchLoss, is_torchs_own
+from sparktrain.pytorch.module import TorchModule, is_torch_module
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames.dataframes import (
+    collations_of,
+    fields_named,
+    has_column,
+    quoted,
+    resolve,
+)
+from sparktrain.runtime.spark.jobs import supervised
+from sparktrain.runtime.spark.passes import collect
+from sparktrain.runtime.vocabularies import require_readable_ids, taken_apart
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

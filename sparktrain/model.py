@@ -11,25 +11,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from sparktrain import _html as html
-from sparktrain._arrays import Array
-from sparktrain._checks import one_of
-from sparktrain._forks import delaying_forks
-from sparktrain.backends.outputs import as_logits, selected_output
-from sparktrain.backends.predictor import Predictor, inputs_of
-from sparktrain.backends.pytorch.module import TorchModule
+from sparktrain._util import html
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import one_of
+from sparktrain._util.forks import delaying_forks
 from sparktrain.data.collate import Collator
 from sparktrain.data.columns import Columns, Encoding, Features, Label, RawEncoding, by_name
 from sparktrain.data.in_memory import as_records, by_columns, column_names
 from sparktrain.errors import ConfigurationError, StorageError
-from sparktrain.fit.objective import Objective, Traits
+from sparktrain.inference import dataframes as inference
+from sparktrain.inference.predictor import Predictor, inputs_of
 from sparktrain.nn import Module
+from sparktrain.objective.objective import Objective, Traits
+from sparktrain.objective.outputs import as_logits, selected_output
+from sparktrain.pytorch.module import TorchModule
 from sparktrain.report.history import History, charts, describe
 from sparktrain.report.timeline import Timeline
-from sparktrain.spark import inference, shipping
-from sparktrain.spark.dataframes import collations_of, has_column
-from sparktrain.spark.summaries import is_spark
-from sparktrain.spark.vocabularies import Vocabulary, require_own, taken_apart
+from sparktrain.runtime.spark import shipping
+from sparktrain.runtime.spark.frames.dataframes import collations_of, has_column
+from sparktrain.runtime.spark.frames.summaries import is_spark
+from sparktrain.runtime.vocabularies import Vocabulary, require_own, taken_apart
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import Location
 from sparktrain.storage.lock import in_turn

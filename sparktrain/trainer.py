@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sparktrain._checks import instance, number, one_of, optional_whole, whole
+from sparktrain._util.checks import instance, number, one_of, optional_whole, whole
 from sparktrain.arguments import (
     HISTORY_KEYS,
     check_labels,
@@ -21,15 +21,12 @@ from sparktrain.arguments import (
     checked_metrics,
     new_rows,
 )
-from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
-from sparktrain.backends.pytorch.optimizer import holder_of, linked_to
 from sparktrain.data.collate import Collator, RawBatch
 from sparktrain.data.columns import Features, Label
 from sparktrain.errors import ConfigurationError
 from sparktrain.fingerprint.aspects import fingerprint_of
 from sparktrain.fit.copies import own_copy
 from sparktrain.fit.initial import carried_over
-from sparktrain.fit.loop import Fit
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.metrics import Metric
@@ -37,20 +34,24 @@ from sparktrain.model import Model
 from sparktrain.nn import Loss, Module
 from sparktrain.nn.module import shed_first_values
 from sparktrain.optim import Optimizer
+from sparktrain.pytorch.module import TorchModule, is_torch_module
+from sparktrain.pytorch.optimizer import holder_of, linked_to
 from sparktrain.report.callbacks import Callback, as_callback
 from sparktrain.report.notebook import NotebookProgress, in_notebook
 from sparktrain.report.progress import ConsoleProgress
 from sparktrain.report.reporter import Reporter
-from sparktrain.spark import shipping, vector_names
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.padding import require_padding_left_out
-from sparktrain.spark.staging.staged import Source
-from sparktrain.spark.vocabularies import Vocabulary
+from sparktrain.runtime.spark import shipping
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames import vector_names
+from sparktrain.runtime.spark.frames.padding import require_padding_left_out
+from sparktrain.runtime.staging.staged import Source
+from sparktrain.runtime.vocabularies import Vocabulary
 from sparktrain.storage.checkpoint_format import Fingerprint
 from sparktrain.storage.checkpoints import Checkpoint, CheckpointStore
 from sparktrain.storage.locations import Location
 from sparktrain.strategies.base import FitContext, Strategy
 from sparktrain.strategies.choice import choose_strategy
+from sparktrain.strategies.loop import Fit
 from sparktrain.triggers import EveryEpoch, MaxEpochs, Trigger
 from sparktrain.worker.buffers import buffer_rules
 

@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sparktrain._checks import instance, number, one_of, whole
-from sparktrain._described import Described
-from sparktrain._position import Entry, HistoryFolder, TrainingPosition
+from sparktrain._util.checks import instance, number, one_of, whole
+from sparktrain._util.described import Described
+from sparktrain._util.position import Entry, HistoryFolder, TrainingPosition
 from sparktrain.errors import ConfigurationError
 
 __all__ = [

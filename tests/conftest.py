@@ -121,7 +121,7 @@ def as_gpu(monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr("tests.offline.Resources", lambda: Resources(1, ("0",)))
     monkeypatch.setattr(
-        "sparktrain.backends.pytorch.devices.find_gpu", lambda offer: offer and torch.device("cpu")
+        "sparktrain.pytorch.devices.find_gpu", lambda offer: offer and torch.device("cpu")
     )
 
 
@@ -159,5 +159,7 @@ def s3():
 @pytest.fixture(params=["files", "cache"])
 def store(request, monkeypatch):
     """Each place for staged rows in turn. Left alone, a local Spark never takes a cluster's."""
-    monkeypatch.setattr("sparktrain.spark.cluster.Cluster.shares_disk", request.param == "files")
+    monkeypatch.setattr(
+        "sparktrain.runtime.spark.cluster.Cluster.shares_disk", request.param == "files"
+    )
     return request.param

@@ -15,22 +15,21 @@ from types import SimpleNamespace
 import pyarrow as pa
 
 from sparktrain import DistBelief, History, Model
-from sparktrain.backends.build import build_cache
-from sparktrain.data.blobs import encode_blocks
 from sparktrain.data.collate import Collator
 from sparktrain.data.columns import Columns, Encoding, RawEncoding, by_name
 from sparktrain.data.facts import column_facts
 from sparktrain.data.in_memory import arrow_columns
-from sparktrain.data.layout import DataLayout, Piece
-from sparktrain.data.plan import BatchPlan
-from sparktrain.data.reader import BatchReader
-from sparktrain.data.spill import Space
-from sparktrain.data.splitting import Splitter, bucket_count
+from sparktrain.data.shards.blobs import encode_blocks
+from sparktrain.data.shards.layout import DataLayout, Piece
+from sparktrain.data.shards.plan import BatchPlan
+from sparktrain.data.shards.reader import BatchReader
+from sparktrain.data.shards.spill import Space
+from sparktrain.data.shards.splitting import Splitter, bucket_count
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.kernels import library
-from sparktrain.spark import messages
-from sparktrain.spark.reports import warn_once
-from sparktrain.spark.snapshots import SnapshotAssembler, snapshot_message
+from sparktrain.runtime.link import messages
+from sparktrain.runtime.link.snapshots import SnapshotAssembler, snapshot_message
+from sparktrain.runtime.reports import warn_once
 from sparktrain.storage.checkpoint_format import flattened
 from sparktrain.strategies.distbelief.loop import Downpour
 from sparktrain.strategies.distbelief.mirroring import MirroredState
@@ -38,6 +37,7 @@ from sparktrain.strategies.distbelief.task import RoundRequest, RoundTask
 from sparktrain.strategies.distbelief.updates import RoundUpdates
 from sparktrain.strategies.ring.round import RingRound, RingRoundSpec
 from sparktrain.triggers import MaxEpochs
+from sparktrain.worker.build import build_cache
 from sparktrain.worker.cache import Resources
 from sparktrain.worker.feeder import Feeder
 from sparktrain.worker.protocols import StepOptions

@@ -90,9 +90,9 @@ def test_no_import_runs_upward():
 @pytest.mark.parametrize(
     "source",
     [
-        "from sparktrain.spark.jobs import run_job",
+        "from sparktrain.runtime.spark.jobs import run_job",
         "from sparktrain import Trainer",
-        "def late():\n    import sparktrain.fit.loop",
+        "def late():\n    import sparktrain.strategies.loop",
         "if TYPE_CHECKING:\n    from sparktrain.strategies import base",
     ],
 )

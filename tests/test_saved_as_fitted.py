@@ -8,10 +8,10 @@ import pytest
 
 import sparktrain as st
 from sparktrain import metrics, nn, optim
-from sparktrain._described import as_it_is, from_json
+from sparktrain._util.described import as_it_is, from_json
 from sparktrain.ml import NetworkEstimator
 from tests.problems import bits, classes
-from tests.spark.fits import frame, trainer
+from tests.runtime.fits import frame, trainer
 
 X = classes(60)["features"]
 

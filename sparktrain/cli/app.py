@@ -12,15 +12,15 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from sparktrain._logging import log_to_standard_error
-from sparktrain._version import __version__
+from sparktrain._util.logging import log_to_standard_error
+from sparktrain._util.version import __version__
 from sparktrain.cli import scoring
 from sparktrain.cli.job import FORMATS, JobConfig
 from sparktrain.cli.notices import in_flag_words, say, show_warning
 from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError, DataError, SparkTrainError, StorageError
 from sparktrain.model import load
-from sparktrain.spark.failures import translate
+from sparktrain.runtime.failures import translate
 from sparktrain.storage.folder import Folder, without_nan
 from sparktrain.storage.locations import local_path, redacted
 

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from pyspark.sql import SparkSession
 
-from sparktrain._version import __version__
+from sparktrain._util.version import __version__
 from sparktrain.cli.checks import kernels, paths, pythons, settings
 from sparktrain.cli.checks.findings import Findings
 from sparktrain.cli.checks.pythons import Python
 from sparktrain.cli.session import java_version
 from sparktrain.collective import Group
 from sparktrain.errors import SparkTrainError
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.passes import run_job
-from sparktrain.spark.run import run
-from sparktrain.spark.slots import first_slots
+from sparktrain.runtime.run import run
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.passes import run_job
+from sparktrain.runtime.spark.slots import first_slots
 from sparktrain.strategies.choice import choose_strategy
 from sparktrain.strategies.ring.strategy import RingAllReduce
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
-from sparktrain._checks import number, one_of, whole
-from sparktrain.cli.reading.options import ReadOptions
+from sparktrain._util.checks import number, one_of, whole
 from sparktrain.errors import ConfigurationError
+from sparktrain.files.options import ReadOptions
 from sparktrain.storage.locations import has_scheme
 
 if sys.version_info >= (3, 11):

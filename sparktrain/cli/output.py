@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from sparktrain.cli import writers
 from sparktrain.cli.job import JobConfig
-from sparktrain.cli.reading.paths import format_of
 from sparktrain.errors import StorageError
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.folders import DRAFT, open_folder
+from sparktrain.files import writers
+from sparktrain.files.paths import format_of
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames.folders import DRAFT, open_folder
 from sparktrain.storage.locations import escaped, local_path
 from sparktrain.storage.modes import Modes
 

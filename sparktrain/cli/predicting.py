@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from sparktrain.backends.predictor import Predictor
 from sparktrain.cli.columns.conversion import Conversion
-from sparktrain.cli.reading.on_spark import spark_schema
-from sparktrain.cli.reading.source import Rows
 from sparktrain.data.columns import Table
 from sparktrain.data.in_memory import arrow_columns
+from sparktrain.files.on_spark import spark_schema
+from sparktrain.files.source import Rows
+from sparktrain.inference.dataframes import predict_in_task, with_column
+from sparktrain.inference.predictor import Predictor
 from sparktrain.model import Model
-from sparktrain.spark.batches import BATCH_BYTES, slices
-from sparktrain.spark.dataframes import quoted
-from sparktrain.spark.inference import predict_in_task, with_column
-from sparktrain.spark.summaries import is_spark, summaries
+from sparktrain.runtime.spark.frames.batches import BATCH_BYTES, slices
+from sparktrain.runtime.spark.frames.dataframes import quoted
+from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
 from sparktrain.tabular.encoding import Parts, TableEncoding, joined
 from sparktrain.tabular.predictions import centered, softmax
 from sparktrain.tabular.unknown import UnknownValues

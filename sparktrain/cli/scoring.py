@@ -10,12 +10,12 @@ from sparktrain.cli.columns.unlabelled import labelled_rows
 from sparktrain.cli.job import JobConfig
 from sparktrain.cli.output import LocalOutput, Output
 from sparktrain.cli.predicting import Predicting, with_outputs
-from sparktrain.cli.reading.on_spark import as_frame
-from sparktrain.cli.reading.source import Rows, Source, read
 from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.files.on_spark import as_frame
+from sparktrain.files.source import Rows, Source, read
 from sparktrain.model import Model
-from sparktrain.spark.summaries import is_spark
+from sparktrain.runtime.spark.frames.summaries import is_spark
 from sparktrain.storage.locations import local_path
 
 _MOST_LISTED = 20

@@ -14,10 +14,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sparktrain._logging import swallowed
+from sparktrain._util.logging import swallowed
 from sparktrain.errors import ClusterError
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.jobs import supervised
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.jobs import supervised
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

@@ -11,15 +11,15 @@ from sparktrain.cli.columns.roles import Roles, choose_roles
 from sparktrain.cli.columns.unlabelled import labelled_rows
 from sparktrain.cli.job import JobConfig
 from sparktrain.cli.progress import BriefProgress
-from sparktrain.cli.reading.on_spark import as_frame
-from sparktrain.cli.reading.source import read
 from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError
+from sparktrain.files.on_spark import as_frame
+from sparktrain.files.source import read
 from sparktrain.ml import NeuralClassifier, NeuralRegressor
 from sparktrain.model import Model
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.tensorboard import TensorBoard
-from sparktrain.spark.summaries import is_spark
+from sparktrain.runtime.spark.frames.summaries import is_spark
 
 
 def train(

@@ -1,6 +1,6 @@
 """Collective operations between the ranks of a job, for the trainer and for `st.run`."""
 
-from sparktrain._arrays import SparseRows, VariableAggregation
+from sparktrain._util.arrays import SparseRows, VariableAggregation
 from sparktrain.collective.cross_tower.ops import (
     AllReduceCrossTowerOps,
     CrossTowerOps,

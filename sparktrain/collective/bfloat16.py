@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._checks import one_of
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import one_of
 from sparktrain.kernels.bfloat16 import from_bfloat16, to_bfloat16
 
 

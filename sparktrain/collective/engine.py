@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from sparktrain._arrays import Array, even_bounds
+from sparktrain._util.arrays import Array, even_bounds
 from sparktrain.collective import algorithms, bfloat16
 from sparktrain.collective.algorithms import Plan, Topology
 from sparktrain.collective.options import COMBINE, DEFAULT_OPTIONS, AllReduceOptions, Reduction

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.collective.engine import KEPT_DIRECT, Engine, OpConfig
 from sparktrain.collective.options import (
     TORCH_HINTS,

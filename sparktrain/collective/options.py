@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain._arrays import Array, Choice
-from sparktrain._checks import instance, number, one_of
-from sparktrain._described import Described
+from sparktrain._util.arrays import Array, Choice
+from sparktrain._util.checks import instance, number, one_of
+from sparktrain._util.described import Described
 from sparktrain.collective.algorithms import ALGORITHMS
 from sparktrain.errors import ConfigurationError
 

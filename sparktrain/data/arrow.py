@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._arrays import Array, SparseBatch, ragged_positions
+from sparktrain._util.arrays import Array, SparseBatch, ragged_positions
 from sparktrain.data.ragged import is_list, lengths
 from sparktrain.errors import DataError
 

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._arrays import Array, SparseBatch
-from sparktrain._forks import renew_in_children
+from sparktrain._util.arrays import Array, SparseBatch
+from sparktrain._util.forks import renew_in_children
 from sparktrain.data.clocks import Clock
 from sparktrain.data.columns import Batch, Columns, Inputs, Labels, by_name, from_names
 from sparktrain.data.facts import class_numbers, known_classes

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from sparktrain.errors import DataError
 
-TABLE = "collation.json.gz"  # made of ICU's root collation, by `python -m tests.ids.collation`
+TABLE = "collation.json.gz"  # made of ICU's root collation, by `python -m tests.data.ids.collation`
 _BINARY = "UTF8_BINARY"
 # The languages are those for which ICU has no rules of their own.
 _NAME = re.compile(r"(UTF8_BINARY|UTF8_LCASE|UNICODE|de|en|fr|it|nl|pt)((?:_CI)?(?:_AI)?)(_RTRIM)?")

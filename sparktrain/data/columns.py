@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._arrays import Array, SparseBatch
-from sparktrain._described import Described
+from sparktrain._util.arrays import Array, SparseBatch
+from sparktrain._util.described import Described
 from sparktrain.data.arrow import integer_dtype, numpy_dtype, refuse_nulls, to_numpy
 from sparktrain.data.clocks import Clock, on_clocks
 from sparktrain.data.collation import Collation

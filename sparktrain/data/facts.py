@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.data.collation import Collation
 from sparktrain.data.columns import ColumnFacts, Columns, InputFacts
 from sparktrain.data.keys import KeyRule, KnownKeys
 from sparktrain.data.ragged import is_list
-from sparktrain.data.stats import DatasetStats
+from sparktrain.data.shards.stats import DatasetStats
 from sparktrain.errors import DataError
 
 _MOST_PADDING = 256  # so that one very long array widens only its own batch

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain.data.hashing import random_bits
+from sparktrain._util.arrays import Array
+from sparktrain.data.shards.hashing import random_bits
 
 _LEAST_RATE, _MOST_RATE = 0.01, 0.05
 _MOST_IN_ALL = 0.1  # the sum of all columns' rates

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._arrays import Array, SparseBatch
+from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain.data.arrow import as_numbers
 from sparktrain.errors import DataError
 

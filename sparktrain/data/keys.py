@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.data import kinds
 from sparktrain.data.collation import Collation
 from sparktrain.data.ragged import is_text

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array, SparseBatch
-from sparktrain.data.row_format import NOMINAL_BYTES
+from sparktrain._util.arrays import Array, SparseBatch
+from sparktrain.data.shards.row_format import NOMINAL_BYTES
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array, ragged_positions
+from sparktrain._util.arrays import Array, ragged_positions
 from sparktrain.data import keys, kinds
 from sparktrain.data.collation import Collation
 from sparktrain.data.id_dropout import IdDropout, usual_rate

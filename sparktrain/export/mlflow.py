@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sparktrain._checks import extra, instance
+from sparktrain._util.checks import extra, instance
 from sparktrain.export.mlflow_internals import LOADER
 from sparktrain.export.requirements import needs_of
 from sparktrain.export.served import signature_of

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sparktrain import _version
+from sparktrain._util import version
 
 _OURS = "sparktrain"
 _MODULE_SUFFIXES = ".py", *importlib.machinery.EXTENSION_SUFFIXES
@@ -50,7 +50,7 @@ class Needs(NamedTuple):
 def needs_of(value: Any) -> Needs:
     """To unpickle `value`, and for the imports in its functions and the user's own modules."""
     libraries = set(_NEEDED_TO_PREDICT)
-    sources = {name: text for name, (text, _) in _version.sources().items()}  # it is on no index
+    sources = {name: text for name, (text, _) in version.sources().items()}  # it is on no index
     seen, waiting = {_OURS, "__main__", *sys.stdlib_module_names}, _modules_in_pickle(value)
     while waiting := waiting - seen:
         seen.add(name := waiting.pop())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sparktrain import _trees as trees
+from sparktrain._util import trees
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.mlflow_internals import pass_requests_unchanged, udf_result_type
 from sparktrain.export.requests import request_columns, restored

@@ -9,14 +9,14 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.data.collate import Collator
-from sparktrain.data.layout import TRAINING
-from sparktrain.data.stats import DatasetStats
+from sparktrain.data.shards.layout import TRAINING
+from sparktrain.data.shards.stats import DatasetStats
 from sparktrain.fingerprint.describer import Describer, folded, of_array
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.fit.state import TrainingState
+from sparktrain.state.training import TrainingState
 from sparktrain.storage.checkpoint_format import Fingerprint, Tree
 from sparktrain.strategies.base import Strategy
 

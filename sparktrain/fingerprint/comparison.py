@@ -17,7 +17,7 @@ from sparktrain.fingerprint.aspects import (
 )
 from sparktrain.fingerprint.describer import folded
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.fit.state import TrainingState
+from sparktrain.state.training import TrainingState
 from sparktrain.storage.checkpoint_format import Fingerprint, Saved, Tree
 from sparktrain.storage.checkpoints import CheckpointStore
 

@@ -27,13 +27,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._described import Described
-from sparktrain.backends.pytorch import links
-from sparktrain.backends.pytorch.loss import TorchLoss
-from sparktrain.backends.pytorch.module import TorchModule, is_torch_module
-from sparktrain.backends.pytorch.optimizer import TorchOptimizer
+from sparktrain._util.described import Described
 from sparktrain.fit import bytecode
 from sparktrain.nn.module import Buffer, Module, Parameter
+from sparktrain.pytorch import links
+from sparktrain.pytorch.loss import TorchLoss
+from sparktrain.pytorch.module import TorchModule, is_torch_module
+from sparktrain.pytorch.optimizer import TorchOptimizer
 from sparktrain.storage.checkpoint_format import Tree
 
 _MOST_CHARACTERS = 4000  # of a tree. Beyond them, its branches give way to their digests

@@ -14,9 +14,9 @@ import sys
 import types
 from typing import Any
 
-from sparktrain.backends.pytorch.loss import ModelLoss, TorchLoss
-from sparktrain.backends.pytorch.module import is_torch_module, torch_modules
 from sparktrain.fit.spec import TrainingSpec
+from sparktrain.pytorch.loss import ModelLoss, TorchLoss
+from sparktrain.pytorch.module import is_torch_module, torch_modules
 from sparktrain.storage.checkpoint_format import Tree
 
 _CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"

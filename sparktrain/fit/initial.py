@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sparktrain import nn
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Columns, Encoding, RawEncoding
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec

@@ -9,8 +9,8 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias
 
-from sparktrain.fit.progress import UNRECORDED, FitProgress, Period, Work
-from sparktrain.fit.state import Snapshot
+from sparktrain.state.progress import UNRECORDED, FitProgress, Period, Work
+from sparktrain.state.training import Snapshot
 from sparktrain.triggers import EveryEpoch, Trigger, best_judge
 
 Scores: TypeAlias = dict[str, float]

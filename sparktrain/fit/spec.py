@@ -10,19 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._position import TrainingPosition
+from sparktrain._util.arrays import Array
+from sparktrain._util.position import TrainingPosition
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.names import chosen_by, listed, optimizer_keys
-from sparktrain.fit.objective import Losses, Metrics, Objective
-from sparktrain.fit.progress import FitProgress
-from sparktrain.fit.state import Snapshot, TrainingState
 from sparktrain.nn import ties
 from sparktrain.nn.binding import first_values
 from sparktrain.nn.module import Buffer, Module, Parameter
+from sparktrain.objective.objective import Losses, Metrics, Objective
 from sparktrain.optim.checking import check_optimizer
 from sparktrain.optim.layerwise import LayerwiseOptimizer
 from sparktrain.optim.optimizer import Optimizer, Schedule, scheduled_rate
+from sparktrain.state.progress import FitProgress
+from sparktrain.state.training import Snapshot, TrainingState
 
 
 class Rates(NamedTuple):

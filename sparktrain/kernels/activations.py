@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from sparktrain._arrays import Array, shared_ones
+from sparktrain._util.arrays import Array, shared_ones
 from sparktrain.kernels.calls import kernel
 from sparktrain.kernels.rows import GOLDEN, mix
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparktrain._arrays import Array, all_below
+from sparktrain._util.arrays import Array, all_below
 from sparktrain.kernels import library
 
 Call: TypeAlias = Callable[[], Any]  # with all its arguments bound

@@ -6,7 +6,7 @@ import enum
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.kernels.activations import sigmoid
 from sparktrain.kernels.calls import kernel
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.kernels.calls import Call, NativeFunction, SignatureError
 
 SENT, RECEIVED = 1, 2  # the bits of a swap's result

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.kernels.calls import NativeFunction
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.kernels import library
 from sparktrain.kernels.calls import kernel
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows, all_below, sum_runs
+from sparktrain._util.arrays import Array, SparseRows, all_below, sum_runs
 from sparktrain.kernels.calls import kernel
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)

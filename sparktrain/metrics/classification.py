@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparktrain._arrays import Array
-from sparktrain._checks import one_of
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import one_of
 from sparktrain.errors import DataError
 from sparktrain.metrics.metric import Metric
 from sparktrain.nn.labels import check_classes, class_numbers

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._checks import whole
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import whole
 from sparktrain.metrics.metric import Metric
 from sparktrain.metrics.summaries import ScoreCounts
 from sparktrain.nn.labels import check_classes, class_numbers

@@ -6,8 +6,8 @@ import re
 from functools import cached_property
 from typing import Any
 
-from sparktrain._arrays import Array
-from sparktrain._described import Described
+from sparktrain._util.arrays import Array
+from sparktrain._util.described import Described
 
 
 class Metric(Described):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.metrics.metric import Metric
 from sparktrain.metrics.summaries import Moments
 from sparktrain.nn.labels import check_targets

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 
 _FEWEST_BINS = 256  # of each curve, where many classes share the bins
 _MOST_PIECES = 256

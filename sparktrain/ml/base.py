@@ -17,8 +17,8 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructField
 
-from sparktrain._arrays import Array
-from sparktrain._checks import number, one_of, optional_whole, whole
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import number, one_of, optional_whole, whole
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.export.mlflow import EstimatorRun, MLflow, active_run_id
 from sparktrain.ml import trials
@@ -28,9 +28,9 @@ from sparktrain.ml.summary import Summary
 from sparktrain.model import Model, load
 from sparktrain.report.history import measured
 from sparktrain.report.notebook import in_notebook
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import fields_named, quoted, resolve
-from sparktrain.spark.jobs import supervised
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames.dataframes import fields_named, quoted, resolve
+from sparktrain.runtime.spark.jobs import supervised
 from sparktrain.storage.checkpoints import stored_fingerprint
 from sparktrain.storage.locations import Location
 from sparktrain.strategies.base import Strategy

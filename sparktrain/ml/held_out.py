@@ -22,9 +22,15 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.ml.base import Split
 from sparktrain.ml.params import FitParams
 from sparktrain.model import Model
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import fields_named, has_column, plain_struct, quoted, resolve
-from sparktrain.spark.passes import collect
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames.dataframes import (
+    fields_named,
+    has_column,
+    plain_struct,
+    quoted,
+    resolve,
+)
+from sparktrain.runtime.spark.passes import collect
 from sparktrain.storage.checkpoints import stored_fingerprint
 from sparktrain.tabular.members import FOLD
 from sparktrain.tabular.roles import KeyedRows

@@ -12,10 +12,10 @@ from pyspark.sql.types import StructField
 from sparktrain.data import kinds
 from sparktrain.data.columns import Columns
 from sparktrain.errors import ConfigurationError
+from sparktrain.inference import dataframes as inference
 from sparktrain.model import Model
 from sparktrain.report.history import History
-from sparktrain.spark import inference
-from sparktrain.spark.dataframes import collations_of, fields_named
+from sparktrain.runtime.spark.frames.dataframes import collations_of, fields_named
 from sparktrain.tabular import networks, warm_start, widening
 from sparktrain.tabular.encoding import QUANTILE_ROLES, TableEncoding
 from sparktrain.tabular.kinds import Spec

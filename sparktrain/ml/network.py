@@ -12,14 +12,14 @@ from typing import Any
 from pyspark.sql import DataFrame
 
 from sparktrain import triggers
-from sparktrain._checks import instance, number
-from sparktrain._described import NotBuiltInError, as_it_is, from_json
+from sparktrain._util.checks import instance, number
+from sparktrain._util.described import NotBuiltInError, as_it_is, from_json
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.ml.base import BaseEstimator, BaseModel
 from sparktrain.ml.held_out import HoldOut, Wanted
 from sparktrain.nn import ties
 from sparktrain.optim import Optimizer
-from sparktrain.spark.cluster import Cluster
+from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.storage import pickling
 from sparktrain.storage.folder import Folder
 from sparktrain.tabular.defaults import Defaults

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.ml.base import BaseModel
 from sparktrain.ml.params import ClassParams, TableParams
 from sparktrain.model import Model

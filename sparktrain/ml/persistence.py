@@ -13,11 +13,11 @@ from typing import Any
 from pyspark.ml.util import DefaultParamsReader, MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import SparkSession
 
-from sparktrain._logging import swallowed
+from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
 from sparktrain.model import Model, load
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.folders import SparkFolder, open_folder
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames.folders import SparkFolder, open_folder
 from sparktrain.storage import stage_format
 from sparktrain.storage.folder import packed, unpacked
 from sparktrain.storage.locations import escaped, redacted

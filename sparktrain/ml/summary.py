@@ -6,7 +6,7 @@ import math
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from sparktrain import _html as html
+from sparktrain._util import html
 from sparktrain.model import Model
 from sparktrain.report.history import charts
 from sparktrain.tabular.kinds import Spec

@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparktrain import nn, optim, triggers
-from sparktrain._checks import number, one_of, optional_whole, whole
+from sparktrain._util.checks import number, one_of, optional_whole, whole
 from sparktrain.errors import DataError
 from sparktrain.ml.base import BaseEstimator, BaseModel, Split, built
 from sparktrain.ml.held_out import HoldOut, Wanted, resumes_format_2
@@ -17,8 +17,8 @@ from sparktrain.ml.initial import Initial
 from sparktrain.ml.params import ClassParams, TableParams
 from sparktrain.model import Model
 from sparktrain.optim.layerwise import LayerwiseOptimizer
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import fields_named, has_column
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames.dataframes import fields_named, has_column
 from sparktrain.tabular import networks, objectives
 from sparktrain.tabular.defaults import (
     Defaults,

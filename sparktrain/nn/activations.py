@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._checks import one_of
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import one_of
 from sparktrain.kernels.activations import Activation, activate, activation_gradient
 from sparktrain.nn.module import Parameter
 from sparktrain.nn.plans import BuiltIn

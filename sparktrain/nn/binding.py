@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.nn import ties
 from sparktrain.nn.module import Context, Module, Parameter

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._checks import instance, one_of
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import instance, one_of
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.nn.activations import ActivationLayer, Identity, TakesActivation
 from sparktrain.nn.module import Buffer, Module, Parameter, run_forward

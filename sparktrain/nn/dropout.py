@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._checks import number
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import number
 from sparktrain.kernels.activations import drop_out
 from sparktrain.nn.plans import BuiltIn
 from sparktrain.nn.recorder import Backward, Recorder, unchanged

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows, all_below, sum_runs
-from sparktrain._checks import number, one_of, whole
-from sparktrain._described import Described
+from sparktrain._util.arrays import Array, SparseRows, all_below, sum_runs
+from sparktrain._util.checks import number, one_of, whole
+from sparktrain._util.described import Described
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.kernels.rows import add_rows, as_bytes, gather_rows
 from sparktrain.nn.module import Parameter, described_input

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparktrain._arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.errors import ConfigurationError
 from sparktrain.nn.binding import TrainableNetwork, first_values
 from sparktrain.nn.losses import Loss

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from sparktrain._arrays import Array
-from sparktrain._checks import one_of, whole
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import one_of, whole
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.kernels.activations import Activation
 from sparktrain.nn.activations import TakesActivation, record_activation

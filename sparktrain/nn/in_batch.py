@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain import _trees as trees
-from sparktrain._arrays import Array
-from sparktrain._checks import number, one_of
+from sparktrain._util import trees
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import number, one_of
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.nn.losses import Loss
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.errors import DataError
 
 

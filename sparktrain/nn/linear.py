@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseBatch, SparseRows, sum_runs
-from sparktrain._checks import whole
-from sparktrain._described import Described
+from sparktrain._util.arrays import Array, SparseBatch, SparseRows, sum_runs
+from sparktrain._util.checks import whole
+from sparktrain._util.described import Described
 from sparktrain.errors import DataError
 from sparktrain.kernels import products
 from sparktrain.kernels.activations import Activation

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparktrain._arrays import Array
-from sparktrain._checks import number
-from sparktrain._described import Described
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import number
+from sparktrain._util.described import Described
 from sparktrain.errors import DataError
 from sparktrain.kernels.losses import ErrorLoss, binary_cross_entropy, cross_entropy, error_loss
 from sparktrain.nn.labels import check_classes, check_targets, class_numbers, targets

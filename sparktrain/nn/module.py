@@ -14,8 +14,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparktrain._arrays import Array, SparseBatch, VariableAggregation
-from sparktrain._described import Described
+from sparktrain._util.arrays import Array, SparseBatch, VariableAggregation
+from sparktrain._util.described import Described
 from sparktrain.errors import ConfigurationError
 from sparktrain.nn import outline
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._checks import number, whole
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import number, whole
 from sparktrain.errors import DataError
 from sparktrain.kernels import normalization as kernels
 from sparktrain.nn.module import Buffer, Parameter, described_input

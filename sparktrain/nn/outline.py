@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from sparktrain._html import table
+from sparktrain._util.html import table
 
 if TYPE_CHECKING:
     from sparktrain.nn.module import Module

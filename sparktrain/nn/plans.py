@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain import _trees as trees
-from sparktrain._arrays import Array, SparseBatch
+from sparktrain._util import trees
+from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain.kernels import products
 from sparktrain.kernels.calls import Call, Kernel, SignatureError
 from sparktrain.nn.module import Context, Module, Parameter

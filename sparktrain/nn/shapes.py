@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sparktrain._arrays import Array
-from sparktrain._checks import instance, whole
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import instance, whole
 from sparktrain.errors import DataError
 from sparktrain.nn.plans import BuiltIn
 from sparktrain.nn.recorder import Backward, Recorder

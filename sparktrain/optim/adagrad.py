@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._blas import scaled_sum
-from sparktrain._checks import number
+from sparktrain._util.arrays import Array
+from sparktrain._util.blas import scaled_sum
+from sparktrain._util.checks import number
 from sparktrain.optim.optimizer import Optimizer, Schedule, Slots, Step, add_scaled, blend
 
 _LEAST_BETA = 1e-12  # or a weight that never had a gradient would be 0 / 0

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._checks import number
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import number
 from sparktrain.errors import ConfigurationError
 from sparktrain.optim.optimizer import Optimizer, Schedule, Slots, Step, add_scaled, blend
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.errors import ConfigurationError
 from sparktrain.optim.layerwise import LayerwiseOptimizer
 from sparktrain.optim.optimizer import Optimizer, Step, fresh_state

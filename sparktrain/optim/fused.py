@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.kernels import library
 from sparktrain.kernels.optimizers import Rule, Settings, bind_row_update, bind_update
 from sparktrain.optim.adagrad import Adagrad, RMSprop

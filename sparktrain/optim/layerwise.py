@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._blas import scaled_sum
-from sparktrain._checks import number
+from sparktrain._util.arrays import Array
+from sparktrain._util.blas import scaled_sum
+from sparktrain._util.checks import number
 from sparktrain.optim.adam import Adam
 from sparktrain.optim.optimizer import Optimizer, Schedule, Slots, Step, add_scaled
 

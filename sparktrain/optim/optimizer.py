@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._blas import scaled_sum
-from sparktrain._checks import instance, number
-from sparktrain._described import Described
-from sparktrain._position import TrainingPosition
+from sparktrain._util.arrays import Array
+from sparktrain._util.blas import scaled_sum
+from sparktrain._util.checks import instance, number
+from sparktrain._util.described import Described
+from sparktrain._util.position import TrainingPosition
 
 
 class Schedule(Described):

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._checks import whole
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import whole
 from sparktrain.optim.adam import Adam
 from sparktrain.optim.optimizer import Schedule, Slots, Step, add_scaled, blend
 

@@ -11,8 +11,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sparktrain._checks import instance, number, one_of, whole
-from sparktrain._position import Entry, HistoryFolder, TrainingPosition
+from sparktrain._util.checks import instance, number, one_of, whole
+from sparktrain._util.position import Entry, HistoryFolder, TrainingPosition
 from sparktrain.errors import ConfigurationError
 from sparktrain.optim.optimizer import Schedule
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from sparktrain._arrays import Array
-from sparktrain._blas import scaled_sum
-from sparktrain._checks import number
+from sparktrain._util.arrays import Array
+from sparktrain._util.blas import scaled_sum
+from sparktrain._util.checks import number
 from sparktrain.errors import ConfigurationError
 from sparktrain.optim.optimizer import Optimizer, Schedule, Slots, Step, add_scaled
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
-from sparktrain import _html as html
-from sparktrain._checks import extra
+from sparktrain._util import html
+from sparktrain._util.checks import extra
 from sparktrain.errors import ConfigurationError
 
 _COUNTS = ("epoch", "step", "rows", "seconds", "rows_per_second")

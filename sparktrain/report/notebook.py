@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from sparktrain import _html as html
+from sparktrain._util import html
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import charts, describe
 from sparktrain.report.progress import opening

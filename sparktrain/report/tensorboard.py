@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from sparktrain._checks import extra
+from sparktrain._util.checks import extra
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import measured
 from sparktrain.storage.locations import local_path, normalized

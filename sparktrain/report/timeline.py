@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sparktrain import _html as html
+from sparktrain._util import html
 from sparktrain.errors import StorageError
 from sparktrain.report.verdict import verdict
 from sparktrain.storage.locations import Location, local_path, redacted

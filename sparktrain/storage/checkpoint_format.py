@@ -21,9 +21,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain.fit.progress import UNRECORDED, FitProgress
-from sparktrain.fit.state import Section, Snapshot, StateKey, TrainingState
+from sparktrain._util.arrays import Array
+from sparktrain.state.progress import UNRECORDED, FitProgress
+from sparktrain.state.training import Section, Snapshot, StateKey, TrainingState
 from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, with_nan, without_nan
 
 FORMAT_VERSION = 3

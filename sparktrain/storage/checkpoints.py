@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from sparktrain._arrays import Array
-from sparktrain._checks import instance, one_of, whole
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import instance, one_of, whole
 from sparktrain.errors import StorageError
 from sparktrain.storage.checkpoint_format import (
     Fingerprint,

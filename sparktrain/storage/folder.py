@@ -24,9 +24,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._logging import swallowed
-from sparktrain._version import __version__
+from sparktrain._util.arrays import Array
+from sparktrain._util.logging import swallowed
+from sparktrain._util.version import __version__
 from sparktrain.errors import SparkTrainError, StorageError
 from sparktrain.storage.locations import (
     Location,

@@ -18,7 +18,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 
-from sparktrain._logging import swallowed
+from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
 from sparktrain.storage.folder import OWN, Folder
 

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._described import NotBuiltInError, as_it_is, from_json, to_json
+from sparktrain._util.arrays import Array
+from sparktrain._util.described import NotBuiltInError, as_it_is, from_json, to_json
 from sparktrain.data.columns import ColumnFacts, Columns
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import StorageError
-from sparktrain.fit.objective import Traits
 from sparktrain.nn import ties
+from sparktrain.objective.objective import Traits
 from sparktrain.storage import pickling
 from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, unpacked, with_nan
 from sparktrain.storage.lock import in_turn

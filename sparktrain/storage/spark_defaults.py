@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, TimeoutError
 from typing import Any, NamedTuple
 
-from sparktrain._logging import swallowed
+from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
 from sparktrain.storage.locations import Location, has_scheme, normalized, redacted
 

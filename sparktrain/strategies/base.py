@@ -7,14 +7,14 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
-from sparktrain._described import Described
+from sparktrain._util.described import Described
 from sparktrain.data.collate import Collator
-from sparktrain.data.plan import BatchPlan
+from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.fit.state import Snapshot
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.staging.store import ShardedRows
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.staging.store import ShardedRows
+from sparktrain.state.training import Snapshot
 from sparktrain.worker.timing import TimedSnapshot
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import fields
 
 from sparktrain.errors import ConfigurationError
-from sparktrain.spark.cluster import Cluster
+from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.strategies.base import Strategy
 from sparktrain.strategies.distbelief.strategy import DistBelief
 from sparktrain.strategies.ring.strategy import RingAllReduce

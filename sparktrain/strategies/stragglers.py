@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain._checks import number, whole
-from sparktrain._described import Described
-from sparktrain.fit.progress import DeadlineState
+from sparktrain._util.checks import number, whole
+from sparktrain._util.described import Described
+from sparktrain.state.progress import DeadlineState
 
 logger = logging.getLogger(__name__)
 

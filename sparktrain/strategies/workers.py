@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sparktrain.data.plan import BatchPlan
+from sparktrain.data.shards.plan import BatchPlan
 
 _LEAST_ROWS_PER_WORKER = 1000
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain import optim, triggers
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.tabular import statistics
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.networks import Shape

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array, SparseBatch
+from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain.data import kinds
 from sparktrain.data.arrow import to_numpy
 from sparktrain.data.clocks import Clock

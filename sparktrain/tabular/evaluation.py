@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from sparktrain.backends.predictor import Predictor
 from sparktrain.data.columns import Batch, Columns, Table, row_weights
-from sparktrain.fit.objective import Objective
-from sparktrain.spark.dataframes import collations_of
-from sparktrain.spark.inference import Totals, scores_of
-from sparktrain.spark.summaries import is_spark, summaries
+from sparktrain.inference.dataframes import Totals, scores_of
+from sparktrain.inference.predictor import Predictor
+from sparktrain.objective.objective import Objective
+from sparktrain.runtime.spark.frames.dataframes import collations_of
+from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
 from sparktrain.tabular.encoding import TableEncoding, joined
 from sparktrain.tabular.predictions import check_types
 from sparktrain.tabular.unknown import UnknownValues

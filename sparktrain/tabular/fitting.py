@@ -13,14 +13,14 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
-from sparktrain.spark import shipping
-from sparktrain.spark.batches import in_bounded_batches, real_rows
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import plain_columns, plain_frame
-from sparktrain.spark.failures import failure_report, read_report
-from sparktrain.spark.heartbeats import beating, ticking
-from sparktrain.spark.outbox import after_input
-from sparktrain.spark.passes import collect
+from sparktrain.runtime.failures import failure_report, read_report
+from sparktrain.runtime.link.heartbeats import beating, ticking
+from sparktrain.runtime.outbox import after_input
+from sparktrain.runtime.spark import shipping
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames.batches import in_bounded_batches, real_rows
+from sparktrain.runtime.spark.frames.dataframes import plain_columns, plain_frame
+from sparktrain.runtime.spark.passes import collect
 from sparktrain.tabular.doubts import SHOWN_CHARACTERS
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.roles import KeyedRows

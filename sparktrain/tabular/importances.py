@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from sparktrain.data.columns import Batch, Table, row_weights
 from sparktrain.errors import DataError
-from sparktrain.spark.dataframes import collations_of, plain_struct
-from sparktrain.spark.inference import Totals, scores_of
-from sparktrain.spark.summaries import is_spark, summaries
+from sparktrain.inference.dataframes import Totals, scores_of
+from sparktrain.runtime.spark.frames.dataframes import collations_of, plain_struct
+from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
 from sparktrain.tabular.encoding import Parts, TableEncoding, joined
 from sparktrain.tabular.predictions import check_types
 

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.data.collation import Collation
 from sparktrain.data.keys import Form, Index, KeyRule, KnownKeys, folded
 from sparktrain.tabular.kinds import Spec

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseBatch, SparseRows, sum_runs
+from sparktrain._util.arrays import Array, SparseBatch, SparseRows, sum_runs
 from sparktrain.nn.module import Parameter
 from sparktrain.nn.plans import BuiltIn
 from sparktrain.nn.recorder import Backward, Recorder

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sparktrain import nn
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Encoding, FieldName, Inputs, Label, Table
 from sparktrain.metrics.metric import Metric
 from sparktrain.tabular.encoding import TableEncoding, favoured, joined

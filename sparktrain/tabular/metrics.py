@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.metrics.metric import Metric
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.tabular.encoding import QUANTILE_ROLES, TableEncoding
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.spelling import Spelling

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain import metrics, nn
-from sparktrain._checks import number
+from sparktrain._util.checks import number
 from sparktrain.errors import ConfigurationError
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.kinds import Spec

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.kernels.rows import fill_bins
 from sparktrain.nn.plans import BuiltIn
 from sparktrain.nn.recorder import Backward, Recorder

@@ -9,21 +9,26 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._arrays import Array
-from sparktrain.backends.outputs import as_logits, required_main_output
-from sparktrain.backends.predictor import Predictor
+from sparktrain._util.arrays import Array
 from sparktrain.data import kinds
 from sparktrain.data.collation import Collation, char_length
 from sparktrain.data.columns import Encoding, Inputs
 from sparktrain.errors import DataError
-from sparktrain.spark.dataframes import (
+from sparktrain.inference.dataframes import (
+    list_array,
+    null_if_invalid,
+    predict_in_task,
+    with_column,
+)
+from sparktrain.inference.invalid_rows import Compute
+from sparktrain.inference.predictor import Predictor
+from sparktrain.objective.outputs import as_logits, required_main_output
+from sparktrain.runtime.spark.frames.dataframes import (
     collations_of,
     fields_named,
     quoted,
     require_absent,
 )
-from sparktrain.spark.inference import list_array, null_if_invalid, predict_in_task, with_column
-from sparktrain.spark.invalid_rows import Compute
 from sparktrain.tabular.encoding import TableEncoding, joined
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.unknown import UnknownValues

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array, SparseBatch
+from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain.data.arrow import to_numpy
 from sparktrain.data.ragged import is_text, lengths
 from sparktrain.data.time_zones import parse_wall_clock, wall_clock

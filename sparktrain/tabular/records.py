@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._arrays import Array
-from sparktrain.backends.predictor import Predictor
+from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Input, side_by_side
 from sparktrain.data.in_memory import arrow_column, require_columns
+from sparktrain.inference.predictor import Predictor
 from sparktrain.tabular.encoding import FIRST_KNOWN, TableEncoding, softly_scaled
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.number_arrays import NumberArrays, missing_codes

@@ -15,10 +15,15 @@ from pyspark.sql.types import ArrayType, StructField
 from sparktrain.data import kinds
 from sparktrain.data.collation import Collation
 from sparktrain.errors import DataError
-from sparktrain.spark.batches import cached, varying_bytes
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import fields_named, is_sql_name, plain_struct, quoted
-from sparktrain.spark.passes import run_job, with_restarts
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames.batches import cached, varying_bytes
+from sparktrain.runtime.spark.frames.dataframes import (
+    fields_named,
+    is_sql_name,
+    plain_struct,
+    quoted,
+)
+from sparktrain.runtime.spark.passes import run_job, with_restarts
 from sparktrain.tabular.defaults import LEAST_ROWS_TO_VALIDATE
 from sparktrain.tabular.kinds import Spec
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 
 
 def least_count(rows: int) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import SparseBatch
+from sparktrain._util.arrays import SparseBatch
 from sparktrain.data.arrow import to_numpy, uneven_rows
 from sparktrain.data.keys import as_text
 from sparktrain.tabular import doubts, raw, statistics, words

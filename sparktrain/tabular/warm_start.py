@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparktrain import nn
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.nn.binding import first_values
 from sparktrain.tabular import networks
 from sparktrain.tabular.encoding import FIRST_KNOWN, TableEncoding, slot_count

@@ -10,7 +10,7 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.errors import DataError
 from sparktrain.tabular.encoding import MOST_DEVIATIONS, QUANTILE_ROLES, TableEncoding
 from sparktrain.tabular.kinds import Spec, changed_type

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array, SparseBatch
+from sparktrain._util.arrays import Array, SparseBatch
 
 # Symbols, and the characters of scripts that leave no spaces, are each a word.
 _BY_ITSELF = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Sc}\p{So}!?])"

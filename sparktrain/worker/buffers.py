@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array, VariableAggregation, difference
+from sparktrain._util.arrays import Array, VariableAggregation, difference
 from sparktrain.collective import Group, MirroredVariable, PerDevice
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.fit.state import Section, StateKey, StateSlice
+from sparktrain.state.training import Section, StateKey, StateSlice
 
 
 @dataclass(frozen=True)

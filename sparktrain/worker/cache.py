@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeAlias
 
 from sparktrain.collective import Group
 from sparktrain.errors import DivergenceError
-from sparktrain.fit.objective import LOSS, WEIGHT
 from sparktrain.fit.spec import Rates, TrainingSpec
-from sparktrain.fit.state import Fill, Section, StateKey, StateSlice, fill_anywhere, on_host
-from sparktrain.fit.totals import Totals
+from sparktrain.objective.objective import LOSS, WEIGHT
+from sparktrain.objective.totals import Totals
+from sparktrain.state.training import Fill, Section, StateKey, StateSlice, fill_anywhere, on_host
 from sparktrain.worker.edits import ParameterEdits, summed_over_ranks, write_edits
 from sparktrain.worker.feeder import StepBatches
 from sparktrain.worker.layout import FlatParameters

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.collective import Group
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.fit.state import Section, StateKey, StateSlice
+from sparktrain.state.training import Section, StateKey, StateSlice
 from sparktrain.worker.buffers import Buffers
 
 

@@ -12,7 +12,7 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.collective import Group
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.worker.exchange import exchanged

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain import _trees as trees
+from sparktrain._util import trees
 from sparktrain.collective import Group
 
 _LENGTH = struct.Struct("<q")

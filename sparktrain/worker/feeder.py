@@ -9,13 +9,13 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparktrain import _trees as trees
-from sparktrain._arrays import even_bounds, even_spans
+from sparktrain._util import trees
+from sparktrain._util.arrays import even_bounds, even_spans
 from sparktrain.data.collate import Collator
 from sparktrain.data.columns import Batch, Labels, by_name, from_names
-from sparktrain.data.row_format import RowFormat
-from sparktrain.data.rows import Rows
-from sparktrain.data.shard import Shard
+from sparktrain.data.shards.row_format import RowFormat
+from sparktrain.data.shards.rows import Rows
+from sparktrain.data.shards.shard import Shard
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.worker.helper import HelperProcess
 

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from sparktrain._logging import swallowed
+from sparktrain._util.logging import swallowed
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.fit.state import Section, StateKey, StateSlice
 from sparktrain.nn.module import Parameter
+from sparktrain.state.training import Section, StateKey, StateSlice
 
 
 class FlatParameters:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.spec import Rates, TrainingSpec
-from sparktrain.fit.state import Section, StateKey, StateSlice, TrainingState
+from sparktrain.state.training import Section, StateKey, StateSlice, TrainingState
 from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.layout import FlatParameters
 from sparktrain.worker.protocols import StepOptimizer, StepSums

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol, TypeAlias
 
-from sparktrain._arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.data.columns import Batch, Labels
 from sparktrain.errors import DivergenceError
-from sparktrain.fit.objective import Traits
 from sparktrain.fit.spec import Rates
-from sparktrain.fit.state import Fill, Section, StateSlice
-from sparktrain.fit.totals import Totals
+from sparktrain.objective.objective import Traits
+from sparktrain.objective.totals import Totals
+from sparktrain.state.training import Fill, Section, StateSlice
 from sparktrain.worker.feeder import StepBatches
 
 # It is told an offset in the flat gradient, from which on backward will change nothing more.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.collective import (
     AllReduceCrossTowerOps,
     AllReduceOptions,

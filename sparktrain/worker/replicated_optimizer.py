@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Protocol, TypeAlias
 
-from sparktrain._arrays import Array, SparseRows, stayed_finite
+from sparktrain._util.arrays import Array, SparseRows, stayed_finite
 from sparktrain.fit.spec import Rates, TrainingSpec
-from sparktrain.fit.state import Fill, StateSlice
+from sparktrain.state.training import Fill, StateSlice
 from sparktrain.worker.layout import FlatParameters
 from sparktrain.worker.protocols import StepSums
 from sparktrain.worker.sharded_optimizer import BLOCK_BYTES, ShardedOptimizer

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows, even_bounds, stayed_finite
+from sparktrain._util.arrays import Array, SparseRows, even_bounds, stayed_finite
 from sparktrain.fit.spec import Rates, TrainingSpec
-from sparktrain.fit.state import Fill, Section, StateKey, StateSlice, fill_anywhere
 from sparktrain.optim.adam import cannot_overflow
 from sparktrain.optim.fused import Update, bind_fused, bind_fused_rows
 from sparktrain.optim.layerwise import LayerwiseOptimizer, Norms
 from sparktrain.optim.optimizer import Optimizer, Slots, Step, fresh_state
+from sparktrain.state.training import Fill, Section, StateKey, StateSlice, fill_anywhere
 from sparktrain.worker.layout import FlatParameters
 from sparktrain.worker.protocols import StepSums
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sparktrain._arrays import SparseRows, all_below
+from sparktrain._util.arrays import SparseRows, all_below
 from sparktrain.collective import Group
 from sparktrain.collective.cross_tower.sparse import sum_sparse
 from sparktrain.fit.spec import TrainingSpec

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sparktrain.fit.state import Snapshot
+from sparktrain.state.training import Snapshot
 
 PHASES = (
     "loading",

@@ -7,9 +7,9 @@ from sparktrain.cli.columns.contract import conversion_for
 from sparktrain.cli.columns.conversion import Conversion
 from sparktrain.cli.columns.roles import choose_roles
 from sparktrain.cli.job import JobConfig
-from sparktrain.cli.reading.source import read
 from sparktrain.cli.session import LazySpark
-from sparktrain.spark.summaries import is_spark
+from sparktrain.files.source import read
+from sparktrain.runtime.spark.frames.summaries import is_spark
 
 
 def written(tmp_path, text, encoding="utf-8", name="data.csv"):

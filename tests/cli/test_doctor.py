@@ -15,7 +15,7 @@ from sparktrain.cli.checks import paths, pythons, settings
 from sparktrain.cli.checks.findings import Findings
 from sparktrain.cli.checks.pythons import Python
 from sparktrain.cli.doctor import examine
-from sparktrain.spark.cluster import Cluster
+from sparktrain.runtime.spark.cluster import Cluster
 from tests.conftest import ROOT
 
 

@@ -22,12 +22,12 @@ import numpy as np
 import sparktrain as st
 from sparktrain import nn
 from sparktrain.ml import NeuralClassifier
-from sparktrain.spark.cluster import Cluster
+from sparktrain.runtime.spark.cluster import Cluster
 from tests.cluster.faults import KINDS, Faults
 from tests.cluster.standalone import Standalone, wait_until
 from tests.conftest import ROOT
 from tests.problems import assert_close, bits, classes
-from tests.spark.fits import frame, trainer
+from tests.runtime.fits import frame, trainer
 
 WORKERS = 4
 HANG_SECONDS = 600

@@ -11,9 +11,9 @@ from unittest import mock
 import psutil
 
 from sparktrain.report.reporter import Reporter
-from sparktrain.spark.driver_server import DriverServer
-from sparktrain.spark.heartbeats import Heartbeats
-from sparktrain.spark.jobs import SparkJob
+from sparktrain.runtime.link.driver_server import DriverServer
+from sparktrain.runtime.link.heartbeats import Heartbeats
+from sparktrain.runtime.spark.jobs import SparkJob
 from sparktrain.strategies.distbelief.updates import RoundUpdates
 
 KINDS = "SIGKILL", "SIGSTOP", "a lost executor", "a dropped link"

@@ -16,7 +16,7 @@ from benchmarks.namespaces import Host, network
 from sparktrain import nn
 from tests.cluster.standalone import Standalone
 from tests.problems import bits, classes
-from tests.spark.fits import Recorder, frame, trainer
+from tests.runtime.fits import Recorder, frame, trainer
 
 TIMEOUT = 5
 

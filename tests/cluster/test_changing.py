@@ -9,11 +9,11 @@ import pytest
 
 import sparktrain as st
 from sparktrain import nn
-from sparktrain.spark.cluster import Cluster
+from sparktrain.runtime.spark.cluster import Cluster
 from tests import spies
 from tests.cluster.standalone import Standalone, kill_tree, wait_until
 from tests.problems import assert_close, classes, mlp
-from tests.spark.fits import Recorder, frame, trainer
+from tests.runtime.fits import Recorder, frame, trainer
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(400)]
 NEVER = 0  # as a cue's number of workers

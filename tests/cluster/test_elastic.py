@@ -9,7 +9,7 @@ import sparktrain as st
 from sparktrain import nn, optim, triggers
 from tests.cluster.sessions import own_session
 from tests.problems import bits, classes, mlp
-from tests.spark.fits import Recorder, frame, trainer
+from tests.runtime.fits import Recorder, frame, trainer
 from tests.spies import Counts, Dies, Identity
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(300)]

@@ -19,7 +19,7 @@ from tests.cluster.sessions import HOME, own_session
 from tests.cluster.standalone import Standalone
 from tests.conftest import ROOT
 from tests.problems import classes, mlp
-from tests.spark.fits import frame, trainer
+from tests.runtime.fits import frame, trainer
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(300)]
 

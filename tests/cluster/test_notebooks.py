@@ -31,7 +31,7 @@ import sparktrain as st
 from pyspark.sql import SparkSession
 from tests import spies
 from tests.problems import classes, mlp
-from tests.spark.fits import frame, trainer
+from tests.runtime.fits import frame, trainer
 
 spark = SparkSession.builder.getOrCreate()
 df = frame(spark, classes(200))

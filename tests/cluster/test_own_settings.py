@@ -9,7 +9,7 @@ import sparktrain as st
 from sparktrain.collective.rendezvous.security import Credentials
 from tests.cluster.sessions import own_session
 from tests.problems import classes
-from tests.spark.fits import frame, trainer
+from tests.runtime.fits import frame, trainer
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(300)]
 

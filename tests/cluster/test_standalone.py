@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import sparktrain as st
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.staging.staged import Staged
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.staging.staged import Staged
 from tests import spies
 from tests.cluster.sessions import HOME
 from tests.cluster.standalone import Standalone, kill_tree, launch, wait_until
 from tests.conftest import QUICK_JVM, ROOT
 from tests.problems import bits, classes, mlp
-from tests.spark.fits import Recorder, frame, trainer
+from tests.runtime.fits import Recorder, frame, trainer
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(300)]
 TABLE = classes(200)

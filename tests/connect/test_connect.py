@@ -8,10 +8,10 @@ from sparktrain.cli.job import JobConfig
 from sparktrain.cli.output import Output
 from sparktrain.ml import NeuralClassifier
 from sparktrain.nn.binding import first_values
-from sparktrain.spark.cluster import Cluster
+from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.strategies.choice import choose_strategy
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
-from tests.spark.fits import frame, trainer
+from tests.runtime.fits import frame, trainer
 
 pytestmark = pytest.mark.connect
 TABLE = classes(90)
@@ -34,7 +34,7 @@ def test_fit_transform_evaluate_save_and_load(spark, tmp_path):
 
 
 def test_a_torch_optimizer_keeps_its_state_from_round_to_round(spark):
-    from tests.backends.modules import RECIPES, network, plain_loop, trainer_of
+    from tests.pytorch.modules import RECIPES, network, plain_loop, trainer_of
 
     recipe, strategy = RECIPES["AdamW"], st.RingAllReduce(workers=2, steps_per_round=3)
     fitting = trainer_of(network(), recipe, strategy=strategy)

@@ -6,8 +6,8 @@ import sparktrain as st
 from sparktrain.ml import NeuralClassificationModel
 from tests.ml.test_saving_stages import FIXTURES, layout, overwrite
 from tests.problems import bits
-from tests.spark import test_failures
-from tests.test_locations import default_file_system, stand_in
+from tests.runtime import test_failures
+from tests.storage.test_locations import default_file_system, stand_in
 from tests.test_model import make
 
 pytestmark = pytest.mark.connect

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pytest
 
 import sparktrain as st
-from sparktrain._arrays import SparseBatch
+from sparktrain._util.arrays import SparseBatch
 from sparktrain.data.arrow import DENSE_WIDTH, to_numpy
 from sparktrain.data.columns import Columns, Encoding
-from sparktrain.data.hashing import row_keys
 from sparktrain.data.in_memory import arrow_columns
+from sparktrain.data.shards.hashing import row_keys
 
 FLOAT32 = np.dtype("float32")
 VECTOR = pa.struct(

@@ -6,17 +6,17 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as some
 
 from sparktrain.data.columns import Batch
-from sparktrain.data.plan import (
+from sparktrain.data.shards.plan import (
     LEAST_BAND_BYTES,
     WINDOW_BANDS,
     BatchPlan,
     EpochOrder,
     ValidationShare,
 )
-from sparktrain.data.reader import BatchReader
-from sparktrain.data.rows import Rows
-from sparktrain.data.shard import MemoryShard
-from sparktrain.data.sorting import grouped
+from sparktrain.data.shards.reader import BatchReader
+from sparktrain.data.shards.rows import Rows
+from sparktrain.data.shards.shard import MemoryShard
+from sparktrain.data.shards.sorting import grouped
 
 
 def plan_of(rows, batch_size, turns=3, seed=0, drop_last=False):

@@ -10,14 +10,14 @@ import pyarrow as pa
 import pytest
 
 import sparktrain as st
-from sparktrain._arrays import SparseBatch
-from sparktrain.data import blobs
+from sparktrain._util.arrays import SparseBatch
 from sparktrain.data.columns import Columns, Encoding, RawEncoding
-from sparktrain.data.layout import Piece
-from sparktrain.data.shard import MemoryShard, RowsChangedError, SpilledShard
-from sparktrain.data.spill import Space
-from sparktrain.data.splitting import Splitter
-from sparktrain.data.stats import DatasetStats
+from sparktrain.data.shards import blobs
+from sparktrain.data.shards.layout import Piece
+from sparktrain.data.shards.shard import MemoryShard, RowsChangedError, SpilledShard
+from sparktrain.data.shards.spill import Space
+from sparktrain.data.shards.splitting import Splitter
+from sparktrain.data.shards.stats import DatasetStats
 from tests.data.test_columns import forms
 from tests.offline import readers_of, shared_out, staged
 

@@ -10,11 +10,11 @@ import pytest
 
 import sparktrain as st
 from sparktrain.data.columns import Columns, Encoding
-from sparktrain.data.layout import DataLayout, Piece
-from sparktrain.data.plan import BatchPlan
-from sparktrain.data.reader import BatchReader
-from sparktrain.data.spill import Space, SpillFile
-from sparktrain.data.splitting import Splitter
+from sparktrain.data.shards.layout import DataLayout, Piece
+from sparktrain.data.shards.plan import BatchPlan
+from sparktrain.data.shards.reader import BatchReader
+from sparktrain.data.shards.spill import Space, SpillFile
+from sparktrain.data.shards.splitting import Splitter
 
 BUDGET = 24 * 2**20
 

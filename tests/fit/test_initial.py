@@ -9,7 +9,7 @@ import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.data.columns import ColumnFacts, Columns, Encoding, RawEncoding
 from sparktrain.fit.initial import NewRows, carried_over
-from tests.ids.views import known
+from tests.data.ids.views import known
 
 torch = pytest.importorskip("torch")
 

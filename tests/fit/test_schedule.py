@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from sparktrain import nn, optim, triggers
-from sparktrain.fit.progress import UNRECORDED
 from sparktrain.fit.schedule import FitSchedule
+from sparktrain.state.progress import UNRECORDED
 from tests.offline import dist_belief_offline, fit_offline
 from tests.problems import spec_of
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as s
 
 from sparktrain import kernels, optim
-from sparktrain._arrays import SparseRows, stayed_finite
+from sparktrain._util.arrays import SparseRows, stayed_finite
 from sparktrain.kernels import library
 from sparktrain.kernels.activations import Activation, activate, drop_out
 from sparktrain.kernels.calls import Kernel

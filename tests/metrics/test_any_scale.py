@@ -7,7 +7,7 @@ import pytest
 
 import sparktrain as st
 from sparktrain import metrics, nn, optim
-from sparktrain.fit.totals import Totals, metric_totals
+from sparktrain.objective.totals import Totals, metric_totals
 from tests.offline import dist_belief_offline, fit_offline, model_offline
 
 sk = pytest.importorskip("sklearn.metrics")

@@ -19,7 +19,7 @@ from sparktrain import nn
 from sparktrain.ml import NetworkEstimator, NetworkModel, NeuralClassifier, NeuralRegressor
 from tests.conftest import ROOT
 from tests.problems import bits
-from tests.spark.fits import trainer
+from tests.runtime.fits import trainer
 
 RAW = ["income", "job.title", "member", "joined", "seen", "shop", "id", "same", "scores"]
 

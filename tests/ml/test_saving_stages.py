@@ -15,8 +15,8 @@ from sparktrain.cli.output import LocalOutput, Output
 from sparktrain.ml import NeuralClassificationModel, NeuralClassifier
 from tests.conftest import ROOT
 from tests.problems import bits
+from tests.storage.test_saving import make_private, modes_in
 from tests.test_model import make
-from tests.test_saving import make_private, modes_in
 
 FIXTURES = ROOT / "tests/fixtures"
 

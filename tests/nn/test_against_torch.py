@@ -5,14 +5,14 @@ import pyarrow as pa
 import pytest
 
 from sparktrain import nn, optim
-from sparktrain.backends.passes import ForwardPass
-from sparktrain.backends.pytorch.loss import TorchLoss
-from sparktrain.backends.scorer import Scorer
 from sparktrain.data.columns import Batch
-from sparktrain.fit.objective import Objective
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.binding import TrainableNetwork, bind, first_values
 from sparktrain.nn.module import Context
+from sparktrain.objective.objective import Objective
+from sparktrain.objective.passes import ForwardPass
+from sparktrain.objective.scorer import Scorer
+from sparktrain.pytorch.loss import TorchLoss
 from tests.offline import fit_offline
 from tests.problems import assert_close
 

@@ -8,9 +8,9 @@ import weakref
 import numpy as np
 import pytest
 
-from sparktrain import _trees as trees
 from sparktrain import nn
-from sparktrain._arrays import SparseBatch, SparseRows
+from sparktrain._util import trees
+from sparktrain._util.arrays import SparseBatch, SparseRows
 from sparktrain.errors import DataError
 from sparktrain.nn import plans
 from sparktrain.nn.binding import TrainableNetwork, bind, first_values

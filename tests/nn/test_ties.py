@@ -9,7 +9,7 @@ from sparktrain.ml import NetworkEstimator
 from sparktrain.worker.reducer import CommConfig
 from tests.offline import dist_belief_offline, fit_offline
 from tests.problems import assert_close, bits, classes, spec_of
-from tests.spark.fits import frame, trainer
+from tests.runtime.fits import frame, trainer
 
 TABLE = classes(40)
 

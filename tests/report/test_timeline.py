@@ -14,7 +14,7 @@ from sparktrain.report.verdict import verdict
 from sparktrain.worker.timing import PHASES, PhaseTimes, Stopwatch
 from tests.offline import fit_offline
 from tests.problems import classes, mlp
-from tests.spark.fits import frame, trainer
+from tests.runtime.fits import frame, trainer
 from tests.spies import Identity
 
 

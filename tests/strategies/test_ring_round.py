@@ -8,9 +8,9 @@ import pytest
 
 import sparktrain as st
 from sparktrain import metrics, nn, optim
-from sparktrain.backends.predictor import Predictor
 from sparktrain.data.columns import Batch
 from sparktrain.fit.spec import TrainingSpec
+from sparktrain.inference.predictor import Predictor
 from tests.offline import arrays, errors_offline, fit_offline, step_on
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
 from tests.ranks import run_ranks

@@ -5,8 +5,8 @@ import pytest
 
 import sparktrain as st
 from sparktrain import nn, optim
-from sparktrain.fit.progress import DeadlineState
 from sparktrain.fit.spec import TrainingSpec
+from sparktrain.state.progress import DeadlineState
 from sparktrain.strategies.stragglers import Deadline
 from sparktrain.worker.reducer import CommConfig
 from tests.offline import fit_offline

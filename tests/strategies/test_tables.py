@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sparktrain import nn
-from sparktrain._arrays import SparseRows
+from sparktrain._util.arrays import SparseRows
 from sparktrain.collective.group import alone
 from sparktrain.worker.tables import TableReducer
 from tests.problems import spec_of

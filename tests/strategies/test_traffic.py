@@ -8,7 +8,7 @@ import pytest
 import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.fit.schedule import FitSchedule
-from sparktrain.fit.state import Section, StateKey
+from sparktrain.state.training import Section, StateKey
 from sparktrain.strategies.distbelief.mirroring import TableMirror, overlaid
 from tests.offline import InlineScheduler, RecordingDriver, arrays, dist_belief_offline, fit_offline
 from tests.problems import assert_close, bits, classes, spec_of

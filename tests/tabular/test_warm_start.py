@@ -11,7 +11,7 @@ from sparktrain.ml.initial import Initial
 from sparktrain.tabular.defaults import Defaults
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.widening import NewRowsSummarizer
-from tests.serving.orders import later_records, order_model, orders
+from tests.export.orders import later_records, order_model, orders
 from tests.tabular.tables import arrow, model_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(training|rare values)")

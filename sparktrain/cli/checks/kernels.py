@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from sparktrain.cli.checks.findings import Findings
 from sparktrain.kernels import library
-from sparktrain.spark import shipping
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.passes import run_job
+from sparktrain.runtime.spark import shipping
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.passes import run_job
 
 
 def check_kernels(findings: Findings, cluster: Cluster, tasks: int) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from sparktrain.cli.checks.findings import Findings, cause_of
 from sparktrain.cli.checks.pythons import Python
 from sparktrain.errors import StorageError
-from sparktrain.spark.cluster import Cluster
+from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import local_path
 from sparktrain.storage.spark_defaults import require_lasting, working_folder

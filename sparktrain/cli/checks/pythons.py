@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from sparktrain.cli.checks.findings import Findings, cause_of
-from sparktrain.spark.versions import driver_problems
+from sparktrain.runtime.spark.versions import driver_problems
 
 NEEDED_ON_EXECUTORS = {"numpy": "1.26", "pyarrow": "14"}
 

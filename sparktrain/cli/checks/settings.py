@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from sparktrain.cli.checks.findings import Findings
 from sparktrain.data.time_zones import wall_clock
-from sparktrain.spark import shipping
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.passes import run_job
+from sparktrain.runtime.spark import shipping
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.passes import run_job
 
 # The core settings that bear on a fit, with Spark's defaults. None of them holds a secret.
 _CORE_SETTINGS = {

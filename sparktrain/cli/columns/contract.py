@@ -8,11 +8,11 @@ from dataclasses import replace
 from sparktrain.cli.columns.conventions import require_kind, settled, try_on_examples
 from sparktrain.cli.columns.conversion import Conversion, profiles_of
 from sparktrain.cli.notices import say
-from sparktrain.cli.reading.source import Source
 from sparktrain.data import kinds
 from sparktrain.errors import DataError
+from sparktrain.files.source import Source
 from sparktrain.model import Model
-from sparktrain.spark.summaries import is_spark
+from sparktrain.runtime.spark.frames.summaries import is_spark
 from sparktrain.tabular.kinds import Spec
 from sparktrain.tabular.spelling import TYPES, Spelling
 from sparktrain.tabular.text import dates

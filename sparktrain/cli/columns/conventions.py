@@ -13,8 +13,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from sparktrain.cli.notices import say, some_columns
-from sparktrain.cli.reading.options import ReadOptions
 from sparktrain.errors import DataError
+from sparktrain.files.options import ReadOptions
 from sparktrain.tabular.spelling import Spelling
 from sparktrain.tabular.text import dates, numbers
 from sparktrain.tabular.text.profiles import Profile

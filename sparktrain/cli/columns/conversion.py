@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from sparktrain.cli.reading.on_spark import spark_schema
-from sparktrain.cli.reading.source import Rows
 from sparktrain.data.columns import Table
 from sparktrain.data.in_memory import arrow_columns
-from sparktrain.spark.dataframes import quoted
-from sparktrain.spark.inference import with_column
-from sparktrain.spark.summaries import is_spark, summaries
+from sparktrain.files.on_spark import spark_schema
+from sparktrain.files.source import Rows
+from sparktrain.inference.dataframes import with_column
+from sparktrain.runtime.spark.frames.dataframes import quoted
+from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
 from sparktrain.tabular.spelling import TYPES, Spelling
 from sparktrain.tabular.text.profiles import Profile
 

@@ -7,9 +7,9 @@ from sparktrain.cli.columns.conversion import Conversion
 from sparktrain.cli.columns.roles import Roles
 from sparktrain.cli.job import JobConfig
 from sparktrain.cli.notices import say, some_columns
-from sparktrain.cli.reading.source import Source, read
 from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError
+from sparktrain.files.source import Source, read
 from sparktrain.model import Model
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.kinds import Spec

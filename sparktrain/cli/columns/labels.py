@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 
 from sparktrain.cli.job import JobConfig
 from sparktrain.cli.notices import say
-from sparktrain.cli.reading.source import Source
 from sparktrain.data import kinds
 from sparktrain.data.columns import Table
 from sparktrain.data.keys import as_text
-from sparktrain.spark.summaries import summaries
+from sparktrain.files.source import Source
+from sparktrain.runtime.spark.frames.summaries import summaries
 from sparktrain.tabular.spelling import Spelling
 from sparktrain.tabular.text import numbers
 from sparktrain.tabular.text.profiles import MISSING, NO_AMOUNT, present

@@ -9,10 +9,10 @@ from sparktrain.cli.columns.conventions import require_kind, settled, try_on_exa
 from sparktrain.cli.columns.conversion import profiles_of
 from sparktrain.cli.job import JobConfig
 from sparktrain.cli.notices import say, some_columns
-from sparktrain.cli.reading.source import Source
 from sparktrain.data import kinds
 from sparktrain.errors import ConfigurationError
-from sparktrain.spark.summaries import is_spark
+from sparktrain.files.source import Source
+from sparktrain.runtime.spark.frames.summaries import is_spark
 from sparktrain.tabular.spelling import Spelling
 from sparktrain.tabular.text.profiles import MISSING, Profile
 

@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 from sparktrain.cli.columns.conversion import Conversion
 from sparktrain.cli.job import JobConfig
 from sparktrain.cli.notices import say
-from sparktrain.cli.reading.source import Rows, Source
 from sparktrain.data.columns import Table
 from sparktrain.errors import DataError
-from sparktrain.spark.dataframes import fields_named, quoted
-from sparktrain.spark.summaries import is_spark, summaries
+from sparktrain.files.source import Rows, Source
+from sparktrain.runtime.spark.frames.dataframes import fields_named, quoted
+from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
 from sparktrain.tabular.text.profiles import present
 
 _SHOWN_VALUES = 8

@@ -9,8 +9,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparktrain._arrays import Array, SparseRows
-from sparktrain._checks import instance
+from sparktrain._util.arrays import Array, SparseRows
+from sparktrain._util.checks import instance
 from sparktrain.collective.algorithms import Span
 from sparktrain.collective.bfloat16 import check_compression
 from sparktrain.collective.cross_tower.packers import BucketByBytes, Packer, concatenated

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain._arrays import Array, even_bounds
-from sparktrain._checks import whole
-from sparktrain._described import Described
+from sparktrain._util.arrays import Array, even_bounds
+from sparktrain._util.checks import whole
+from sparktrain._util.described import Described
 from sparktrain.collective.algorithms import Span
 
 

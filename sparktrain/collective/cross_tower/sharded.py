@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import Future
 
-from sparktrain._arrays import Array, even_bounds
+from sparktrain._util.arrays import Array, even_bounds
 from sparktrain.collective.algorithms import Span
 from sparktrain.collective.engine import Engine, OpConfig
 

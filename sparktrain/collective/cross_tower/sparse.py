@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sparktrain._arrays import SparseRows
+from sparktrain._util.arrays import SparseRows
 from sparktrain.collective.engine import Engine, OpConfig
 from sparktrain.collective.options import Reduction
 from sparktrain.kernels.rows import merge_rows

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparktrain._arrays import Array, Choice, VariableAggregation
-from sparktrain._checks import whole
+from sparktrain._util.arrays import Array, Choice, VariableAggregation
+from sparktrain._util.checks import whole
 from sparktrain.collective.cross_tower.ops import AllReduceCrossTowerOps, CrossTowerOps
 from sparktrain.collective.cross_tower.values import PerDevice
 from sparktrain.collective.group import Group, alone

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from sparktrain._logging import swallowed
+from sparktrain._util.logging import swallowed
 from sparktrain.collective.algorithms import Topology
 from sparktrain.collective.group import Endpoint, Group
 from sparktrain.collective.rendezvous import addresses

@@ -7,8 +7,8 @@ import os
 import socket
 from collections.abc import Mapping
 
-from sparktrain._arrays import Array
-from sparktrain._logging import swallowed
+from sparktrain._util.arrays import Array
+from sparktrain._util.logging import swallowed
 from sparktrain.collective.transport.links import INLINE_BYTES
 from sparktrain.collective.transport.shared_memory import Region, map_for_writing
 from sparktrain.errors import CollectiveError

@@ -13,7 +13,7 @@ import socket
 import ssl
 import time
 
-from sparktrain._logging import swallowed
+from sparktrain._util.logging import swallowed
 from sparktrain.collective.transport.headers import NOTE_BYTES, AlarmMessage, Signal
 from sparktrain.errors import CollectiveError, CollectiveMismatchError, CollectiveTimeoutError
 

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.collective.algorithms import Exchange, Plan
 from sparktrain.collective.transport.headers import (
     CALL_BYTES,

@@ -18,7 +18,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.collective import bfloat16
 from sparktrain.collective.transport.headers import (
     HEADER_BYTES,

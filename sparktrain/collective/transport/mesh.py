@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from sparktrain._arrays import Array
-from sparktrain._logging import swallowed
+from sparktrain._util.arrays import Array
+from sparktrain._util.logging import swallowed
 from sparktrain.collective.algorithms import Plan, Topology
 from sparktrain.collective.transport.alarms import Alarms
 from sparktrain.collective.transport.compiled_plan import CompiledPlan

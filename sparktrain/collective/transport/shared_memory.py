@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 
 logger = logging.getLogger(__name__)
 

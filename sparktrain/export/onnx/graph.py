@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from sparktrain._arrays import Array
-from sparktrain._checks import extra
-from sparktrain._version import __version__
+from sparktrain._util.arrays import Array
+from sparktrain._util.checks import extra
+from sparktrain._util.version import __version__
 from sparktrain.errors import ConfigurationError
 
 OPSET = 20  # the first with Gelu and RegexFullMatch

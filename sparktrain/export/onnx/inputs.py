@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Encoding, from_names
 from sparktrain.data.vocabulary import PADDING, UNKNOWN, KnownIds
 from sparktrain.errors import ConfigurationError

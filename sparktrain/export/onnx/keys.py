@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.data.keys import KeyRule
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import Graph

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from sparktrain import nn
-from sparktrain.backends.pytorch.module import TorchModule
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import FLOAT, Bag, Graph, Value, floats, integers
 from sparktrain.export.onnx.torch_modules import torch_module
 from sparktrain.nn.module import Module, run_forward
 from sparktrain.nn.plans import is_as_built
+from sparktrain.pytorch.module import TorchModule
 from sparktrain.tabular.layers import Gates, WordBag
 from sparktrain.tabular.members import Members, members_of
 from sparktrain.tabular.piecewise import PiecewiseLinear

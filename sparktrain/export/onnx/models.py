@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparktrain import _trees as trees
 from sparktrain import nn
-from sparktrain._arrays import Array, SparseBatch
-from sparktrain.backends.predictor import Predictor
-from sparktrain.backends.pytorch.module import TorchModule
+from sparktrain._util import trees
+from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain.data.columns import Batch, Columns, RawEncoding, by_name
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import FLOAT, Graph, floats
@@ -20,8 +18,10 @@ from sparktrain.export.onnx.inputs import plain_inputs
 from sparktrain.export.onnx.layers import converted
 from sparktrain.export.onnx.tables import table_inputs, table_outputs
 from sparktrain.export.onnx.torch_modules import torch_module
+from sparktrain.inference.predictor import Predictor
 from sparktrain.nn.binding import bind
 from sparktrain.nn.module import Context, Module
+from sparktrain.pytorch.module import TorchModule
 from sparktrain.tabular.encoding import TableEncoding
 
 _SAMPLE_ROWS = 3  # torch would take a length of 0 or 1 for a constant

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.export.onnx.graph import FLOAT, Graph, floats, integers
 from sparktrain.tabular.encoding import FIRST_KNOWN, MOST_DEVIATIONS, SOFT_LIMIT, TableEncoding
 from sparktrain.tabular.kinds import Spec

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain._arrays import SparseBatch
+from sparktrain._util.arrays import SparseBatch
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx import table_strings
 from sparktrain.export.onnx.graph import FLOAT, Bag, Graph, Value, floats, integers

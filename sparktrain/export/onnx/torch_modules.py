@@ -5,13 +5,13 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from sparktrain import _trees as trees
-from sparktrain._checks import extra
-from sparktrain.backends.pytorch.inputs import Routing, routing
-from sparktrain.backends.pytorch.module import TorchModule
-from sparktrain.backends.pytorch.template import tensor_at
+from sparktrain._util import trees
+from sparktrain._util.checks import extra
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import OPSET, Graph, Value
+from sparktrain.pytorch.inputs import Routing, routing
+from sparktrain.pytorch.module import TorchModule
+from sparktrain.pytorch.template import tensor_at
 
 
 def torch_module(graph: Graph, layer: TorchModule, x: Any, method: str | None = None) -> Any:

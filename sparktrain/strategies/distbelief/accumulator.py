@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from pyspark import AccumulatorParam
 
-from sparktrain._arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.errors import CollectiveMismatchError
 from sparktrain.kernels.rows import merge_rows
 

@@ -15,24 +15,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._blas import blas_threads
-from sparktrain.backends.pytorch.module import TorchModule
-from sparktrain.backends.scorer import Scorer
-from sparktrain.data.blobs import BlockId, encode_blocks
+from sparktrain._util.blas import blas_threads
 from sparktrain.data.collate import Collator
-from sparktrain.data.shard import Shard
+from sparktrain.data.shards.blobs import BlockId, encode_blocks
+from sparktrain.data.shards.shard import Shard
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.binding import bind
 from sparktrain.nn.module import Context
-from sparktrain.spark import shipping
-from sparktrain.spark.batches import persist
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.dataframes import blob_array, partition_keys
-from sparktrain.spark.failures import MARKER, read_report
-from sparktrain.spark.jvm import CachedBlobs
-from sparktrain.spark.passes import run_job
-from sparktrain.spark.reports import report_of
-from sparktrain.spark.staging.store import ShardedRows, ShardLoader
+from sparktrain.objective.scorer import Scorer
+from sparktrain.pytorch.module import TorchModule
+from sparktrain.runtime.failures import MARKER, read_report
+from sparktrain.runtime.reports import report_of
+from sparktrain.runtime.spark import shipping
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames.batches import persist
+from sparktrain.runtime.spark.frames.dataframes import blob_array, partition_keys
+from sparktrain.runtime.spark.jvm import CachedBlobs
+from sparktrain.runtime.spark.passes import run_job
+from sparktrain.runtime.staging.store import ShardedRows, ShardLoader
 from sparktrain.strategies.base import FitContext
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.collective import bfloat16
 
 WIRE_BITS = 17  # per element at most: a bfloat16, and a flag

@@ -12,17 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain._arrays import Array, difference
-from sparktrain.data.blobs import BlockId
-from sparktrain.data.layout import TRAINING, DataLayout
-from sparktrain.data.plan import BatchPlan, EpochOrder
-from sparktrain.data.reader import BatchReader
-from sparktrain.data.rows import Rows
-from sparktrain.data.shard import Shard
-from sparktrain.fit.objective import WEIGHT
+from sparktrain._util.arrays import Array, difference
+from sparktrain.data.shards.blobs import BlockId
+from sparktrain.data.shards.layout import TRAINING, DataLayout
+from sparktrain.data.shards.plan import BatchPlan, EpochOrder
+from sparktrain.data.shards.reader import BatchReader
+from sparktrain.data.shards.rows import Rows
+from sparktrain.data.shards.shard import Shard
 from sparktrain.fit.spec import Rates
-from sparktrain.fit.state import Section, StateKey, TrainingState
 from sparktrain.kernels.rows import merge_rows
+from sparktrain.objective.objective import WEIGHT
+from sparktrain.state.training import Section, StateKey, TrainingState
 from sparktrain.strategies.distbelief.compression import Rounded, SomeRows, compress_state
 from sparktrain.strategies.distbelief.mirroring import changed_rows
 from sparktrain.strategies.distbelief.updates import Term, TermKey, WorkerUpdate

@@ -9,12 +9,12 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
-from sparktrain.fit.objective import LOSS, Traits
-from sparktrain.fit.progress import Work
 from sparktrain.fit.schedule import FitSchedule, Scores
-from sparktrain.fit.state import Snapshot, TrainingState
-from sparktrain.fit.totals import Totals
+from sparktrain.objective.objective import LOSS, Traits
+from sparktrain.objective.totals import Totals
 from sparktrain.optim.optimizer import scheduled_rate
+from sparktrain.state.progress import Work
+from sparktrain.state.training import Snapshot, TrainingState
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
 from sparktrain.strategies.distbelief.mirroring import MirroredState
 from sparktrain.strategies.distbelief.parameter_server import ParameterServer

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows
-from sparktrain.fit.state import StateKey, TrainingState
+from sparktrain._util.arrays import Array, SparseRows
+from sparktrain.state.training import StateKey, TrainingState
 from sparktrain.strategies.distbelief.compression import Rounded, SomeRows, restored
 
 _MOST_CHANGE_LAYERS = 16

@@ -7,19 +7,19 @@ from functools import cached_property
 
 import numpy as np
 
-from sparktrain._arrays import Array, SparseRows, stayed_finite
-from sparktrain.backends.build import build_lone_update
-from sparktrain.data.plan import BatchPlan
+from sparktrain._util.arrays import Array, SparseRows, stayed_finite
+from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.errors import DivergenceError
-from sparktrain.fit.objective import LOSS
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.fit.state import OptimizerState, Section, StateKey, TrainingState
+from sparktrain.objective.objective import LOSS
 from sparktrain.optim.optimizer import Optimizer, Slots, Step, fresh_state
+from sparktrain.state.training import OptimizerState, Section, StateKey, TrainingState
 from sparktrain.strategies.distbelief.compression import Rounded
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
 from sparktrain.strategies.distbelief.mirroring import Layer, MirroredState, TableMirror
 from sparktrain.strategies.distbelief.updates import RoundSum, Term, TermKey
 from sparktrain.worker.buffers import buffer_rules
+from sparktrain.worker.build import build_lone_update
 from sparktrain.worker.edits import write_edits
 from sparktrain.worker.lone_update import LoneUpdate
 from sparktrain.worker.protocols import StepSums

@@ -11,13 +11,13 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from sparktrain._logging import swallowed
+from sparktrain._util.logging import swallowed
 from sparktrain.errors import CollectiveMismatchError
-from sparktrain.fit.objective import Traits
-from sparktrain.spark import shipping
-from sparktrain.spark.heartbeats import Heartbeats
-from sparktrain.spark.jobs import SparkJob
-from sparktrain.spark.waiting import JobWatch
+from sparktrain.objective.objective import Traits
+from sparktrain.runtime.link.heartbeats import Heartbeats
+from sparktrain.runtime.spark import shipping
+from sparktrain.runtime.spark.jobs import SparkJob
+from sparktrain.runtime.spark.waiting import JobWatch
 from sparktrain.strategies.base import FitContext
 from sparktrain.strategies.distbelief.block_store import BlockStore
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
@@ -151,7 +151,7 @@ class SparkRoundScheduler:
         def release(_: object) -> list[None]:  # travels by value, and imports nothing of ours
             import sys
 
-            if payloads := sys.modules.get("sparktrain.spark.payloads"):
+            if payloads := sys.modules.get("sparktrain.runtime.spark.payloads"):
                 payloads.forget()
             return []
 

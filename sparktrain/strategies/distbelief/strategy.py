@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass
 
-from sparktrain._checks import instance, optional_whole, whole
+from sparktrain._util.checks import instance, optional_whole, whole
 from sparktrain.collective.bfloat16 import check_compression
 from sparktrain.data.collate import Collator
-from sparktrain.data.plan import BatchPlan
+from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.errors import ConfigurationError
-from sparktrain.fit.state import Snapshot
 from sparktrain.optim.checking import check_optimizer
 from sparktrain.optim.optimizer import Optimizer
-from sparktrain.spark.slots import first_slots
-from sparktrain.spark.staging.store import ShardedRows
+from sparktrain.runtime.spark.slots import first_slots
+from sparktrain.runtime.staging.store import ShardedRows
+from sparktrain.state.training import Snapshot
 from sparktrain.strategies.base import FitContext, Staffing, Strategy, Updates
 from sparktrain.strategies.distbelief.block_store import BlockStore
 from sparktrain.strategies.distbelief.compression import WIRE_BITS

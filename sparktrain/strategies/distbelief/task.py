@@ -12,32 +12,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparktrain._blas import blas_threads
-from sparktrain.backends.build import build_cache
-from sparktrain.backends.placement import replica_gpus
-from sparktrain.backends.pytorch.devices import release_memory
+from sparktrain._util.blas import blas_threads
 from sparktrain.collective.group import alone
-from sparktrain.data.blobs import BlockId, fetched_shards
 from sparktrain.data.collate import Collator
 from sparktrain.data.columns import Batch
-from sparktrain.data.layout import TRAINING, VALIDATION, DataLayout
+from sparktrain.data.shards.blobs import BlockId, fetched_shards
+from sparktrain.data.shards.layout import TRAINING, VALIDATION, DataLayout
 from sparktrain.errors import ConfigurationError
-from sparktrain.fit.objective import SplitBatchError, Traits
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.kernels import library
-from sparktrain.spark import payloads
-from sparktrain.spark.failures import Failure
-from sparktrain.spark.heartbeats import beating, ticking
-from sparktrain.spark.outbox import scratch_space
-from sparktrain.spark.reports import heard_warnings
-from sparktrain.spark.resources import resources_of
-from sparktrain.spark.watchdog import Watchdog
+from sparktrain.objective.objective import SplitBatchError, Traits
+from sparktrain.pytorch.devices import release_memory
+from sparktrain.runtime.failures import Failure
+from sparktrain.runtime.link.heartbeats import beating, ticking
+from sparktrain.runtime.outbox import scratch_space
+from sparktrain.runtime.reports import heard_warnings
+from sparktrain.runtime.resources import resources_of
+from sparktrain.runtime.spark import payloads
+from sparktrain.runtime.watchdog import Watchdog
 from sparktrain.strategies.distbelief.compression import wire_bytes
 from sparktrain.strategies.distbelief.local_round import LocalRound, LocalRoundSpec, load
 from sparktrain.strategies.distbelief.mirroring import MirroredState, overlaid
 from sparktrain.strategies.distbelief.updates import WorkerUpdate
+from sparktrain.worker.build import build_cache
 from sparktrain.worker.cache import Cache, Resources
 from sparktrain.worker.feeder import Feeder
+from sparktrain.worker.placement import replica_gpus
 from sparktrain.worker.reducer import CommConfig
 from sparktrain.worker.timing import Stopwatch
 

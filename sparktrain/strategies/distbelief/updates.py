@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sparktrain.errors import CollectiveMismatchError, SparkTrainError
-from sparktrain.fit.objective import Traits
-from sparktrain.fit.totals import Totals
-from sparktrain.spark.failures import Failure
+from sparktrain.objective.objective import Traits
+from sparktrain.objective.totals import Totals
+from sparktrain.runtime.failures import Failure
 from sparktrain.strategies.distbelief.compression import restored
 from sparktrain.worker.timing import PhaseTimes
 

@@ -11,16 +11,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from sparktrain.backends.pytorch.module import torch_modules
 from sparktrain.data.collate import Collator
-from sparktrain.data.plan import BatchPlan
+from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.errors import ConfigurationError
-from sparktrain.fit.state import Snapshot, TrainingState
-from sparktrain.spark import shipping
-from sparktrain.spark.failures import DriverLinkError
-from sparktrain.spark.ranks import RankJob, RankResults, ShortOfSlots
-from sparktrain.spark.snapshots import SnapshotAssembler
-from sparktrain.spark.staging.store import ShardedRows
+from sparktrain.pytorch.module import torch_modules
+from sparktrain.runtime.failures import DriverLinkError
+from sparktrain.runtime.link.snapshots import SnapshotAssembler
+from sparktrain.runtime.spark import shipping
+from sparktrain.runtime.spark.ranks import RankJob, RankResults, ShortOfSlots
+from sparktrain.runtime.staging.store import ShardedRows
+from sparktrain.state.training import Snapshot, TrainingState
 from sparktrain.strategies.base import Event, FitContext, ProgressUpdate, Staffing, Updates
 from sparktrain.strategies.ring.membership import Membership
 from sparktrain.strategies.ring.round import RingRoundSpec

@@ -6,13 +6,13 @@ import logging
 import time
 from typing import Any
 
-from sparktrain.data.plan import BatchPlan
+from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.errors import ClusterError
-from sparktrain.spark.cluster import Cluster
-from sparktrain.spark.failures import NoSlotsError
-from sparktrain.spark.jobs import SparkJob
-from sparktrain.spark.slots import Standbys, await_executors, obtain_slots, require_slots
-from sparktrain.spark.waiting import Deadlines
+from sparktrain.runtime.failures import NoSlotsError
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.jobs import SparkJob
+from sparktrain.runtime.spark.slots import Standbys, await_executors, obtain_slots, require_slots
+from sparktrain.runtime.spark.waiting import Deadlines
 from sparktrain.strategies.ring.growth import Growth
 from sparktrain.strategies.workers import workers_for
 

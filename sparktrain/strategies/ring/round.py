@@ -13,17 +13,17 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from sparktrain._logging import swallowed
+from sparktrain._util.logging import swallowed
 from sparktrain.collective.transport.alarms import PeerRaisedError
-from sparktrain.data.layout import TRAINING, VALIDATION
-from sparktrain.data.plan import BatchPlan
-from sparktrain.data.reader import BatchReader
-from sparktrain.data.shard import Shard
+from sparktrain.data.shards.layout import TRAINING, VALIDATION
+from sparktrain.data.shards.plan import BatchPlan
+from sparktrain.data.shards.reader import BatchReader
+from sparktrain.data.shards.shard import Shard
 from sparktrain.errors import DivergenceError
-from sparktrain.fit.progress import FitProgress, Work
 from sparktrain.fit.schedule import FitSchedule, Scores
-from sparktrain.fit.state import TOTALS, Section, StateSlice
-from sparktrain.fit.totals import Totals
+from sparktrain.objective.totals import Totals
+from sparktrain.state.progress import FitProgress, Work
+from sparktrain.state.training import TOTALS, Section, StateSlice
 from sparktrain.strategies.stragglers import Deadline, DropStragglers
 from sparktrain.worker.cache import Cache
 from sparktrain.worker.exchange import exchanged

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from dataclasses import dataclass, field
 
-from sparktrain._checks import instance, one_of, optional_whole, whole
+from sparktrain._util.checks import instance, one_of, optional_whole, whole
 from sparktrain.collective import AllReduceOptions
 from sparktrain.collective.bfloat16 import check_compression
 from sparktrain.collective.cross_tower.ops import check_packer

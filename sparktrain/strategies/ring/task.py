@@ -8,21 +8,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from sparktrain._blas import blas_threads
-from sparktrain.backends.build import build_cache
+from sparktrain._util.blas import blas_threads
 from sparktrain.data.collate import Collator
-from sparktrain.data.layout import TRAINING
-from sparktrain.fit.progress import FitProgress
+from sparktrain.data.shards.layout import TRAINING
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.fit.state import Section, StateSlice, TrainingState
 from sparktrain.kernels import library
-from sparktrain.spark import messages
-from sparktrain.spark.rank_task import Worker
-from sparktrain.spark.reports import heard_warnings
-from sparktrain.spark.snapshots import snapshot_message
-from sparktrain.spark.staging.store import ShardLoader
+from sparktrain.runtime.link import messages
+from sparktrain.runtime.link.snapshots import snapshot_message
+from sparktrain.runtime.rank_task import Worker
+from sparktrain.runtime.reports import heard_warnings
+from sparktrain.runtime.staging.store import ShardLoader
+from sparktrain.state.progress import FitProgress
+from sparktrain.state.training import Section, StateSlice, TrainingState
 from sparktrain.strategies.base import ProgressUpdate
 from sparktrain.strategies.ring.round import RingRound, RingRoundSpec
+from sparktrain.worker.build import build_cache
 from sparktrain.worker.feeder import Feeder
 from sparktrain.worker.reducer import CommConfig
 from sparktrain.worker.timing import PhaseTimes, Stopwatch

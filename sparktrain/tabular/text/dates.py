@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.data.time_zones import wall_clock
 from sparktrain.tabular.text.numbers import matches
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._arrays import Array
+from sparktrain._util.arrays import Array
 from sparktrain.tabular.text import dates, numbers
 
 MISSING = "na", "n/a", "#n/a", "?", "nan", "null"

@@ -1,0 +1,1 @@
+"""Small helpers that all layers use. Internal."""

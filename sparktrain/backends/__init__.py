@@ -1,1 +1,0 @@
-"""How a replica computes: with the built-in layers, or with torch."""

@@ -1,0 +1,1 @@
+"""From checked rows to the shards of workers, and the batches of steps."""

@@ -1,0 +1,186 @@
+"""Rows in memory, in a form where moving, joining and gathering them is copying bytes."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparktrain._util.arrays import Array, SparseBatch
+from sparktrain.data import ragged as ragged_columns
+from sparktrain.data.columns import Batch, FieldName, Labels, from_names
+from sparktrain.data.shards.row_format import Field, RowFormat
+from sparktrain.kernels.rows import as_bytes, gather_rows
+
+_HEADER = struct.Struct("<q")  # the number of records
+
+
+@dataclass
+class Rows:
+    """A record for each row, and beside them the columns whose rows vary in length."""
+
+    format: RowFormat
+    records: Array
+    ragged: list[pa.Array]
+    order: Array | None = None  # the record at each position, if this is a view
+
+    def __len__(self) -> int:
+        return len(self.records if self.order is None else self.order)
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.records.nbytes + sum(column.nbytes for column in self.ragged))
+
+    @classmethod
+    def empty(cls, row_format: RowFormat) -> Rows:
+        ragged = [pa.array([], kind) for kind in row_format.ragged.types]
+        return cls(row_format, np.empty(0, row_format.record), ragged)
+
+    @classmethod
+    def from_batch(
+        cls, batch: Batch, keys: Array, own_dtypes: Mapping[FieldName, np.dtype]
+    ) -> Rows:
+        """`own_dtypes` has the integer type that a field had in its columns, if it had one."""
+        fields, dense, ragged = [], {}, {}
+        for at, (name, value) in enumerate(batch.fields().items()):
+            if isinstance(value, SparseBatch):
+                fields.append(Field(*name, "sparse", shape=(value.width,)))
+                ragged[str(at)] = ragged_columns.from_sparse(value)
+            elif isinstance(value, np.ndarray):
+                stored = min(value.dtype, own_dtypes.get(name, value.dtype), key=_itemsize)
+                fields.append(Field(*name, "dense", value.dtype.name, stored.name, value.shape[1:]))
+                dense[str(at)] = value
+            else:
+                fields.append(Field(*name, "raw"))
+                ragged[str(at)] = value.cast(ragged_columns.with_large_offsets(value.type))
+        schema = pa.schema({key: column.type for key, column in ragged.items()})
+        row_format = RowFormat(tuple(fields), schema)
+        records = np.empty(len(keys), row_format.record)
+        for key, value in {"key": keys, "copies": 1, **dense}.items():
+            records[key] = value
+        return cls(row_format, records, list(ragged.values()))
+
+    @classmethod
+    def from_bytes(cls, row_format: RowFormat, data: Any) -> Rows:
+        """The inverse of `to_bytes`, without a copy."""
+        (count,) = _HEADER.unpack_from(data)
+        records = np.frombuffer(data, row_format.record, count, _HEADER.size)
+        if not row_format.ragged:
+            return cls(row_format, records, [])
+        rest = pa.py_buffer(data).slice(_HEADER.size + records.nbytes)
+        return cls(row_format, records, pa.ipc.read_record_batch(rest, row_format.ragged).columns)
+
+    @classmethod
+    def joined(cls, row_format: RowFormat, parts: Sequence[Rows]) -> Rows:
+        """Views of the same records join without a copy."""
+        if len(parts) == 1:
+            return parts[0]
+        orders = [x.order for x in parts if x.order is not None and x.records is parts[0].records]
+        if parts and len(orders) == len(parts):
+            return replace(parts[0], order=np.concatenate(orders))
+        buffer = RowBuffer(row_format, sum(map(len, parts)))
+        for part in parts:
+            buffer.add(part)
+        return buffer.drain()
+
+    def to_bytes(self) -> list[memoryview]:
+        """The parts of one run of bytes."""
+        rows = self.compact()
+        parts = [memoryview(_HEADER.pack(len(rows))), rows.records.view(np.uint8).data]
+        if rows.ragged:
+            batch = pa.record_batch(rows.ragged, schema=self.format.ragged)
+            parts.append(memoryview(batch.serialize()))
+        return parts
+
+    def view(self, positions: Array) -> Rows:
+        return replace(self, order=positions if self.order is None else self.order.take(positions))
+
+    def take(self, positions: Array) -> Rows:
+        """A copy of the rows at `positions`."""
+        positions = positions if self.order is None else self.order.take(positions)
+        ragged = [column.take(positions) for column in self.ragged]
+        return Rows(self.format, _gathered(self.records, positions), ragged)
+
+    def compact(self) -> Rows:
+        return self if self.order is None else self.take(np.arange(len(self)))
+
+    def sorted(self) -> Rows:
+        """A view in the order of the keys."""
+        return self.view(np.argsort(self.column("key")))
+
+    def column(self, name: str) -> Array:
+        """One field of the records."""
+        return self.records[name] if self.order is None else self.records[name][self.order]
+
+    def labels(self) -> Labels:
+        return from_names(self._values("label"))
+
+    def batch(self) -> Batch:
+        rows = self.compact()
+        inputs, weights = rows._values("input"), rows._values("weight")
+        return Batch(from_names(inputs), rows.labels(), from_names(weights))
+
+    def _values(self, role: str) -> dict[str | None, Any]:
+        """The fields that have this role, by name."""
+        values: dict[str | None, Any] = {}
+        for key, field in self.format.by_role[role]:
+            if field.kind == "dense":
+                order: Any = "K" if role == "input" else "C"
+                values[field.name] = self.column(key).astype(field.dtype, order, copy=False)
+                continue
+            column = self.ragged[self.format.ragged.get_field_index(key)]
+            column = column if self.order is None else column.take(self.order)
+            is_sparse = field.kind == "sparse"
+            values[field.name] = (
+                ragged_columns.to_sparse(column, *field.shape) if is_sparse else column
+            )
+        return values
+
+
+class RowBuffer:
+    """Collects up to `capacity` rows. Memory that no row has reached costs nothing."""
+
+    def __init__(self, row_format: RowFormat, capacity: int) -> None:
+        self._format = row_format
+        self._records = np.empty(capacity, row_format.record)
+        self._ragged: list[list[pa.Array]] = []
+        self.rows = 0
+        self.nbytes = 0
+
+    def add(self, rows: Rows) -> None:
+        rows = rows.compact()
+        _opaque(self._records)[self.rows : self.rows + len(rows)] = _opaque(rows.records)
+        if rows.ragged:
+            self._ragged.append(rows.ragged)
+        self.rows += len(rows)
+        self.nbytes += rows.nbytes
+
+    def drain(self) -> Rows:
+        """The rows so far, which the next `add` overwrites."""
+        if not self.rows:
+            return Rows.empty(self._format)
+        ragged = [pa.concat_arrays(parts) for parts in zip(*self._ragged, strict=True)]
+        rows = Rows(self._format, self._records[: self.rows], ragged)
+        self._ragged = []
+        self.rows = 0
+        self.nbytes = 0
+        return rows
+
+
+def _gathered(records: Array, positions: Array) -> Array:
+    gathered = np.empty(len(positions), records.dtype)
+    gather_rows(as_bytes(records), np.ascontiguousarray(positions, np.int64), as_bytes(gathered))
+    return gathered
+
+
+def _itemsize(dtype: np.dtype) -> int:
+    return dtype.itemsize
+
+
+def _opaque(records: Array) -> Array:
+    """numpy copies a record field by field, unless it can't see the fields."""
+    return records.view(f"V{records.itemsize}")

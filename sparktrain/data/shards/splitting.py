@@ -1,0 +1,126 @@
+"""Checking and hashing a table's rows, and splitting them into pieces by their keys."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from sparktrain._util.arrays import Array
+from sparktrain.data.arrow import rounded_integers
+from sparktrain.data.columns import Batch, Columns, Table, by_name, from_names
+from sparktrain.data.ragged import common_shape, is_text, lengths, nominal_bytes
+from sparktrain.data.shards.hashing import row_keys
+from sparktrain.data.shards.rows import Rows
+from sparktrain.data.shards.sorting import grouped
+from sparktrain.data.shards.stats import DatasetStats
+from sparktrain.kernels.rows import mix
+
+_BUCKETS_PER_WORKER = 8  # two neighbours both read the bucket in which their shares meet
+_LEAST_BUCKETS, _MOST_BUCKETS = 32, 2048
+_PIECE_BYTES = 64 * 1024  # where Python's cost for each piece no longer counts
+_MOST_WAITING_BYTES = 16 * 2**20
+_MOST_RANGES = 1024  # of one input's elements, since every task reports them
+
+
+def bucket_count(most_workers: int) -> int:
+    """A power of two, so that a key's first bits are its bucket."""
+    wanted = min(max(_BUCKETS_PER_WORKER * most_workers, _LEAST_BUCKETS), _MOST_BUCKETS)
+    return 1 << (wanted - 1).bit_length()
+
+
+class Splitter:
+    """Makes *pieces*: some rows of one bucket each.
+
+    Attributes:
+        stats: Of the rows split so far.
+    """
+
+    def __init__(self, columns: Columns, seed: int, dtype: np.dtype, buckets: int) -> None:
+        self.stats = DatasetStats.empty(buckets)
+        self._columns, self._seed, self._dtype = columns, seed, dtype
+        self._shift = np.uint64(65 - buckets.bit_length())
+        self._enough_bytes = min(buckets * _PIECE_BYTES, _MOST_WAITING_BYTES)
+
+    def pieces(self, tables: Iterable[Table]) -> Iterator[tuple[int, Rows]]:
+        """Each piece, after its bucket."""
+        waiting, nbytes = [], 0
+        for table in tables:
+            waiting.append(self._rows(table))
+            nbytes += waiting[-1].nbytes
+            if nbytes >= self._enough_bytes:
+                yield from self._split(waiting)
+                waiting, nbytes = [], 0
+        if waiting:
+            yield from self._split(waiting)
+
+    def _rows(self, table: Table) -> Rows:
+        stats, columns = self.stats, self._columns
+        batch = columns.read(table, self._dtype)
+        own_dtypes = columns.encoding.own_dtypes(table, columns.label_columns)
+        rows = Rows.from_batch(batch, self._keys(batch), own_dtypes)
+        stats.adopt_format(rows.format, columns)
+        self._note_raw_columns(batch)
+        self._note_ranges(batch)
+        stats.has_weight |= batch.weights is None or bool(batch.weights.any())
+        stats.nominal_bytes += len(rows) * rows.format.nominal_record_bytes
+        stats.nominal_bytes += sum(map(nominal_bytes, rows.ragged))
+        return rows
+
+    def _note_raw_columns(self, batch: Batch) -> None:
+        for (role, name), values in batch.fields().items():
+            if not isinstance(values, pa.Array):
+                continue
+            (column,) = self._columns.sources(role, name)
+            if role == "input" and name in self._columns.encoding.vocabularies:
+                self.stats.add_length(column, int(lengths(values).max()))
+                continue
+            self.stats.add_shape(column, common_shape(values))
+            if role == "label" and is_text(values.type):
+                self.stats.add_classes(column, values.unique().to_pylist())
+
+    def _note_ranges(self, batch: Batch) -> None:
+        for name, values in by_name(batch.inputs).items():
+            are_doubles = isinstance(values, np.ndarray) and values.dtype == np.float64
+            if are_doubles and 0 < values.size <= _MOST_RANGES * len(values):
+                self.stats.add_range(name or "", values.reshape(len(values), -1))
+
+    def _keys(self, batch: Batch) -> Array:
+        # An integer label and the same number as a float are the same row.
+        labels = by_name(batch.labels)
+        rounded = {
+            name: x.astype(self._dtype) for name, x in labels.items() if isinstance(x, np.ndarray)
+        }
+        hashed = batch._replace(labels=from_names(labels | rounded))
+        keys = row_keys(hashed.fields().values(), batch.size, self._seed)
+        self.stats.fingerprint = (self.stats.fingerprint + int(keys.sum())) % 2**64
+        for name, floats in rounded.items():
+            if labels[name].dtype.kind != "i":
+                continue
+            lost = rounded_integers(labels[name], floats).reshape(len(keys), -1).any(axis=1)
+            if lost.any():
+                # Rows with one key count as identical, so labels that round alike need other keys.
+                keys[lost] = mix(keys[lost]) + row_keys(
+                    [labels[name][lost]], lost.sum(), self._seed
+                )
+                warnings.warn(
+                    f"Column {self._columns.label_columns[name]!r} has integers that {self._dtype} "
+                    "can't hold exactly, so a loss on them rounds them. Scale them, or cast them "
+                    "to a double.",
+                    stacklevel=2,
+                )
+        return keys
+
+    def _split(self, parts: list[Rows]) -> Iterator[tuple[int, Rows]]:
+        """Identical rows become one record, so that no bucket is much larger than the others."""
+        rows = Rows.joined(self.stats.row_format, parts)
+        keys, firsts, copies = np.unique(rows.column("key"), return_index=True, return_counts=True)
+        rows.records["copies"][firsts] = copies
+        for bucket, positions in grouped((keys >> self._shift).astype(np.intp)):
+            piece = rows.take(firsts[positions])
+            self.stats.buckets.count(bucket, piece)
+            self.stats.records += len(piece)
+            self.stats.stored_bytes += piece.nbytes
+            yield bucket, piece

@@ -1,0 +1,1 @@
+"""Predicting for records, batches and DataFrames. Internal."""

@@ -1,0 +1,1 @@
+"""Losses as totals and counts, and gathering a whole batch. Internal."""

@@ -1,0 +1,174 @@
+"""Losses in torch, as a user names them. `terms` has how a replica evaluates them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sparktrain._util.arrays import Array
+from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.fit import bytecode
+from sparktrain.nn.labels import check_classes
+from sparktrain.nn.losses import Loss
+from sparktrain.nn.module import Module
+from sparktrain.pytorch import links
+from sparktrain.pytorch.module import TorchModule, is_torch_module
+from sparktrain.pytorch.template import Template, methods_of
+
+_CLASSES_OF_FUNCTIONS = {
+    "binary_cross_entropy": "BCELoss",
+    "binary_cross_entropy_with_logits": "BCEWithLogitsLoss",
+    "cross_entropy": "CrossEntropyLoss",
+    "huber_loss": "HuberLoss",
+    "l1_loss": "L1Loss",
+    "mse_loss": "MSELoss",
+    "nll_loss": "NLLLoss",
+    "smooth_l1_loss": "SmoothL1Loss",
+}
+
+
+class TorchLoss(Loss):
+    """A loss of torch, or any function of tensors. `Trainer` wraps one in this by itself.
+
+    A function takes the outputs and the labels. It returns one loss per row, a pair of a total
+    and a count, or one number for the whole batch. A module's own parameters are trained.
+    """
+
+    _linked: links.Linked | None = None  # in place of a function that uses the network itself
+    _shown: str  # the function as it was given, once `_linked` or `_state` has taken its place
+
+    def __init__(self, function: Any) -> None:
+        import torch
+
+        if not callable(function):
+            raise ConfigurationError(f"TorchLoss needs a function or a module, not {function!r}.")
+        name = getattr(function, "__name__", "")
+        if name in _CLASSES_OF_FUNCTIONS and function is getattr(torch.nn.functional, name):
+            function = getattr(torch.nn, _CLASSES_OF_FUNCTIONS[name])()
+        self._function = function
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if reduction := vars(self).pop("_reduction", None):  # format 1 kept it apart
+            self._function.reduction = reduction
+
+    def __repr__(self) -> str:
+        return self._shown if self._linked or self._state else super().__repr__()
+
+    def __call__(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
+        """For a loss of the user's own that builds on this one. A "sum" is one within each row."""
+        import torch
+
+        function, given = self._function, torch.tensor(outputs, requires_grad=True)
+        if reduction := getattr(function, "reduction", None):
+            function = copy_of(function)
+            function.reduction = "none"
+        if is_torch_module(function):
+            function.to("cpu", given.dtype)
+        wanted = torch.tensor(labels)
+        with torch.enable_grad():
+            losses = function(given, fitted_labels(function, given, wanted))
+            if losses.ndim and len(losses) != len(given):
+                raise DataError(f"{function!r} must give one loss per row, or their mean.")
+            losses = losses.reshape(len(given), -1) if losses.ndim else losses.expand(len(given), 1)
+            losses = losses.sum(1) if reduction in ("sum", "batchmean") else losses.mean(1)
+            losses.sum().backward()
+        return losses.detach().numpy(), np.asarray(given.grad)
+
+    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
+        if counts_labels(self._function) and labels.ndim == 1 and output_shape:
+            kept = labels[labels != self._function.ignore_index]
+            check_classes(kept, output_shape[0], type(self._function).__name__)
+
+    def _row_weights(self, labels: Array) -> Array | None:
+        function = self._function
+        probabilities = labels.ndim > 1 and labels.dtype.kind == "f"
+        if not counts_labels(function) or function.reduction != "mean" or probabilities:
+            return None
+        return np.asarray(label_shares(function, labels).reshape(len(labels), -1).mean(axis=1))
+
+    def _for_network(self, network: Module) -> Loss:
+        if self._linked or self._state or type(self).__call__ is not TorchLoss.__call__:
+            return self
+        own, function = copy.copy(self), self._function
+        own._shown = repr(self)
+        own._linked = links.dumps(function, network)
+        trains = is_torch_module(function) and links.own_parameters(function, network)
+        if trains and own._linked:
+            raise ConfigurationError(
+                "The loss has parameters of its own, and holds the network's too. Move its own "
+                "into the network, or have the network return what the loss needs."
+            )
+        if not (trains or own._linked or _may_change(function)):
+            return self
+        device = network.device if isinstance(network, TorchModule) else "auto"
+        own._state = None if own._linked else TorchModule(function, device=device)
+        own._function, own._arguments = None, ((own._state or own._linked,), {})
+        return own
+
+
+class ModelLoss(Loss):
+    """The loss that a torch module computes itself: it returns it, or something with `loss`.
+
+    Args:
+        count: A function of the inputs, as tensors, that gives the number which the module's
+            loss is a mean over, such as the tokens that count. By default, that of the rows.
+    """
+
+    def __init__(self, count: Callable[[Any], Any] | None = None) -> None:
+        if count is not None and not callable(count):
+            raise ConfigurationError(f"count must be a function of the inputs, not {count!r}.")
+        self.count = count
+
+    def _for_network(self, network: Module) -> Loss:
+        if not isinstance(network, TorchModule):
+            raise ConfigurationError("ModelLoss needs a torch module that computes its own loss.")
+        return self
+
+
+def _may_change(function: Any) -> bool:
+    """Whether a loss module may keep state, such as a running mean or a count of its calls."""
+    if not is_torch_module(function) or is_torchs_own(function) or not function.training:
+        return False
+    layers = [x for x in function.modules() if x.training and not is_torchs_own(x)]
+    methods = (one for layer in layers for one in methods_of(type(layer)).values())
+    assigns = any(bytecode.uses(one.__code__).assigned_attributes for one in methods)
+    return assigns or any(layer._buffers for layer in layers)
+
+
+def copy_of(function: Any) -> Any:
+    """A loss module that may be changed and moved, with its hooks and closures."""
+    return Template.of(function, {}).build({}) if is_torch_module(function) else copy.copy(function)
+
+
+def is_torchs_own(function: Any) -> bool:
+    return type(function).__module__ == "torch.nn.modules.loss"
+
+
+def counts_labels(function: Any) -> bool:
+    """Whether its mean is over the weights of the classes that are not ignored."""
+    return is_torchs_own(function) and type(function).__name__ in ("CrossEntropyLoss", "NLLLoss")
+
+
+def label_shares(function: Any, labels: Array) -> Array:
+    """What each label adds to the denominator of a loss that `counts_labels`."""
+    classes = labels.astype(np.int64)
+    shares = (classes != function.ignore_index).astype(np.float64)
+    if function.weight is not None:
+        shares *= function.weight.numpy(force=True)[np.where(shares, classes, 0)]
+    return shares
+
+
+def fitted_labels(function: Any, outputs: Any, labels: Any) -> Any:
+    """For one of torch's own losses, in the type and shape that it wants."""
+    if not is_torchs_own(function):
+        return labels
+    alike, name = labels.numel() == outputs.numel(), type(function).__name__
+    if name == "MultiLabelMarginLoss":
+        return labels.long()
+    if name == "MultiMarginLoss" or (counts_labels(function) and not alike):
+        return (labels.squeeze(-1) if labels.ndim == outputs.ndim else labels).long()
+    return labels.to(outputs.dtype).reshape(outputs.shape) if alike else labels

@@ -1,0 +1,1 @@
+"""Where work runs: on Spark, or on this machine alone. Internal."""

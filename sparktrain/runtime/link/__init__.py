@@ -1,0 +1,1 @@
+"""The link between a task and the driver."""

@@ -1,0 +1,69 @@
+"""A snapshot on its way to the driver: each rank sends its slices, and rank 0 the progress."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sparktrain._util.arrays import Array
+from sparktrain.runtime.link import messages
+from sparktrain.runtime.link.messages import Message
+from sparktrain.state.progress import FitProgress
+from sparktrain.state.training import Snapshot, StateKey, TrainingState
+from sparktrain.worker.timing import PhaseTimes, TimedSnapshot
+
+
+def snapshot_message(
+    progress: FitProgress | None,
+    known_entries: int,
+    times: PhaseTimes,
+    warnings: Sequence[str] = (),
+) -> Message:
+    """`known_entries` is the length of the history in the snapshot before."""
+    described = None if progress is None else progress.to_json(known_entries)
+    return {"kind": "snapshot", "progress": described, "times": vars(times), "warnings": warnings}
+
+
+class SnapshotAssembler:
+    """Puts the snapshots of one round together. Ranks deliver in step, so one is open at most.
+
+    Attributes:
+        start: The snapshot that the round began from.
+    """
+
+    def __init__(self, start: Snapshot, workers: int, most_bytes: int) -> None:
+        self.start = start
+        self._workers, self._most_bytes = workers, most_bytes
+        self._progress = start.progress
+        self._arrays: dict[StateKey, Array] = {}
+        self._times: list[PhaseTimes] = []
+        self._warnings: list[str] = []
+
+    def reserve(self, message: Message) -> list[memoryview]:
+        """Where to read the bytes that follow a rank's message."""
+        places: list[memoryview] = []
+        messages.read_slices(message, places.append, self._arrays, self._most_bytes)
+        return places
+
+    def complete(self, message: Message) -> TimedSnapshot | None:
+        """Those bytes are in place. Returns the snapshot, once all ranks' are."""
+        if message["progress"]:
+            self._progress = FitProgress.from_json(message["progress"], self._progress.history)
+        self._times.append(PhaseTimes(**message["times"]))
+        self._warnings += map(str, message["warnings"])
+        if len(self._times) < self._workers:
+            return None
+        delivered = TrainingState.from_items(self._arrays.items())
+        state = replace(delivered, frozen=self.start.state.frozen)
+        whole = TimedSnapshot(Snapshot(self._progress, state), self._times, self._warnings)
+        self._arrays, self._times, self._warnings = {}, [], []
+        return whole
+
+    def add(self, encoded: bytes) -> TimedSnapshot | None:
+        """`reserve` and `complete`, for a message that came in a job's result."""
+        read_into = io.BytesIO(encoded).readinto
+        message = messages.read_message(read_into)
+        for place in self.reserve(message):
+            read_into(place)
+        return self.complete(message)

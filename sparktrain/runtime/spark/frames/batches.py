@@ -1,0 +1,174 @@
+"""Bounding in bytes the batches that Spark counts in rows.
+
+Spark hands Python 10,000 rows at a time, and caches as many together, whatever their size. Only
+newer versions have a limit in bytes, and it can't be set for one lazy query. So each large row is
+followed by *fillers*: null rows, one for every so many of its bytes, which make the count fair.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from sparktrain._util.arrays import Array, even_bounds
+from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.frames.dataframes import quoted
+
+if TYPE_CHECKING:
+    from pyspark.sql import Column, DataFrame
+    from pyspark.sql.types import DataType
+
+BATCH_BYTES = 8 * 2**20
+_ROW = "sparktrain_row"
+_WIDTHS = {"boolean": 1, "byte": 1, "short": 2, "integer": 4, "float": 4, "date": 4, "decimal": 16}
+_FILLER_BYTES_PER_COLUMN = 16  # at the least, since a filler costs a null in every column
+_LEAST_FILLER_BYTES = 128
+
+# Java's serializer holds on to the last 100 batches that a task wrote to or read from the disk.
+_CACHED_BATCH_BYTES = 256 * 1024
+_CACHED_BATCH_ROWS = 512
+_session_settings = threading.Lock()
+
+
+def in_bounded_batches(cluster: Cluster, frame: DataFrame) -> DataFrame:
+    """`frame` as the input of a `mapInArrow` whose function reads it through `real_rows`."""
+    filler_bytes = max(BATCH_BYTES // cluster.arrow_batch_rows, _LEAST_FILLER_BYTES)
+    return _with_fillers(frame, filler_bytes)
+
+
+def real_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """The batches of `in_bounded_batches`, without fillers. None is empty."""
+    for batch in batches:
+        if batch.schema.names == [_ROW]:
+            rows = batch.column(0)
+            kept = np.flatnonzero(rows.is_valid().to_numpy(zero_copy_only=False))
+            batch = pa.RecordBatch.from_struct_array(_taken(rows, kept))
+        if len(batch):
+            yield batch
+
+
+def slices(rows: Any, most_bytes: int) -> Iterator[Any]:
+    """A record batch or an array in even parts, for work that needs several times its room."""
+    edges = even_bounds(len(rows), min(rows.nbytes // most_bytes + 1, max(len(rows), 1)))
+    return (rows[start:stop] for start, stop in itertools.pairwise(edges) if start < stop)
+
+
+def cached(cluster: Cluster, frame: DataFrame, resources: contextlib.ExitStack) -> DataFrame:
+    """`frame`, on the executors' disks until `resources` close. Its first column is never null."""
+    from pyspark.sql import functions
+
+    rows = min(_CACHED_BATCH_ROWS, _CACHED_BATCH_BYTES // (8 * len(frame.columns)) + 1)
+    padded = _with_fillers(frame, _CACHED_BATCH_BYTES // rows)
+    if padded is not frame:
+        padded = padded.select(f"{_ROW}.*")
+    resources.callback(persist(cluster, padded, rows).unpersist)
+    return padded.where(functions.col(quoted(frame.columns[0])).isNotNull())
+
+
+def persist(cluster: Cluster, frame: DataFrame, batch_rows: int) -> DataFrame:
+    """Cache `frame` on disk, in batches of at most this many rows."""
+    from pyspark import StorageLevel
+
+    settings = {
+        "spark.sql.inMemoryColumnarStorage.batchSize": str(batch_rows),
+        # Spark switches this off for a cache, and to do so gives it a copy of all the settings.
+        "spark.sql.sources.bucketing.autoBucketedScan.enabled": "true",
+    }
+    with _session_settings, _temporarily(cluster, settings):
+        return frame.persist(StorageLevel.DISK_ONLY)
+
+
+@contextlib.contextmanager
+def _temporarily(cluster: Cluster, settings: Mapping[str, str]) -> Iterator[None]:
+    conf = cluster.spark.conf
+    with contextlib.ExitStack() as undo:
+        for name, value in settings.items():
+            if (before := conf.get(name)) != value and before is not None:
+                if conf.get(name, None) is None:
+                    undo.callback(conf.unset, name)
+                else:
+                    undo.callback(conf.set, name, before)
+                conf.set(name, value)
+        yield
+
+
+def varying_bytes(frame: DataFrame) -> Column:
+    """About how many bytes a row has in the columns whose size varies."""
+    from pyspark.sql import functions as F
+
+    varying = (field for field in frame.schema if _width(field.dataType) is None)
+    return _sum([F.lit(0), *(_bytes_in(F.col(quoted(x.name)), x.dataType) for x in varying)])
+
+
+def _with_fillers(frame: DataFrame, filler_bytes: int) -> DataFrame:
+    """One column that holds each row as a struct, or `frame` itself if its rows can't be large."""
+    from pyspark.sql import functions as F
+
+    if all(_width(field.dataType) for field in frame.schema):
+        return frame
+    filler_bytes = max(filler_bytes, _FILLER_BYTES_PER_COLUMN * len(frame.columns))
+    fillers = F.array_repeat(F.lit(None), (varying_bytes(frame) / filler_bytes).cast("int"))
+    return frame.select(F.explode(F.concat(F.array(F.struct("*")), fillers)).alias(_ROW))
+
+
+def _width(kind: DataType) -> int | None:
+    """The bytes of one value, or None if they vary."""
+    name = kind.typeName()
+    if name in ("array", "map", "struct", "string", "binary") or hasattr(kind, "sqlType"):
+        return None
+    return _WIDTHS.get(name, 8)
+
+
+def _bytes_in(value: Column, kind: Any) -> Column:
+    from pyspark.sql import functions as F
+
+    def counted(count: Column) -> Column:
+        return F.greatest(count, F.lit(0)).cast("long")  # for a null, it is null or -1
+
+    if (width := _width(kind)) is not None:
+        return F.lit(width)
+    if hasattr(kind, "sqlType"):
+        return _bytes_in(F.unwrap_udt(value), kind.sqlType())
+    if kind.typeName() == "struct":
+        return _sum([F.lit(0), *(_bytes_in(value[one.name], one.dataType) for one in kind)])
+    if kind.typeName() in ("string", "binary"):
+        return counted(F.octet_length(value))
+
+    def elements(array: Column, kind: Any) -> Column:
+        if (width := _width(kind)) is not None:
+            return counted(F.size(array)) * width
+        start = F.lit(0).cast("long")
+        return counted(F.aggregate(array, start, lambda total, x: total + _bytes_in(x, kind) + 4))
+
+    if kind.typeName() == "array":
+        return elements(value, kind.elementType)
+    return elements(F.map_keys(value), kind.keyType) + elements(F.map_values(value), kind.valueType)
+
+
+def _sum(terms: Sequence[Column]) -> Column:
+    """As a balanced tree, since Spark walks an expression by recursion."""
+    half = len(terms) // 2
+    return _sum(terms[:half]) + _sum(terms[half:]) if half else terms[0]
+
+
+def _taken(column: pa.Array, kept: Array) -> pa.Array:
+    """`column.take(kept)`. Fillers hold no elements, so the values of a list needn't be copied."""
+    if len(kept) == len(column):
+        return column
+    if not (pa.types.is_struct(column.type) or pa.types.is_list(column.type)):
+        return column.take(kept)
+    nulls = column.is_null().take(kept)
+    mask = nulls if nulls.true_count else None
+    if pa.types.is_struct(column.type):
+        fields = list(column.type)
+        parts = [_taken(column.field(at), kept) for at in range(len(fields))]
+        return pa.StructArray.from_arrays(parts, fields=fields, mask=mask)
+    offsets = column.offsets.to_numpy()
+    offsets = np.append(offsets[kept], offsets[-1])
+    return pa.ListArray.from_arrays(offsets, column.values, type=column.type, mask=mask)

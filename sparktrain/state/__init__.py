@@ -1,0 +1,1 @@
+"""The training state, and how far a fit has come. Internal."""

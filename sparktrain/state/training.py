@@ -1,0 +1,168 @@
+"""Everything that a fit needs to go on, in a form that doesn't depend on the worker count."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from sparktrain._util.arrays import Array
+from sparktrain.state.progress import FitProgress, Period
+
+# By parameter, and then by slot.
+OptimizerState: TypeAlias = dict[str, dict[str, Array]]
+
+
+class Section(str, enum.Enum):
+    """The fields of `TrainingState` that hold arrays."""
+
+    WEIGHTS = "weights"
+    OPTIMIZER = "optimizer"
+    BEST = "best"
+    OUTER = "outer"
+    TOTALS = "totals"
+    FROZEN = "frozen"
+    FOREIGN = "foreign"
+
+
+class StateKey(NamedTuple):
+    """The place of one array in a `TrainingState`."""
+
+    section: Section
+    name: str = ""  # of a parameter or a buffer
+    slot: str = ""  # of an optimizer
+
+    @classmethod
+    def from_json(cls, data: list[Any]) -> StateKey:
+        section, name, slot = data
+        return cls(Section(section), str(name), str(slot))
+
+
+TOTALS = StateKey(Section.TOTALS)
+
+
+class StateSlice(NamedTuple):
+    """The elements from `start` on of the flattened array `key`, which as a whole has `shape`."""
+
+    key: StateKey
+    shape: tuple[int, ...]
+    start: int
+    values: Array
+
+    @classmethod
+    def whole(cls, key: StateKey, array: Array) -> StateSlice:
+        return cls(key, array.shape, 0, array.reshape(-1))
+
+
+# It writes into each slice what a stored state has for it, and leaves the others as they are.
+Fill: TypeAlias = Callable[[Iterable[StateSlice]], None]
+
+
+def on_host(slices: Iterable[StateSlice]) -> list[StateSlice]:
+    """The slices themselves, or copies of those that lie on a GPU."""
+    return [one._replace(values=np.asarray(one.values)) for one in slices]
+
+
+def fill_anywhere(fill: Fill, slices: Iterable[StateSlice]) -> None:
+    """`fill`, for slices that may lie on a GPU."""
+    slices = list(slices)
+    fill(filled := on_host(slices))
+    for one, host in zip(slices, filled, strict=True):
+        if host.values is not one.values:
+            one.values[:] = host.values
+
+
+@dataclass(frozen=True)
+class TrainingState:
+    """The arrays of a fit. They are never changed, so states may share them.
+
+    Attributes:
+        weights: The trained parameters, and the buffers.
+        optimizer: The optimizers' state. What is missing is at its first value.
+        foreign: The state of other libraries' optimizers, under names of their own.
+        best: The weights at `FitProgress.best_entry`.
+        outer: The state of DistBelief's outer optimizer.
+        outer_rounds: The steps that the outer optimizer has taken.
+        totals: Of the training loss and metrics, since the last entry of the history.
+        frozen: The parameters that aren't trained. All states of a fit share this one mapping,
+            which is not among `items`, and which no worker ever sends.
+    """
+
+    weights: dict[str, Array]
+    optimizer: OptimizerState = field(default_factory=dict)
+    best: dict[str, Array] = field(default_factory=dict)
+    outer: OptimizerState = field(default_factory=dict)
+    outer_rounds: int = 0
+    totals: Array | None = None
+    frozen: dict[str, Array] = field(default_factory=dict)
+    foreign: dict[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def from_items(cls, items: Iterable[tuple[StateKey, Array]]) -> TrainingState:
+        sections: dict[str, Any] = {"weights": {}}
+        for (section, name, slot), array in items:
+            if section is Section.TOTALS:
+                sections[section.value] = array
+            elif slot:
+                sections.setdefault(section.value, {}).setdefault(name, {})[slot] = array
+            else:
+                sections.setdefault(section.value, {})[name] = array
+        return cls(**sections)
+
+    @classmethod
+    def from_slices(cls, slices: Iterable[StateSlice]) -> TrainingState:
+        """Copies of the slices, which must cover their arrays."""
+        arrays: dict[StateKey, Array] = {}
+        for key, shape, start, values in slices:
+            if key not in arrays:
+                arrays[key] = np.empty(shape, values.dtype)
+            arrays[key].reshape(-1)[start : start + len(values)] = values
+        return cls.from_items(arrays.items())
+
+    def items(self) -> Iterator[tuple[StateKey, Array]]:
+        for section in (Section.WEIGHTS, Section.BEST, Section.FOREIGN):
+            for name, array in getattr(self, section.value).items():
+                yield StateKey(section, name), array
+        for section, state in ((Section.OPTIMIZER, self.optimizer), (Section.OUTER, self.outer)):
+            for name, slots in state.items():
+                for slot, array in slots.items():
+                    yield StateKey(section, name, slot), array
+        if self.totals is not None:
+            yield TOTALS, self.totals
+
+    def elements(self, key: StateKey, start: int, length: int) -> Array | None:
+        """A view of part of a flattened array, or None if the state lacks that array."""
+        found = getattr(self, key.section.value)
+        if key.section is not Section.TOTALS:
+            found = found.get(key.name)
+        if key.slot and found is not None:
+            found = found.get(key.slot)
+        return None if found is None else found.reshape(-1)[start : start + length]
+
+    def fill(self, slices: Iterable[StateSlice]) -> None:
+        """Write into each slice what the state has for it."""
+        for key, _, start, values in slices:
+            if (stored := self.elements(key, start, len(values))) is not None:
+                values[:] = stored
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The driver's copy of a fit, between two steps."""
+
+    progress: FitProgress
+    state: TrainingState
+
+    @property
+    def final_weights(self) -> dict[str, Array]:
+        """The weights of the model, if the fit ends here."""
+        state = self.state
+        return state.frozen | (state.weights if self.progress.best_entry is None else state.best)
+
+    def at_epoch_start(self) -> Snapshot:
+        """What has been learned, about to start the current epoch's rows again."""
+        progress = replace(self.progress.copy(), epoch_step=0, period=Period(self.progress.seconds))
+        return Snapshot(progress, replace(self.state, totals=None))

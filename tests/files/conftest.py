@@ -1,0 +1,1 @@
+from tests.cli.conftest import by_either  # noqa: F401

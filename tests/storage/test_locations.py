@@ -1,0 +1,169 @@
+"""A path means the file system that Spark would take it for."""
+
+import contextlib
+import os
+import traceback
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.registry import _registry
+from fsspec.utils import infer_storage_options
+
+import sparktrain as st
+from sparktrain.cli.job import JobConfig
+from sparktrain.ml import NeuralClassifier
+from sparktrain.storage.folder import Folder
+from tests.problems import bits, classes
+from tests.runtime.fits import frame, trainer
+from tests.storage.test_checkpoint import store_with
+from tests.test_model import make
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def stand_in(monkeypatch, scheme):
+    """A file system in memory that reads a URI as those with a host do."""
+
+    class StandIn(MemoryFileSystem):
+        protocol, store, pseudo_dirs = scheme, {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(infer_storage_options(path)["path"])
+
+    monkeypatch.setitem(_registry, scheme, StandIn)
+    return StandIn()
+
+
+@contextlib.contextmanager
+def default_file_system(spark, uri):
+    spark.conf.set("fs.defaultFS", uri)
+    try:
+        yield
+    finally:
+        spark.conf.unset("fs.defaultFS")
+
+
+@pytest.mark.parametrize("scheme", ["dbfs", "hdfs"])
+@pytest.mark.parametrize("kind", [str, Path])
+def test_one_slash_after_the_scheme_reaches_that_file_system(scheme, kind, monkeypatch, tmp_path):
+    stand_in(monkeypatch, scheme)
+    make().save(kind(f"{scheme}:/models/m"))
+    assert fsspec.filesystem(scheme).exists("/models/m/model.json")
+    assert bits(st.load(f"{scheme}:/models/m").weights) == bits(make().weights)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("path", ["s3:/bucket/m", Path("s3://bucket/m")])
+def test_a_store_without_its_bucket_is_refused(path, tmp_path):
+    for use in (make().save, st.load):
+        with pytest.raises(st.StorageError, match="Write s3://bucket/m"):
+            use(path)
+    with pytest.raises(st.StorageError, match="local file"):
+        st.Timeline().save(path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_local_folder_may_still_have_a_colon_in_its_name(tmp_path):
+    for path in ("./s3:/m", "run 12:30/m", f"file:{tmp_path}/plain/m"):
+        make().save(path)
+    assert {one.name for one in tmp_path.iterdir()} == {"s3:", "run 12:30", "plain"}
+
+
+def test_a_job_file_keeps_a_scheme(tmp_path):
+    (path := tmp_path / "job.toml").write_text('data = "hdfs:/rows"\nout = "dbfs:/m"')
+    job = JobConfig.of(path)
+    assert (job.data, job.out) == ("hdfs:/rows", "dbfs:/m")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("spark.submit.deployMode", "cluster"), ("spark.kubernetes.submitInDriver", "true")],
+)
+def test_the_drivers_disk_is_refused_in_deploy_mode_cluster(spark, tmp_path, name, value):
+    unread = spark.range(4).selectExpr("double(raise_error('read')) AS features", "0 AS label")
+    make().save("shipped")
+    conf = spark.sparkContext._conf
+    before = conf.get(name, "false")
+    conf.set(name, value)
+    try:
+        for write in (
+            make().save,
+            make().to_onnx,
+            st.Timeline().save,
+            NeuralClassifier().save,
+            NeuralClassifier().write().overwrite().save,
+            lambda path: trainer().fit(unread, checkpoint=path),
+        ):
+            with pytest.raises(st.StorageError, match="is on the driver's own disk"):
+                write(str(tmp_path / "lost"))
+        st.load("shipped").save(f"file://{tmp_path}/mounted")
+    finally:
+        conf.set(name, before)
+    assert sorted(os.listdir(tmp_path)) == ["mounted", "shipped"]
+
+
+def test_a_path_with_no_scheme_is_on_sparks_default_file_system(spark, monkeypatch, tmp_path):
+    hdfs, home = stand_in(monkeypatch, "hdfs"), f"/user/{spark.sparkContext.sparkUser()}"
+    with default_file_system(spark, "hdfs://127.0.0.1:9"):
+        make(1).save("model")
+        make(2).save(Path("/models/m"))
+        assert bits(st.load("model").weights) == bits(make(1).weights)
+        trainer().fit(frame(spark, classes(20)), checkpoint="../run", verbose=False)
+    assert {path.rpartition("/")[0] for path in hdfs.find("/")} == {
+        f"{home}/model",
+        "/models/m",
+        "/user/run/step-000000000001",
+    }
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_default_file_system_that_python_lacks_is_an_error(spark, tmp_path):
+    with default_file_system(spark, "viewfs://site/"):
+        with pytest.raises(st.StorageError, match=r"(?s)viewfs://site/m.*write file:///m\."):
+            make().save("/m")
+        make().save(f"file://{tmp_path}/m")
+
+
+@pytest.mark.parametrize("name", ["fold[1]", "fold*", "fold?", "fold1?", "fold1#2", "**"])
+@pytest.mark.parametrize("kind", ["disk", "hdfs", "s3"])
+def test_a_path_is_no_pattern(request, monkeypatch, tmp_path, kind, name):
+    stand_in(monkeypatch, "hdfs")
+    root = tmp_path if kind == "disk" else f"{kind}://bucket/{uuid.uuid4().hex}"
+    options = request.getfixturevalue("s3") if kind == "s3" else None
+    for folder, steps in (("fold1", [1, 2]), (name, [1, 2, 3, 4])):
+        store_with(st.Checkpoint(f"{root}/{folder}", storage_options=options), *steps)
+    for folder, steps in (("fold1", "12"), (name, "34")):
+        assert "".join(x[-1] for x in Folder(root, options).child(folder).names()) == steps
+
+
+def test_a_local_name_is_no_chain_of_file_systems(tmp_path):
+    make().save("run::1")
+    assert bits(st.load(tmp_path / "run::1").weights) == bits(make().weights)
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "unheard://me:hunter2@host/run",
+        "unheard://key:a/hunter2+b@bucket/run",
+        "unheard://host/run?sig=hunter2&se=2030",
+        "hdfs://me:hunter2@host/run",
+        "unheard:/me:hunter2@host/run",
+    ],
+)
+def test_no_message_shows_a_password(monkeypatch, uri):
+    def refuse(self, path, **_):
+        raise PermissionError("login failed for me with hunter2")
+
+    monkeypatch.setattr(type(stand_in(monkeypatch, "hdfs")), "ls", refuse)
+    for use in (make().save, make().to_onnx, st.load, st.Timeline().save):
+        with pytest.raises(st.StorageError) as caught:
+            use(uri)
+        assert "hunter2" not in "".join(traceback.format_exception(caught.value))
