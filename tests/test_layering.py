@@ -1,6 +1,9 @@
-"""Imports point down, and executors need only numpy and pyarrow."""
+"""Imports point down, folders stay small, and executors need only numpy and pyarrow."""
 
 import ast
+import collections
+import graphlib
+import re
 import subprocess
 import sys
 
@@ -11,105 +14,119 @@ from tests.conftest import ROOT
 PACKAGE = ROOT / "sparktrain"
 # From the bottom up. A module may import its own package, and the layers below.
 LAYERS = [
-    ["errors", "_html", "_libraries", "_logging", "_numpy_pickles", "_position", "_version"],
-    ["_forks"],
-    ["_arrays", "_checks", "_described"],
-    ["_blas", "_trees", "kernels"],
+    ["errors"],
+    ["_util"],
+    ["kernels"],
     ["collective", "data", "nn", "optim", "triggers"],
     ["metrics"],
+    ["objective"],
+    ["state"],
     ["fit"],
     ["worker"],
-    ["backends", "storage"],
-    ["report", "spark"],
-    ["strategies", "tabular"],
-    ["export.onnx"],
-    ["arguments", "fingerprint", "model"],
-    ["export", "fit.loop"],
+    ["pytorch"],
+    ["storage"],
+    ["report", "runtime"],
+    ["inference"],
+    ["fingerprint"],
+    ["tabular"],
+    ["export"],
+    ["model"],
+    ["strategies"],
     ["trainer", "pyfunc"],
     ["ml"],
-    ["_moved"],
+    ["files"],
     ["__init__"],
     ["cli"],
     ["__main__"],
 ]
 HEIGHTS = {part: height for height, parts in enumerate(LAYERS) for part in parts}
-MAY_IMPORT_PYSPARK = (
-    *("arguments", "cli", "ml", "model", "spark", "trainer"),
-    *("strategies.distbelief.accumulator", "strategies.distbelief.block_store"),
-    "strategies.distbelief.task",
-    *("tabular.fitting", "tabular.importances", "tabular.predictions", "tabular.roles"),
-)
+MAY_IMPORT_PYSPARK = ("runtime.spark", "ml", "files", "cli", "strategies.distbelief.accumulator")
 MODULES = {
-    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
 }
+TREES = {module: ast.parse(path.read_text()) for module, path in MODULES.items()}
 
 
 def within(module, part):
     return f"{module}.".startswith(f"{part}.")
 
 
-def part_of(module):
-    """The entry of `LAYERS` that a module belongs to. What `sparktrain` exports is `__init__`'s."""
-    return max((part for part in HEIGHTS if within(module, part)), key=len, default="__init__")
-
-
-def imports(node, for_annotations=False):
-    """Each name that is imported, also inside functions, and whether only for annotations."""
+def imports(node, *, annotations=True):
+    """Each name that is imported, also inside functions."""
     if isinstance(node, ast.Import):
-        yield from ((alias.name, for_annotations) for alias in node.names)
+        yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
-        yield from ((f"{node.module}.{alias.name}", for_annotations) for alias in node.names)
-    guarded = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-    for child in ast.iter_child_nodes(node):
-        yield from imports(child, for_annotations or guarded)
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif annotations or not (isinstance(node, ast.If) and "TYPE_CHECKING" in ast.dump(node.test)):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child, annotations=annotations)
 
 
-def upward_imports(module, source):
-    own = part_of(module)
-    for name, for_annotations in imports(ast.parse(source)):
-        if not within(name, "sparktrain"):
-            continue
-        other = part_of(name.removeprefix("sparktrain."))
-        # Errors and callbacks are handed the fitted model, and say so in their annotations.
-        names_the_model = for_annotations and other == "model"
-        if other != own and HEIGHTS[other] >= HEIGHTS[own] and not names_the_model:
-            yield name
+def own_imports(tree):
+    """The modules of sparktrain that it imports."""
+    for name in imports(tree):
+        if within(name, "sparktrain"):
+            path = name.removeprefix("sparktrain.")
+            candidates = path, path.rpartition(".")[0]
+            yield next((one for one in candidates if one in MODULES), "__init__")
 
 
-def test_every_module_has_a_layer():
-    assert {module for module in MODULES if part_of(module) == "__init__"} == {"__init__"}
-    assert set(HEIGHTS) == set(map(part_of, MODULES))
+def upward_imports(module, tree):
+    own = module.partition(".")[0]
+    for name in own_imports(tree):
+        other = name.partition(".")[0]
+        if other != own and HEIGHTS[other] >= HEIGHTS[own]:
+            yield f"{module} imports {name}"
+
+
+def test_every_package_has_a_layer():
+    assert {module.partition(".")[0] for module in MODULES} == set(HEIGHTS)
 
 
 def test_no_import_runs_upward():
-    found = {name: list(upward_imports(name, path.read_text())) for name, path in MODULES.items()}
-    assert {module: names for module, names in found.items() if names} == {}
+    found = {one for module, tree in TREES.items() for one in upward_imports(module, tree)}
+    assert not found, "\n".join(sorted(found))
 
 
 @pytest.mark.parametrize(
     "source",
     [
-        "from sparktrain.runtime.spark.jobs import run_job",
+        "from sparktrain.model import Model",
         "from sparktrain import Trainer",
-        "def late():\n    import sparktrain.strategies.loop",
-        "if TYPE_CHECKING:\n    from sparktrain.strategies import base",
+        "def late():\n    import sparktrain.trainer",
+        "if TYPE_CHECKING:\n    from sparktrain import strategies",
     ],
 )
 def test_an_upward_import_would_be_found(source):
-    assert list(upward_imports("worker.cache", source))
+    assert list(upward_imports("worker.cache", ast.parse(source)))
 
 
-def test_only_some_modules_import_pyspark():
+def test_no_modules_import_each_other():
+    graph = {module: set(own_imports(tree)) - {module} for module, tree in TREES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_a_folder_shows_at_a_glance_what_it_holds():
+    counts = collections.Counter(path.parent for path in PACKAGE.rglob("[!_]*.py"))
+    assert {folder.name: count for folder, count in counts.items() if count > 16} == {}
+
+
+def test_only_some_packages_run_pyspark():
     users = {
         module
-        for module, path in MODULES.items()
-        for name, _ in imports(ast.parse(path.read_text()))
+        for module, tree in TREES.items()
+        for name in imports(tree, annotations=False)
         if within(name, "pyspark") or within(name, "py4j")
     }
-    allowed = {one for one in users if any(within(one, part) for part in MAY_IMPORT_PYSPARK)}
-    assert users == allowed
-    assert all(any(within(one, part) for one in users) for part in MAY_IMPORT_PYSPARK)
+    others = {one for one in users if not any(within(one, part) for part in MAY_IMPORT_PYSPARK)}
+    assert users and not others, sorted(others)
+
+
+def test_the_architecture_page_lists_the_layers():
+    page = (ROOT / "docs" / "architecture.md").read_text().partition("## Layers\n")[2]
+    cells = [line.split("|")[1] for line in page.splitlines() if line.startswith("| `")]
+    assert [re.findall(r"`(\w+)", cell) for cell in reversed(cells)] == LAYERS
 
 
 def test_importing_needs_only_numpy_and_pyarrow():
