@@ -16,7 +16,14 @@ from sparktrain.errors import DataError
 # Vector columns wider than this stay sparse. Only the width decides, never how a row was stored.
 DENSE_WIDTH = 4096
 _SPARSE_TYPE = 0
-_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+VECTOR = pa.struct(  # how Spark stores one
+    {
+        "type": pa.int8(),
+        "size": pa.int32(),
+        "indices": pa.list_(pa.int32()),
+        "values": pa.list_(pa.float64()),
+    }
+)
 
 
 def to_numpy(
@@ -26,7 +33,7 @@ def to_numpy(
     if not len(column):
         _refuse(name, "no rows", "Check the filters that made it.")
     refuse_nulls(column, name)
-    if pa.types.is_struct(column.type) and [one.name for one in column.type] == _VECTOR_FIELDS:
+    if is_vector(column.type):
         vectors = _vectors(column, name, dtype)
         _check_finite(vectors.values if isinstance(vectors, SparseBatch) else vectors, name)
         return vectors
@@ -41,6 +48,10 @@ def to_numpy(
     if pa.types.is_decimal(column.type) and not column.type.scale:  # as databases give their ids
         _warn_if_rounded(numbers, values, name)
     return values.reshape(shape)
+
+
+def is_vector(kind: pa.DataType) -> bool:
+    return pa.types.is_struct(kind) and [x.name for x in kind] == [x.name for x in VECTOR]
 
 
 def refuse_nulls(column: pa.Array, name: str) -> None:

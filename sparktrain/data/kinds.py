@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparktrain.data.ragged import is_list, is_text
+from sparktrain.data.ragged import is_bytes, is_list, is_text
 from sparktrain.errors import DataError
 
 NUMBERS = "integer", "decimal", "float", "double"
@@ -38,6 +38,9 @@ def of_arrow(kind: pa.DataType) -> str:
         "date": pa.types.is_date,
         "timestamp": pa.types.is_timestamp,
         "array": is_list,
+        "binary": is_bytes,
+        "struct": pa.types.is_struct,
+        "map": pa.types.is_map,
     }
     return next((name for name, test in tests.items() if test(kind)), str(kind))
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
+import os
 import re
+import time
 import zoneinfo
 
 import pyarrow as pa
@@ -57,6 +60,14 @@ def arrow_zone(zone: str) -> str:
     return _SHORT_NAMES.get(zone, zone)
 
 
+def machine_zone() -> str:
+    """The zone that a Spark session on this machine has by default."""
+    name = os.environ.get("TZ", "").lstrip(":") or os.path.realpath("/etc/localtime")
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        return zoneinfo.ZoneInfo(name.split("/zoneinfo/")[-1]).key
+    return arrow_zone(time.strftime("%z"))
+
+
 def with_arrow_zone(column: pa.Array) -> pa.Array:
     """The same values. Timestamps, also inside arrays, get their zone's name in Arrow."""
     kind = _renamed(column.type)
@@ -79,6 +90,15 @@ def wall_clock(moments: pa.Array, zone: str) -> pa.Array:
     # Older versions of Arrow compute only with regions.
     offset = pa.scalar(python_zone(zone).utcoffset(None), pa.duration("s"))
     return pc.add(moments.cast(pa.timestamp(unit)), offset)
+
+
+def at_wall_clock(times: pa.Array, zone: str) -> pa.Array:
+    """The inverse of `wall_clock`. As in Spark, a time that comes twice is the second of them."""
+    zone = arrow_zone(zone)
+    if zone != "UTC" and not _OFFSET.fullmatch(zone):
+        return pc.assume_timezone(times, zone, ambiguous="latest", nonexistent="latest")
+    offset = pa.scalar(python_zone(zone).utcoffset(None), pa.duration("s"))
+    return pc.subtract(times, offset).cast(pa.timestamp(times.type.unit, zone))
 
 
 def parse_wall_clock(text: pa.Array, zone: str) -> pa.Array:

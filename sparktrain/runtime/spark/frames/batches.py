@@ -8,7 +8,6 @@ followed by *fillers*: null rows, one for every so many of its bytes, which make
 from __future__ import annotations
 
 import contextlib
-import itertools
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._util.arrays import Array, even_bounds
+from sparktrain._util.arrays import Array
+from sparktrain.runtime.frame_batches import BATCH_BYTES, slices
 from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.runtime.spark.frames.dataframes import quoted
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame
     from pyspark.sql.types import DataType
 
-BATCH_BYTES = 8 * 2**20
+__all__ = ["BATCH_BYTES", "slices"]  # until their users import them from frame_batches
 _ROW = "sparktrain_row"
 _WIDTHS = {"boolean": 1, "byte": 1, "short": 2, "integer": 4, "float": 4, "date": 4, "decimal": 16}
 _FILLER_BYTES_PER_COLUMN = 16  # at the least, since a filler costs a null in every column
@@ -51,12 +51,6 @@ def real_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             batch = pa.RecordBatch.from_struct_array(_taken(rows, kept))
         if len(batch):
             yield batch
-
-
-def slices(rows: Any, most_bytes: int) -> Iterator[Any]:
-    """A record batch or an array in even parts, for work that needs several times its room."""
-    edges = even_bounds(len(rows), min(rows.nbytes // most_bytes + 1, max(len(rows), 1)))
-    return (rows[start:stop] for start, stop in itertools.pairwise(edges) if start < stop)
 
 
 def cached(cluster: Cluster, frame: DataFrame, resources: contextlib.ExitStack) -> DataFrame:

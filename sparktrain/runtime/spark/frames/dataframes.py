@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from sparktrain.data import kinds
+from sparktrain.data.arrow import DENSE_WIDTH
 from sparktrain.data.collation import Collation
-from sparktrain.errors import DataError
+from sparktrain.data.schema import Field, Schema
 
 if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame
@@ -27,93 +28,94 @@ def is_sql_name(name: str) -> bool:
     return "${" not in name
 
 
+def schema_of(frame: DataFrame) -> Schema:
+    """It may be a stream."""
+    return Schema(map(_field, frame.schema.fields))
+
+
+def _field(field: StructField) -> Field:
+    name, kind = field.name, field.dataType
+    type_name = kind.simpleString()
+    if type(kind).__name__ == "VectorUDT":
+        names = _element_names(field)
+        return Field(name, "array", type_name, "double", 1, is_vector=True, element_names=names)
+    element: Any = kind
+    depth = 0
+    while element.typeName() == "array":
+        element, depth = element.elementType, depth + 1
+    return Field(
+        name,
+        "struct" if hasattr(kind, "sqlType") else kinds.of_spark(kind),
+        type_name,
+        kinds.of_spark(element),
+        depth,
+        is_zoned=element.typeName() == "timestamp",
+        collation=Collation.of(field),
+        element_names=_element_names(field),
+    )
+
+
+def _element_names(field: StructField) -> tuple[str, ...]:
+    """Of a wide Vector, only the first are kept."""
+    groups = field.metadata.get("ml_attr", {}).get("attrs", {}).values()
+    named = {one["idx"]: one["name"] for group in groups for one in group if "name" in one}
+    return tuple(named.get(at, "") for at in range(min(max(named, default=-1) + 1, DENSE_WIDTH)))
+
+
 def resolve(frame: DataFrame, name: str) -> str:
-    """The column that `name` means. Like Spark, it overlooks letter case."""
-    return fields_named(frame, [name])[0].name
+    return schema_of(frame)[name].name
 
 
 def fields_named(frame: DataFrame, names: Sequence[str]) -> list[StructField]:
-    """`resolve` for many columns, which asks Spark for the schema once."""
-    exact: dict[str, list[StructField]] = {}
-    caseless: dict[str, list[StructField]] = {}
-    for field in frame.schema.fields:
-        exact.setdefault(field.name, []).append(field)
-        caseless.setdefault(field.name.lower(), []).append(field)
-
-    def named(name: str) -> StructField:
-        matches = exact.get(name) or caseless.get(name.lower(), [])
-        if len(matches) > 1:
-            raise DataError(
-                f"The DataFrame has {len(matches)} columns named {name!r}. Rename them."
-            )
-        if not matches:
-            nearest = difflib.get_close_matches(name, exact, n=1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {list(exact)[:30]}."
-            raise DataError(f"The DataFrame has no column {name!r}. {hint}")
-        return matches[0]
-
-    return [named(str(name)) for name in names]
+    schema, fields = schema_of(frame), {field.name: field for field in frame.schema.fields}
+    return [fields[schema[name].name] for name in names]
 
 
 def collations_of(frame: DataFrame, names: Sequence[str]) -> dict[str, Collation]:
-    """Those other than the binary one, and whose rules are known."""
-    found = zip(names, map(Collation.of, fields_named(frame, names)), strict=True)
-    return {name: one for name, one in found if one.is_supported and not one.is_binary}
+    return schema_of(frame).collations(names)
 
 
 def has_column(frame: DataFrame, name: str) -> bool:
-    return name.lower() in (one.lower() for one in frame.columns)
+    return name in schema_of(frame)
 
 
 def require_absent(frame: DataFrame, name: str) -> None:
-    if has_column(frame, name):
-        raise DataError(f"The DataFrame already has a column {name!r}. Drop it, or name another.")
+    schema_of(frame).require_absent(name)
 
 
 def plain_columns(frame: DataFrame, names: Sequence[str]) -> list[Column]:
-    """The named columns, with Vectors as the structs that they are stored in."""
-    from pyspark.sql import functions
+    """The named columns as c0, c1 and so on, with Vectors as the structs that store them."""
+    from pyspark.sql import functions as F
 
     columns = []
-    for at, field in enumerate(fields_named(frame, names)):
-        name, kind = field.name, field.dataType
-        column = functions.col(quoted(name))
-        if type(kind).__name__ == "VectorUDT":
-            column = functions.unwrap_udt(column)
-        elif _is_nested(kind):
-            raise DataError(
-                f"Column {name!r} is a {kind.simpleString()}. Select the fields that you need as "
-                "columns of their own."
-            )
-        columns.append(column.alias(f"c{at}"))
+    for at, field in enumerate(schema_of(frame).readable(names)):
+        column = F.col(quoted(field.name))
+        columns.append((F.unwrap_udt(column) if field.is_vector else column).alias(f"c{at}"))
     return columns
 
 
 def plain_frame(frame: DataFrame, names: Sequence[str]) -> DataFrame:
-    """Of the `plain_columns`. Each `Column` costs dozens of calls to the JVM, and SQL costs one."""
-    fields = fields_named(frame, names)
-    if not all(map(_suits_sql, fields)):
-        return frame.select(plain_columns(frame, names))
-    return frame.selectExpr(*(f"{quoted(x.name)} AS c{at}" for at, x in enumerate(fields)))
+    """A frame of the `plain_columns`."""
+    if sql := _plain_sql(frame, names):
+        return frame.selectExpr(*sql)
+    return frame.select(plain_columns(frame, names))
 
 
 def plain_struct(frame: DataFrame, names: Sequence[str]) -> Column:
-    """Of the `plain_columns`, made as `plain_frame` is."""
-    from pyspark.sql import functions
+    """A struct of the `plain_columns`."""
+    from pyspark.sql import functions as F
 
-    fields = fields_named(frame, names)
-    if not all(map(_suits_sql, fields)):
-        return functions.struct(*plain_columns(frame, names))
-    parts = (f"{quoted(x.name)} AS c{at}" for at, x in enumerate(fields))
-    return functions.expr(f"struct({', '.join(parts)})")
+    if sql := _plain_sql(frame, names):
+        return F.expr(f"struct({', '.join(sql)})")
+    return F.struct(*plain_columns(frame, names))
 
 
-def _suits_sql(field: StructField) -> bool:
-    return is_sql_name(field.name) and not _is_nested(field.dataType)
-
-
-def _is_nested(kind: Any) -> bool:
-    return kind.typeName() in ("struct", "map") or hasattr(kind, "sqlType")
+def _plain_sql(frame: DataFrame, names: Sequence[str]) -> list[str] | None:
+    """Each `Column` costs dozens of calls to the JVM, and SQL, where it can say it, costs one."""
+    fields = schema_of(frame).readable(names)
+    if any(field.is_vector or not is_sql_name(field.name) for field in fields):
+        return None
+    return [f"{quoted(field.name)} AS c{at}" for at, field in enumerate(fields)]
 
 
 def as_table(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, pa.Array]:

@@ -1,0 +1,64 @@
+"""`Frame`: the user's rows, whether Spark, pandas or Arrow holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from sparktrain.data.in_memory import is_table
+from sparktrain.data.schema import Schema
+from sparktrain.errors import ConfigurationError
+from sparktrain.runtime.frame_batches import Work
+from sparktrain.runtime.local.frame import LocalFrame
+from sparktrain.runtime.spark.frames.frame import SparkFrame
+
+
+class Frame(Protocol):
+    """Rows with named columns, and the runtime that computes on them."""
+
+    @property
+    def data(self) -> Any:
+        """The Spark DataFrame, or the Arrow table with the types that Spark would give it."""
+
+    @property
+    def runtime(self) -> Any: ...
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its rows are in this process, and no JVM is needed."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def time_zone(self) -> str:
+        """The zone by whose clock its timestamps are read."""
+
+    def count(self) -> int: ...
+
+    def map(self, columns: Sequence[str], work: Work, description: str) -> list[Any]:
+        """Run `work` on the named columns of each partition, and return its results.
+
+        The warnings and the errors of `work` reach the caller. A lost task is run again.
+        """
+
+
+def frame_of(data: Any, argument: str = "The data") -> Frame:
+    """`data` is a Spark DataFrame, a pandas frame, an Arrow table, or a `Frame` already."""
+    if isinstance(data, SparkFrame | LocalFrame):
+        return data
+    if is_spark(data):
+        if data.isStreaming:
+            raise ConfigurationError(f"{argument} is a stream. Use spark.read, not readStream.")
+        return SparkFrame(data)
+    if is_table(data):
+        return LocalFrame(data)
+    raise ConfigurationError(
+        f"{argument} must be a Spark DataFrame, a pandas frame or an Arrow table, not "
+        f"{type(data).__name__}."
+    )
+
+
+def is_spark(data: Any) -> bool:
+    """Whether it is a Spark DataFrame, classic or of Connect."""
+    return hasattr(type(data), "mapInArrow")
