@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sparktrain._util import libraries as _libraries  # noqa: F401
 
 # isort: split
-from sparktrain import _moved, metrics, nn, optim, triggers
+from sparktrain import metrics, nn, optim, triggers
 from sparktrain._util import numpy_pickles as _numpy_pickles
 from sparktrain._util.position import TrainingPosition
 from sparktrain._util.version import __version__
@@ -57,6 +57,7 @@ from sparktrain.report.tensorboard import TensorBoard
 from sparktrain.report.timeline import Timeline
 from sparktrain.runtime.run import run
 from sparktrain.runtime.vocabularies import Vocabulary
+from sparktrain.storage import migrations as _migrations
 from sparktrain.storage.checkpoints import Checkpoint
 from sparktrain.strategies.distbelief.strategy import DistBelief
 from sparktrain.strategies.ring.strategy import RingAllReduce
@@ -122,7 +123,7 @@ __all__ = [
     "triggers",
 ]
 
-_moved.install()
+_migrations.install_old_names()
 _numpy_pickles.accept_numpy_2()
 
 if not TYPE_CHECKING:

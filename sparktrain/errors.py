@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from sparktrain.model import Model
+from typing import Any
 
 
 class SparkTrainError(Exception):
     """The base of all our errors. `model` is the last good state of a fit that had begun."""
 
-    model: Model | None = None
+    model: Any = None  # an `st.Model`
 
 
 class ConfigurationError(SparkTrainError, ValueError):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from sparktrain._util.arrays import Array
 from sparktrain.data.collate import Collator
@@ -18,7 +19,6 @@ from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.state.training import TrainingState
 from sparktrain.storage.checkpoint_format import Fingerprint, Tree
-from sparktrain.strategies.base import Strategy
 
 NONE = "None"
 VALIDATION = "validation data"
@@ -35,7 +35,7 @@ _PLUMBING = (
 def fingerprint_of(
     spec: TrainingSpec,
     schedule: FitSchedule,
-    strategy: Strategy,
+    strategy: Any,
     collator: Collator,
     first: TrainingState,
     initial: Mapping[str, Array] | None,

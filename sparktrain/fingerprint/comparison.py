@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from sparktrain.errors import ConfigurationError
-from sparktrain.fingerprint import format2
 from sparktrain.fingerprint.aspects import (
     BUFFERS,
     NONE,
@@ -18,6 +17,7 @@ from sparktrain.fingerprint.aspects import (
 from sparktrain.fingerprint.describer import folded
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.state.training import TrainingState
+from sparktrain.storage import migrations
 from sparktrain.storage.checkpoint_format import Fingerprint, Saved, Tree
 from sparktrain.storage.checkpoints import CheckpointStore
 
@@ -61,7 +61,7 @@ class Comparison:
                 "are random. Or use an empty folder."
             )
         if not self.stored.settings:
-            ours = replace(ours, details=format2.details_of(spec))
+            ours = replace(ours, details=migrations.details_in_format_2(spec))
         self._require_details(self.stored.details, ours.details, but=BUFFERS)
         theirs = self._constants(spec, first)
         given = {BUFFERS: first.weights, _FROZEN: first.frozen}

@@ -192,6 +192,3 @@ class _Bags:
     ids: Array  # of all rows, without the padding
     counts: Array  # for each row
     shares: Array  # of its row's gradient, for each id
-
-
-_Normal = Normal  # the name in pickles of format 1

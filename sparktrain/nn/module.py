@@ -14,10 +14,10 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from sparktrain._util import html
 from sparktrain._util.arrays import Array, SparseBatch, VariableAggregation
 from sparktrain._util.described import Described
 from sparktrain.errors import ConfigurationError
-from sparktrain.nn import outline
 
 Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
 
@@ -190,13 +190,19 @@ class Module(Described):
         return self._named(Buffer)
 
     def __str__(self) -> str:
-        return outline.as_text(self)
+        lines = _outline(self)
+        texts = ["  " * depth + f"{name}: " * bool(name) + title for depth, name, title, _ in lines]
+        return "\n".join([*texts, f"{lines[0][-1]:,} parameters"])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return outline.as_html(self)
+        rows = [
+            ("    " * max(depth - 1, 0) + name, title, size or "")
+            for depth, name, title, size in _outline(self)
+        ]
+        return html.table(("name", "layer", "parameters"), rows, texts=2)
 
     def _titles(self, name: str) -> Iterator[tuple[str, str]]:
         """Its lines in an outline, each with its name in the network."""
@@ -276,6 +282,22 @@ class Module(Described):
 
         A user's module doesn't pass this on, since it may change its layers between steps.
         """
+
+
+def _outline(network: Module) -> list[tuple[int, str, str, int]]:
+    """Each layer's depth, name and title, and the number of its weights."""
+    parameters = network.named_parameters()
+
+    def size_under(prefix: str) -> int:
+        names = (name for name in parameters if not prefix or f"{name}.".startswith(f"{prefix}."))
+        distinct = {id(parameters[name]): parameters[name] for name in names}
+        return sum(parameter.size for parameter in distinct.values())
+
+    return [
+        (name.count(".") + bool(name), name.rpartition(".")[2], title, size_under(name))
+        for prefix, module in network.named_modules()
+        for name, title in module._titles(prefix)
+    ]
 
 
 def reports_layers(network: Module) -> bool:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from sparktrain.nn.module import Module
+from sparktrain.nn.module import Module
 
 
 class Use(NamedTuple):

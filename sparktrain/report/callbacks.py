@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparktrain.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from sparktrain.model import Model
 
 
 class Callback:
@@ -26,8 +23,8 @@ class Callback:
     def on_notice(self, message: str) -> None:
         """Something that a person would want to know, such as a restart or a wait."""
 
-    def on_end(self, model: Model | None) -> None:
-        """The fit is over. `model` is None if it failed."""
+    def on_end(self, model: Any) -> None:
+        """The fit is over. `model` is the fitted `st.Model`, or None if it failed."""
 
 
 class _Function(Callback):

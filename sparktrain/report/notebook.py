@@ -5,15 +5,12 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparktrain._util import html
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import charts, describe
 from sparktrain.report.progress import opening
-
-if TYPE_CHECKING:
-    from sparktrain.model import Model
 
 _REDRAW_SECONDS = 0.25
 _MOST_NOTICES = 8
@@ -65,7 +62,7 @@ class NotebookProgress(Callback):
         self._notices = [*self._notices, message][-_MOST_NOTICES:]
         self._draw(now=True)
 
-    def on_end(self, model: Model | None) -> None:
+    def on_end(self, model: Any) -> None:
         if model is None:
             self._status = f"Stopped at step {self._step:,}"
             self._total = self._total or 1

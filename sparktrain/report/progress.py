@@ -5,13 +5,10 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import describe
-
-if TYPE_CHECKING:
-    from sparktrain.model import Model
 
 _LOG_SECONDS = 30.0
 
@@ -47,7 +44,7 @@ class ConsoleProgress(Callback):
     def on_notice(self, message: str) -> None:
         self._write(f"sparktrain: {message}")
 
-    def on_end(self, model: Model | None) -> None:
+    def on_end(self, model: Any) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None

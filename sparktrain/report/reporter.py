@@ -5,14 +5,11 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.timeline import Timeline
 from sparktrain.storage.locations import redacted
-
-if TYPE_CHECKING:
-    from sparktrain.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +61,7 @@ class Reporter:
         self.events.append({"kind": kind, "step": step, "message": redacted(message)})
         self.notice(message)
 
-    def end(self, model: Model | None) -> None:
+    def end(self, model: Any) -> None:
         """A callback that fails now, as on an upload, must not cost the model or hide a cause."""
         for callback in self._callbacks:
             try:

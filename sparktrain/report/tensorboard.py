@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparktrain._util.checks import extra
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import measured
 from sparktrain.storage.locations import local_path, normalized
 from sparktrain.storage.spark_defaults import require_lasting
-
-if TYPE_CHECKING:
-    from sparktrain.model import Model
 
 
 class TensorBoard(Callback):
@@ -35,7 +32,7 @@ class TensorBoard(Callback):
         for writer in self._writers.values():
             writer.flush()
 
-    def on_end(self, model: Model | None) -> None:
+    def on_end(self, model: Any) -> None:
         while self._writers:
             self._writers.popitem()[1].close()
 

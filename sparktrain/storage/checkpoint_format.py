@@ -5,10 +5,6 @@
 torch, "foreign/<number>/<path>". `checkpoint.json` has the rest, but only the newest entries of the
 history. The older ones are in pages that all checkpoints of the fit share, so that writing one
 costs the same however long the fit has run. They also share one file of the frozen weights.
-
-Formats 1 and 2 have an "identity" in place of the fingerprint: its outline, and a few details.
-Format 1 has the whole history in `checkpoint.json` and the frozen weights among the others, and
-calls `epoch_step` "position". Its batch plan was another, so that epoch starts its rows again.
 """
 
 from __future__ import annotations
@@ -24,6 +20,7 @@ import numpy as np
 from sparktrain._util.arrays import Array
 from sparktrain.state.progress import UNRECORDED, FitProgress
 from sparktrain.state.training import Section, Snapshot, StateKey, TrainingState
+from sparktrain.storage import migrations
 from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, with_nan, without_nan
 
 FORMAT_VERSION = 3
@@ -31,7 +28,6 @@ _STATE = "state.safetensors"
 _OUTER_ROUNDS = "outer/rounds"
 _PAGE_ENTRIES = 64
 _ABSENT = ".absent"
-_OUTLINE = ("network", "loss", "optimizer", "list of metrics", "dtype", "seed", "training data")
 
 Tree: TypeAlias = "str | dict[str, Tree]"
 Entries: TypeAlias = list[dict[str, float]]
@@ -183,34 +179,28 @@ def write_checkpoint(
 
 
 def read_checkpoint(folder: Folder, pages: HistoryPages, frozen: FrozenWeights) -> Saved:
-    manifest = folder.manifest("checkpoint", FORMAT_VERSION)
+    manifest = _manifest(folder)
     state = _unflattened(unpack_arrays(folder.read(manifest, _STATE)))
-    described = manifest["snapshot"]
-    if manifest["format_version"] == 1:
-        described["epoch_step"] = described.pop("position")
-        manifest["cut"] = None
-        described["best_entry"] = UNRECORDED if state.best else None
-    paged = pages.resume(manifest.get("history_page"))
-    progress, loss = FitProgress.from_json(described, paged or ()), None
+    paged = pages.resume(manifest["history_page"])
+    progress, loss = FitProgress.from_json(manifest["snapshot"], paged or ()), None
+    if progress.best_entry == UNRECORDED and not state.best:
+        progress.best_entry = None
     if paged is None:
         entries, gaps = pages.salvage(manifest["history_page"], progress.history, progress.step)
-        _take_up(progress, [*entries, *manifest.get("best", ())])
+        _take_up(progress, [*entries, *manifest["best"]])
         loss = f"the history's entries for steps {' and '.join(gaps)}"
     progress.history = with_nan(progress.history)
-    snapshot = Snapshot(progress, replace(state, frozen=frozen.resume(manifest.get("frozen"))))
-    return Saved(snapshot, _fingerprint(manifest), manifest["cut"], manifest["events"], loss)
+    snapshot = Snapshot(progress, replace(state, frozen=frozen.resume(manifest["frozen"])))
+    fingerprint = Fingerprint(**manifest["fingerprint"])
+    return Saved(snapshot, fingerprint, manifest["cut"], manifest["events"], loss)
 
 
 def read_fingerprint(folder: Folder) -> Fingerprint:
-    return _fingerprint(folder.manifest("checkpoint", FORMAT_VERSION))
+    return Fingerprint(**_manifest(folder)["fingerprint"])
 
 
-def _fingerprint(manifest: dict[str, Any]) -> Fingerprint:
-    if manifest["format_version"] > 2:
-        return Fingerprint(**manifest["fingerprint"])
-    details = dict(manifest["identity"])
-    outline = {aspect: details.pop(aspect) for aspect in _OUTLINE if aspect in details}
-    return Fingerprint(outline, details, first_format=manifest["format_version"])
+def _manifest(folder: Folder) -> dict[str, Any]:
+    return migrations.checkpoint_manifest(folder.manifest("checkpoint", FORMAT_VERSION))
 
 
 def _take_up(progress: FitProgress, entries: Entries) -> None:

@@ -1,0 +1,256 @@
+"""All that sparktrain knows of earlier releases. A stored file is brought up to date as it opens.
+
+Release 0.1.0 wrote format 1 at first, and later format 2. Today's models and checkpoints are in
+format 3.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import hashlib
+import pkgutil
+import re
+import sys
+import types
+from dataclasses import replace
+from typing import Any
+
+from sparktrain.fit.spec import TrainingSpec
+from sparktrain.pytorch.loss import ModelLoss, TorchLoss
+from sparktrain.pytorch.module import is_torch_module, torch_modules
+from sparktrain.state.progress import UNRECORDED
+from sparktrain.state.training import TrainingState
+
+_OUTLINE = ("network", "loss", "optimizer", "list of metrics", "dtype", "seed", "training data")
+_CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_PLAIN = bool | int | float | str
+
+
+def checkpoint_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The manifest of a checkpoint in any format, as today's format would have it."""
+    version, progress = manifest["format_version"], manifest["snapshot"]
+    if version < 2:
+        progress["epoch_step"] = progress.pop("position")
+        progress["best_entry"] = UNRECORDED
+        # Its batch plan was another, so the epoch starts its rows again.
+        manifest["cut"] = None
+    if version < 3:
+        details = manifest.pop("identity")
+        outline = {aspect: details.pop(aspect) for aspect in _OUTLINE if aspect in details}
+        manifest["fingerprint"] = {"outline": outline, "details": details, "first_format": version}
+        manifest = {"history_page": None, "frozen": None, "best": []} | manifest
+    return manifest
+
+
+def checkpoint_state(
+    stored: TrainingState, first: TrainingState, spec: TrainingSpec
+) -> TrainingState:
+    """A checkpoint's state, with the fit's `first` values of all that it didn't store.
+
+    Format 1 has the frozen weights among the others, and lacks a loss's own parameters.
+    """
+    state = spec.frozen_apart(stored)
+    return replace(
+        state,
+        weights=first.weights | state.weights,
+        best=state.best and first.weights | state.best,
+        frozen=first.frozen | state.frozen,
+    )
+
+
+def hides_ids(first_format: int) -> bool:
+    """Whether a fit hides a few ids in each step. One that began earlier goes on as it began."""
+    return first_format >= 3
+
+
+def details_in_format_2(spec: TrainingSpec) -> dict[str, Any]:
+    """All that such a checkpoint knows beyond its outline: the layers and the code of torch.
+
+    A role is left out if any part of it can't be described today as it was then.
+    """
+    roles = {
+        "network": [_of_module(one._module) for one in torch_modules(spec.network)],
+        "loss": [_of_loss(one) for one in spec.objective.losses.values()],
+    }
+    return {
+        f"{role}'s {aspect}": "; ".join(one[aspect] for one in parts if one)
+        for role, parts in roles.items()
+        for aspect in ("layers", _CODE)
+        if None not in parts
+    }
+
+
+def _of_loss(loss: object) -> dict[str, str] | None:
+    if isinstance(loss, ModelLoss):
+        return _of_code(loss.count)
+    if not isinstance(loss, TorchLoss):
+        return {}
+    if is_torch_module(function := loss._function):
+        return _of_module(function, constants=True)
+    return None if function is None else _of_code(function)
+
+
+def _of_module(module: Any, *, constants: bool = False) -> dict[str, str] | None:
+    """`constants` adds each layer's plain attributes and buffers, as a loss has its settings."""
+    titles, code = [], {}
+    for layer in module.modules():
+        kind = type(layer)
+        if hasattr(layer, "original_name") or hasattr(layer, "parametrizations"):
+            return None
+        # The rate of dropout may change, as the rate of learning may.
+        arguments = "" if "Dropout" in kind.__name__ else _ADDRESS.sub("", layer.extra_repr())
+        if constants:
+            plain = {x: v for x, v in vars(layer).items() if isinstance(v, _PLAIN) and x[0] != "_"}
+            plain |= {x: v.flatten()[:64].tolist() for x, v in layer.named_buffers(recurse=False)}
+            plain.pop("training", None)
+            arguments += ", ".join(f"{name}={value!r}" for name, value in plain.items())
+        titles.append(f"{kind.__name__}({arguments})")
+        if _is_users(forward := getattr(kind, "forward", None)):
+            code[kind.__name__] = _digest(forward)
+    return {"layers": " ".join(titles), _CODE: str(code)}
+
+
+def _of_code(function: Any) -> dict[str, str]:
+    settings = []
+    while isinstance(function, functools.partial):
+        given = [*enumerate(function.args), *function.keywords.items()]
+        settings += [f"{name}={x!r}" for name, x in given if isinstance(x, _PLAIN)]
+        function = function.func
+    name = getattr(function, "__name__", type(function).__name__)
+    function = function if hasattr(function, "__code__") else type(function).__call__
+    code = _digest(function) if _is_users(function) else ""
+    return {"layers": f"{name}({', '.join(settings)})", _CODE: code}
+
+
+def _is_users(function: Any) -> bool:
+    """A library's code changes with its version, and is still the same layer."""
+    code = getattr(function, "__code__", None) if isinstance(function, types.FunctionType) else None
+    return code is not None and "-packages" not in code.co_filename
+
+
+def _digest(function: Any) -> str:
+    """Of what it does. Comments, line numbers and the names of variables don't count."""
+    defaults = (function.__defaults__ or ()) + tuple((function.__kwdefaults__ or {}).values())
+    text = _stable_text((function.__code__, defaults))
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _stable_text(value: Any) -> str:
+    """It is the same in every process, which the `repr` of a set or an object is not."""
+    if isinstance(value, types.CodeType):
+        # The docstring is a constant too, but no instruction uses it.
+        instructions = (one for one in dis.get_instructions(value) if one.opcode in dis.hasconst)
+        constants = tuple(value.co_consts[one.arg or 0] for one in instructions)
+        return _stable_text((value.co_code, value.co_names, constants))
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_stable_text, value))})"
+    if isinstance(value, frozenset):
+        return _stable_text(tuple(sorted(map(_stable_text, value))))
+    if isinstance(value, _PLAIN | bytes | complex | slice):
+        return repr(value)
+    return type(value).__name__
+
+
+# By the old module: each old name, and its home as "module:name" below `sparktrain`.
+MOVED: dict[str, dict[str, str]] = {
+    "checkpoint": {"Checkpoint": "storage.checkpoints:Checkpoint"},
+    "collective.cross_tower": {
+        name: f"collective.cross_tower.ops:{name}"
+        for name in ("AllReduceCrossTowerOps", "CrossTowerOps", "SingleDeviceReduceCrossTowerOps")
+    },
+    "collective.packers": {
+        name: f"collective.cross_tower.packers:{name}"
+        for name in ("AggregateSmallTensors", "BucketByBytes", "ConcatenateAndSplit", "NoPacking")
+    },
+    "collective.values": {
+        name: f"collective.cross_tower.values:{name}"
+        for name in ("Device", "Mirrored", "PerDevice")
+    },
+    "collective.variables": {
+        name: f"collective.cross_tower.variables:{name}"
+        for name in ("MirroredVariable", "VariableSynchronization")
+    },
+    "data.tabular": {"TableEncoding": "tabular.encoding:TableEncoding"},
+    "metrics.tabular": {
+        name: f"tabular.metrics:{name}" for name in ("CommonestClassAccuracy", "LabelUnitsRMSE")
+    },
+    "nn.embedding": {"_Normal": "nn.embedding:Normal"},
+    "nn.piecewise": {"PiecewiseLinear": "tabular.piecewise:PiecewiseLinear"},
+    "nn.torch_loss": {"TorchLoss": "pytorch.loss:TorchLoss"},
+    "nn.torch_module": {
+        "TorchModule": "pytorch.module:TorchModule",
+        "_gone": "pytorch.module:_gone",
+    },
+    "report.trackers": {
+        "MLflow": "export.mlflow:MLflow",
+        "TensorBoard": "report.tensorboard:TensorBoard",
+    },
+    "spark.accumulator": {
+        "WeightAccumulator": "strategies.distbelief.accumulator:WeightAccumulator"
+    },
+    "spark.dist_belief": {"DistBelief": "strategies.distbelief.strategy:DistBelief"},
+    "spark.ring": {"RingAllReduce": "strategies.ring.strategy:RingAllReduce"},
+    "training": {},
+    "training.predictor": {"Predictor": "inference.predictor:Predictor"},
+    "training.stopwatch": {"Laps": "worker.timing:PhaseTimes"},
+    "training.stragglers": {"DropStragglers": "strategies.stragglers:DropStragglers"},
+    "training.triggers": {
+        name: f"triggers:{name}"
+        for name in (
+            *("EarlyStopping", "EveryEpoch", "EverySteps", "MaxEpochs", "MaxScore", "MaxSteps"),
+            *("MaxTime", "MinLoss", "Trigger", "_All", "_Any"),
+        )
+    },
+}
+# Modules that moved whole.
+RENAMED = {
+    "_arrays": "_util.arrays",
+    "_described": "_util.described",
+    "_position": "_util.position",
+    "_trees": "_util.trees",
+    "backends.pytorch.device_array": "pytorch.device_array",
+    "backends.pytorch.devices": "pytorch.devices",
+    "backends.pytorch.distributed": "pytorch.distributed",
+    "backends.pytorch.edits": "pytorch.edits",
+    "backends.pytorch.functions": "pytorch.functions",
+    "backends.pytorch.hooks": "pytorch.hooks",
+    "backends.pytorch.inputs": "pytorch.inputs",
+    "backends.pytorch.links": "pytorch.links",
+    "backends.pytorch.loss": "pytorch.loss",
+    "backends.pytorch.module": "pytorch.module",
+    "backends.pytorch.optimizer": "pytorch.optimizer",
+    "backends.pytorch.optimizer_state": "pytorch.optimizer_state",
+    "backends.pytorch.tensors": "pytorch.tensors",
+    "backends.pytorch.terms": "pytorch.terms",
+    "backends.pytorch.tree_storage": "pytorch.tree_storage",
+    "backends.pytorch.twins": "pytorch.twins",
+    "backends.predictor": "inference.predictor",
+    "fit.objective": "objective.objective",
+    "spark.vocabularies": "runtime.vocabularies",
+    "data.row_format": "data.shards.row_format",
+}
+
+
+def install_old_names() -> None:
+    """Make the old paths importable. A name is looked up only when a pickle asks for it."""
+    for old, homes in (
+        {name: {} for name in ("backends", "backends.pytorch", "spark", *RENAMED)} | MOVED
+    ).items():
+        path = f"sparktrain.{old}"
+        module = sys.modules.setdefault(path, types.ModuleType(path))
+        vars(module)["__getattr__"] = _finder(path, homes)
+        parent, _, name = path.rpartition(".")
+        setattr(sys.modules[parent], name, module)
+
+
+def _finder(path: str, homes: dict[str, str]) -> Any:
+    def find(name: str) -> Any:
+        if (new := RENAMED.get(path.removeprefix("sparktrain."))) and not name.startswith("__"):
+            return pkgutil.resolve_name(f"sparktrain.{new}:{name}")
+        if name not in homes:
+            raise AttributeError(f"module {path!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(f"sparktrain.{homes[name]}")
+
+    return find
