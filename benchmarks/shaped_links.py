@@ -30,10 +30,10 @@ from sparktrain.data.columns import Batch
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.inference.predictor import Predictor
 from sparktrain.kernels import library
-from sparktrain.worker.build import build_cache
-from sparktrain.worker.cache import Resources
-from sparktrain.worker.protocols import StepOptions
+from sparktrain.strategies.build import build_cache
 from sparktrain.worker.reducer import CommConfig
+from sparktrain.worker.resources import Resources
+from sparktrain.worker.step import StepOptions
 
 LINK_BYTES_PER_SECOND = 1e9 / 8
 DEEP_WIDTHS = (784, *[1024] * 6, 10)

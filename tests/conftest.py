@@ -116,7 +116,7 @@ def strategy(request):
 @pytest.fixture
 def as_gpu(monkeypatch):
     """Workers without Spark are given a GPU, and the CPU stands in for it."""
-    from sparktrain.worker.cache import Resources
+    from sparktrain.worker.resources import Resources
 
     torch = pytest.importorskip("torch")
     monkeypatch.setattr("tests.offline.Resources", lambda: Resources(1, ("0",)))
@@ -128,7 +128,7 @@ def as_gpu(monkeypatch):
 @pytest.fixture(params=["host", "the CPU as a GPU", "cuda"])
 def device(request, monkeypatch):
     """Each place in turn for the weights of a worker without Spark."""
-    from sparktrain.worker.cache import Resources
+    from sparktrain.worker.resources import Resources
 
     if request.param == "cuda":
         if not pytest.importorskip("torch").cuda.is_available():

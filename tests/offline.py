@@ -31,17 +31,17 @@ from sparktrain.runtime.link import messages
 from sparktrain.runtime.link.snapshots import SnapshotAssembler, snapshot_message
 from sparktrain.runtime.reports import warn_once
 from sparktrain.storage.checkpoint_format import flattened
+from sparktrain.strategies.build import build_cache
 from sparktrain.strategies.distbelief.loop import Downpour
 from sparktrain.strategies.distbelief.mirroring import MirroredState
 from sparktrain.strategies.distbelief.task import RoundRequest, RoundTask
 from sparktrain.strategies.distbelief.updates import RoundUpdates
 from sparktrain.strategies.ring.round import RingRound, RingRoundSpec
 from sparktrain.triggers import MaxEpochs
-from sparktrain.worker.build import build_cache
-from sparktrain.worker.cache import Resources
 from sparktrain.worker.feeder import Feeder
-from sparktrain.worker.protocols import StepOptions
 from sparktrain.worker.reducer import CommConfig
+from sparktrain.worker.resources import Resources
+from sparktrain.worker.step import StepOptions
 from sparktrain.worker.timing import Stopwatch
 from tests.ranks import on_ranks
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 import math
+import struct
 import warnings
 import zlib
 from collections.abc import Callable, Hashable
 from types import TracebackType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from sparktrain._util import trees
 from sparktrain._util.arrays import Array
 from sparktrain.collective.engine import KEPT_DIRECT, Engine, OpConfig
 from sparktrain.collective.options import (
@@ -24,6 +26,8 @@ from sparktrain.collective.options import (
 )
 from sparktrain.collective.transport.mesh import Mesh
 from sparktrain.errors import CollectiveMismatchError, ConfigurationError
+
+_LENGTH = struct.Struct("<q")
 
 
 class Endpoint(NamedTuple):
@@ -204,6 +208,21 @@ class Group:
 def alone() -> Group:
     """A group of one, which opens no socket."""
     return Group(Mesh.alone())
+
+
+def all_gather_trees(group: Group, tree: Any) -> list[Any]:
+    """Each rank's tree of arrays and plain values, in rank order. Nothing is pickled."""
+    if group.size == 1:
+        return [tree]
+    own = trees.to_bytes(tree)
+    data = group.all_gather(np.frombuffer(_LENGTH.pack(len(own)) + own, np.uint8)).data
+    found, start = [], 0
+    for _ in range(group.size):
+        (length,) = _LENGTH.unpack_from(data, start)
+        start += _LENGTH.size
+        found.append(trees.from_bytes(data[start : start + length]))
+        start += length
+    return found
 
 
 def checksum(description: object) -> int:

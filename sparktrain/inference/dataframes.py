@@ -53,7 +53,7 @@ from sparktrain.runtime.spark.frames.dataframes import (
 from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
 from sparktrain.runtime.spark.versions import arrow_calls
 from sparktrain.runtime.vocabularies import require_readable_ids
-from sparktrain.worker.cache import GpuOffer, Resources
+from sparktrain.worker.resources import GpuOffer, Resources
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame

@@ -22,8 +22,8 @@ from sparktrain.objective.outputs import with_row_axis
 from sparktrain.objective.passes import ForwardPass, TorchPass, forward_pass
 from sparktrain.objective.scorer import Scorer
 from sparktrain.pytorch.module import TorchModule, gpu_for, torch_modules
-from sparktrain.worker.cache import GpuOffer
 from sparktrain.worker.edits import ParameterEdits
+from sparktrain.worker.resources import GpuOffer
 
 _ROWS = 512
 

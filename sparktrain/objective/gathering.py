@@ -17,12 +17,12 @@ import numpy as np
 from sparktrain._util import trees
 from sparktrain._util.arrays import Array
 from sparktrain.collective import Group
+from sparktrain.collective.group import all_gather_trees
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.objective.objective import Traits
 from sparktrain.objective.outputs import IGNORED
 from sparktrain.objective.passes import ForwardPass
 from sparktrain.objective.terms import EXACT_FORM, NOTHING, Judged, Part, Term
-from sparktrain.worker.exchange import exchanged
 
 # Outside training, a loss of the whole batch is given about this much at once.
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 32 * 2**20
@@ -134,9 +134,9 @@ class Chunks:
         pieces = self._full + self._filling
         if group is None or group.size == 1:
             return self._value(pieces, device)
-        if sum(exchanged(group, sum(one.nbytes for one in pieces))) > _MOST_POOLED_BYTES:
+        if sum(all_gather_trees(group, sum(one.nbytes for one in pieces))) > _MOST_POOLED_BYTES:
             return self._value(pieces, device)
-        pool, everyone = Chunks(self._term), exchanged(group, pieces)
+        pool, everyone = Chunks(self._term), all_gather_trees(group, pieces)
         chunks = [pool._add(Piece(*piece)) for own in everyone for piece in own]
         chunks = [*filter(None, chunks), pool._full + pool._filling]
         return _sum([self._value(chunk, device) for chunk in chunks[group.rank :: group.size]])

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sparktrain.collective import Group
+from sparktrain.collective.group import all_gather_trees
 from sparktrain.pytorch.tensors import as_array, as_real
 from sparktrain.pytorch.tree_storage import fetched_tree, tree_slices
 from sparktrain.state.training import Fill, Section, StateSlice
-from sparktrain.worker.exchange import exchanged
 
 Changes: TypeAlias = dict[str, dict[str, Any]]  # by layer, and then by attribute
 
@@ -159,7 +159,7 @@ class ReplicaAttributes:
             for at, count in enumerate(rows)
             if count
         ]
-        everyone = [one for of_rank in exchanged(self._group, own) for one in of_rank]
+        everyone = [one for of_rank in all_gather_trees(self._group, own) for one in of_rank]
         self._changing = {}
         for name in wanted if everyone else ():
             parts = [(count, changes[name]) for count, changes in everyone]

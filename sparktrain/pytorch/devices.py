@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sparktrain.errors import ConfigurationError
-from sparktrain.worker.cache import GpuOffer
+from sparktrain.worker.resources import GpuOffer
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _confined_to: str | None = None  # the MIG instance that this process has been given

@@ -13,13 +13,13 @@ from typing import Any
 from sparktrain._util.arrays import Array
 from sparktrain.collective import Group
 from sparktrain.collective.cross_tower.ops import check_packer
+from sparktrain.collective.group import all_gather_trees
 from sparktrain.collective.rendezvous import addresses
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.pytorch import devices
 from sparktrain.pytorch.device_array import as_tensor
-from sparktrain.worker.exchange import exchanged
-from sparktrain.worker.protocols import OnFinal
 from sparktrain.worker.reducer import BaseReducer, CommConfig
+from sparktrain.worker.step import OnFinal
 
 _NO_LIMIT_SECONDS = 30 * 24 * 3600
 _CLOSING_SECONDS = 1.0
@@ -90,7 +90,7 @@ class DistributedReducer(BaseReducer):
         group, endpoint = self._group, self._group.endpoint
         server = addresses.listen(endpoint.host, None) if group.rank == 0 else None
         own = [endpoint.host, server.getsockname()[1], secrets.token_hex(16)] if server else []
-        host, port, prefix = exchanged(group, own)[0]
+        host, port, prefix = all_gather_trees(group, own)[0]
         descriptor = server.detach() if server else None
         connected: Future[None] = Future()
 

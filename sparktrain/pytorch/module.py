@@ -33,7 +33,7 @@ from sparktrain.pytorch.tensors import (
     described_state,
 )
 from sparktrain.state.training import TrainingState
-from sparktrain.worker.cache import GpuOffer
+from sparktrain.worker.resources import GpuOffer
 
 
 class _Original:

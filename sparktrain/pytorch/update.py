@@ -10,6 +10,7 @@ import numpy as np
 
 from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.collective import Group
+from sparktrain.collective.group import all_gather_trees
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.binding import TrainableNetwork
@@ -24,9 +25,8 @@ from sparktrain.pytorch.tensors import Tracked, as_real, as_rows, as_theirs
 from sparktrain.pytorch.tree_storage import fetched_tree, outlined, tree_slices
 from sparktrain.state.training import Fill, StateSlice
 from sparktrain.worker.edits import ParameterEdits
-from sparktrain.worker.exchange import exchanged
 from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.replicated_optimizer import Gradients
+from sparktrain.worker.step import Gradients
 
 _HOOK_STREAM = 1
 _COMPARED_ELEMENTS = 16  # of each parameter
@@ -251,7 +251,9 @@ class TorchUpdate:
         if self._group.size == 1 or not has_hooks:
             return
         changing = [*self._spec.optimizers, *self._edits.lasting, *self._edits.names]
-        first, *others = exchanged(self._group, {x: _sample(self._values[x]) for x in changing})
+        first, *others = all_gather_trees(
+            self._group, {x: _sample(self._values[x]) for x in changing}
+        )
         for name, sample in first.items():
             theirs = [one[name] for one in others if name in one]
             if theirs and not np.allclose(theirs, sample, 1e-4, 1e-6, equal_nan=True):

@@ -28,7 +28,7 @@ from sparktrain.runtime.link.driver_client import DriverClient
 from sparktrain.runtime.resources import resources_of
 from sparktrain.runtime.spark.frames.dataframes import blob_array
 from sparktrain.runtime.watchdog import Watchdog
-from sparktrain.worker.cache import Resources
+from sparktrain.worker.resources import Resources
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from sparktrain.worker.cache import Resources
+from sparktrain.worker.resources import Resources
 
 _is_local = False
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from sparktrain.collective import Group
 from sparktrain.errors import DivergenceError
@@ -16,7 +16,7 @@ from sparktrain.state.training import Fill, Section, StateKey, StateSlice, fill_
 from sparktrain.worker.edits import ParameterEdits, summed_over_ranks, write_edits
 from sparktrain.worker.feeder import StepBatches
 from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.protocols import (
+from sparktrain.worker.step import (
     BatchesOf,
     LocalGradient,
     Reducer,
@@ -28,23 +28,6 @@ from sparktrain.worker.protocols import (
     StepSums,
 )
 from sparktrain.worker.timing import Stopwatch
-
-# The address that Spark gave a task or, in local mode, its turn among the machine's own GPUs.
-GpuOffer: TypeAlias = str | int | None
-
-
-class Resources(NamedTuple):
-    """What Spark gave a task."""
-
-    cpus: int = 1
-    gpus: tuple[str, ...] = ()
-    local_task: int | None = None  # its number, in local mode, where Spark hands out no GPU
-
-    def gpu(self, replica: int = 0) -> GpuOffer:
-        return self.gpus[replica % len(self.gpus)] if self.gpus else self.local_task
-
-    def threads_per_replica(self, replicas: int) -> int:
-        return max(1, self.cpus // replicas)
 
 
 class _StepNumbers(NamedTuple):

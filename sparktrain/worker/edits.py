@@ -14,8 +14,8 @@ import numpy as np
 
 from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.collective import Group
+from sparktrain.collective.group import all_gather_trees
 from sparktrain.kernels.rows import merge_rows
-from sparktrain.worker.exchange import exchanged
 
 
 class ParameterEdits:
@@ -84,7 +84,7 @@ def edit_term(places: Array, values: Array, share: float) -> SparseRows:
 
 def summed_over_ranks(group: Group, terms: Mapping[str, SparseRows]) -> dict[str, SparseRows]:
     by_name: dict[str, list[SparseRows]] = {}
-    for own in exchanged(group, {name: (x.indices, x.rows) for name, x in terms.items()}):
+    for own in all_gather_trees(group, {name: (x.indices, x.rows) for name, x in terms.items()}):
         for name, term in own.items():
             by_name.setdefault(name, []).append(SparseRows(*term))
     return {name: merge_rows(parts) for name, parts in by_name.items()}

@@ -11,7 +11,7 @@ from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.state.training import Section, StateKey, StateSlice, TrainingState
 from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.protocols import StepOptimizer, StepSums
+from sparktrain.worker.step import StepOptimizer, StepSums
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.worker.protocols import StepOptions, StepSums
+from sparktrain.worker.step import StepOptions, StepSums
 
 logger = logging.getLogger(__name__)
 

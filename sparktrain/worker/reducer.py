@@ -21,7 +21,7 @@ from sparktrain.collective.engine import Operation
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.module import reports_layers
 from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.protocols import OnFinal, ReplicaResult
+from sparktrain.worker.step import OnFinal, ReplicaResult
 from sparktrain.worker.tables import TableReducer
 
 # Overlap pays when a link is slower than this; on faster ones the thread costs more than it hides.

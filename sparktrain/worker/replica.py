@@ -19,7 +19,7 @@ from sparktrain.objective.objective import Traits
 from sparktrain.objective.passes import ForwardPass
 from sparktrain.objective.scorer import Scorer, Settlement, Survey
 from sparktrain.objective.totals import Totals
-from sparktrain.worker.protocols import OnFinal, ReplicaResult, StepOptions
+from sparktrain.worker.step import OnFinal, ReplicaResult, StepOptions
 
 _DROPOUT_STREAM = 3
 

@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from sparktrain._util.arrays import Array, SparseRows, stayed_finite
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.state.training import Fill, StateSlice
 from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.protocols import StepSums
 from sparktrain.worker.sharded_optimizer import BLOCK_BYTES, ShardedOptimizer
-
-Gradients: TypeAlias = Mapping[str, Array | SparseRows]  # the mean, of the parameters in use
+from sparktrain.worker.step import Gradients, StepSums
 
 
 class ForeignUpdate(Protocol):

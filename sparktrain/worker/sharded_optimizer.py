@@ -19,7 +19,7 @@ from sparktrain.optim.layerwise import LayerwiseOptimizer, Norms
 from sparktrain.optim.optimizer import Optimizer, Slots, Step, fresh_state
 from sparktrain.state.training import Fill, Section, StateKey, StateSlice, fill_anywhere
 from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.protocols import StepSums
+from sparktrain.worker.step import StepSums
 
 logger = logging.getLogger(__name__)
 

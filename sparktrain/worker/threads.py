@@ -15,6 +15,7 @@ import numpy as np
 
 from sparktrain._util import trees
 from sparktrain.collective import Group
+from sparktrain.collective.group import all_gather_trees
 from sparktrain.data.columns import Labels
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.module import Context
@@ -22,13 +23,11 @@ from sparktrain.objective.objective import Traits
 from sparktrain.objective.scorer import Settlement, Survey
 from sparktrain.objective.terms import EXACT_FORM
 from sparktrain.objective.totals import Totals
-from sparktrain.pytorch.module import torch_modules
 from sparktrain.worker.edits import ParameterEdits
-from sparktrain.worker.exchange import exchanged
 from sparktrain.worker.feeder import StepBatches
 from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.protocols import BatchesOf, OnFinal, ReplicaResult, StepBuffers, StepOptions
 from sparktrain.worker.replica import Replica
+from sparktrain.worker.step import BatchesOf, OnFinal, ReplicaResult, StepBuffers, StepOptions
 
 T = TypeVar("T")
 _COSTLY_BYTES = 16 * 2**20  # of a whole batch's outputs and labels
@@ -47,6 +46,7 @@ class ThreadedReplicas:
         edits: ParameterEdits,
         threads: int,
         gpus: Sequence[Any],
+        may_edit: bool,
     ) -> None:
         """`threads` is the number for each replica, and `gpus` has each one's device or None."""
         self._group, self._buffers, self._edits = group, buffers, edits
@@ -61,7 +61,7 @@ class ThreadedReplicas:
         self._scorer.peers = group
         # Threads that change shared weights would race. Only a pass shows whether a module does.
         self._has_edited = False
-        self._may_edit = bool(torch_modules(spec.root))
+        self._may_edit = may_edit
         self._threads = ThreadPoolExecutor(len(self), "sparktrain-replica")
 
     def __len__(self) -> int:
@@ -125,7 +125,7 @@ class ThreadedReplicas:
         """All take those of the rank whose first pass had the most rows. False if none had any."""
         rows = batches[0][0].size if batches[0] else 0
         own = json.dumps(asdict(self._replicas[0].calibrate())) if rows else ""
-        rows, text = max(exchanged(self._group, (rows, own)), key=lambda pair: pair[0])
+        rows, text = max(all_gather_trees(self._group, (rows, own)), key=lambda pair: pair[0])
         if rows:
             self.adopt(Traits(**json.loads(text)))
         return bool(rows)
@@ -143,7 +143,7 @@ class ThreadedReplicas:
         # Threads would draw from torch's one generator in another order the second time.
         repeats = any(len(own) > 1 for own in batches)
         surveys = self._on_each(lambda number: self._replicas[number].survey(), in_turn=repeats)
-        by_rank = exchanged(self._group, [one for own in surveys for one in own])
+        by_rank = all_gather_trees(self._group, [one for own in surveys for one in own])
         everyone = [Survey(*one) for own in by_rank for one in own]
         if self._group.size > 1:
             _warn_if_costly(everyone)

@@ -8,8 +8,8 @@ import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.protocols import StepSums
 from sparktrain.worker.sharded_optimizer import ShardedOptimizer
+from sparktrain.worker.step import StepSums
 from tests.offline import arrays, fit_offline
 from tests.problems import assert_close, classes, mlp
 

@@ -9,9 +9,9 @@ import sparktrain as st
 from sparktrain import optim
 from sparktrain.collective.group import Endpoint
 from sparktrain.pytorch import devices
-from sparktrain.worker.cache import Resources
-from sparktrain.worker.placement import RankDevices, choose_backend
+from sparktrain.pytorch.placement import RankDevices, choose_backend
 from sparktrain.worker.reducer import CommConfig
+from sparktrain.worker.resources import Resources
 from tests.offline import fit_offline
 from tests.pytorch.modules import TABLE, network, torch, trainer_of
 

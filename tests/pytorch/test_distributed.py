@@ -14,10 +14,10 @@ from sparktrain.collective import BucketByBytes
 from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.data.columns import Batch
 from sparktrain.pytorch.distributed import DistributedReducer
-from sparktrain.worker.build import build_cache
-from sparktrain.worker.cache import Resources
-from sparktrain.worker.protocols import StepOptions
+from sparktrain.strategies.build import build_cache
 from sparktrain.worker.reducer import CommConfig
+from sparktrain.worker.resources import Resources
+from sparktrain.worker.step import StepOptions
 from tests.collective.test_processes import processes, receive
 from tests.offline import arrays, errors_offline, fit_offline
 from tests.problems import assert_close

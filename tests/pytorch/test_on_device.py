@@ -11,10 +11,10 @@ import sparktrain as st
 from sparktrain import metrics, nn, optim
 from sparktrain.collective.group import alone
 from sparktrain.data.columns import Batch
-from sparktrain.worker.build import build_cache
-from sparktrain.worker.cache import Resources
-from sparktrain.worker.protocols import StepOptions
+from sparktrain.strategies.build import build_cache
 from sparktrain.worker.reducer import CommConfig
+from sparktrain.worker.resources import Resources
+from sparktrain.worker.step import StepOptions
 from tests.offline import arrays, dist_belief_offline, fit_offline, step_on
 from tests.optim.test_optimizers import OPTIMIZERS, PAPERS
 from tests.problems import assert_close, mlp, torch_mlp

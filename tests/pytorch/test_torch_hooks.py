@@ -7,10 +7,10 @@ import pytest
 import sparktrain as st
 from sparktrain.collective.group import alone
 from sparktrain.data.columns import Batch
-from sparktrain.worker.build import build_cache
-from sparktrain.worker.cache import Resources
-from sparktrain.worker.protocols import StepOptions
+from sparktrain.strategies.build import build_cache
 from sparktrain.worker.reducer import CommConfig
+from sparktrain.worker.resources import Resources
+from sparktrain.worker.step import StepOptions
 from tests.offline import fit_offline
 from tests.problems import bits, classes, spec_of
 

@@ -31,7 +31,7 @@ from sparktrain.worker.cache import Cache
 from sparktrain.worker.edits import edit_term
 from sparktrain.worker.feeder import Feeder, StepBatches, StepRows
 from sparktrain.worker.loss_scale import LossScale
-from sparktrain.worker.protocols import LocalGradient, StepOptions, StepSums
+from sparktrain.worker.step import LocalGradient, StepOptions, StepSums
 from sparktrain.worker.timing import Stopwatch
 
 

@@ -14,15 +14,15 @@ from sparktrain.fit.spec import TrainingSpec
 from sparktrain.objective.objective import LOSS
 from sparktrain.optim.optimizer import Optimizer, Slots, Step, fresh_state
 from sparktrain.state.training import OptimizerState, Section, StateKey, TrainingState
+from sparktrain.strategies.build import build_lone_update
 from sparktrain.strategies.distbelief.compression import Rounded
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
 from sparktrain.strategies.distbelief.mirroring import Layer, MirroredState, TableMirror
 from sparktrain.strategies.distbelief.updates import RoundSum, Term, TermKey
 from sparktrain.worker.buffers import buffer_rules
-from sparktrain.worker.build import build_lone_update
 from sparktrain.worker.edits import write_edits
 from sparktrain.worker.lone_update import LoneUpdate
-from sparktrain.worker.protocols import StepSums
+from sparktrain.worker.step import StepSums
 
 _LARGE_TABLE_BYTES = 2**18  # a smaller one costs less to send whole than in a broadcast of its own
 

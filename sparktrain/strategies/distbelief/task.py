@@ -23,6 +23,7 @@ from sparktrain.fit.spec import TrainingSpec
 from sparktrain.kernels import library
 from sparktrain.objective.objective import SplitBatchError, Traits
 from sparktrain.pytorch.devices import release_memory
+from sparktrain.pytorch.placement import replica_gpus
 from sparktrain.runtime.failures import Failure
 from sparktrain.runtime.link.heartbeats import beating, ticking
 from sparktrain.runtime.outbox import scratch_space
@@ -30,15 +31,15 @@ from sparktrain.runtime.reports import heard_warnings
 from sparktrain.runtime.resources import resources_of
 from sparktrain.runtime.spark import payloads
 from sparktrain.runtime.watchdog import Watchdog
+from sparktrain.strategies.build import build_cache
 from sparktrain.strategies.distbelief.compression import wire_bytes
 from sparktrain.strategies.distbelief.local_round import LocalRound, LocalRoundSpec, load
 from sparktrain.strategies.distbelief.mirroring import MirroredState, overlaid
 from sparktrain.strategies.distbelief.updates import WorkerUpdate
-from sparktrain.worker.build import build_cache
-from sparktrain.worker.cache import Cache, Resources
+from sparktrain.worker.cache import Cache
 from sparktrain.worker.feeder import Feeder
-from sparktrain.worker.placement import replica_gpus
 from sparktrain.worker.reducer import CommConfig
+from sparktrain.worker.resources import Resources
 from sparktrain.worker.timing import Stopwatch
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from sparktrain._util.logging import swallowed
+from sparktrain.collective.group import all_gather_trees
 from sparktrain.collective.transport.alarms import PeerRaisedError
 from sparktrain.data.shards.layout import TRAINING, VALIDATION
 from sparktrain.data.shards.plan import BatchPlan
@@ -26,10 +27,9 @@ from sparktrain.state.progress import FitProgress, Work
 from sparktrain.state.training import TOTALS, Section, StateSlice
 from sparktrain.strategies.stragglers import Deadline, DropStragglers
 from sparktrain.worker.cache import Cache
-from sparktrain.worker.exchange import exchanged
 from sparktrain.worker.feeder import Feeder, StepBatches, StepRows
 from sparktrain.worker.loss_scale import LossScale
-from sparktrain.worker.protocols import LocalGradient, StepOptions, StepSums
+from sparktrain.worker.step import LocalGradient, StepOptions, StepSums
 from sparktrain.worker.timing import PhaseTimes, Stopwatch
 
 logger = logging.getLogger(__name__)
@@ -192,7 +192,7 @@ class RingRound:
 
     def _of_all_ranks(self, own: Totals) -> Totals:
         """A collective, so every rank must call it."""
-        arrays = exchanged(self._group, own.to_array())
+        arrays = all_gather_trees(self._group, own.to_array())
         return sum(map(Totals.from_array, arrays), self._objective.zeros())
 
     def _inspect(self) -> None:

@@ -21,8 +21,8 @@ from sparktrain.runtime.staging.store import ShardLoader
 from sparktrain.state.progress import FitProgress
 from sparktrain.state.training import Section, StateSlice, TrainingState
 from sparktrain.strategies.base import ProgressUpdate
+from sparktrain.strategies.build import build_cache
 from sparktrain.strategies.ring.round import RingRound, RingRoundSpec
-from sparktrain.worker.build import build_cache
 from sparktrain.worker.feeder import Feeder
 from sparktrain.worker.reducer import CommConfig
 from sparktrain.worker.timing import PhaseTimes, Stopwatch

@@ -16,6 +16,7 @@ from sparktrain.objective.totals import Totals
 from sparktrain.state.training import Fill, Section, StateSlice
 from sparktrain.worker.feeder import StepBatches
 
+Gradients: TypeAlias = Mapping[str, Array | SparseRows]  # the mean, of the parameters in use
 # It is told an offset in the flat gradient, from which on backward will change nothing more.
 OnFinal: TypeAlias = Callable[[int], None]
 # Of the validation batches, it gives those of one replica, by its number and the number of all.

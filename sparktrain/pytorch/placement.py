@@ -8,16 +8,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sparktrain.collective import Group
-from sparktrain.collective.group import Endpoint
+from sparktrain.collective.group import Endpoint, all_gather_trees
 from sparktrain.collective.options import TORCH_HINTS
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.pytorch import devices
 from sparktrain.pytorch.module import TorchModule, gpu_for, torch_modules
 from sparktrain.pytorch.update import has_torch_update
-from sparktrain.worker.cache import Resources
-from sparktrain.worker.exchange import exchanged
 from sparktrain.worker.reducer import CommConfig
+from sparktrain.worker.resources import Resources
 
 _BACKEND_NAMES = {"nccl": "NCCL", "gloo": "gloo", None: "the ring"}
 
@@ -64,7 +63,7 @@ def find_placement(
         identity=None if home is None else devices.identity(home),
         backends=_backends(),
     )
-    ranks = [RankDevices(*one) for one in exchanged(group, own)]
+    ranks = [RankDevices(*one) for one in all_gather_trees(group, own)]
     backend = choose_backend(comm, group.endpoint, ranks)
     replicates = backend or has_torch_update(spec) or any(one.has_home for one in ranks)
     return Placement(gpus, home, not replicates, backend, _described(ranks, backend))

@@ -15,20 +15,21 @@ from sparktrain.nn.module import Module
 from sparktrain.pytorch.attributes import Attributes, ReplicaAttributes
 from sparktrain.pytorch.device_array import device_zeros, pinned_zeros, upload
 from sparktrain.pytorch.distributed import DistributedReducer
-from sparktrain.pytorch.module import TorchModule
+from sparktrain.pytorch.module import TorchModule, torch_modules
+from sparktrain.pytorch.placement import Placement, find_placement
 from sparktrain.pytorch.update import TorchUpdate, has_torch_update
 from sparktrain.state.training import TrainingState
 from sparktrain.worker.buffers import Buffers
-from sparktrain.worker.cache import Cache, Resources
+from sparktrain.worker.cache import Cache
 from sparktrain.worker.device_buffers import DeviceBuffers
 from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.layout import FlatParameters
 from sparktrain.worker.lone_update import LoneUpdate
-from sparktrain.worker.placement import Placement, find_placement
-from sparktrain.worker.protocols import Reducer, StepBuffers, StepOptimizer
 from sparktrain.worker.reducer import BaseReducer, CommConfig, GroupReducer, WholeGradientReducer
 from sparktrain.worker.replicated_optimizer import ReplicatedOptimizer
+from sparktrain.worker.resources import Resources
 from sparktrain.worker.sharded_optimizer import BLOCK_BYTES, ShardedOptimizer
+from sparktrain.worker.step import Reducer, StepBuffers, StepOptimizer
 from sparktrain.worker.threads import ThreadedReplicas
 
 _GPU_BLOCK_BYTES = 128 * 2**20  # launching a kernel costs as much as some megabytes do
@@ -57,7 +58,15 @@ def build_cache(
     edits = ParameterEdits(parameters.views)
     threads = resources.threads_per_replica(comm.replicas)
     replicas = ThreadedReplicas(
-        spec, label_columns or {}, group, parameters, buffers, edits, threads, placement.gpus
+        spec,
+        label_columns or {},
+        group,
+        parameters,
+        buffers,
+        edits,
+        threads,
+        placement.gpus,
+        bool(torch_modules(spec.root)),
     )
     networks = [one.network for one in replicas._replicas]
     reducer: Reducer
