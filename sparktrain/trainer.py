@@ -194,10 +194,10 @@ class Trainer:
         weights = None
         if initial is not None:
             instance("initial", initial, Model, "st.load(path)")
-            old = initial._columns, initial.weights
+            old = initial.fitted.columns, initial.weights
             columns, weights = carried_over(spec, columns, new_rows(df), *old)
             source = Source(df, validation, columns)
-        earlier = initial._parts.get(vector_names.PART, {}) if initial else {}
+        earlier = initial.fitted.parts.get(vector_names.PART, {}) if initial else {}
         names = vector_names.checked(df, columns.encoding.columns, earlier)
         snapshot = spec.first_snapshot(weights)
         shed_first_values(spec.root)
@@ -230,7 +230,7 @@ class Trainer:
             fingerprint = fingerprint_of(*parts, validated=validation is not None)
         fit = Fit(context, strategy, source, snapshot, store, reporter, collator, fingerprint)
         model = fit.run()
-        model._parts |= {vector_names.PART: names} if names else {}
+        model.fitted.parts.update({vector_names.PART: names} if names else {})
         return model
 
 

@@ -17,11 +17,11 @@ from sparktrain.files.source import Rows
 from sparktrain.inference.dataframes import predict_in_task, with_column
 from sparktrain.inference.predictor import Predictor
 from sparktrain.model import Model
+from sparktrain.objective.outputs import centered, softmax
 from sparktrain.runtime.spark.frames.batches import BATCH_BYTES, slices
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
 from sparktrain.tabular.encoding import Parts, TableEncoding, joined
-from sparktrain.tabular.predictions import centered, softmax
 from sparktrain.tabular.unknown import UnknownValues
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.files.on_spark import as_frame
 from sparktrain.files.source import Rows, Source, read
-from sparktrain.model import Model
+from sparktrain.model import Model, export_onnx
 from sparktrain.runtime.spark.frames.summaries import is_spark
 from sparktrain.storage.locations import local_path
 
@@ -29,7 +29,7 @@ def evaluate(spark: LazySpark, job: JobConfig, model: Model) -> dict[str, Any]:
 
 
 def importances(spark: LazySpark, job: JobConfig, model: Model) -> dict[str, Any]:
-    if not model._table:
+    if not model.fitted.table:
         raise ConfigurationError("importances needs a model of a table, such as `train` makes.")
     rows, count = _labelled(spark, job, model)
     rises = model.importances(rows, weight=None)
@@ -46,8 +46,8 @@ def predict(spark: LazySpark, job: JobConfig, model: Model) -> dict[str, Any]:
         output = Output(spark.session, job)
     if isinstance(output, Output):
         source = source.on(spark)
-    if model._table:
-        predicting = Predicting(conversion, model._predictor, model._table)
+    if model.fitted.table:
+        predicting = Predicting(conversion, model.fitted.predictor, model.fitted.table)
         _refuse_taken(predicting.schema.names, source)
         scored, count = predicting.added_to(source.rows)
     else:
@@ -58,7 +58,7 @@ def predict(spark: LazySpark, job: JobConfig, model: Model) -> dict[str, Any]:
 
 
 def export(job: JobConfig, model: Model, method: str | None) -> dict[str, Any]:
-    inputs, outputs = model._export(job.out, method, None, overwrite=job.overwrite)
+    inputs, outputs = export_onnx(model.fitted, job.out, method, None, overwrite=job.overwrite)
     lines = [f"{name}: {about}" for name, about in inputs.items()]
     if len(lines) > _MOST_LISTED:
         lines[_MOST_LISTED:] = [f"and {len(lines) - _MOST_LISTED:,} more, which --json lists"]
@@ -68,13 +68,13 @@ def export(job: JobConfig, model: Model, method: str | None) -> dict[str, Any]:
 
 def _needs_no_spark(spark: LazySpark, model: Model) -> bool:
     """A cluster's manager counts a job that never starts its session as failed."""
-    return bool(model._table) and not spark.is_elsewhere
+    return bool(model.fitted.table) and not spark.is_elsewhere
 
 
 def _read(
     spark: LazySpark, job: JobConfig, model: Model, *, labelled: bool
 ) -> tuple[Source, Conversion]:
-    specs, table = specs_of(model, labelled=labelled), model._table
+    specs, table = specs_of(model, labelled=labelled), model.fitted.table
     width = int(table.features[0].get("width", 0)) if table else 0
     source = read(spark, job, [spec["name"] for spec in specs], width)
     return source, conversion_for(specs, source, table.time_zone if table else "UTC")
@@ -82,7 +82,7 @@ def _read(
 
 def _labelled(spark: LazySpark, job: JobConfig, model: Model) -> tuple[Rows, int]:
     source, conversion = _read(spark, job, model, labelled=True)
-    labels = list(model._columns.label_columns.values())
+    labels = list(model.fitted.columns.label_columns.values())
     rows, count = labelled_rows(source, conversion, labels, job)
     return rows if is_spark(rows) or _needs_no_spark(spark, model) else as_frame(spark, rows), count
 

@@ -16,7 +16,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.files.on_spark import as_frame
 from sparktrain.files.source import read
 from sparktrain.ml import NeuralClassifier, NeuralRegressor
-from sparktrain.model import Model
+from sparktrain.model import Model, with_fitted
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.tensorboard import TensorBoard
 from sparktrain.runtime.spark.frames.summaries import is_spark
@@ -43,7 +43,9 @@ def train(
     kind = NeuralClassifier if roles.task == "classification" else NeuralRegressor
     fitted = kind(**params).fit(rows if is_spark(rows) else as_frame(spark, rows))
     spellings = {name: {"spelling": asdict(one)} for name, one in roles.spellings.items()}
-    model = fitted.model._with_table(fitted.model._table.changed(spellings))
+    model = with_fitted(
+        fitted.model, fitted.model.fitted.with_table(fitted.model.fitted.table.changed(spellings))
+    )
     model.save(job.out, overwrite=job.overwrite)
 
     summary, classes = fitted.summary, model.classes

@@ -30,7 +30,7 @@ def log_model(model: Model, name: str = "model", **options: Any) -> Any:
     """
     pyfunc = extra("mlflow.pyfunc", "mlflow")
     model = instance("model", getattr(model, "model", model), Model, "trainer.fit(df)")
-    needs = needs_of([model._part(part) for part in model._part_names])
+    needs = needs_of(list(model.fitted.all_parts().values()))
     if not options.keys() & {"pip_requirements", "conda_env"}:
         options["pip_requirements"] = needs.beside(options.pop("extra_pip_requirements", ()))
     if "signature" not in options:

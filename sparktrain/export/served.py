@@ -19,7 +19,7 @@ class ServedModel:
     """What `mlflow.pyfunc.load_model` wraps."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._columns = model, request_columns(model._columns)
+        self._model, self._columns = model, request_columns(model.fitted.columns)
         verbatim = [name for name, column in self._columns.items() if column.is_verbatim]
         pass_requests_unchanged(self._columns, verbatim)
 
@@ -46,7 +46,7 @@ def signature_of(model: Model) -> Any:
     from mlflow.models import ModelSignature
     from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
-    columns = request_columns(model._columns).items()
+    columns = request_columns(model.fitted.columns).items()
     inputs = [ColSpec("string" if one.is_text else AnyType(), name) for name, one in columns]
     outputs = [ColSpec(kind, name) for name, kind in _output_types(model).items()]
     params = ParamSchema([ParamSpec(_PROBABILITIES, "boolean", False)])
@@ -55,10 +55,10 @@ def signature_of(model: Model) -> Any:
 
 def _output_types(model: Model) -> dict[str, Any]:
     """Of one row. `spark_udf` would take a tensor's axis of rows for a part of each row."""
-    if table := model._table:
+    if table := model.fitted.table:
         return {"prediction": _OF_LABELS.get(table.label.get("type", "number"), "string")}
-    shapes = model._traits.shapes if model._traits else {}
-    if names := model._predictor.output_names:
+    shapes = model.fitted.signature.shapes if model.fitted.signature else {}
+    if names := model.fitted.predictor.output_names:
         return {name: _row_type(model, shapes[name]) for name in names}
     lone = next((shapes[x] for x in ("logits", *shapes) if shapes.get(x)), (-1, -1))
     return {"prediction": _row_type(model, lone)}
@@ -67,7 +67,7 @@ def _output_types(model: Model) -> dict[str, Any]:
 def _row_type(model: Model, shape: Sequence[int]) -> Any:
     from mlflow.types.schema import Array, DataType
 
-    kind = DataType.float if model._dtype.itemsize == 4 else DataType.double
+    kind = DataType.float if model.fitted.dtype.itemsize == 4 else DataType.double
     for _ in shape[1:]:
         kind = Array(kind)
     return kind

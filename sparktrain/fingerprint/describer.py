@@ -226,7 +226,9 @@ class Describer:
         if _package(kind) == "tokenizers" and hasattr(value, "to_str"):
             return self._tokenizer(value)
         if (kind.__module__, kind.__name__) == ("sparktrain.model", "Model"):  # less its timings
-            return self._each({"weights": value.weights, "columns": value._columns} | value._parts)
+            return self._each(
+                {"weights": value.weights, "columns": value.fitted.columns} | value.fitted.parts
+            )
         if _package(kind) == "sparktrain" and dataclasses.is_dataclass(value):
             fields = dataclasses.fields(value)
             return self._each({one.name: getattr(value, one.name) for one in fields})

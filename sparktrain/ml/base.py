@@ -239,7 +239,7 @@ class BaseModel(SparkModel, FitParams, Persistent):
         return self.summary._repr_html_()
 
     def _transform(self, dataset: DataFrame) -> DataFrame:
-        model, encoding = self.model, self.model._columns.encoding
+        model, encoding = self.model, self.model.fitted.columns.encoding
         if self.isSet("featuresCol") and not self.getFeaturesCols():
             encoding = encoding.reading(self.getFeaturesCol())
         if self.getHandleInvalid() == "skip":
@@ -247,12 +247,12 @@ class BaseModel(SparkModel, FitParams, Persistent):
         names = self.getPredictionCol(), self.getProbabilityCol(), self.getRawPredictionCol()
         return with_predictions(
             dataset,
-            model._predictor,
+            model.fitted.predictor,
             encoding,
             *names,
             logits=self._has_logits(),
-            squashed_by=model._squashed_by(None),
-            classes=None if model._table else model.classes,
+            squashed_by=model.fitted.squashed_by(None),
+            classes=None if model.fitted.table else model.classes,
         )
 
     def _has_logits(self) -> bool:

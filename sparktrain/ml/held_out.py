@@ -243,7 +243,7 @@ def resumes_format_2(params: FitParams) -> bool:
 
 def _seen_by(model: Model, frame: DataFrame) -> SeenRows:
     """Without a record that these columns can be compared with, any row may have been seen."""
-    seen = SeenRows(**model._parts.get(_PART, {}))
+    seen = SeenRows(**model.fitted.parts.get(_PART, {}))
     if not all(has_column(frame, name) for name in seen.columns):
         return SeenRows()
     codes = [name for name, reader in seen.columns.items() if reader in ("code", "codes")]

@@ -13,7 +13,7 @@ from sparktrain.data import kinds
 from sparktrain.data.columns import Columns
 from sparktrain.errors import ConfigurationError
 from sparktrain.inference import dataframes as inference
-from sparktrain.model import Model
+from sparktrain.model import Model, with_fitted
 from sparktrain.report.history import History
 from sparktrain.runtime.spark.frames.dataframes import collations_of, fields_named
 from sparktrain.tabular import networks, warm_start, widening
@@ -30,7 +30,7 @@ class Initial:
     """It settles the columns, their roles and the network's shape. A Param may repeat them."""
 
     def __init__(self, model: Model, *, classifies: bool) -> None:
-        table = model._table
+        table = model.fitted.table
         if table is None or (table.classes is not None) != classifies:
             kind = "NeuralClassifier" if classifies else "NeuralRegressor"
             found = "a model of a Trainer" if table is None else "one of the other kind"
@@ -96,12 +96,17 @@ class Initial:
         far = _HOPELESS * label["scale"]
         if widening.widened_label(self.table, label)["scale"] <= far:
             return self
-        columns = replace(self.model._reading(None, label["name"]), weight=None)
-        scores = inference.evaluate(rows, self.model._predictor, columns, self.model._objective())
+        columns = replace(self.model.fitted.reading(None, label["name"]), weight=None)
+        scores = inference.evaluate(
+            rows, self.model.fitted.predictor, columns, self.model.fitted.objective
+        )
         if scores["rmse"] <= far:
             return self
         units = {self.table.label["name"]: {key: label[key] for key in ("center", "scale")}}
-        return Initial(self.model._with_table(self.table.changed(units)), classifies=False)
+        return Initial(
+            with_fitted(self.model, self.model.fitted.with_table(self.table.changed(units))),
+            classifies=False,
+        )
 
     def lacks_values(self, counted: Sequence[Spec]) -> bool:
         return widening.lacks_values(self.table, self._by_name(counted))
@@ -114,7 +119,11 @@ class Initial:
         # Its other parts say which rows it has seen.
         columns = Columns(encoding, encoding.label["name"])
         return Model(
-            model._parts | {"network": network}, weights, model._dtype, columns, History([])
+            model.fitted.parts | {"network": network},
+            weights,
+            model.fitted.dtype,
+            columns,
+            History([]),
         )
 
     def _by_name(self, counted: Sequence[Spec]) -> dict[str, Spec]:

@@ -35,7 +35,7 @@ class NetworkModel(BaseModel):
     """Adds `prediction` and, if the loss is a cross-entropy, `probability` and `rawPrediction`."""
 
     def _has_logits(self) -> bool:
-        loss = self.model._part("loss")
+        loss = self.model.fitted.part("loss")
         return type(getattr(loss, "_function", loss)).__name__ in _OF_LOGITS
 
 
@@ -77,7 +77,7 @@ class NetworkEstimator(BaseEstimator):
                 initial=initial,
                 until=None if split.validation is None else stop,
             )
-        model._parts |= seen
+        model.fitted.parts.update(seen)
         return self._holding(NetworkModel(), model)
 
     def _given(self) -> Trainer:

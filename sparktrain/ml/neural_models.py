@@ -7,7 +7,7 @@ from typing import Any
 from sparktrain._util.arrays import Array
 from sparktrain.ml.base import BaseModel
 from sparktrain.ml.params import ClassParams, TableParams
-from sparktrain.model import Model
+from sparktrain.model import Model, with_fitted
 
 
 class _TableModel(BaseModel, TableParams):
@@ -25,7 +25,9 @@ class NeuralClassificationModel(_TableModel, ClassParams):
     def model(self) -> Model:
         """The same model without Spark ML, as `st.load` would open it."""
         own = vars(self)
-        own["model"] = model = own["model"]._with_thresholds(self.getThresholds())
+        own["model"] = model = with_fitted(
+            own["model"], own["model"].fitted.with_thresholds(self.getThresholds())
+        )
         return model
 
     @model.setter

@@ -35,7 +35,7 @@ class Summary:
     """
 
     def __init__(self, model: Model) -> None:
-        table, self.history, self._timeline = model._table, model.history, model.timeline
+        table, self.history, self._timeline = model.fitted.table, model.history, model.timeline
         self.columns = {one["name"]: described(one) for one in table.features} if table else {}
         label = table.label if table else {}
         usual = "loss" if not table else "rmse" if table.classes is None else "accuracy"

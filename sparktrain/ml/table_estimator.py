@@ -149,7 +149,7 @@ class TableEstimator(BaseEstimator, TableParams):
         model = self._train(
             trainer, rows, split, features=features, until=until, validate=validate, initial=initial
         )
-        model._parts |= seen
+        model.fitted.parts.update(seen)
         return model
 
     def _check_params(self, cluster: Cluster) -> None:

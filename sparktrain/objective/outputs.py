@@ -98,3 +98,15 @@ def as_logits(outputs: Array, squashed_by: str | None) -> Array:
     if squashed_by == "sigmoid" or outputs[0].size == 1:
         logits -= np.log(np.maximum(1 - shares, 1e-300))
     return np.asarray(logits)
+
+
+def centered(logits: Array) -> Array:
+    """One logit per class, summing to zero: Spark's binary evaluator ranks by the second alone."""
+    logits = logits.reshape(len(logits), -1).astype(np.float64)
+    logits = logits * [0, 1] if logits.shape[1] == 1 else logits
+    return logits - logits.mean(axis=1, keepdims=True)
+
+
+def softmax(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)

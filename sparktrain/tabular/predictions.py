@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
 import pyarrow as pa
 
 from sparktrain._util.arrays import Array
@@ -22,7 +21,7 @@ from sparktrain.inference.dataframes import (
 )
 from sparktrain.inference.invalid_rows import Compute
 from sparktrain.inference.predictor import Predictor
-from sparktrain.objective.outputs import as_logits, required_main_output
+from sparktrain.objective.outputs import as_logits, centered, required_main_output, softmax
 from sparktrain.runtime.spark.frames.dataframes import (
     collations_of,
     fields_named,
@@ -121,18 +120,6 @@ def check_types(frame: DataFrame, encoding: TableEncoding, label: str | None = N
     fields = fields_named(frame, [*encoding.columns, *filter(None, [label])])
     for spec, field in zip(specs, fields, strict=True):
         encoding.check_type(spec, kinds.of_spark(field.dataType))
-
-
-def centered(logits: Array) -> Array:
-    """One logit per class, summing to zero: Spark's binary evaluator ranks by the second alone."""
-    logits = logits.reshape(len(logits), -1).astype(np.float64)
-    logits = logits * [0, 1] if logits.shape[1] == 1 else logits
-    return logits - logits.mean(axis=1, keepdims=True)
-
-
-def softmax(logits: Array) -> Array:
-    shares = np.exp(logits - logits.max(axis=1, keepdims=True))
-    return shares / shares.sum(axis=1, keepdims=True)
 
 
 @dataclass

@@ -223,7 +223,7 @@ def test_a_large_file_with_every_flag_for_tables(spark, command, folder, monkeyp
         f"train {{0}}/wide.csv --label y {flags} --metric accuracy --tensorboard {{0}}/curves "
         "--epochs 25 --out {0}/wide --json"
     )
-    report, label = json.loads(result.stdout), st.load(folder / "wide")._table.label
+    report, label = json.loads(result.stdout), st.load(folder / "wide").fitted.table.label
     assert (report["classes"], report["columns"]["note"][:4]) == (sorted(labels), "text")
     assert (label["thresholds"], label["metric"]) == ([1, 1, 1, 2], "accuracy")
     assert "Leave it out with --ignore" in result.stderr

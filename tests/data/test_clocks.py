@@ -12,6 +12,7 @@ from pyspark.sql.types import TimestampType
 
 import sparktrain as st
 from sparktrain import nn, optim
+from sparktrain.model import with_fitted
 from sparktrain.tabular.encoding import TableEncoding
 from tests.offline import model_offline
 from tests.tabular.tables import model_of
@@ -35,9 +36,9 @@ def collected():
 
 def of_table(**spec):
     model = model_of({"at": pa.array(MOMENTS), "y": MOMENTS.hour < 12}, epochs=2)
-    (feature,), label = model._table.features, model._table.label
+    (feature,), label = model.fitted.table.features, model.fitted.table.label
     encoding = TableEncoding([feature | spec], label, time_zone="Asia/Tokyo", exact=True)
-    return model._with_table(encoding).predict_proba
+    return with_fitted(model, model.fitted.with_table(encoding)).predict_proba
 
 
 def of_collate():

@@ -5,6 +5,7 @@ import datetime
 import numpy as np
 import pyarrow as pa
 
+from sparktrain.model import with_fitted
 from sparktrain.tabular.encoding import TableEncoding
 from tests.tabular.tables import model_of
 
@@ -63,10 +64,13 @@ def order_model(table=None, **roles):
 
 def as_from_a_file(model):
     """As the command line leaves it: with spellings, and without regard to case."""
-    table = model._table.changed(
+    table = model.fitted.table.changed(
         {
             "amount": {"spelling": {"kind": "number", "missing": ["na", "-999"]}},
             "city": {"spelling": {"kind": "category"}},
         }
     )
-    return model._with_table(TableEncoding(table.features, table.label, fold=True, exact=True))
+    return with_fitted(
+        model,
+        model.fitted.with_table(TableEncoding(table.features, table.label, fold=True, exact=True)),
+    )

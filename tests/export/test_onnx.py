@@ -18,6 +18,7 @@ from sparktrain.data.columns import Encoding
 from sparktrain.data.keys import KeyRule
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.export.onnx import layers
+from sparktrain.model import with_fitted
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.members import Members
 from tests.conftest import ROOT
@@ -140,14 +141,16 @@ def with_members(model):
     weights = {
         f"members.{at}.{x}": w * (1 - at / 4) for at in range(2) for x, w in model.weights.items()
     }
-    parts = model._parts | {"network": members}
-    return st.Model(parts, weights, model._dtype, model._columns, model.history)
+    parts = model.fitted.parts | {"network": members}
+    return st.Model(parts, weights, model.fitted.dtype, model.fitted.columns, model.history)
 
 
 VARIANTS = {
     "typed": lambda model: model,
     "of a file": as_from_a_file,
-    "members and thresholds": lambda model: with_members(model)._with_thresholds([0.1, 0.5, 0.9]),
+    "members and thresholds": lambda model: with_fitted(
+        model, with_members(model).fitted.with_thresholds([0.1, 0.5, 0.9])
+    ),
 }
 
 
@@ -203,8 +206,11 @@ def test_a_word_is_found_in_each_spelling_that_predict_finds(fold, reading, tmp_
     words = [*WORDS, None] * 3
     rows = {"word": words, "tags": [[x] for x in words], "label": np.arange(len(words)) % 18.0}
     model = model_of(rows, label="target", changes={"word": READINGS[reading]})
-    table = model._table
-    model = model._with_table(TableEncoding(table.features, table.label, fold=fold, exact=True))
+    table = model.fitted.table
+    model = with_fitted(
+        model,
+        model.fitted.with_table(TableEncoding(table.features, table.label, fold=fold, exact=True)),
+    )
     given = spelled_otherwise([*WORDS, *OTHERS])
     rows = {"word": np.array(given, object), "tags": np.array(given[::-1], object)[:, None]}
     found = session_of(model, tmp_path).run(None, rows)[0]
@@ -235,8 +241,13 @@ def test_an_id_is_found_in_each_spelling_that_predict_finds(rule, ids, given, tm
 def test_what_predict_refuses_is_an_error_there_too(tmp_path):
     model, record = order_model(), later_records()[0] | {"amount": 1.0, "city": "Oslo"}
     record |= {"member": True, "day": datetime.date(2020, 1, 5), "tags": []}
-    table = model._table
-    model = model._with_table(TableEncoding(table.features, table.label, strict=True, exact=True))
+    table = model.fitted.table
+    model = with_fitted(
+        model,
+        model.fitted.with_table(
+            TableEncoding(table.features, table.label, strict=True, exact=True)
+        ),
+    )
     session = session_of(model, tmp_path)
     assert_close(session.run(None, as_inputs([record], session))[1], model.predict_proba(record))
     for name, value in {"amount": None, "city": None, "shape": [0, np.inf]}.items():
@@ -295,8 +306,8 @@ def test_the_command_writes_a_table_model_of_the_release(tmp_path):
 
 def test_a_model_without_shapes_takes_an_example(tmp_path):
     model = fitted(nn.Conv2d(2, 1, 3), {"x": IMAGES})
-    columns = type(model._columns)(model._columns.encoding, None)
-    model = st.Model(model._parts, model.weights, model._dtype, columns, model.history)
+    columns = type(model.fitted.columns)(model.fitted.columns.encoding, None)
+    model = st.Model(model.fitted.parts, model.weights, model.fitted.dtype, columns, model.history)
     with pytest.raises(st.ConfigurationError, match="example="):
         model.to_onnx(tmp_path / "model.onnx")
     session = session_of(model, tmp_path, example=IMAGES[:1])

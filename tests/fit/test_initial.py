@@ -41,7 +41,7 @@ def model_of(spec, columns, weights=None):
 
 def going_on(old, spec, columns, present=("a", "b", "c"), labels=()):
     rows = NewRows(present.__contains__, lambda column, known, most: list(labels[:most]))
-    return model_of(spec, *carried_over(spec, columns, rows, old._columns, old.weights))
+    return model_of(spec, *carried_over(spec, columns, rows, old.fitted.columns, old.weights))
 
 
 def stack(kit):
@@ -88,7 +88,7 @@ def test_named_inputs_come_in_the_order_that_they_had():
     np.testing.assert_array_equal(new.predict(inputs), old.predict(inputs))
     old = model_of(spec, columns_of(RawEncoding(["a", "b"])))
     new = going_on(old, spec, columns_of(RawEncoding(["b", "a"])))
-    assert new._columns.encoding.columns == ["a", "b"]
+    assert new.fitted.columns.encoding.columns == ["a", "b"]
 
 
 def test_a_lone_column_may_have_been_renamed():

@@ -101,7 +101,7 @@ def test_a_large_table_is_known_by_a_sample(spark, fits, monkeypatch):
         model = NeuralRegressor(initial=model, seed=seed).fit(rows(spark, stop))
     assert_unseen(fits)
     assert [len(one.held_out) for one in fits] == pytest.approx([150, 250, 300], rel=0.25)
-    assert len(model.model._parts["seen_rows"]["entries"]) < 11 * 600
+    assert len(model.model.fitted.parts["seen_rows"]["entries"]) < 11 * 600
 
 
 @pytest.mark.slow
@@ -115,7 +115,7 @@ def test_rows_that_repeat_by_nature_differ_by_their_labels(spark, fits):
 @pytest.mark.slow
 def test_a_model_with_no_record_may_have_seen_any_row(spark, fits, caplog):
     model = NeuralRegressor(featuresCols=["x"], members=1).fit(rows(spark, 200)).model
-    del model._parts["seen_rows"]
+    del model.fitted.parts["seen_rows"]
     later = NeuralRegressor(initial=model).fit(rows(spark, 300))
     assert (fits[1].held_out, "No rows are held out" in caplog.text) == (set(), True)
     with pytest.raises(st.ConfigurationError, match="Mark new rows with validationIndicatorCol"):

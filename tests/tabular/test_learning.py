@@ -74,7 +74,9 @@ def test_the_gradient_is_the_slope_of_the_loss():
 
     def loss_at(name, change):
         weights, parts = start | {name: start[name] + change}, {"network": network, "loss": loss}
-        moved = st.Model(parts | {"metrics": []}, weights, np.dtype("f8"), model._columns, None)
+        moved = st.Model(
+            parts | {"metrics": []}, weights, np.dtype("f8"), model.fitted.columns, None
+        )
         return moved.evaluate(MIXED)["loss"]
 
     for name, before in start.items():

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(training|rare values)")
 
 def widened(model, table, most=1000, **roles):
     """The model from which an estimator would start on this table."""
-    table, old = arrow(table), model._table
+    table, old = arrow(table), model.fitted.table
     specs = [
         {key: one[key] for key in ("name", "role", "type", "spelling") if key in one}
         | ({"role": roles[one["name"]]} if one["name"] in roles else {})
@@ -49,7 +49,7 @@ def test_it_starts_with_the_old_answers_and_has_rows_for_the_new_values(model):
     single = [one for one in records if one["tags"] != ["x", "a", "y"]]  # two unknown tags were one
     np.testing.assert_allclose(new.predict_proba(single), model.predict_proba(single), atol=1e-6)
     added = {"city": ["Lima"], "shop": ["9"], "tags": ["x"]}
-    for before, after in zip(model._table.features, new._table.features, strict=True):
+    for before, after in zip(model.fitted.table.features, new.fitted.table.features, strict=True):
         if name := before["name"] in added and before["name"]:
             assert after["values"] == before["values"] + added[name]
         else:
@@ -58,12 +58,12 @@ def test_it_starts_with_the_old_answers_and_has_rows_for_the_new_values(model):
 
 def test_a_full_column_keeps_its_values(model):
     new = grown(model, most=2, city=["Lima", "Oslo", "Lima"])
-    assert new._table.features == model._table.features
+    assert new.fitted.table.features == model.fitted.table.features
 
 
 def test_a_new_class_takes_its_place_in_the_order(model):
     new, records = grown(model, label=["lowest", "mid", "mid"]), later_records()
-    assert (new.classes, new._table.label["counts"]) == (
+    assert (new.classes, new.fitted.table.label["counts"]) == (
         ["high", "low", "lowest", "mid"],
         [0, 0, 80, 160],
     )
@@ -86,7 +86,7 @@ def assert_same_answers(new, old, rows):
 
 def are_told_apart(model, table):
     """Whether all rows reach the network as different inputs."""
-    inputs = model._table.inputs(arrow(table), np.dtype("f4"))
+    inputs = model.fitted.table.inputs(arrow(table), np.dtype("f4"))
     return len(np.unique(np.hstack(list(inputs.values())), axis=0)) == len(table["x"])
 
 
@@ -96,7 +96,9 @@ def test_numbers_dates_and_gaps_beyond_the_old_ones_change_no_answer(model):
     new = grown(model, **columns, day=[later.date()] * 3)
     assert_same_answers(new, model, later_records()[:40])
     assert_same_answers(new, model, later_records()[0] | {"count": None, "amount": 1e3})
-    count, at = (next(x for x in new._table.features if x["name"] == y) for y in ("count", "at"))
+    count, at = (
+        next(x for x in new.fitted.table.features if x["name"] == y) for y in ("count", "at")
+    )
     assert (count["edges"][0][0], count["edges"][0][-1], count["missing"]) == (-40, 90, True)
     assert at["edges"][0][-1] == pytest.approx(19482 + 5 / 24)
 
@@ -122,12 +124,12 @@ def test_a_column_gets_room_for_what_it_now_holds(then, now, role):
     rows = table(now)
     new = widened(old, rows | {"label": rows["label"] * 3}, x=role)
     np.testing.assert_allclose(new.predict(table(then)), old.predict(table(then)), atol=1e-4)
-    assert new._table.label["center"] == pytest.approx(3 * old._table.label["center"])
-    assert new._table.features[0]["role"] == role
+    assert new.fitted.table.label["center"] == pytest.approx(3 * old.fitted.table.label["center"])
+    assert new.fitted.table.features[0]["role"] == role
     if role != "tags":
         assert are_told_apart(new, {"x": now, "other": [0.0] * len(now)})
     if role == "number":
-        assert len(new._table.features[0]["edges"][0]) > 2
+        assert len(new.fitted.table.features[0]["edges"][0]) > 2
 
 
 def test_a_vector_in_other_units_is_refused(model):
@@ -139,7 +141,9 @@ def test_a_code_for_a_missing_number_widens_nothing():
     table = {"x": np.arange(120) % 9.0, "label": np.arange(120.0)}
     spelling = {"x": {"spelling": {"kind": "number", "missing": ["-999"]}}}
     old = model_of(table, epochs=1, changes=spelling, label="target")
-    (feature,) = widened(old, table | {"x": np.where(table["x"], table["x"], -999)})._table.features
+    (feature,) = widened(
+        old, table | {"x": np.where(table["x"], table["x"], -999)}
+    ).fitted.table.features
     assert (feature["edges"][0][0], feature["missing"]) == (0, True)
 
 
@@ -150,6 +154,6 @@ def test_a_year_of_daily_fits_needs_few_bins():
     model = first = model_of(day(0), epochs=1, label="target")
     for number in range(1, 366):
         model = widened(model, day(number))
-    (edges,) = model._table.features[0]["edges"]
+    (edges,) = model.fitted.table.features[0]["edges"]
     assert edges[-1] > 365.99 and len(edges) < 256
     np.testing.assert_allclose(model.predict(day(0)), first.predict(day(0)), atol=0.01)

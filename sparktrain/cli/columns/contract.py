@@ -23,12 +23,12 @@ _EPOCH = datetime.date(1970, 1, 1)
 
 def specs_of(model: Model, *, labelled: bool) -> list[Spec]:
     """The columns that it reads. Any other model's are described as a table's would be."""
-    if table := model._table:
+    if table := model.fitted.table:
         return [*table.used, table.label] if labelled else table.used
-    facts, labels = model._columns.facts, model._columns.label_columns.values()
+    facts, labels = model.fitted.columns.facts, model.fitted.columns.label_columns.values()
     roles = dict.fromkeys(facts.raw, "text")
     roles |= {one.column: "text" for one in model.vocabularies.values()}  # ids stay as they are
-    names = model._columns.encoding.columns
+    names = model.fitted.columns.encoding.columns
     specs: list[Spec] = [{"name": name, "role": roles.get(name, "number")} for name in names]
     for name in labels if labelled else ():
         classes = facts.classes.get(name)

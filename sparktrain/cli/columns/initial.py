@@ -18,10 +18,10 @@ from sparktrain.tabular.kinds import Spec
 def as_for_model(
     spark: LazySpark, job: JobConfig, model: Model
 ) -> tuple[Source, Roles, Conversion]:
-    if not (table := model._table):
+    if not (table := model.fitted.table):
         raise ConfigurationError("--initial needs a model of a table, such as `train` makes.")
     label = table.label | {"name": job.label or table.label["name"]}
-    weight = job.weight or model._columns.weight or ""
+    weight = job.weight or model.fitted.columns.weight or ""
     specs = [*table.used, label]
     if weight and weight not in table.columns:
         specs.append({"name": weight, "role": "number"})

@@ -170,7 +170,7 @@ def test_a_torch_table_gets_plain_ids_as_integers_in_any_type():
 def test_digits_as_string_labels_are_the_same_classes_as_integers():
     trainer = st.Trainer(nn.Linear(1, 3), loss=nn.CrossEntropyLoss(), optimizer=optim.SGD(0.1))
     table = {"features": [0.0] * 3, "label": ["1", "2", "10"]}
-    numbered = model_offline(trainer._spec, table)._predictor.collator.numbered
+    numbered = model_offline(trainer._spec, table).fitted.predictor.collator.numbered
     assert numbered(np.array([1, 2, 10])).tolist() == [0, 2, 1]
     with pytest.raises(st.DataError, match=r"the labels \[0\]"):
         numbered(np.array([0, 1]))

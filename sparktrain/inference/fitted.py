@@ -1,0 +1,177 @@
+"""What a `Model` holds, and how it scores rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from sparktrain._util.arrays import Array
+from sparktrain.data.collate import Collator
+from sparktrain.data.columns import Columns, Encoding, Features, Label, RawEncoding
+from sparktrain.data.in_memory import by_columns, column_names
+from sparktrain.errors import ConfigurationError, StorageError
+from sparktrain.inference import dataframes
+from sparktrain.inference.predictor import Predictor, inputs_of
+from sparktrain.nn import Module
+from sparktrain.objective.objective import Objective, Traits
+from sparktrain.objective.outputs import as_logits, centered, selected_output, softmax
+from sparktrain.runtime.spark.frames.dataframes import has_column
+from sparktrain.runtime.vocabularies import require_own, taken_apart
+from sparktrain.storage.model_format import CODE
+
+
+@dataclass(frozen=True, eq=False)
+class FittedNetwork:
+    """A network with its trained weights, and the columns that it reads.
+
+    A model of a raw table has a subclass, which reads labels and gives predictions in its own way.
+
+    Attributes:
+        parts: The network, the loss, the metrics and so on, less any that were not trusted.
+        signature: What the fit learned of the network's outputs.
+        rows_at_once: The most rows to give a `collate`.
+    """
+
+    parts: dict[str, Any]
+    weights: dict[str, Array]
+    dtype: np.dtype
+    columns: Columns
+    signature: Traits | None = None
+    rows_at_once: int | None = None
+
+    @property
+    def table(self) -> Any:
+        """The `TableEncoding` of a model of a raw table, and None for any other."""
+        return None
+
+    @property
+    def network(self) -> Module:
+        network: Module = self.part("network")
+        return network
+
+    @property
+    def objective(self) -> Objective:
+        return Objective(self.part("loss"), self.part("metrics"), self.parts.get("loss_weights"))
+
+    @property
+    def classes(self) -> Any:
+        known, labels = self.columns.facts.classes, self.columns.label_columns
+        found = {name: list(known[column]) for name, column in labels.items() if column in known}
+        return found.get(None, found or None)
+
+    def part(self, name: str) -> Any:
+        if name not in self.parts:
+            raise StorageError(
+                f"This model's {name} is its author's own code, in {CODE}. Loading that runs "
+                "it: if you trust the source, use st.load(path, trust=True), or in Spark ML set "
+                "spark.sparktrain.trust to true."
+            )
+        return self.parts[name]
+
+    def all_parts(self) -> Mapping[str, Any]:
+        """Raises if one of them was not loaded."""
+        needed = ["network", "loss", "metrics", *["collate"] * self._collates]
+        return {name: self.part(name) for name in (*needed, *self.parts)}
+
+    @functools.cached_property
+    def predictor(self) -> Predictor:
+        """The one that reads the fit's own columns. It stays bound between calls."""
+        return self.new_predictor(self.columns)
+
+    def new_predictor(self, columns: Columns, method: str | None = None) -> Predictor:
+        collate = self.part("collate") if self._collates else None
+        collator = Collator(columns, self.dtype, collate, self.rows_at_once)
+        return Predictor(self.network, self.weights, self.dtype, collator, self.signature, method)
+
+    def reading(self, features: Features | None, label: Label = None) -> Columns:
+        """The fit's columns, with others in the place of some. Those inherit their facts."""
+        fitted = columns = self.columns
+        if features is not None:
+            features, vocabularies = taken_apart(features)
+            columns = replace(columns, encoding=fitted.encoding.reading_from(features))
+            require_own(vocabularies, fitted.encoding)
+        if label is not None:
+            columns = replace(columns, label=label)
+        return replace(columns, facts=fitted.facts_for(columns))
+
+    def encoding_for(self, method: str, given: Collection[str]) -> Encoding:
+        """For the inputs that a part of the network reads or, if that is unclear, those `given`."""
+        encoding = self.columns.encoding
+        if type(encoding) is not Encoding or None in encoding.sources:
+            return encoding
+        names = inputs_of(self.network, method, list(encoding.sources)) or [
+            name
+            for name, columns in encoding.sources.items()
+            if name in (*given, method) or all(column in given for column in columns)
+        ]
+        return encoding.only(names) if names else encoding
+
+    def squashed_by(self, select: str | None = None) -> str | None:
+        """The function that made probabilities of an output, if one did."""
+        if self.signature is None:  # format 1 kept none
+            loss = getattr(self.parts.get("loss"), "_function", None)
+            return "sigmoid" if type(loss).__name__ == "BCELoss" else None
+        names = list(self.signature.shapes)
+        name = str(select or ("logits" if "logits" in names or not names else names[0]))
+        return self.signature.probabilities.get(name)
+
+    def outputs(self, x: Any) -> Any:
+        """The network's own outputs, for rows in memory."""
+        x = self.columns.on_clocks(x)
+        return self.predictor(self.columns.encoding.in_memory(x, self.dtype))
+
+    def outputs_of(self, method: str, x: Any) -> Any:
+        """Those of another method of the network, or of a submodule."""
+        x = by_columns(self.columns.on_clocks(x), self.columns.encoding.names)
+        encoding = self.encoding_for(method, column_names(x))
+        if method not in self._by_method:
+            self._by_method[method] = self.new_predictor(self.columns, method)
+        return self._by_method[method](encoding.in_memory(x, self.dtype))
+
+    def predict(self, x: Any) -> Any:
+        return self.outputs(x)
+
+    def probabilities(self, x: Any, select: str | None) -> Array:
+        outputs, squashed_by = selected_output(self.outputs(x), select), self.squashed_by(select)
+        axis = self.signature.class_axis if self.signature and outputs.ndim > 2 else None
+        if axis is None:
+            return softmax(centered(as_logits(outputs, squashed_by)))
+        tokens = np.moveaxis(outputs, axis, -1)
+        logits = as_logits(tokens.reshape(-1, tokens.shape[-1]), squashed_by)
+        return softmax(centered(logits)).reshape(*tokens.shape[:-1], -1)
+
+    def transform(
+        self,
+        data: Any,
+        features: Features | None,
+        output: str,
+        method: str | None,
+        select: str | None,
+        on_invalid: str,
+    ) -> Any:
+        columns = self.reading(features)
+        if method is not None and features is None:
+            present = [x for x in columns.encoding.columns if has_column(data, x)]
+            columns = replace(columns, encoding=self.encoding_for(method, present))
+        predictor = self.new_predictor(columns, method) if features or method else self.predictor
+        return dataframes.transform(data, predictor, columns.encoding, output, select, on_invalid)
+
+    def evaluate(self, data: Any, columns: Columns) -> dict[str, float]:
+        return dataframes.evaluate(data, self.new_predictor(columns), columns, self.objective)
+
+    def importances(self, data: Any, columns: Columns) -> dict[str, float]:
+        raise ConfigurationError(
+            "importances needs a model of a NeuralClassifier or a NeuralRegressor."
+        )
+
+    @property
+    def _collates(self) -> bool:
+        return isinstance(self.columns.encoding, RawEncoding)
+
+    @functools.cached_property
+    def _by_method(self) -> dict[str, Predictor]:
+        return {}

@@ -1,0 +1,86 @@
+"""What a model of a raw table holds. It takes raw columns, and predicts labels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from sparktrain._util.arrays import Array
+from sparktrain.data.columns import Columns, Features
+from sparktrain.data.in_memory import as_records
+from sparktrain.errors import ConfigurationError
+from sparktrain.inference.dataframes import Totals
+from sparktrain.inference.fitted import FittedNetwork
+from sparktrain.tabular import evaluation, importances
+from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.objectives import as_predicted, checked_thresholds
+from sparktrain.tabular.predictions import with_predictions
+from sparktrain.tabular.records import RecordScorer
+
+
+class FittedTable(FittedNetwork):
+    """A fitted network behind a `TableEncoding`."""
+
+    @property
+    def table(self) -> TableEncoding:
+        assert isinstance(self.columns.encoding, TableEncoding)
+        return self.columns.encoding
+
+    @property
+    def classes(self) -> Any:
+        return None if self.table.classes is None else self.table.classes.to_pylist()
+
+    def with_table(self, table: TableEncoding, **parts: Any) -> FittedTable:
+        """The same weights, behind another encoding of the same inputs."""
+        columns = replace(self.columns, encoding=table, label=table.label["name"])
+        return replace(self, parts=self.parts | parts, columns=columns)
+
+    def with_thresholds(self, thresholds: Sequence[float] | None) -> FittedTable:
+        """For a classifier. None takes them away."""
+        label = self.table.label
+        if thresholds == label.get("thresholds"):
+            return self
+        checked = None if thresholds is None else checked_thresholds(thresholds, label)
+        table = self.table.changed({label["name"]: {"thresholds": checked}})
+        return self.with_table(table, metrics=as_predicted(self.part("metrics"), table))
+
+    def outputs(self, x: Any) -> Any:
+        x = self.columns.on_clocks(x)
+        if (records := as_records(x, self.table.columns)) and len(records) == 1:
+            return self._for_records(records[0])
+        return self.predictor(self.table.in_memory(x, self.dtype))
+
+    def predict(self, x: Any) -> Any:
+        return self.table.predictions(self.outputs(x)).to_numpy(zero_copy_only=False)
+
+    def probabilities(self, x: Any, select: str | None) -> Array:
+        if self.table.classes is None:
+            raise ConfigurationError("A regressor has no probabilities. Use predict.")
+        return super().probabilities(x, select)
+
+    def transform(
+        self,
+        data: Any,
+        features: Features | None,
+        output: str,
+        method: str | None,
+        select: str | None,
+        on_invalid: str,
+    ) -> Any:
+        if features is not None or method is not None:
+            return super().transform(data, features, output, method, select, on_invalid)
+        return with_predictions(data, self.predictor, self.table, output, on_invalid=on_invalid)
+
+    def evaluate(self, data: Any, columns: Columns) -> dict[str, float]:
+        if not isinstance(columns.encoding, TableEncoding):  # the user has named other features
+            return super().evaluate(data, columns)
+        return evaluation.evaluate(data, self.new_predictor(columns), columns, self.objective)
+
+    def importances(self, data: Any, columns: Columns) -> dict[str, float]:
+        return importances.importances(data, Totals(self.predictor, columns, self.objective))
+
+    @functools.cached_property
+    def _for_records(self) -> RecordScorer:
+        return RecordScorer(self.table, self.new_predictor(self.columns))
