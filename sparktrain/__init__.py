@@ -48,7 +48,7 @@ from sparktrain.errors import (
 )
 from sparktrain.export.mlflow import MLflow
 from sparktrain.model import Model, load
-from sparktrain.pytorch.loss import ModelLoss, TorchLoss
+from sparktrain.pytorch.losses.loss import ModelLoss, TorchLoss
 from sparktrain.pytorch.module import TorchModule
 from sparktrain.pytorch.optimizer import TorchOptimizer
 from sparktrain.report.callbacks import Callback

@@ -17,7 +17,7 @@ from sparktrain.metrics import Metric
 from sparktrain.nn import Loss, Module
 from sparktrain.objective.objective import Losses, Metrics, Objective
 from sparktrain.optim import Optimizer
-from sparktrain.pytorch.loss import TorchLoss, is_torchs_own
+from sparktrain.pytorch.losses.loss import TorchLoss, is_torchs_own
 from sparktrain.pytorch.module import TorchModule, is_torch_module
 from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.runtime.spark.frames.dataframes import (

@@ -18,7 +18,7 @@ from sparktrain.data.columns import Columns, Features, Label, by_name
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.nn import Module
-from sparktrain.objective.objective import Traits
+from sparktrain.objective.objective import OutputSignature
 from sparktrain.pytorch.module import TorchModule
 from sparktrain.report.history import History, charts, describe
 from sparktrain.report.timeline import Timeline
@@ -59,7 +59,7 @@ class Model:
         history: History,
         timeline: Timeline | None = None,
         *,
-        traits: Traits | None = None,
+        signature: OutputSignature | None = None,
         rows_at_once: int | None = None,
     ) -> None:
         self.weights = {name: array.view() for name, array in weights.items()}
@@ -67,7 +67,7 @@ class Model:
             array.flags.writeable = False
         self.history, self.timeline = history, timeline or Timeline()
         kind = FittedTable if isinstance(columns.encoding, TableEncoding) else FittedNetwork
-        self.fitted = kind(parts, self.weights, dtype, columns, traits, rows_at_once)
+        self.fitted = kind(parts, self.weights, dtype, columns, signature, rows_at_once)
 
     @property
     def network(self) -> Module:
@@ -204,7 +204,7 @@ class Model:
             columns=self.fitted.columns,
             history=self.history,
             events=self.history.events,
-            traits=self.fitted.signature,
+            signature=self.fitted.signature,
             rows_at_once=self.fitted.rows_at_once,
         )
         write_model(Folder(path, storage_options), stored, overwrite=overwrite)
@@ -234,7 +234,7 @@ class Model:
             self,
             pickle.loads(parts) if isinstance(parts, bytes) else parts,
             *(state[name] for name in ("weights", "_dtype", "_columns", "history", "timeline")),
-            traits=state.get("_traits"),
+            signature=state.get("_traits"),
             rows_at_once=state.get("_rows_at_once"),
         )
 
@@ -258,7 +258,9 @@ def with_fitted(model: Model, fitted: FittedNetwork) -> Model:
     if fitted is model.fitted:
         return model
     given = fitted.parts, fitted.weights, fitted.dtype, fitted.columns, model.history
-    return Model(*given, model.timeline, traits=fitted.signature, rows_at_once=fitted.rows_at_once)
+    return Model(
+        *given, model.timeline, signature=fitted.signature, rows_at_once=fitted.rows_at_once
+    )
 
 
 def export_onnx(
@@ -299,6 +301,6 @@ def load(
         stored.dtype,
         stored.columns,
         history,
-        traits=stored.traits,
+        signature=stored.signature,
         rows_at_once=stored.rows_at_once,
     )

@@ -128,8 +128,8 @@ def model_offline(spec, table, *, features="features", label="label", collate=No
     parts = {"network": spec.network, "loss": spec.loss, "metrics": list(spec.metrics)}
     parts |= {"collate": collate} if collate else {}
     weights = {name: snapshot.final_weights[owner] for name, owner in spec.owners.items()}
-    traits = snapshot.progress.traits
-    return Model(parts, weights, spec.dtype, collator.columns, History([]), traits=traits)
+    signature = snapshot.progress.signature
+    return Model(parts, weights, spec.dtype, collator.columns, History([]), signature=signature)
 
 
 def errors_offline(
@@ -215,11 +215,11 @@ class InlineScheduler:
         self.task, self.blobs = task, blobs
         self.workers = [copy.deepcopy(task) for _ in range(task.layout.workers)]
 
-    def launch(self, spec, mirrored, traits):
+    def launch(self, spec, mirrored, signature):
         self.launched.append(spec)
-        blocks = self.task.blocks(spec, traits)
+        blocks = self.task.blocks(spec, signature)
         total = self.updates.open(len(blocks))
-        request = RoundRequest(total.number, spec, traits)
+        request = RoundRequest(total.number, spec, signature)
         self.queue.append((total, blocks, pickle.dumps((request, mirrored))))
         return total
 

@@ -31,7 +31,7 @@ from sparktrain._util.described import Described
 from sparktrain.fit import bytecode
 from sparktrain.nn.module import Buffer, Module, Parameter
 from sparktrain.pytorch import links
-from sparktrain.pytorch.loss import TorchLoss
+from sparktrain.pytorch.losses.loss import TorchLoss
 from sparktrain.pytorch.module import TorchModule, is_torch_module
 from sparktrain.pytorch.optimizer import TorchOptimizer
 from sparktrain.storage.checkpoint_format import Tree

@@ -110,7 +110,7 @@ class TrainingSpec:
         return list({id(one): one for one in self.optimizers.values()}.values())
 
     @functools.cached_property
-    def has_foreign_optimizer(self) -> bool:
+    def has_torch_optimizer(self) -> bool:
         return any(one.is_foreign for one in self.distinct_optimizers)
 
     @functools.cached_property

@@ -169,9 +169,9 @@ def evaluate(
         require_readable_ids(frame, columns.encoding)
         collations = collations_of(frame, columns.encoding.columns)
         columns = replace(columns, encoding=columns.encoding.read_as(collations))
-        if objective.couples_rows(predictor.traits):
+        if objective.couples_rows(predictor.signature):
             # A task gives the loss only its own rows, so none may have just a few.
-            chunks = chunk_count(frame.count(), predictor.traits, predictor.dtype)
+            chunks = chunk_count(frame.count(), predictor.signature, predictor.dtype)
             frame = frame.repartition(min(chunks, _MOST_EVALUATING_TASKS))
     reports = summaries(frame, columns.names, Totals(predictor, columns, objective), "evaluating")
     return scores_of(objective, reports)

@@ -17,7 +17,7 @@ from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.inference import dataframes
 from sparktrain.inference.predictor import Predictor, inputs_of
 from sparktrain.nn import Module
-from sparktrain.objective.objective import Objective, Traits
+from sparktrain.objective.objective import Objective, OutputSignature
 from sparktrain.objective.outputs import as_logits, centered, selected_output, softmax
 from sparktrain.runtime.spark.frames.dataframes import has_column
 from sparktrain.runtime.vocabularies import require_own, taken_apart
@@ -40,7 +40,7 @@ class FittedNetwork:
     weights: dict[str, Array]
     dtype: np.dtype
     columns: Columns
-    signature: Traits | None = None
+    signature: OutputSignature | None = None
     rows_at_once: int | None = None
 
     @property

@@ -17,7 +17,7 @@ from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.nn.binding import bind
 from sparktrain.nn.module import Context, Module, run_forward
 from sparktrain.nn.plans import can_plan
-from sparktrain.objective.objective import Objective, Traits
+from sparktrain.objective.objective import Objective, OutputSignature
 from sparktrain.objective.outputs import with_row_axis
 from sparktrain.objective.passes import ForwardPass, TorchPass, forward_pass
 from sparktrain.objective.scorer import Scorer
@@ -47,11 +47,11 @@ class Predictor:
         weights: Mapping[str, Array],
         dtype: np.dtype,
         collator: Collator | None = None,
-        traits: Traits | None = None,
+        signature: OutputSignature | None = None,
         method: str | None = None,
     ) -> None:
         self.network, self.weights, self.dtype = network, weights, dtype
-        self.collator, self.traits, self.method = collator, traits, method
+        self.collator, self.signature, self.method = collator, signature, method
         self._bound: _Bound | None = None
         self._lock = threading.Lock()  # layers keep their activations on themselves
         renew_in_children(self)
@@ -60,7 +60,7 @@ class Predictor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         given = self.network, dict(self.weights), self.dtype
-        return Predictor, (*given, self.collator, self.traits, self.method)
+        return Predictor, (*given, self.collator, self.signature, self.method)
 
     def __call__(self, inputs: Inputs, *, threads: int = 0, gpu: GpuOffer = None) -> Any:
         """An array, or a tree of them for several outputs."""
@@ -87,7 +87,7 @@ class Predictor:
     @property
     def output_names(self) -> list[str] | None:
         """Those of `forward` that are given, if there are several, or one in a tuple or a dict."""
-        shapes = self.traits.shapes if self.traits and self.method is None else {}
+        shapes = self.signature.shapes if self.signature and self.method is None else {}
         names = [name for name, shape in shapes.items() if shape]
         return None if names in ([], [""]) or self.gives_logits(names) else names
 
@@ -106,8 +106,8 @@ class Predictor:
         bound = _Bound(root, self.weights, context)
         columns = self.collator.columns.label_columns if self.collator else {}
         scorer = Scorer(objective, bound.module, columns)
-        if self.traits:
-            scorer.adopt(self.traits)
+        if self.signature:
+            scorer.adopt(self.signature)
         collate = self.collator.labelled if self.collator else None
         batches = (batch for some in rows for batch in self._batches(some, collate))
 
@@ -126,14 +126,14 @@ class Predictor:
 
     def gives_logits(self, names: Iterable[str]) -> bool:
         """A lone loss took those, and the other outputs are the network's own business."""
-        return "logits" in names and not (self.traits and len(self.traits.forms) > 1)
+        return "logits" in names and not (self.signature and len(self.signature.forms) > 1)
 
     def _outputs(self, bound: _Bound, batch: Batch) -> Any:
         try:
             forward = _run(bound.module, batch.inputs, self.method)
             outputs = forward.outputs
             if batch.size == 1:
-                known = self.traits.shapes if self.traits and self.method is None else {}
+                known = self.signature.shapes if self.signature and self.method is None else {}
                 outputs = with_row_axis(outputs, known)
             named = dict(trees.named_leaves(outputs))
             if self.gives_logits(named) or (not named and hasattr(outputs, "logits")):

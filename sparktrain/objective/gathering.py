@@ -19,10 +19,10 @@ from sparktrain._util.arrays import Array
 from sparktrain.collective import Group
 from sparktrain.collective.group import all_gather_trees
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.objective.objective import Traits
+from sparktrain.objective.objective import OutputSignature
 from sparktrain.objective.outputs import IGNORED
 from sparktrain.objective.passes import ForwardPass
-from sparktrain.objective.terms import EXACT_FORM, NOTHING, Judged, Part, Term
+from sparktrain.objective.terms import EXACT_FORM, NOTHING, LossInputs, Part, Term
 
 # Outside training, a loss of the whole batch is given about this much at once.
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 32 * 2**20
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
     rows: int
 
     @classmethod
-    def of(cls, term: Term, judged: Judged) -> Piece:
+    def of(cls, term: Term, judged: LossInputs) -> Piece:
         outputs = trees.mapped(judged.forward.array, term.viewed(judged.outputs))
         # A built-in layer may write its next outputs into the same array.
         return cls(trees.mapped(np.array, outputs), judged.labels, judged.weights, judged.rows)
@@ -47,10 +47,10 @@ class Piece(NamedTuple):
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in trees.leaves(self))
 
-    def judged(self, batch_rows: int, device: Any) -> Judged:
+    def judged(self, batch_rows: int, device: Any) -> LossInputs:
         forward = ForwardPass(self.outputs, device=device)
         labels = dict(self.labels) if isinstance(self.labels, dict) else self.labels
-        return Judged(forward, self.outputs, labels, self.weights, self.rows, batch_rows)
+        return LossInputs(forward, self.outputs, labels, self.weights, self.rows, batch_rows)
 
 
 class _Joined(NamedTuple):
@@ -71,7 +71,7 @@ class Share:
     count: float
     gradients: Sequence[Array]  # of the whole's total, for the leaves of this piece's outputs
 
-    def part(self, term: Term, judged: Judged) -> Part:
+    def part(self, term: Term, judged: LossInputs) -> Part:
         forward, total = judged.forward, self.total
         direct = None
         if term.has_parameters:
@@ -125,7 +125,7 @@ class Chunks:
         self._filling: list[Piece] = []
         self._rows = self._bytes = 0
 
-    def add(self, judged: Judged) -> Part:
+    def add(self, judged: LossInputs) -> Part:
         """The value of a chunk that this completes, if it does."""
         return self._value(self._add(Piece.of(self._term, judged)), judged.forward.device)
 
@@ -156,9 +156,9 @@ class Chunks:
         return _sum(shares(self._term, pieces, 0, device) if pieces else [])
 
 
-def chunk_count(rows: int, traits: Traits | None, dtype: np.dtype) -> int:
+def chunk_count(rows: int, signature: OutputSignature | None, dtype: np.dtype) -> int:
     """How many full chunks so many rows make, and at least one."""
-    shapes = traits.shapes.values() if traits else ()
+    shapes = signature.shapes.values() if signature else ()
     row_bytes = dtype.itemsize * sum(math.prod(shape[1:]) for shape in shapes)
     return max(rows // _CHUNK_ROWS, rows * row_bytes // _CHUNK_BYTES, 1)
 

@@ -26,7 +26,7 @@ class SplitBatchError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Traits:
+class OutputSignature:
     """What a fit learns from its first batch, since a network is never run on a made-up one.
 
     Attributes:
@@ -81,9 +81,9 @@ class Objective:
         held = {name: loss._state for name, loss in self.losses.items() if loss._state}
         return NetworkAndLosses(network, held) if held else network
 
-    def couples_rows(self, traits: Traits | None) -> bool:
+    def couples_rows(self, signature: OutputSignature | None) -> bool:
         """Whether a loss is given the outputs of many forward passes at once."""
-        forms = traits.forms if traits else ()
+        forms = signature.forms if signature else ()
         gathers = (form.get("returns", "pair") != "pair" for form in forms)
         return any(gathers) or any(isinstance(x, InBatchSoftmaxLoss) for x in self.losses.values())
 

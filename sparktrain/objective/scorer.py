@@ -14,7 +14,12 @@ from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.nn.module import Module
 from sparktrain.objective import gathering
 from sparktrain.objective.measuring import MetricGroup
-from sparktrain.objective.objective import NetworkAndLosses, Objective, SplitBatchError, Traits
+from sparktrain.objective.objective import (
+    NetworkAndLosses,
+    Objective,
+    OutputSignature,
+    SplitBatchError,
+)
 from sparktrain.objective.outputs import (
     IGNORED,
     class_axis,
@@ -25,15 +30,15 @@ from sparktrain.objective.outputs import (
     with_row_axis,
 )
 from sparktrain.objective.passes import ForwardPass, forward_pass
-from sparktrain.objective.terms import NOTHING, Judged, Part, Term, array_term
+from sparktrain.objective.terms import NOTHING, LossInputs, Part, Term, array_term
 from sparktrain.objective.totals import MetricTotals, Totals
-from sparktrain.pytorch.reductions import was_squeezed
-from sparktrain.pytorch.terms import torch_term
+from sparktrain.pytorch.losses.reductions import was_squeezed
+from sparktrain.pytorch.losses.terms import torch_term
 
 _CHECK_ROWS = 64 * 1024
 
 
-class Survey(NamedTuple):
+class Counts(NamedTuple):
     """What the other parts of a step need to know of one part, before any can go backward."""
 
     rows: int
@@ -42,7 +47,7 @@ class Survey(NamedTuple):
     counts_rows: bool
 
 
-class Settlement(NamedTuple):
+class Normalizers(NamedTuple):
     """What one part needs to know of the others."""
 
     factors: Sequence[float]  # for each term, what makes its total a part of the loss's
@@ -53,9 +58,9 @@ class Scorer:
     """Runs a bound network, and judges its outputs.
 
     Attributes:
-        traits: None until `calibrate` or `adopt`.
+        signature: None until `infer_signature` or `adopt`.
         checks_labels: Whether each batch's labels are checked, since not all have been.
-        needs_survey: Whether a part of a step can go backward only once all have gone forward.
+        needs_counts: Whether a part of a step can go backward only once all have gone forward.
         peers: The ranks that validate together with this one.
     """
 
@@ -63,8 +68,8 @@ class Scorer:
         self, objective: Objective, root: Module, label_columns: Mapping[Any, str]
     ) -> None:
         self.objective, self._root, self._label_columns = objective, root, label_columns
-        self.traits: Traits | None = None
-        self.checks_labels, self.needs_survey = True, False
+        self.signature: OutputSignature | None = None
+        self.checks_labels, self.needs_counts = True, False
         self.peers: Group | None = None
         joined = root if isinstance(root, NetworkAndLosses) else NetworkAndLosses(root, {})
         self._network = joined.network
@@ -87,20 +92,20 @@ class Scorer:
         return self.with_row_axis(forward, batch)
 
     def with_row_axis(self, forward: ForwardPass, batch: Batch) -> ForwardPass:
-        """Again for a pass that was held, since the traits may have come from a larger batch."""
+        """Again for a pass that was held, since the signature may have come from a larger batch."""
         if batch.size == 1:
-            shapes = self.traits.shapes if self.traits else {}
+            shapes = self.signature.shapes if self.signature else {}
             forward.outputs = with_row_axis(forward.returned, shapes)
         return forward
 
-    def calibrate(self, forward: ForwardPass, batch: Batch) -> Traits:
-        """Learn the traits from a pass, which can still go backward afterward."""
+    def infer_signature(self, forward: ForwardPass, batch: Batch) -> OutputSignature:
+        """Learn the signature from a pass, which can still go backward afterward."""
         leaves = dict(trees.named_leaves(forward.outputs))
         squashed = {name: forward.squashed_by(name, leaf) for name, leaf in leaves.items()}
         forms = []
         for name, term in self._terms.items():
             judged = self._judged(name, forward, batch, batch.size)
-            forms.append(term.calibrate(judged))
+            forms.append(term.infer_signature(judged))
             if forms[-1].get("takes_probabilities"):
                 output = _name_of(main_output(judged.outputs), forward)
                 squashed[output] = squashed.get(output) or "sigmoid"
@@ -112,34 +117,34 @@ class Scorer:
             for name, shape in zip(names, shapes, strict=True)
             if shape and isinstance(labels := label_named(batch.labels, name), np.ndarray)
         )
-        traits = Traits(
+        signature = OutputSignature(
             shapes={name: list(leaf.shape) for name, leaf in leaves.items()},
             probabilities={name: how for name, how in squashed.items() if how},
             class_axis=next(filter(None, axes), None),
             forms=forms,
             judged_shapes=shapes,
         )
-        self.adopt(traits)
+        self.adopt(signature)
         self._check_batch(forward, batch)
-        return traits
+        return signature
 
-    def adopt(self, traits: Traits) -> Traits:
-        self.traits = traits
-        for term, form in zip(self._terms.values(), traits.forms, strict=True):
-            term.form = {**form, "class_axis": traits.class_axis}
+    def adopt(self, signature: OutputSignature) -> OutputSignature:
+        self.signature = signature
+        for term, form in zip(self._terms.values(), signature.forms, strict=True):
+            term.form = {**form, "class_axis": signature.class_axis}
         for name, metrics in self.objective.metrics.items():
             term = self._terms.get(name) or self._terms.get(None) or Term()
-            usual = traits.class_axis or term.form.get("usual_class_axis", -1)
+            usual = signature.class_axis or term.form.get("usual_class_axis", -1)
             self._groups[name] = MetricGroup(metrics, term.form.get("ignored", IGNORED), usual)
         couples = any(term.couples_rows for term in self._terms.values())
-        self.needs_survey = couples or self.objective.has_terms
-        return traits
+        self.needs_counts = couples or self.objective.has_terms
+        return signature
 
     def zeros(self) -> Totals:
         return self.objective.zeros()
 
     def check(self, labels: Any, shapes: Sequence[Sequence[int] | None]) -> None:
-        """`shapes` are as `Traits.judged_shapes` has them."""
+        """`shapes` are as `OutputSignature.judged_shapes` has them."""
         judges: list[tuple[Any, Term | MetricGroup]] = [*self._terms.items(), *self._groups.items()]
         for (name, judge), shape in zip(judges, shapes, strict=True):
             own = label_named(labels, name)
@@ -158,27 +163,27 @@ class Scorer:
         batch: Batch,
         scale: float,
         batch_rows: int,
-        settlement: Settlement | None = None,
+        normalizers: Normalizers | None = None,
     ) -> Totals:
         """A part's totals. `scale` times the gradient of its loss is added to `forward`."""
-        if settlement is None:
+        if normalizers is None:
             self._check_batch(forward, batch)
             part = self._terms[None].part(self._judged(None, forward, batch, batch_rows))
             part.descend(scale)
             return self._totals([part.total, part.count], forward, batch)
 
         parts = []
-        for (name, term), share in zip(self._terms.items(), settlement.shares, strict=True):
+        for (name, term), share in zip(self._terms.items(), normalizers.shares, strict=True):
             judged = self._judged(name, forward, batch, batch_rows)
             parts.append(share.part(term, judged) if share else term.part(judged))
         loss = 0.0
-        for part, factor in zip(parts, settlement.factors, strict=True):
+        for part, factor in zip(parts, normalizers.factors, strict=True):
             if factor:
                 part.descend(scale * factor)
                 loss += factor * part.total
         return self._totals(self._leading(parts, loss, batch.weight), forward, batch)
 
-    def survey(self, forward: ForwardPass, batch: Batch, batch_rows: int) -> Survey:
+    def count(self, forward: ForwardPass, batch: Batch, batch_rows: int) -> Counts:
         self._check_batch(forward, batch)
         found: list[Any] = []
         counts_rows = True
@@ -191,31 +196,31 @@ class Scorer:
                 part = term.part(judged)
                 found.append(float(part.count))
                 counts_rows &= part.counts_rows
-        return Survey(batch.size, batch.weight, found, counts_rows)
+        return Counts(batch.size, batch.weight, found, counts_rows)
 
-    def settle(self, surveys: Sequence[Survey], batch_rows: int) -> list[Settlement]:
+    def normalizers(self, counts: Sequence[Counts], batch_rows: int) -> list[Normalizers]:
         """For each of the parts that this worker knows of, which in the ring is all."""
         couples = any(term.couples_rows for term in self._terms.values())
-        needs_all = couples or not all(one.counts_rows for one in surveys)
-        if needs_all and sum(one.rows for one in surveys) < batch_rows:
+        needs_all = couples or not all(one.counts_rows for one in counts)
+        if needs_all and sum(one.rows for one in counts) < batch_rows:
             raise SplitBatchError
-        weight = sum(one.weight for one in surveys)
+        weight = sum(one.weight for one in counts)
         factors: list[float] = []
         shares: list[Sequence[gathering.Share | None]] = []
         for at, term in enumerate(self._terms.values()):
-            found = [one.terms[at] for one in surveys]
+            found = [one.terms[at] for one in counts]
             if term.couples_rows:
                 pieces = [gathering.Piece(*piece) for piece in found]
                 shares.append(own := gathering.shares(term, pieces, batch_rows, self._device))
                 found = [share.count for share in own]
             else:
-                shares.append([None] * len(surveys))
+                shares.append([None] * len(counts))
             if not self.objective.has_terms:
                 factors.append(1.0)
             else:
                 count = sum(found)
                 factors.append(self.objective.weights[at] * weight / count if count else 0.0)
-        return [Settlement(factors, own) for own in zip(*shares, strict=True)]
+        return [Normalizers(factors, own) for own in zip(*shares, strict=True)]
 
     def validate(self, batches: Iterable[Batch], after_each: Callable[[], None]) -> Totals:
         """The totals of rows that are not trained on. Only the metrics get wider labels."""
@@ -224,8 +229,8 @@ class Scorer:
         for given in batches:
             batch = given._replace(labels=self._in_own_dtype(given.labels))
             forward = self.forward(batch)
-            if self.traits is None:
-                self.calibrate(forward, batch)
+            if self.signature is None:
+                self.infer_signature(forward, batch)
             self._check_batch(forward, batch)
             parts = []
             for name, term in self._terms.items():
@@ -249,14 +254,14 @@ class Scorer:
         is_wide = isinstance(labels, np.ndarray) and labels.dtype == np.float64
         return labels.astype(self._network._context.dtype, copy=False) if is_wide else labels
 
-    def _judged(self, name: Any, forward: ForwardPass, batch: Batch, batch_rows: int) -> Judged:
+    def _judged(self, name: Any, forward: ForwardPass, batch: Batch, batch_rows: int) -> LossInputs:
         outputs, labels = forward.outputs, batch.labels
         if name is not None:
             labels = label_named(labels, name)
             if not self._terms.get(name, Term()).reads_all_outputs:
                 outputs = output_named(outputs, name, self._output_names)
         rows, is_collated = batch.size, batch.collated_rows is not None
-        return Judged(
+        return LossInputs(
             forward, outputs, labels, batch.weights, rows, batch_rows, batch.inputs, is_collated
         )
 
@@ -298,7 +303,7 @@ class Scorer:
         return Totals(np.array(leading, np.float64), metrics)
 
     def _measure(self, forward: ForwardPass, batch: Batch) -> list[MetricTotals]:
-        squashed = self.traits.probabilities if self.traits else {}
+        squashed = self.signature.probabilities if self.signature else {}
         parts = []
         for name, group in self._groups.items():
             leaf = output_named(forward.outputs, name, self._output_names)
@@ -310,10 +315,10 @@ class Scorer:
 
     def _refuse_lone_numbers(self, forward: ForwardPass, batch: Batch, batch_rows: int) -> None:
         """If every part is one row, a number of the whole batch looks like one of that row."""
-        if not (batch.size == 1 < batch_rows and self.traits):
+        if not (batch.size == 1 < batch_rows and self.signature):
             return
         for name, leaf in trees.named_leaves(forward.returned):
-            taken_for_a_row = not leaf.ndim and list(self.traits.shapes.get(name, ())) == [1]
+            taken_for_a_row = not leaf.ndim and list(self.signature.shapes.get(name, ())) == [1]
             if taken_for_a_row and getattr(leaf, "requires_grad", False) and not was_squeezed(leaf):
                 raise ConfigurationError(
                     f"On a single row, {name or 'the output'!r} is one number, which may be that "

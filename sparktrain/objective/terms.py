@@ -22,7 +22,7 @@ EXACT_FORM = (
 )
 
 
-class Judged(NamedTuple):
+class LossInputs(NamedTuple):
     """Some rows, as one term sees them."""
 
     forward: ForwardPass
@@ -61,7 +61,7 @@ class Term:
     """The base of terms. Each replica has its own.
 
     Attributes:
-        form: What `calibrate` returned, on whichever worker.
+        form: What `infer_signature` returned, on whichever worker.
         has_parameters: Whether the loss reaches parameters other than through the outputs.
         reads_all_outputs: Whether its name need be that of no output.
     """
@@ -80,7 +80,7 @@ class Term:
     def ignored_label(self) -> int:
         return int(self.form.get("ignored", IGNORED))
 
-    def calibrate(self, judged: Judged) -> dict[str, Any]:
+    def infer_signature(self, judged: LossInputs) -> dict[str, Any]:
         """The loss's form, as JSON. It changes nothing."""
         return {}
 
@@ -94,7 +94,7 @@ class Term:
     def check(self, labels: Any, output_shape: tuple[int, ...]) -> None:
         """Raise `DataError` if labels don't suit outputs with this shape a row."""
 
-    def part(self, judged: Judged) -> Part:
+    def part(self, judged: LossInputs) -> Part:
         raise NotImplementedError
 
 
@@ -114,7 +114,7 @@ class ArrayTerm(Term):
     def check(self, labels: Any, output_shape: tuple[int, ...]) -> None:
         self._loss.check(labels, output_shape)
 
-    def part(self, judged: Judged) -> Part:
+    def part(self, judged: LossInputs) -> Part:
         forward, viewed, labels, weights = judged[:4]
         if isinstance(viewed, np.ndarray):
             leaves, outputs = [viewed], viewed
@@ -169,7 +169,7 @@ class InBatchTerm(Term):
     def couples_rows(self) -> bool:
         return True
 
-    def part(self, judged: Judged) -> Part:
+    def part(self, judged: LossInputs) -> Part:
         forward, outputs, labels, weights = judged[:4]
         losses, gradients = self._loss(trees.mapped(forward.array, outputs), labels, weights)
 

@@ -34,7 +34,7 @@ _COMPARED_ELEMENTS = 16  # of each parameter
 
 def has_torch_update(spec: TrainingSpec) -> bool:
     hooked = any(module._has_gradient_hooks for module in torch_modules(spec.root))
-    return hooked or spec.has_foreign_optimizer
+    return hooked or spec.has_torch_optimizer
 
 
 class TorchUpdate:

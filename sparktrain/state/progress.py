@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from sparktrain._util.position import TrainingPosition
-from sparktrain.objective.objective import Traits
+from sparktrain.objective.objective import OutputSignature
 
 # In place of `best_entry`: a checkpoint of format 1 has best weights, but doesn't say of when.
 UNRECORDED = -1
@@ -74,7 +74,7 @@ class FitProgress:
     best_entry: int | None = None  # the entry whose weights the state keeps as the best
     judged_from: int = 0  # the first entry that early stopping looks at
     deadline: DeadlineState = field(default_factory=DeadlineState)
-    traits: Traits | None = None  # known from the first step on
+    signature: OutputSignature | None = None  # known from the first step on
     total_steps: int | None = None  # at most. Each round works it out anew
     loss_scale: float | None = None  # under float16, once it has left its first value
     devices: str | None = None  # what the workers compute on, in words, if they use torch
@@ -122,7 +122,7 @@ class FitProgress:
         return vars(self) | {
             "period": asdict(self.period),
             "deadline": asdict(self.deadline),
-            "traits": self.traits and asdict(self.traits),
+            "traits": self.signature and asdict(self.signature),
             "history": self.history[known_entries:],
         }
 
@@ -131,7 +131,7 @@ class FitProgress:
         nested: dict[str, Any] = {
             "period": Period(**data["period"]),
             "deadline": DeadlineState(**data.get("deadline", {})),
-            "traits": Traits(**data["traits"]) if data.get("traits") else None,
+            "traits": OutputSignature(**data["traits"]) if data.get("traits") else None,
             "history": [*known, *data["history"]],
         }
         return cls(**data | nested)

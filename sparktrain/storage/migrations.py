@@ -17,7 +17,7 @@ from dataclasses import replace
 from typing import Any
 
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.pytorch.loss import ModelLoss, TorchLoss
+from sparktrain.pytorch.losses.loss import ModelLoss, TorchLoss
 from sparktrain.pytorch.module import is_torch_module, torch_modules
 from sparktrain.state.progress import UNRECORDED
 from sparktrain.state.training import TrainingState
@@ -173,12 +173,13 @@ MOVED: dict[str, dict[str, str]] = {
         for name in ("MirroredVariable", "VariableSynchronization")
     },
     "data.tabular": {"TableEncoding": "tabular.encoding:TableEncoding"},
+    "fit.objective": {"Traits": "objective.objective:OutputSignature"},
     "metrics.tabular": {
         name: f"tabular.metrics:{name}" for name in ("CommonestClassAccuracy", "LabelUnitsRMSE")
     },
     "nn.embedding": {"_Normal": "nn.embedding:Normal"},
     "nn.piecewise": {"PiecewiseLinear": "tabular.piecewise:PiecewiseLinear"},
-    "nn.torch_loss": {"TorchLoss": "pytorch.loss:TorchLoss"},
+    "nn.torch_loss": {"TorchLoss": "pytorch.losses.loss:TorchLoss"},
     "nn.torch_module": {
         "TorchModule": "pytorch.module:TorchModule",
         "_gone": "pytorch.module:_gone",
@@ -214,20 +215,16 @@ RENAMED = {
     "backends.pytorch.devices": "pytorch.devices",
     "backends.pytorch.distributed": "pytorch.distributed",
     "backends.pytorch.edits": "pytorch.edits",
-    "backends.pytorch.functions": "pytorch.functions",
     "backends.pytorch.hooks": "pytorch.hooks",
     "backends.pytorch.inputs": "pytorch.inputs",
     "backends.pytorch.links": "pytorch.links",
-    "backends.pytorch.loss": "pytorch.loss",
+    "backends.pytorch.loss": "pytorch.losses.loss",
     "backends.pytorch.module": "pytorch.module",
     "backends.pytorch.optimizer": "pytorch.optimizer",
     "backends.pytorch.optimizer_state": "pytorch.optimizer_state",
     "backends.pytorch.tensors": "pytorch.tensors",
-    "backends.pytorch.terms": "pytorch.terms",
     "backends.pytorch.tree_storage": "pytorch.tree_storage",
-    "backends.pytorch.twins": "pytorch.twins",
     "backends.predictor": "inference.predictor",
-    "fit.objective": "objective.objective",
     "spark.vocabularies": "runtime.vocabularies",
     "data.row_format": "data.shards.row_format",
 }

@@ -20,7 +20,7 @@ from sparktrain.data.columns import ColumnFacts, Columns
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import StorageError
 from sparktrain.nn import ties
-from sparktrain.objective.objective import Traits
+from sparktrain.objective.objective import OutputSignature
 from sparktrain.storage import pickling
 from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, unpacked, with_nan
 from sparktrain.storage.lock import in_turn
@@ -41,7 +41,7 @@ class StoredModel(NamedTuple):
     columns: Columns
     history: Sequence[Mapping[str, float]]
     events: Sequence[Mapping[str, Any]]
-    traits: Traits | None = None
+    signature: OutputSignature | None = None
     rows_at_once: int | None = None
 
 
@@ -62,7 +62,7 @@ def write_model(folder: Folder, model: StoredModel, *, overwrite: bool) -> None:
             "made": model.columns.made,
             "facts": asdict(model.columns.facts),
         },
-        "traits": model.traits and asdict(model.traits),
+        "traits": model.signature and asdict(model.signature),
         "rows_at_once": model.rows_at_once,
         "weights": list(model.weights),
         "history": list(model.history),
@@ -118,7 +118,7 @@ def _read(folder: Folder, *, trust: bool) -> StoredModel:
         ),
         history=with_nan(manifest["history"]),
         events=manifest["events"],
-        traits=Traits(**manifest["traits"]) if manifest.get("traits") else None,
+        signature=OutputSignature(**manifest["traits"]) if manifest.get("traits") else None,
         rows_at_once=manifest.get("rows_at_once"),
     )
 

@@ -108,7 +108,7 @@ class Fit:
         if self._context.schedule.finished(self._snapshot.progress):
             comparison.check_finished(self._fingerprint, self._step)
         else:
-            self._snapshot.progress.traits = None  # the loss's code may have changed
+            self._snapshot.progress.signature = None  # the loss's code may have changed
             if changed := comparison.changed_settings(self._fingerprint):
                 message += f" What has changed: {', '.join(one.aspect for one in changed)}."
         self._resume_events = [("resume", message)]
@@ -341,7 +341,7 @@ class Fit:
             replace(columns, encoding=columns.encoding.for_scoring()),
             history,
             self._reporter.timeline,
-            traits=self._snapshot.progress.traits,
+            signature=self._snapshot.progress.signature,
             rows_at_once=self._collator.rows_at_once,
         )
 

@@ -15,9 +15,9 @@ from sparktrain.fit.spec import TrainingSpec
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.nn.binding import TrainableNetwork
 from sparktrain.nn.module import Context, Module, Parameter
-from sparktrain.objective.objective import Traits
+from sparktrain.objective.objective import OutputSignature
 from sparktrain.objective.passes import ForwardPass
-from sparktrain.objective.scorer import Scorer, Settlement, Survey
+from sparktrain.objective.scorer import Counts, Normalizers, Scorer
 from sparktrain.objective.totals import Totals
 from sparktrain.worker.step import OnFinal, ReplicaResult, StepOptions
 
@@ -31,8 +31,8 @@ class _LateError(Exception):
 class Replica:
     """Computes on `values`, and leaves the dense parameters' gradient in the flat `gradient`.
 
-    A step is `begin` and `compute`. Between them may come `calibrate`, in the first step, and
-    `survey`, for an objective that must know of the whole batch before any part goes backward.
+    A step is `begin` and `compute`. Between them may come `infer_signature`, in the first step, and
+    `count`, for an objective that must know of the whole batch before any part goes backward.
     """
 
     def __init__(
@@ -77,40 +77,40 @@ class Replica:
         context.step_stream = self._spec.seed, _DROPOUT_STREAM, self._options.step
         context.reseed(*context.step_stream, self._options.rank, self._number)
 
-    def calibrate(self) -> Traits:
+    def infer_signature(self) -> OutputSignature:
         began = time.perf_counter()
         self._held = self._forward(0, 0)
         self._held_seconds = time.perf_counter() - began
-        return self.scorer.calibrate(self._held, self._batches[0])
+        return self.scorer.infer_signature(self._held, self._batches[0])
 
-    def survey(self) -> list[Survey]:
+    def count(self) -> list[Counts]:
         """Go forward only. A lone micro-batch's pass is held for `compute`."""
-        surveys, done = [], 0
+        counts, done = [], 0
         for at, batch in enumerate(self._batches):
             forward = self._forward(at, done)
-            surveys.append(self.scorer.survey(forward, batch, self._options.batch_rows))
+            counts.append(self.scorer.count(forward, batch, self._options.batch_rows))
             self._held = forward if len(self._batches) == 1 else None
             done += batch.size
             del forward  # so that two graphs are never in memory
-        return surveys
+        return counts
 
     def compute(
-        self, on_final: OnFinal | None = None, settlements: Sequence[Settlement] = ()
+        self, on_final: OnFinal | None = None, normalizers: Sequence[Normalizers] = ()
     ) -> ReplicaResult:
         """Leave the scaled gradient of the loss's total in `gradient`.
 
         Once out of patience it gives up at the next layer, and keeps only the micro-batches that
-        were finished. After a survey it never does, since the others count on all of them.
+        were finished. After `count` it never does, since the others count on all of them.
         """
         began = time.perf_counter() - self._held_seconds
-        self._watch(began + (math.inf if settlements else self._options.patience), on_final)
+        self._watch(began + (math.inf if normalizers else self._options.patience), on_final)
         done, late = 0, False
         totals = self.scorer.zeros()
         tables: dict[str, list[SparseRows]] = {name: [] for name in self._spec.tables}
         unused = frozenset(self._dense)
         for at, batch in enumerate(self._batches):
             try:
-                totals += self._pass(at, done, settlements[at] if settlements else None)
+                totals += self._pass(at, done, normalizers[at] if normalizers else None)
             except _LateError:
                 self._take_sparse_gradients()  # or the next pass might pass them off as its own
                 late = True
@@ -143,12 +143,12 @@ class Replica:
         self._context.places = range(first_place, first_place + self._batches[at].size)
         return self.scorer.forward(self._batches[at])
 
-    def _pass(self, at: int, rows_before: int, settlement: Settlement | None) -> Totals:
+    def _pass(self, at: int, rows_before: int, normalizers: Normalizers | None) -> Totals:
         options, forward = self._options, self._forward(at, rows_before)
         if self._context.between_layers:  # a network may have no layers that it tells of
             self._between_layers(())
         batch = self._batches[at]
-        totals = self.scorer.score(forward, batch, options.scale, options.batch_rows, settlement)
+        totals = self.scorer.score(forward, batch, options.scale, options.batch_rows, normalizers)
         forward.backward(self._network.backward)
         if self._written is not self.gradient:
             np.add(self.gradient if at else 0, self._written, out=self.gradient)

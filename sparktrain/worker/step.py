@@ -11,7 +11,7 @@ from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.data.columns import Batch, Labels
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.spec import Rates
-from sparktrain.objective.objective import Traits
+from sparktrain.objective.objective import OutputSignature
 from sparktrain.objective.totals import Totals
 from sparktrain.state.training import Fill, Section, StateSlice
 from sparktrain.worker.feeder import StepBatches
@@ -99,11 +99,11 @@ class Replicas(Protocol):
     def __len__(self) -> int: ...
 
     @property
-    def traits(self) -> Traits | None:
+    def signature(self) -> OutputSignature | None:
         """Alike on all ranks, from the first `compute` on."""
 
-    def adopt(self, traits: Traits) -> None:
-        """Take the traits that another worker has found."""
+    def adopt(self, signature: OutputSignature) -> None:
+        """Take the signature that another worker has found."""
 
     def compute(
         self, batches: StepBatches, options: StepOptions, on_final: OnFinal | None

@@ -19,8 +19,8 @@ from sparktrain.collective.group import all_gather_trees
 from sparktrain.data.columns import Labels
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.module import Context
-from sparktrain.objective.objective import Traits
-from sparktrain.objective.scorer import Settlement, Survey
+from sparktrain.objective.objective import OutputSignature
+from sparktrain.objective.scorer import Counts, Normalizers
 from sparktrain.objective.terms import EXACT_FORM
 from sparktrain.objective.totals import Totals
 from sparktrain.worker.edits import ParameterEdits
@@ -68,12 +68,12 @@ class ThreadedReplicas:
         return len(self._replicas)
 
     @property
-    def traits(self) -> Traits | None:
-        return self._scorer.traits
+    def signature(self) -> OutputSignature | None:
+        return self._scorer.signature
 
-    def adopt(self, traits: Traits) -> None:
+    def adopt(self, signature: OutputSignature) -> None:
         for replica in self._replicas:
-            replica.scorer.adopt(traits)
+            replica.scorer.adopt(signature)
 
     def compute(
         self, batches: StepBatches, options: StepOptions, on_final: OnFinal | None
@@ -84,14 +84,14 @@ class ThreadedReplicas:
         for replica, (before, own) in zip(others, itertools.pairwise(batches), strict=True):
             place += sum(batch.size for batch in before)
             replica.begin(own, options._replace(first_place=place))
-        if self.traits is None and not self._agree_on_traits(batches):
+        if self.signature is None and not self._agree_on_signature(batches):
             return [replica.compute() for replica in self._replicas]
 
         on_final = None if others else on_final
         # With the whole batch in one pass, a lone loss has nothing to gather.
         is_whole = bool(batches[0]) and batches[0][0].size == options.batch_rows
         is_alone = is_whole and self._group.size == 1 and not self._scorer.objective.has_terms
-        if self._scorer.needs_survey and not is_alone:
+        if self._scorer.needs_counts and not is_alone:
             results = self._compute_together(batches, options, on_final)
         else:
             results = self._on_each(lambda number: self._replicas[number].compute(on_final))
@@ -104,13 +104,13 @@ class ThreadedReplicas:
 
     def check_labels(self, labels: Iterable[Labels]) -> None:
         for some in labels:
-            assert self.traits  # any labels come after the first step
-            self._scorer.check(some, self.traits.judged_shapes)
+            assert self.signature  # any labels come after the first step
+            self._scorer.check(some, self.signature.judged_shapes)
         for replica in self._replicas:
             replica.scorer.checks_labels = False
 
     def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Totals:
-        if self.traits is None or self._scorer.needs_survey:
+        if self.signature is None or self._scorer.needs_counts:
             return self._replicas[0].validate(batches(0, 1), on_progress)
 
         def validate_part(number: int) -> Totals:
@@ -121,13 +121,13 @@ class ThreadedReplicas:
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
-    def _agree_on_traits(self, batches: StepBatches) -> bool:
+    def _agree_on_signature(self, batches: StepBatches) -> bool:
         """All take those of the rank whose first pass had the most rows. False if none had any."""
         rows = batches[0][0].size if batches[0] else 0
-        own = json.dumps(asdict(self._replicas[0].calibrate())) if rows else ""
+        own = json.dumps(asdict(self._replicas[0].infer_signature())) if rows else ""
         rows, text = max(all_gather_trees(self._group, (rows, own)), key=lambda pair: pair[0])
         if rows:
-            self.adopt(Traits(**json.loads(text)))
+            self.adopt(OutputSignature(**json.loads(text)))
         return bool(rows)
 
     def _compute_together(
@@ -142,16 +142,18 @@ class ThreadedReplicas:
             )
         # Threads would draw from torch's one generator in another order the second time.
         repeats = any(len(own) > 1 for own in batches)
-        surveys = self._on_each(lambda number: self._replicas[number].survey(), in_turn=repeats)
-        by_rank = all_gather_trees(self._group, [one for own in surveys for one in own])
-        everyone = [Survey(*one) for own in by_rank for one in own]
+        counts = self._on_each(lambda number: self._replicas[number].count(), in_turn=repeats)
+        by_rank = all_gather_trees(self._group, [one for own in counts for one in own])
+        everyone = [Counts(*one) for own in by_rank for one in own]
         if self._group.size > 1:
             _warn_if_costly(everyone)
-        settlements = iter(self._scorer.settle(everyone, options.batch_rows) if everyone else ())
-        settlements = itertools.islice(
-            settlements, sum(map(len, by_rank[: self._group.rank])), None
+        normalizers = iter(
+            self._scorer.normalizers(everyone, options.batch_rows) if everyone else ()
         )
-        ours: list[list[Settlement]] = [[next(settlements) for _ in own] for own in batches]
+        normalizers = itertools.islice(
+            normalizers, sum(map(len, by_rank[: self._group.rank])), None
+        )
+        ours: list[list[Normalizers]] = [[next(normalizers) for _ in own] for own in batches]
         if repeats:
             self._buffers.roll_back()
             self._edits.roll_back()
@@ -172,8 +174,8 @@ class ThreadedReplicas:
         return list(self._threads.map(quietly, range(len(self))))
 
 
-def _warn_if_costly(surveys: list[Survey]) -> None:
-    if sum(leaf.nbytes for leaf in trees.leaves(surveys)) > _COSTLY_BYTES:
+def _warn_if_costly(counts: list[Counts]) -> None:
+    if sum(leaf.nbytes for leaf in trees.leaves(counts)) > _COSTLY_BYTES:
         warnings.warn(
             "The loss is given the whole batch, so every step gathers the outputs of all "
             f"workers, which are more than {_COSTLY_BYTES // 2**20} MiB. {EXACT_FORM}",

@@ -12,7 +12,7 @@ from sparktrain.nn.module import Context
 from sparktrain.objective.objective import Objective
 from sparktrain.objective.passes import ForwardPass
 from sparktrain.objective.scorer import Scorer
-from sparktrain.pytorch.loss import TorchLoss
+from sparktrain.pytorch.losses.loss import TorchLoss
 from tests.offline import fit_offline
 from tests.problems import assert_close
 
@@ -153,7 +153,7 @@ def test_loss(case, wrapped):
 
     loss = TorchLoss(build(torch.nn)) if wrapped else build(nn)
     scorer, forward = Scorer(Objective(loss), nn.Identity(), {}), ForwardPass(outputs)
-    scorer.calibrate(forward, batch := Batch(outputs, labels))
+    scorer.infer_signature(forward, batch := Batch(outputs, labels))
     total, weight = scorer.score(forward, batch, 1.0, len(outputs)).losses
     gradient = forward.gradients()
     assert_close(

@@ -10,7 +10,7 @@ import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.data.columns import Batch
 from sparktrain.inference.predictor import Predictor
-from sparktrain.objective.objective import Traits
+from sparktrain.objective.objective import OutputSignature
 from tests.oracle import (
     RING_WAYS,
     STEPS,
@@ -232,9 +232,9 @@ def test_a_model_of_format_2_gives_its_loss_what_its_fit_did(returns):
     module, x, y = InDict(3, 1).double(), torch.tensor(X), torch.tensor(BITS)[:, None].double()
     spec = spec_of(module, loss)
     form = {"view": "main", "changes": [[1, "float"]], "returns": returns}
-    traits = Traits(shapes={"guess": [ROWS, 1]}, forms=[form], judged_shapes=[[1]])
+    signature = OutputSignature(shapes={"guess": [ROWS, 1]}, forms=[form], judged_shapes=[[1]])
     predictor = Predictor(
-        spec.network, spec.first_snapshot().final_weights, spec.dtype, None, traits
+        spec.network, spec.first_snapshot().final_weights, spec.dtype, None, signature
     )
     report = predictor.totals(spec.objective, [Batch(X, BITS)], threads=1, gpu=None)
     wanted = loss(module(x)["guess"], y).mean().item()

@@ -34,11 +34,11 @@ class Weighing(InlineScheduler):
         extend = self.updates.extend
         self.updates.extend = lambda x: (self.up.append(len(pickle.dumps(x))), extend(x))
 
-    def launch(self, spec, mirrored, traits):
+    def launch(self, spec, mirrored, signature):
         new = {*mirrored.layers, mirrored.frozen} - {None, *self.seen}
         self.seen |= new
         self.down.append(sum(len(pickle.dumps(layer.arrays)) for layer in new))
-        return super().launch(spec, mirrored, traits)
+        return super().launch(spec, mirrored, signature)
 
 
 @pytest.mark.parametrize(

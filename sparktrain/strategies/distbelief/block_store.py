@@ -170,7 +170,7 @@ def check_labels(spec: TrainingSpec, collator: Collator, shards: Sequence[Shard]
     network = bind(spec.root, Context(spec.dtype), values)
     scorer = Scorer(spec.objective, network, collator.columns.label_columns)
     with np.errstate(all="ignore"):
-        traits = scorer.calibrate(scorer.forward(batch), batch)
+        signature = scorer.infer_signature(scorer.forward(batch), batch)
     for shard in shards:
         for rows in shard:
-            scorer.check(collator.numbered(rows.labels()), traits.judged_shapes)
+            scorer.check(collator.numbered(rows.labels()), signature.judged_shapes)

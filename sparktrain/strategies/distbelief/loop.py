@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
 from sparktrain.fit.schedule import FitSchedule, Scores
-from sparktrain.objective.objective import LOSS, Traits
+from sparktrain.objective.objective import LOSS, OutputSignature
 from sparktrain.objective.totals import Totals
 from sparktrain.optim.optimizer import scheduled_rate
 from sparktrain.state.progress import Work
@@ -40,7 +40,10 @@ class RoundScheduler(Protocol):
     """Runs a `RoundTask` on all workers. A round with no spec scores the validation rows."""
 
     def launch(
-        self, spec: LocalRoundSpec | None, mirrored: MirroredState, traits: Traits | None
+        self,
+        spec: LocalRoundSpec | None,
+        mirrored: MirroredState,
+        signature: OutputSignature | None,
     ) -> RoundSum:
         """Start a round. Its sum fills as the workers' updates arrive."""
 
@@ -120,7 +123,7 @@ class Downpour:
     def validation_scores(self) -> Scores:
         if not self._has_validation_rows:
             return {}
-        total = self._scheduler.launch(None, self._server.mirrored(None), self._progress.traits)
+        total = self._scheduler.launch(None, self._server.mirrored(None), self._progress.signature)
         while not self._scheduler.has_ended(total, self._deadline):
             self._scheduler.wait()
         self._warnings += total.warnings
@@ -172,7 +175,7 @@ class Downpour:
 
     def _launch(self, spec: LocalRoundSpec) -> _Round:
         logger.debug("Launching a round of %d steps from step %d.", spec.steps, spec.step)
-        total = self._scheduler.launch(spec, self._server.mirrored(spec), self._progress.traits)
+        total = self._scheduler.launch(spec, self._server.mirrored(spec), self._progress.signature)
         return _Round(spec, self._server.state, total)
 
     def _try_to_apply(self, ended: _Round) -> bool:
@@ -194,7 +197,7 @@ class Downpour:
             return True
         self._server.apply(spec, ended.start, total, ended.staleness)
         # It may wait a while to be counted, which needs only the totals.
-        self._progress.traits = self._progress.traits or total.traits
+        self._progress.signature = self._progress.signature or total.signature
         self._progress.devices = self._progress.devices or total.devices
         total.terms = {}
         self._warnings += total.warnings

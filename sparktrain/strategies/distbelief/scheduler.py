@@ -13,7 +13,7 @@ from typing import Any
 
 from sparktrain._util.logging import swallowed
 from sparktrain.errors import CollectiveMismatchError
-from sparktrain.objective.objective import Traits
+from sparktrain.objective.objective import OutputSignature
 from sparktrain.runtime.link.heartbeats import Heartbeats
 from sparktrain.runtime.spark import shipping
 from sparktrain.runtime.spark.jobs import SparkJob
@@ -68,9 +68,12 @@ class SparkRoundScheduler:
         self._slowest_seconds = 0.0
 
     def launch(
-        self, spec: LocalRoundSpec | None, mirrored: MirroredState, traits: Traits | None
+        self,
+        spec: LocalRoundSpec | None,
+        mirrored: MirroredState,
+        signature: OutputSignature | None,
     ) -> RoundSum:
-        blocks = self._task.blocks(spec, traits)
+        blocks = self._task.blocks(spec, signature)
         with contextlib.ExitStack() as stack:
             # A plain tuple, since the closure is read before the task has made sure of our code.
             frozen = mirrored.frozen and self._broadcast(mirrored.frozen)
@@ -79,7 +82,7 @@ class SparkRoundScheduler:
             total = self._updates.open(len(blocks))
             stack.callback(self._updates.close, total)
             # As bytes, these are read only once the task has made sure of its sparktrain.
-            request = RoundRequest(total.number, spec, traits)
+            request = RoundRequest(total.number, spec, signature)
             pickled = pickle.dumps((self._accumulator, request))
             shipped = self._shipped  # the closure must not hold `self`
             rdd = partitions.mapPartitionsWithIndex(

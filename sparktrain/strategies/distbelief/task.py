@@ -21,7 +21,7 @@ from sparktrain.data.shards.layout import TRAINING, VALIDATION, DataLayout
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.kernels import library
-from sparktrain.objective.objective import SplitBatchError, Traits
+from sparktrain.objective.objective import OutputSignature, SplitBatchError
 from sparktrain.pytorch.devices import release_memory
 from sparktrain.pytorch.placement import replica_gpus
 from sparktrain.runtime.failures import Failure
@@ -48,7 +48,7 @@ class RoundRequest(NamedTuple):
 
     number: int
     spec: LocalRoundSpec | None  # None asks for the totals of the validation rows
-    traits: Traits | None = None  # once a round has found them
+    signature: OutputSignature | None = None  # once a round has found them
 
 
 @dataclass(kw_only=True)
@@ -70,7 +70,7 @@ class RoundTask:
     _gpus: list[Any] | None = None  # those that the loaded Cache is on
 
     def blocks(
-        self, round_spec: LocalRoundSpec | None, traits: Traits | None = None
+        self, round_spec: LocalRoundSpec | None, signature: OutputSignature | None = None
     ) -> list[list[BlockId]]:
         """The blocks that each rank needs for a round."""
         if round_spec:
@@ -79,7 +79,7 @@ class RoundTask:
             [BlockId(VALIDATION, rank, block) for block in range(share.blocks)]
             for rank, share in enumerate(self.layout.shares(VALIDATION))
         ]
-        alone = self.spec.objective.couples_rows(traits)
+        alone = self.spec.objective.couples_rows(signature)
         return [list(itertools.chain(*by_rank))] if alone else by_rank
 
     def __call__(
@@ -149,12 +149,12 @@ class RoundTask:
         round_spec, stopwatch = request.spec, Stopwatch(update.rank)
         feeder, cache = self._loaded_for(shared, resources)
         update.devices = cache.devices
-        wanted = self.blocks(round_spec, request.traits)[update.rank]
+        wanted = self.blocks(round_spec, request.signature)[update.rank]
         space = scratch_space(self.memory, update.rank)
         shards = fetched_shards(ticking(blobs, tick), wanted, self.layout, space)
         start = overlaid(layer.value for layer in shared.layers)
-        if request.traits:
-            cache.replicas.adopt(request.traits)
+        if request.signature:
+            cache.replicas.adopt(request.signature)
 
         def validation_batches(replica: int, replicas: int) -> Iterator[Batch]:
             for shard in shards.values():
@@ -166,7 +166,7 @@ class RoundTask:
         elif shards:
             local_round = LocalRound(cache, feeder, start, round_spec, self.layout, stopwatch)
             local_round.run(update, round_spec.batches(self.layout, shards), tick)
-            update.traits = None if request.traits else cache.replicas.traits
+            update.signature = None if request.signature else cache.replicas.signature
             self._check_size(update)
         stopwatch.interlude("validation" if round_spec is None else "communication")
         update.times = stopwatch.take()

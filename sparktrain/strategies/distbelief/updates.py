@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sparktrain.errors import CollectiveMismatchError, SparkTrainError
-from sparktrain.objective.objective import Traits
+from sparktrain.objective.objective import OutputSignature
 from sparktrain.objective.totals import Totals
 from sparktrain.runtime.failures import Failure
 from sparktrain.strategies.distbelief.compression import restored
@@ -65,7 +65,7 @@ class WorkerUpdate:
     late: bool = False
     times: PhaseTimes | None = None
     failure: Failure | None = None
-    traits: Traits | None = None  # if the request had none
+    signature: OutputSignature | None = None  # if the request had none
     warnings: list[str] = field(default_factory=list)
     devices: str | None = None  # as `FitProgress` has them
 
@@ -90,7 +90,7 @@ class RoundSum:
         self.needs_whole_batches = False
         self.seconds: dict[int, float] = {}
         self.times: list[PhaseTimes] = []
-        self.traits: Traits | None = None
+        self.signature: OutputSignature | None = None
         self.devices: str | None = None
         self.warnings: list[str] = []
         self.error: SparkTrainError | None = None
@@ -138,7 +138,7 @@ class RoundSum:
         self.weight += update.weight
         self.totals += update.totals
         self.needs_whole_batches |= update.needs_whole_batches
-        self.traits = self.traits or update.traits
+        self.signature = self.signature or update.signature
         self.devices = self.devices or update.devices
         self.warnings += update.warnings
         terms = {key: restored(value) for key, value in update.terms.items()}

@@ -56,7 +56,7 @@ class RingDriver:
         self._room = _TOTALS_BYTES + copies_of_weights * size.frozen  # forward may change those
         constants = sum(one._constant_bytes() for one in torch_modules(context.spec.root))
         self._room += copies_of_weights * constants  # and those
-        if context.spec.has_foreign_optimizer:
+        if context.spec.has_torch_optimizer:
             self._room += _FOREIGN_SLOTS * size.weights
 
     def most_workers(self) -> int:

@@ -137,8 +137,8 @@ class RingRound:
         cache.load_frozen(driver.fill)
         cache.edited_frozen.update(spec.edited_frozen)
         cache.load(driver.fill)
-        if progress.traits:
-            cache.replicas.adopt(progress.traits)
+        if progress.signature:
+            cache.replicas.adopt(progress.signature)
         self._best: list[StateSlice] = []
         if progress.best_entry is not None:
             self._best = cache.stored_best(driver.fill, replicated=self._leads)
@@ -198,7 +198,7 @@ class RingRound:
     def _inspect(self) -> None:
         """Check all labels against the first batch's outputs, before any is trained on."""
         self._is_inspected = True
-        self._progress.traits = self._cache.replicas.traits
+        self._progress.signature = self._cache.replicas.signature
         if not self._feeder.collator.function:
             self._cache.replicas.check_labels(self._feeder.labels(self._shards, self._driver.tick))
             self._stopwatch.lap("loading")

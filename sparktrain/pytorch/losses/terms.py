@@ -12,10 +12,10 @@ from sparktrain.nn.labels import check_classes, check_targets
 from sparktrain.nn.losses import Loss
 from sparktrain.nn.module import Module
 from sparktrain.objective.outputs import IGNORED, class_axis, required_main_output
-from sparktrain.objective.terms import NOTHING, Judged, Part, Term
+from sparktrain.objective.terms import NOTHING, LossInputs, Part, Term
 from sparktrain.pytorch import links
-from sparktrain.pytorch.functions import FunctionTerm, by_row, part_of
-from sparktrain.pytorch.loss import (
+from sparktrain.pytorch.losses.functions import FunctionTerm, by_row, part_of
+from sparktrain.pytorch.losses.loss import (
     ModelLoss,
     TorchLoss,
     copy_of,
@@ -24,8 +24,8 @@ from sparktrain.pytorch.loss import (
     is_torchs_own,
     label_shares,
 )
+from sparktrain.pytorch.losses.twins import HAVE_TWINS, TwinTerm
 from sparktrain.pytorch.module import TorchModule, is_torch_module
-from sparktrain.pytorch.twins import HAVE_TWINS, TwinTerm
 
 
 def torch_term(loss: Loss, network: Module, state: Any) -> Term | None:
@@ -54,7 +54,7 @@ class _StandardTerm(Term):
         self._name = type(function).__name__
         function.reduction = "none"
 
-    def calibrate(self, judged: Judged) -> dict[str, Any]:
+    def infer_signature(self, judged: LossInputs) -> dict[str, Any]:
         if counts_labels(self._function):
             return {"ignored": self._function.ignore_index, "usual_class_axis": 1}
         return {"takes_probabilities": self._name == "BCELoss"}
@@ -70,7 +70,7 @@ class _StandardTerm(Term):
             classes = output_shape[0 if self._class_axis(output_shape, labels) == 1 else -1]
             check_classes(labels[labels != self.ignored_label], classes, self._name)
 
-    def part(self, judged: Judged) -> Part:
+    def part(self, judged: LossInputs) -> Part:
         import torch
 
         function, labels = self._function, judged.labels
@@ -106,7 +106,7 @@ class _ModelTerm(Term):
     def __init__(self, loss: ModelLoss) -> None:
         self._count = loss.count
 
-    def part(self, judged: Judged) -> Part:
+    def part(self, judged: LossInputs) -> Part:
         import torch
 
         loss = judged.forward.tensor(_loss_among(judged.outputs))

@@ -29,11 +29,11 @@ from sparktrain._util import trees
 from sparktrain._util.arrays import Array
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.objective.outputs import main_output
-from sparktrain.objective.terms import EXACT_FORM, NOTHING, Judged, Part, Term, no_row_axis
-from sparktrain.pytorch import weighing
-from sparktrain.pytorch.labels import LabelFitter, class_numbers
+from sparktrain.objective.terms import EXACT_FORM, NOTHING, LossInputs, Part, Term, no_row_axis
+from sparktrain.pytorch.losses import weighing
+from sparktrain.pytorch.losses.labels import LabelFitter, class_numbers
+from sparktrain.pytorch.losses.reductions import other_sources, reduction_over_rows
 from sparktrain.pytorch.module import is_torch_module
-from sparktrain.pytorch.reductions import other_sources, reduction_over_rows
 
 
 class FunctionTerm(Term):
@@ -62,7 +62,7 @@ class FunctionTerm(Term):
             return "it reads a tensor that the network computed but didn't return"
         return None
 
-    def calibrate(self, judged: Judged) -> dict[str, Any]:
+    def infer_signature(self, judged: LossInputs) -> dict[str, Any]:
         import torch
 
         self.form = {"view": _view_of(judged.outputs)}
@@ -93,7 +93,7 @@ class FunctionTerm(Term):
         others = {x: one for x, one in (trees.members(outputs) or {}).items() if trees.is_leaf(one)}
         return trees.Named(others, logits=main_output(outputs))
 
-    def part(self, judged: Judged) -> Part:
+    def part(self, judged: LossInputs) -> Part:
         outputs, labels = self._arguments(judged)
         if self.form["returns"] == "pair":
             return self._pair(judged, outputs, labels)
@@ -114,7 +114,7 @@ class FunctionTerm(Term):
             return part_of(judged, by_row(losses, judged.weights).sum(), judged.weight)
         return self._number(judged, result.reshape(()), outputs, labels)
 
-    def _pair(self, judged: Judged, outputs: Any, labels: Any) -> Part:
+    def _pair(self, judged: LossInputs, outputs: Any, labels: Any) -> Part:
         import torch
 
         if judged.weights is None or self.form["by_row"]:
@@ -131,7 +131,7 @@ class FunctionTerm(Term):
                 count += weight * torch.as_tensor(own_count).sum().item()
         return part_of(judged, total, count, counts_rows=False) if count else NOTHING
 
-    def _number(self, judged: Judged, value: Any, outputs: Any, labels: Any) -> Part:
+    def _number(self, judged: LossInputs, value: Any, outputs: Any, labels: Any) -> Part:
         is_sum = self.form["returns"] == "sum"
         if judged.weights is not None and (judged.weights != 1).any():
             self._require_rows_apart()
@@ -150,7 +150,7 @@ class FunctionTerm(Term):
                 "Have the loss return (total, count) with a value for each row in both."
             )
 
-    def _count(self, judged: Judged) -> float:
+    def _count(self, judged: LossInputs) -> float:
         """Weighs this value against those of other batches. A mean over tokens then stays one."""
         labels = judged.labels
         if "ignored" not in self.form or not isinstance(labels, np.ndarray):
@@ -167,7 +167,7 @@ class FunctionTerm(Term):
         value, gradient = weighing.value_and_gradients(lambda x: self._value(x, labels), outputs)
         return math.isnan(value) and not any(one.any() for one in gradient)
 
-    def _arguments(self, judged: Judged) -> tuple[Any, Any]:
+    def _arguments(self, judged: LossInputs) -> tuple[Any, Any]:
         """The outputs and the labels, as tensors."""
         import torch
 
@@ -207,7 +207,7 @@ class FunctionTerm(Term):
         return fitter.call(function, outputs, labels)
 
 
-def part_of(judged: Judged, total: Any, count: float, *, counts_rows: bool = True) -> Part:
+def part_of(judged: LossInputs, total: Any, count: float, *, counts_rows: bool = True) -> Part:
     def descend(factor: float) -> None:
         judged.forward.add(total * factor)
 

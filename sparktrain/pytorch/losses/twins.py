@@ -8,8 +8,8 @@ from sparktrain._util.arrays import Array
 from sparktrain.nn import losses
 from sparktrain.nn.labels import class_numbers
 from sparktrain.objective.passes import TorchPass
-from sparktrain.objective.terms import ArrayTerm, Judged, Part
-from sparktrain.pytorch.functions import by_row, part_of
+from sparktrain.objective.terms import ArrayTerm, LossInputs, Part
+from sparktrain.pytorch.losses.functions import by_row, part_of
 
 HAVE_TWINS = (
     losses.BCEWithLogitsLoss,
@@ -23,7 +23,7 @@ HAVE_TWINS = (
 class TwinTerm(ArrayTerm):
     """One of `HAVE_TWINS`. It checks labels and counts rows as the loss itself does."""
 
-    def part(self, judged: Judged) -> Part:
+    def part(self, judged: LossInputs) -> Part:
         if not isinstance(judged.forward, TorchPass):
             return super().part(judged)
         outputs = judged.forward.tensor(self.viewed(judged.outputs))

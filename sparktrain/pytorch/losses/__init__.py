@@ -1,0 +1,1 @@
+"""Losses in torch, as terms of an objective. Internal."""
