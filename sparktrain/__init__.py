@@ -46,8 +46,8 @@ from sparktrain.errors import (
     StorageError,
     WorkerError,
 )
-from sparktrain.export.mlflow import MLflow
 from sparktrain.model import Model, load
+from sparktrain.pyfunc import MLflow
 from sparktrain.pytorch.losses.loss import ModelLoss, TorchLoss
 from sparktrain.pytorch.module import TorchModule
 from sparktrain.pytorch.optimizer import TorchOptimizer

@@ -15,7 +15,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.checks import one_of
 from sparktrain._util.forks import delaying_forks
 from sparktrain.data.columns import Columns, Features, Label, by_name
-from sparktrain.errors import ConfigurationError, StorageError
+from sparktrain.errors import ConfigurationError
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.nn import Module
 from sparktrain.objective.objective import OutputSignature
@@ -28,7 +28,6 @@ from sparktrain.runtime.spark.frames.summaries import is_spark
 from sparktrain.runtime.vocabularies import Vocabulary
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import Location
-from sparktrain.storage.lock import in_turn
 from sparktrain.storage.model_format import StoredModel, read_model, write_model
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.fitted import FittedTable
@@ -187,6 +186,8 @@ class Model:
             method: A part of the network to write in its place, such as one tower.
             example: Some rows as `predict` takes them, for a model that was saved in format 1.
         """
+        from sparktrain.export.onnx.models import export_onnx  # which no executor needs
+
         export_onnx(self.fitted, path, method, example, overwrite=overwrite)
 
     def save(
@@ -261,26 +262,6 @@ def with_fitted(model: Model, fitted: FittedNetwork) -> Model:
     return Model(
         *given, model.timeline, signature=fitted.signature, rows_at_once=fitted.rows_at_once
     )
-
-
-def export_onnx(
-    fitted: FittedNetwork, path: Location, method: str | None, example: Any, *, overwrite: bool
-) -> tuple[dict[str, str], list[str]]:
-    """Returns what each of the file's inputs holds, and the names of its outputs."""
-    from sparktrain.export.onnx.models import exported  # which no executor needs
-
-    folder, name = Folder.of_file(path)
-    columns = fitted.columns
-    if method is not None:
-        columns = replace(columns, encoding=fitted.encoding_for(method, columns.encoding.names))
-    with in_turn(folder, name):
-        if not overwrite and name in folder.names():
-            raise StorageError(
-                f"{folder.location}/{name} exists already. Pass overwrite=True, or another path."
-            )
-        found = exported(fitted.new_predictor(columns, method), columns, example, fitted.classes)
-        folder.replace_file(name, found.data)
-    return found.inputs, found.outputs
 
 
 def load(

@@ -12,9 +12,10 @@ from sparktrain.cli.output import LocalOutput, Output
 from sparktrain.cli.predicting import Predicting, with_outputs
 from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.export.onnx.models import export_onnx
 from sparktrain.files.on_spark import as_frame
 from sparktrain.files.source import Rows, Source, read
-from sparktrain.model import Model, export_onnx
+from sparktrain.model import Model
 from sparktrain.runtime.spark.frames.summaries import is_spark
 from sparktrain.storage.locations import local_path
 

@@ -49,7 +49,11 @@ def column_facts(
             if shape and all(part.shapes.get(column) == shape for part in stats)
         ],
         inputs=list(_input_facts(training, columns)),
-        doubles=[name for name, ends in training.ranges.items() if _needs_doubles(*ends)],
+        doubles=[
+            name
+            for name, (least, most) in training.ranges.items()
+            if needs_doubles(np.asarray(most), np.subtract(most, least)).any()
+        ],
     )
     for column, values in classes.items():
         _warn_if_numbers(column, values)
@@ -106,9 +110,9 @@ def _input_facts(training: DatasetStats, columns: Columns) -> Iterator[InputFact
             yield InputFacts(field.name, str(training.row_format.ragged.field(key).type), [])
 
 
-def _needs_doubles(least: Sequence[float], greatest: Sequence[float]) -> bool:
-    spans = np.subtract(greatest, least)
-    return bool(((spans > 0) & (np.abs(greatest) > _MOST_OFFSET * spans)).any())
+def needs_doubles(size: Array, spread: Array) -> Array:
+    """Whether values of this size that vary by so much differ only in digits that float32 lacks."""
+    return (spread > 0) & (np.abs(size) > _MOST_OFFSET * spread)
 
 
 def _warn_if_numbers(column: str, classes: Sequence[str]) -> None:

@@ -1,152 +1,107 @@
-"""Logging a fit and its model to MLflow."""
+"""The signature that describes a model to MLflow, and the hooks that it takes to serve one.
+
+The hooks rely on MLflow's private code. If that changes, MLflow's own behaviour applies.
+"""
 
 from __future__ import annotations
 
-import copy
-import tempfile
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+import functools
+import io
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sparktrain._util.checks import extra, instance
-from sparktrain.export.mlflow_internals import LOADER
-from sparktrain.export.requirements import needs_of
-from sparktrain.export.served import signature_of
-from sparktrain.model import Model
-from sparktrain.report.callbacks import Callback
-from sparktrain.report.history import measured
-from sparktrain.storage.locations import redacted
+from sparktrain.export.requests import RequestColumn, request_columns
+from sparktrain.inference.fitted import FittedNetwork
 
-_MOST_PARAM_CHARACTERS = 6000  # MLflow's limit
+LOADER, PROBABILITIES = "sparktrain.pyfunc", "probabilities"
+_OF_LABELS = {"number": "double", "integer": "long", "boolean": "boolean", "date": "datetime"}
+
+# By the columns of each of our models that has been loaded, those whose text must stay as it is.
+_verbatim: dict[tuple[str, ...], list[str]] = {}
 
 
-def log_model(model: Model, name: str = "model", **options: Any) -> Any:
-    """Log `model`, or a fitted Spark ML stage's, to the active MLflow run.
+def signature_of(fitted: FittedNetwork) -> Any:
+    """All inputs but text have any type, or MLflow would cast them. The model checks types."""
+    from mlflow.models import ModelSignature
+    from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 
-    `options`, such as `registered_model_name` or `signature`, go to `mlflow.pyfunc.log_model`,
-    whose `ModelInfo` is returned. The pyfunc's `predict` is `Model.predict` or, with
-    `params={"probabilities": True}`, `Model.predict_proba`.
-    """
-    pyfunc = extra("mlflow.pyfunc", "mlflow")
-    model = instance("model", getattr(model, "model", model), Model, "trainer.fit(df)")
-    needs = needs_of(list(model.fitted.all_parts().values()))
-    if not options.keys() & {"pip_requirements", "conda_env"}:
-        options["pip_requirements"] = needs.beside(options.pop("extra_pip_requirements", ()))
-    if "signature" not in options:
-        options["signature"] = signature_of(model)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*An input example was not provided")
-        code = (*needs.write_sources(Path(folder, "code")), *(options.get("code_paths") or ()))
-        options["code_paths"] = list({Path(one).name: str(one) for one in code}.values())
-        path = Path(folder, "sparktrain")
-        model.save(f"file://{path}")  # the scheme says that the driver's own disk is meant
-        return pyfunc.log_model(name=name, loader_module=LOADER, data_path=str(path), **options)
+    columns = request_columns(fitted.columns).items()
+    inputs = [ColSpec("string" if one.is_text else AnyType(), name) for name, one in columns]
+    outputs = [ColSpec(kind, name) for name, kind in _output_types(fitted).items()]
+    params = ParamSchema([ParamSpec(PROBABILITIES, "boolean", False)])
+    return ModelSignature(Schema(inputs), Schema(outputs), params)
 
 
-class MLflow(Callback):
-    """Logs the settings, the history and the model to the active run, or else to a new one.
-
-    Args:
-        log_model: Whether to log the fitted model as a pyfunc.
-
-    Attributes:
-        run_id: Of the latest fit's run.
-        model_uri: Of the latest fit's model, for `mlflow.pyfunc.load_model`.
-    """
-
-    def __init__(self, *, log_model: bool = True) -> None:
-        extra("mlflow", "mlflow")
-        self.log_model = log_model
-        self.run_id: str | None = None
-        self.model_uri: str | None = None
-        self._owns_run = False
-
-    def on_start(self, settings: Mapping[str, Any]) -> None:
-        import mlflow
-
-        active, self.model_uri = mlflow.active_run(), None
-        self.run_id = (active or mlflow.start_run()).info.run_id
-        self._owns_run = active is None
-        # MLflow refuses to change a parameter, and a run may hold several fits.
-        logged = mlflow.get_run(self.run_id).data.params
-        new = {key: redacted(str(value)) for key, value in settings.items() if key not in logged}
-        mlflow.log_params({key: text[:_MOST_PARAM_CHARACTERS] for key, text in new.items()})
-
-    def on_epoch(self, entry: Mapping[str, float]) -> None:
-        import mlflow
-
-        mlflow.log_metrics(measured(entry), step=int(entry["step"]), run_id=self.run_id)
-
-    def on_end(self, model: Model | None) -> None:
-        import mlflow
-
-        owned, self._owns_run = self._owns_run, False
-        try:
-            if model is not None and self.log_model:
-                self.model_uri = log_model(model).model_uri
-        finally:
-            if owned:
-                mlflow.end_run("FAILED" if model is None else "FINISHED")
+def _output_types(fitted: FittedNetwork) -> dict[str, Any]:
+    """Of one row. `spark_udf` would take a tensor's axis of rows for a part of each row."""
+    if table := fitted.table:
+        return {"prediction": _OF_LABELS.get(table.label.get("type", "number"), "string")}
+    shapes = fitted.signature.shapes if fitted.signature else {}
+    if names := fitted.predictor.output_names:
+        return {name: _row_type(fitted, shapes[name]) for name in names}
+    lone = next((shapes[x] for x in ("logits", *shapes) if shapes.get(x)), (-1, -1))
+    return {"prediction": _row_type(fitted, lone)}
 
 
-def active_run_id(callbacks: Iterable[Any]) -> str | None:
-    """Of this thread, if one of the callbacks logs to MLflow."""
-    if not any(isinstance(one, MLflow) for one in callbacks):
-        return None
-    import mlflow
+def _row_type(fitted: FittedNetwork, shape: Sequence[int]) -> Any:
+    from mlflow.types.schema import Array, DataType
 
-    run = mlflow.active_run()
-    return str(run.info.run_id) if run else None
+    kind = DataType.float if fitted.dtype.itemsize == 4 else DataType.double
+    for _ in shape[1:]:
+        kind = Array(kind)
+    return kind
 
 
-class EstimatorRun(Callback):
-    """An `MLflow` in an estimator's fit, which also logs the Params and the model's own scores.
+def pass_requests_unchanged(columns: Mapping[str, RequestColumn]) -> None:
+    """Have MLflow hand requests with these columns on as they are. No signature can ask that."""
+    _verbatim[tuple(columns)] = [name for name, column in columns.items() if column.is_verbatim]
+    _install()
 
-    A tuner's trial gets a run of its own, within `parent` or else this thread's active run.
-    """
 
-    def __init__(
-        self,
-        tracker: MLflow,
-        params: Mapping[str, Any],
-        scores_of: Callable[[Model], Mapping[str, float]],
-        *,
-        is_trial: bool,
-        parent: str | None,
-    ) -> None:
-        self._given = tracker
-        self._tracker = copy.copy(tracker) if is_trial else tracker  # trials may run at once
-        self._params, self._scores_of, self._is_trial = params, scores_of, is_trial
-        self._parent, self._has_started = parent, False
+def udf_result_type() -> Any:
+    """The Spark type that `spark_udf` will cast this call's result to, if that is the caller."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "_predict_row_batch":
+            return frame.f_locals.get("result_type")
+    return None
 
-    def on_start(self, settings: Mapping[str, Any]) -> None:
-        import mlflow
 
-        if self._is_trial:
-            parent = mlflow.active_run() or (self._parent and mlflow.get_run(self._parent))
-            within = (
-                {"parent_run_id": parent.info.run_id, "experiment_id": parent.info.experiment_id}
-                if parent
-                else {}
-            )
-            mlflow.start_run(nested=True, **within)
-        self._has_started = True
-        both = settings.keys() & self._params.keys()  # such as a strategy that was "auto"
-        chosen = {f"chosen_{name}": settings[name] for name in both}
-        self._tracker.on_start({**settings, **chosen, **self._params})
+@functools.cache
+def _install() -> None:
+    from mlflow import pyfunc
+    from mlflow.pyfunc import scoring_server
 
-    def on_epoch(self, entry: Mapping[str, float]) -> None:
-        self._tracker.on_epoch(entry)
+    wrappers = (pyfunc, "_enforce_schema", _enforced), (scoring_server, "parse_csv_input", _parsed)
+    for module, name, wrapper in wrappers:
+        if original := getattr(module, name, None):
+            setattr(module, name, functools.partial(wrapper, original))
 
-    def on_end(self, model: Model | None) -> None:
-        import mlflow
 
-        try:
-            if model is not None:
-                mlflow.log_metrics(dict(self._scores_of(model)), run_id=self._tracker.run_id)
-        finally:
-            self._tracker.on_end(model)
-            if self._is_trial and self._has_started:
-                mlflow.end_run("FAILED" if model is None else "FINISHED")
-                vars(self._given).update(vars(self._tracker))
+def _is_ours(schema: Any) -> bool:
+    """A signature that the user gave has stricter types, and is MLflow's business."""
+    from mlflow.types.schema import AnyType, DataType
+
+    are_loose = (x.type is DataType.string or isinstance(x.type, AnyType) for x in schema.inputs)
+    return tuple(schema.input_names()) in _verbatim and all(are_loose)
+
+
+def _enforced(enforce: Callable[..., Any], data: Any, schema: Any, *more: Any, **named: Any) -> Any:
+    """If inputs are listed, as Unity Catalog requires, MLflow refuses arrays and Arrow tables."""
+    is_ours = LOADER in (*more, *named.values()) and _is_ours(schema)
+    return data if is_ours else enforce(data, schema, *more, **named)
+
+
+def _parsed(parse: Callable[..., Any], csv_input: Any, schema: Any = None) -> Any:
+    """Even in a column of strings, MLflow would take NA, None and the like for gaps."""
+    import pandas as pd
+
+    if schema is None or not _is_ours(schema):
+        return parse(csv_input, schema)
+    text = csv_input.read() if hasattr(csv_input, "read") else Path(csv_input).read_text("utf-8")
+    frame = parse(io.StringIO(text), schema)
+    cells = pd.read_csv(io.StringIO(text), dtype=object, na_filter=False)
+    for name in filter(frame.__contains__, _verbatim[tuple(schema.input_names())]):
+        frame[name] = cells[name].where(cells[name] != "", None)
+    return frame

@@ -20,12 +20,13 @@ from pyspark.sql.types import StructField
 from sparktrain._util.arrays import Array
 from sparktrain._util.checks import number, one_of, optional_whole, whole
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.export.mlflow import EstimatorRun, MLflow, active_run_id
 from sparktrain.ml import trials
 from sparktrain.ml.params import FitParams, TableParams
 from sparktrain.ml.persistence import Persistent
 from sparktrain.ml.summary import Summary
+from sparktrain.ml.trials import EstimatorRun, active_run_id
 from sparktrain.model import Model, load
+from sparktrain.pyfunc import MLflow
 from sparktrain.report.history import measured
 from sparktrain.report.notebook import in_notebook
 from sparktrain.runtime.spark.cluster import Cluster

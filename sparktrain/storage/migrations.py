@@ -185,7 +185,7 @@ MOVED: dict[str, dict[str, str]] = {
         "_gone": "pytorch.module:_gone",
     },
     "report.trackers": {
-        "MLflow": "export.mlflow:MLflow",
+        "MLflow": "pyfunc:MLflow",
         "TensorBoard": "report.tensorboard:TensorBoard",
     },
     "spark.accumulator": {

@@ -270,7 +270,7 @@ def test_integers_and_timestamps_keep_the_digits_that_float32_lacks(tmp_path):
 
 def test_a_network_whose_inputs_drown_in_float32_is_refused(tmp_path):
     model = fitted(nn.BatchNorm1d(6, momentum=1.0), {"x": FLAT + 1.7e9}, dtype="float64")
-    with pytest.raises(st.ConfigurationError, match=r"can't tell apart values of 1.7e\+09"):
+    with pytest.raises(st.ConfigurationError, match=r"values of 1.7e\+09 in .* differ only in"):
         session_of(model, tmp_path)
 
 

@@ -3,88 +3,133 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from sparktrain import nn
 from sparktrain._util import trees
 from sparktrain._util.arrays import Array, SparseBatch
-from sparktrain.data.columns import Batch, Columns, RawEncoding, by_name
-from sparktrain.errors import ConfigurationError
-from sparktrain.export.onnx.graph import FLOAT, Graph, floats
-from sparktrain.export.onnx.inputs import plain_inputs
+from sparktrain.data.columns import Batch, Columns, Encoding, RawEncoding, by_name, from_names
+from sparktrain.data.facts import needs_doubles
+from sparktrain.data.vocabulary import PADDING, UNKNOWN, KnownIds
+from sparktrain.errors import ConfigurationError, StorageError
+from sparktrain.export.onnx.graph import FLOAT, Graph, Value, floats
+from sparktrain.export.onnx.keys import KnownTexts
 from sparktrain.export.onnx.layers import converted
 from sparktrain.export.onnx.tables import table_inputs, table_outputs
 from sparktrain.export.onnx.torch_modules import torch_module
+from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.inference.predictor import Predictor
 from sparktrain.nn.binding import bind
 from sparktrain.nn.module import Context, Module
 from sparktrain.pytorch.module import TorchModule
-from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.storage.folder import Folder
+from sparktrain.storage.locations import Location
+from sparktrain.storage.lock import in_turn
 
 _SAMPLE_ROWS = 3  # torch would take a length of 0 or 1 for a constant
-_MOST_OFFSET = 2**14  # in deviations, of which float32 then keeps three digits
-_CONSTANT = 1e-5  # a variance that small is lost in the layer's eps
+_CONSTANT = 1e-5  # a variance that small is lost in a batch normalization's eps
+_LONE_INPUT = "input"
 
 
-class Exported(NamedTuple):
-    """A file's bytes, what each input holds, and the outputs' names."""
+def export_onnx(
+    fitted: FittedNetwork, path: Location, method: str | None, example: Any, *, overwrite: bool
+) -> tuple[dict[str, str], list[str]]:
+    """Write the file. Returns what each of its inputs holds, and the names of its outputs."""
+    folder, name = Folder.of_file(path)
+    with in_turn(folder, name):
+        if not overwrite and name in folder.names():
+            raise StorageError(
+                f"{folder.location}/{name} exists already. Pass overwrite=True, or another path."
+            )
+        graph = _graph(fitted, method, example)
+        metadata = {"classes": json.dumps(fitted.classes, default=str)} if fitted.classes else {}
+        folder.replace_file(name, graph.to_bytes(metadata))
+    return graph.inputs, graph.outputs
 
-    data: bytes
-    inputs: dict[str, str]
-    outputs: list[str]
 
-
-def exported(predictor: Predictor, columns: Columns, example: Any, classes: Any) -> Exported:
-    encoding, graph = columns.encoding, Graph()
+def _graph(fitted: FittedNetwork, method: str | None, example: Any) -> Graph:
+    graph, encoding = Graph(), fitted.columns.encoding
     if isinstance(encoding, RawEncoding):
         raise ConfigurationError(
             "ONNX can't express collate, which is Python code. Serve the model with predict or "
             "MLflow, or give model.to_torch() to torch's own exporter."
         )
-    _require_room_in_floats(predictor.weights)
-    weights = {x: floats(w) if w.dtype.kind == "f" else w for x, w in predictor.weights.items()}
-    network = bind(predictor.network, Context(FLOAT), weights)
-    if isinstance(encoding, TableEncoding):
-        inputs = table_inputs(graph, encoding)
+    encoding = encoding if method is None else fitted.encoding_for(method, encoding.names)
+    columns = replace(fitted.columns, encoding=encoding)
+    for values in _values_beyond_float32(fitted.weights, columns):
+        raise ConfigurationError(
+            f"ONNX computes in float32, but {values} differ only in digits that float32 lacks, as "
+            "timestamps do. Subtract their offset before the fit, or serve the model with predict."
+        )
+    predictor = fitted.new_predictor(columns, method)
+    weights = {x: floats(w) if w.dtype.kind == "f" else w for x, w in fitted.weights.items()}
+    network = bind(fitted.network, Context(FLOAT), weights)
+    if fitted.table:
+        inputs = table_inputs(graph, fitted.table)
     else:
-        _require_room_for_inputs(columns)
-        inputs = plain_inputs(graph, encoding, _samples(predictor, columns, example))
-    outputs = _through(graph, network, inputs, predictor.method)
-    if isinstance(encoding, TableEncoding) and predictor.method is None:
-        table_outputs(graph, encoding, outputs)
+        inputs = _plain_inputs(graph, encoding, _samples(predictor, columns, example))
+    outputs = _through(graph, network, inputs, method)
+    if fitted.table and method is None:
+        table_outputs(graph, fitted.table, outputs)
     else:
         _plain_outputs(graph, outputs, predictor)
     graph.drop_unused()
-    metadata = {"classes": json.dumps(classes, default=str)} if classes else {}
-    return Exported(graph.to_bytes(metadata), graph.inputs, graph.outputs)
+    return graph
 
 
-def _require_room_for_inputs(columns: Columns) -> None:
-    for name, sources in columns.encoding.sources.items():
-        if (name or "") in columns.facts.doubles:
-            raise ConfigurationError(
-                f"ONNX computes in float32, but some values in {sources} differ only in digits "
-                "that float32 lacks, as timestamps do. Subtract their offset before the fit, or "
-                "serve the model with predict."
-            )
-
-
-def _require_room_in_floats(weights: Mapping[str, Array]) -> None:
-    """Batch normalization knows what it gets, such as timestamps that vary in their last digits."""
+def _values_beyond_float32(weights: Mapping[str, Array], columns: Columns) -> Iterator[str]:
+    """The fit has measured its inputs of doubles, and a batch normalization all that it gets."""
     for name, mean in weights.items():
         variance = weights.get(name.removesuffix("running_mean") + "running_var")
-        if variance is None:
-            continue
-        is_lost = (variance > _CONSTANT) & (np.abs(mean) > _MOST_OFFSET * np.sqrt(variance))
-        for at in np.flatnonzero(is_lost)[:1]:
-            raise ConfigurationError(
-                f"ONNX computes in float32, which can't tell apart values of {mean[at]:.6g} that "
-                f"vary by {np.sqrt(variance[at]):.3g}, as {name!r} has them. Subtract that offset "
-                "before the fit, or serve the model with predict."
-            )
+        if variance is not None:
+            is_lost = (variance > _CONSTANT) & needs_doubles(mean, np.sqrt(variance))
+            yield from (f"values of {one:.6g} in {name!r}" for one in mean[is_lost])
+    for input_name, sources in columns.encoding.sources.items():
+        if (input_name or "") in columns.facts.doubles:
+            yield f"some values in {sources}"
+
+
+def _plain_inputs(graph: Graph, encoding: Encoding, samples: Mapping[Any, Array]) -> Any:
+    """They are the network's own, under its names for them."""
+    values = {}
+    for name, sample in samples.items():
+        title, columns = name or _LONE_INPUT, encoding.sources[name]
+        if name in encoding.vocabularies:
+            value = _ids(graph, title, encoding.vocabularies[name], are_arrays=sample.ndim > 1)
+        else:
+            sample = sample.astype(FLOAT) if sample.dtype.kind == "f" else sample
+            about = f"The column{'s' * (len(columns) > 1)} {', '.join(columns)}."
+            value = graph.input(title, sample.dtype, sample.shape[1:], about)
+        values[name] = Value(value, sample)
+    return from_names(values)
+
+
+def _ids(graph: Graph, name: str, known: KnownIds, *, are_arrays: bool) -> str:
+    dtype, filler = (np.int64, -1) if known.are_integers else (object, "")
+    if are_arrays and known.numbered(pa.array([filler]), name)[0] != UNKNOWN:
+        raise ConfigurationError(
+            f"In ONNX, {filler!r} pads the arrays of {name!r}, but its vocabulary has that as an "
+            "id. Remove it from the arrays before the vocabulary is fitted."
+        )
+    if are_arrays:
+        ids = graph.input(name, dtype, [f"{name}_length"], f"Ids, padded with {filler!r}.")
+    else:
+        ids = graph.input(name, dtype, [], "An id.")
+    padding: dict[Any, int] = {filler: PADDING} if are_arrays else {}
+    if known.are_integers:
+        numbers = dict(zip(known.ids.to_pylist(), known.numbers.to_pylist(), strict=True))
+        return graph.looked_up(ids, numbers | padding, UNKNOWN)
+
+    def numbered(texts: pa.Array) -> Array:
+        return np.asarray(known.numbered(texts, name))
+
+    texts = KnownTexts(name, known.ids.to_pylist(), known.rule, numbered, UNKNOWN)
+    return texts.found(graph, ids, padding)
 
 
 def _samples(predictor: Predictor, columns: Columns, example: Any) -> Mapping[Any, Array]:
