@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import hashlib
 import importlib
-import importlib.util
 import inspect
 import json
 import logging
@@ -27,13 +26,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparktrain._util import user_code
 from sparktrain._util.described import Described
-from sparktrain.fit import bytecode
+from sparktrain._util.user_code import is_users_module
+from sparktrain.fingerprint import bytecode
 from sparktrain.nn.module import Buffer, Module, Parameter
 from sparktrain.pytorch import links
 from sparktrain.pytorch.losses.loss import TorchLoss
 from sparktrain.pytorch.module import TorchModule, is_torch_module
-from sparktrain.pytorch.optimizer import TorchOptimizer
+from sparktrain.pytorch.optimizer import TorchOptimizer, functions_of
+from sparktrain.pytorch.tensors import gradient_hooks
 from sparktrain.storage.checkpoint_format import Tree
 
 _MOST_CHARACTERS = 4000  # of a tree. Beyond them, its branches give way to their digests
@@ -41,6 +43,7 @@ _MOST_ITEMS = 32  # of a collection whose items are shown one by one
 _NUMBERS = (type(None), bool, int, float, complex)
 _PLAIN = {*_NUMBERS, str, bytes}
 _PYTHON = f"Python {sys.version_info.major}.{sys.version_info.minor}"
+_CACHED_FUNCTION = type(functools.cache(len))
 _SPARK = ("py4j", "pyspark")
 _SPARKS_VALUES = ("pyspark.ml.linalg", "pyspark.sql.types")
 _KNOWN_BY_TYPE = (random.Random, np.random.Generator, np.random.RandomState, logging.Logger)
@@ -142,7 +145,7 @@ class Describer:
             case TorchLoss():
                 return self._torch_loss(value)
             case TorchOptimizer():
-                functions = value._functions(self._network)
+                functions = functions_of(value, self._network)
                 return self._each(dict(zip(("optimizer", "scheduler"), functions, strict=True)))
             case Described() if _package(type(value)) == "sparktrain":
                 return self._built_in(value)
@@ -184,15 +187,13 @@ class Describer:
 
     def _function(self, function: types.FunctionType) -> Tree:
         code = function.__code__
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        closure = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-        closure.pop("__class__", None)
-        if _is_library(function.__globals__.get("__name__")):
+        closure = {name: x for name, x in user_code.parts(function).items() if name != "__class__"}
+        if not is_users_module(function.__globals__.get("__name__")):
             if "__wrapped__" in vars(function):
                 return self(vars(function)["__wrapped__"])
             made_here = "<locals>" in function.__qualname__
             return {"name": function.__qualname__} | self._each(closure if made_here else {})
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        defaults = user_code.defaults(function)
         tree: dict[str, Tree] = {"(code)": f"[{digest(bytecode.as_text(code))}] in {_PYTHON}"}
         tree |= {"(defaults)": self(defaults)} if defaults else {}
         read = dict(_variables(code, function.__globals__ | closure)) | dict(_imported(code))
@@ -200,7 +201,7 @@ class Describer:
 
     def _class(self, kind: type, *, is_called: bool = False) -> Tree:
         """What a constructor has made of an instance shows in that, so its code doesn't count."""
-        libraries = [base for base in kind.__mro__ if _is_library(base.__module__)]
+        libraries = [base for base in kind.__mro__ if not is_users_module(base.__module__)]
         is_state, left_out = _written_by(kind), ["__repr__", *([] if is_called else ["__init__"])]
         members = {
             f"{base.__name__}.{name}": member
@@ -221,7 +222,7 @@ class Describer:
         is_handle = _package(kind) in _SPARK and not kind.__module__.startswith(_SPARKS_VALUES)
         if is_handle or isinstance(value, _KNOWN_BY_TYPE) or _is_torchs_handle(value):
             return kind.__name__
-        if isinstance(value, functools._lru_cache_wrapper):
+        if isinstance(value, _CACHED_FUNCTION):
             return self(value.__wrapped__)
         if _package(kind) == "tokenizers" and hasattr(value, "to_str"):
             return self._tokenizer(value)
@@ -247,7 +248,9 @@ class Describer:
         }
         parts = {name: part for name, part in parts.items() if part}
         if type(state) is dict:
-            parts |= _settings(kind, _portable(state) if _is_library(kind.__module__) else state)
+            parts |= _settings(
+                kind, state if is_users_module(kind.__module__) else _portable(state)
+            )
         elif state is not None:
             parts["(state)"] = state
         return {"(type)": self._class(kind)} | self._each(parts)
@@ -294,15 +297,15 @@ class Describer:
         return {"shape": f"{kind} {list(one.shape)}", "init": self(one._init if is_rule else None)}
 
     def _torch_module(self, wrapper: TorchModule) -> Tree:
-        module = wrapper._module
+        module = wrapper.blueprint.module
         named = (module.named_parameters, module.named_buffers)
         tensors = (pair for listed in named for pair in listed())
-        self._fitted |= {id(one): one for name, one in tensors if name in wrapper._state}
+        self._fitted |= {id(one): one for name, one in tensors if name in wrapper.blueprint.names}
         self.precisions.append(wrapper.autocast)
         before, self._keeps_modes = self._keeps_modes, module.training
         tree = self(module)
         self._keeps_modes = before
-        kept = wrapper._dtypes.kept
+        kept = wrapper.blueprint.dtypes.kept
         return {"module": tree, "dtypes": self(sorted(kept.items()))} if kept else tree
 
     def _torch_loss(self, loss: TorchLoss) -> Tree:
@@ -337,8 +340,7 @@ class Describer:
 
     def _tensor(self, tensor: Any) -> Tree:
         torch = sys.modules["torch"]
-        hooks = _hooks(tensor._backward_hooks or {})
-        hooks += _hooks(getattr(tensor, "_post_accumulate_grad_hooks", None) or {})
+        hooks = [one for some in gradient_hooks(tensor) for one in _hooks(some or {})]
         attached = self._each(vars(tensor) | ({"(hooks)": hooks} if hooks else {}))
         if id(tensor) in self._fitted or tensor.is_meta:
             return attached or "a tensor of the fit"
@@ -364,7 +366,7 @@ def _variables(code: types.CodeType, scope: Mapping[str, Any]) -> Iterator[tuple
             continue
         value = scope[name]
         for key, is_attribute in steps:
-            if isinstance(value, types.ModuleType) and _is_library(value.__name__):
+            if isinstance(value, types.ModuleType) and not is_users_module(value.__name__):
                 break
             inside = getattr(value, "__dict__", None) if is_attribute else value
             if type(inside) is not dict or key not in inside:
@@ -376,7 +378,7 @@ def _variables(code: types.CodeType, scope: Mapping[str, Any]) -> Iterator[tuple
 def _imported(code: types.CodeType) -> Iterator[tuple[str, Any]]:
     """What the code may take of the user's own modules that it imports as it runs."""
     for path, names in bytecode.uses(code).imports:
-        if path and _folder_of(path) and not _is_library(path):
+        if path and user_code.package_path(path) and is_users_module(path):
             members = vars(importlib.import_module(path))
             yield from ((f"{path}.{name}", members[name]) for name in names if name in members)
 
@@ -406,7 +408,7 @@ def _portable(attributes: Mapping[Any, Any]) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=256)
 def _written_by(kind: type) -> Callable[[str, Any], bool]:
-    own = [vars(base) for base in kind.__mro__ if not _is_library(base.__module__)]
+    own = [vars(base) for base in kind.__mro__ if is_users_module(base.__module__)]
     methods = [inspect.unwrap(x[name]) for x in own for name in _RUN_METHODS if name in x]
     uses = [bytecode.uses(one.__code__) for one in methods if inspect.isfunction(one)]
 
@@ -423,21 +425,6 @@ def _written_by(kind: type) -> Callable[[str, Any], bool]:
 def _hooks(hooks: Any) -> list[Any]:
     """Their keys count all the hooks of the process."""
     return list(hooks.values()) if isinstance(hooks, dict) else [len(hooks)] * bool(hooks)
-
-
-def _is_library(module: str | None) -> bool:
-    package = (module or "__main__").partition(".")[0]
-    if package in sys.stdlib_module_names or package in ("sparktrain", *_SPARK):
-        return True
-    return package != "__main__" and "-packages" in _folder_of(package)
-
-
-def _folder_of(module: str) -> str:
-    """Where its package is or would be imported from, or "" if nowhere."""
-    package = module.partition(".")[0]
-    loaded = sys.modules.get(package)
-    spec = getattr(loaded, "__spec__", None) if loaded else importlib.util.find_spec(package)
-    return str(spec.origin or spec.submodule_search_locations) if spec else ""
 
 
 def _package(kind: type) -> str:

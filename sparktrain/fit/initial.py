@@ -164,7 +164,7 @@ def _column_axes(
     layer: Any, prefix: str, name: str | None, inputs: list[str]
 ) -> Iterator[tuple[str, int]]:
     """Each array that follows an input's columns, with that axis. "" stands for an unknown one."""
-    layer = getattr(layer, "_module", layer) if _kind(layer) == "TorchModule" else layer
+    layer = layer.blueprint.module if _kind(layer) == "TorchModule" else layer
     if _kind(layer) == "Linear":
         yield f"{prefix}weight", 1
     elif isinstance(layer, nn.Branches) and _kind(layer):

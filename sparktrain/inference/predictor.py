@@ -194,7 +194,9 @@ def _run(network: Module, inputs: Any, method: str | None) -> ForwardPass:
     if method is None:
         return forward_pass(network, inputs)
     if isinstance(network, TorchModule):
-        return TorchPass(run_forward(network, inputs, lambda x: network.run(x, method)), network)
+        return TorchPass(
+            run_forward(network, inputs, lambda x: network.bound.run(x, method)), network
+        )
     if (part := dict(network.named_modules()).get(method)) is None:
         return ForwardPass(run_forward(network, inputs, getattr(network, method)))
     if isinstance(inputs, dict):  # a branch takes the input that has its name

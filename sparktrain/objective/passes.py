@@ -13,7 +13,8 @@ from sparktrain.nn import Sequential, Sigmoid
 from sparktrain.nn.containers import Branches
 from sparktrain.nn.module import Module, run_forward
 from sparktrain.objective.objective import NetworkAndLosses
-from sparktrain.pytorch.module import TorchModule, weighted_sum
+from sparktrain.pytorch.bound import weighted_sum
+from sparktrain.pytorch.module import TorchModule
 
 _RESHAPING = ("Squeeze", "Unsqueeze", "View", "UnsafeView", "Reshape", "Select", "ToCopy", "Clamp")
 
@@ -89,7 +90,7 @@ class ForwardPass:
             else:
                 return None
         if isinstance(layer, TorchModule):
-            return _squashed_by(layer._outputs)
+            return _squashed_by(layer.bound.outputs)
         return "sigmoid" if isinstance(layer, Sigmoid) else None
 
 
@@ -97,8 +98,8 @@ class TorchPass(ForwardPass):
     """Outputs in torch, whose graph goes on into the loss."""
 
     def __init__(self, outputs: Any, network: TorchModule) -> None:
-        super().__init__(outputs, network, network._device)
-        self._dtype = network._dtype
+        super().__init__(outputs, network, network.bound.device)
+        self._dtype = network.bound.dtype
 
     def array(self, leaf: Any) -> Array:
         return np.array(self.tensor(leaf).numpy(force=True))
@@ -123,9 +124,9 @@ def forward_pass(root: Module, inputs: Any) -> ForwardPass:
     if isinstance(root, NetworkAndLosses):
         network = root.network
         for state in root.states.values():
-            device = state.prepare()
+            device = state.bound.prepare()
     if type(network).forward is TorchModule.forward and isinstance(network, TorchModule):
-        return TorchPass(run_forward(network, inputs, network.run), network)
+        return TorchPass(run_forward(network, inputs, network.bound.run), network)
     return ForwardPass(run_forward(network, inputs), network, device)
 
 

@@ -16,8 +16,14 @@ import numpy as np
 
 from sparktrain.collective import Group
 from sparktrain.collective.group import all_gather_trees
-from sparktrain.pytorch.tensors import as_array, as_real
-from sparktrain.pytorch.tree_storage import fetched_tree, tree_slices
+from sparktrain.pytorch.tensors import (
+    as_array,
+    as_real,
+    load_tree,
+    storages,
+    transient_buffers,
+    tree_slices,
+)
 from sparktrain.state.training import Fill, Section, StateSlice
 
 Changes: TypeAlias = dict[str, dict[str, Any]]  # by layer, and then by attribute
@@ -37,11 +43,11 @@ class Attributes:
 
     def __init__(self, module: Any, state: Sequence[Any]) -> None:
         """`state` has its parameters and persistent buffers, whose views are left out."""
-        self._module, scripted = module, sys.modules["torch"].jit.ScriptModule
+        self.module, scripted = module, sys.modules["torch"].jit.ScriptModule
         self._layers = {
             x: one for x, one in module.named_modules() if not isinstance(one, scripted)
         }
-        self._memory = {one.untyped_storage().data_ptr() for one in state}
+        self._memory = storages(state)
         self._first = {
             prefix: {name: _noted(value) for name, value in self._of(prefix).items()}
             for prefix in self._layers
@@ -68,8 +74,10 @@ class Attributes:
     def restore(self, changes: Changes) -> None:
         """Undo all changes to the state, and make these."""
         now = self.changes().items()
-        apply(self._module, {x: {name: self._first[x][name] for name in own} for x, own in now})
-        apply(self._module, changes)
+        set_attributes(
+            self.module, {x: {name: self._first[x][name] for name in own} for x, own in now}
+        )
+        set_attributes(self.module, changes)
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -77,24 +85,27 @@ class Attributes:
         state = {
             x: {name: _noted(one) for name, one in own.items()} for x, own in self.changes().items()
         }
-        before = [(one, dict(vars(one)), dict(one._buffers)) for one in self._layers.values()]
+        before = [(one, dict(vars(one)), _transient(one)) for one in self._layers.values()]
         yield
         for layer, attributes, buffers in before:
             vars(layer).clear()
             vars(layer).update(attributes)
-            layer._buffers.update({x: buffers.get(x) for x in layer._non_persistent_buffers_set})
+            for name in transient_buffers(layer):
+                setattr(layer, name, buffers.get(name))
         self.restore(state)
 
     def _of(self, prefix: str) -> dict[str, Any]:
         layer = self._layers[prefix]
-        found = vars(layer) | {x: layer._buffers.get(x) for x in layer._non_persistent_buffers_set}
         # The old weight_norm, and pruning, compute an attribute from parameters before each pass.
-        derived = {name.removesuffix("_v").removesuffix("_orig") for name in layer._parameters}
+        derived = {
+            x.removesuffix("_v").removesuffix("_orig")
+            for x, _ in layer.named_parameters(recurse=False)
+        }
         return {
             name: value.item() if isinstance(value, np.generic) else value
-            for name, value in found.items()
+            for name, value in (vars(layer) | _transient(layer)).items()
             if name not in derived
-            if not (_is_dense(value) and value.untyped_storage().data_ptr() in self._memory)
+            if not (_is_dense(value) and storages([value]) <= self._memory)
         }
 
     def _changed(self, prefix: str) -> dict[str, Any]:
@@ -113,24 +124,24 @@ class ReplicaAttributes:
     """
 
     def __init__(self, modules: Mapping[str, Sequence[Attributes]], group: Group) -> None:
-        self._modules, self._group = modules, group
+        self.modules, self._group = modules, group
         self._changing: dict[str, list[str]] | None = None
         self._stored: set[str] = set()
         self._has_loaded = False
 
     def slices(self) -> Iterator[StateSlice]:
-        for name, (first, *_) in self._modules.items():
+        for name, (first, *_) in self.modules.items():
             if (changes := first.changes()) or name in self._stored:
                 yield from tree_slices(_key(name), changes, Section.WEIGHTS)
 
     def stored_slices(self, fill: Fill, section: Section) -> Iterator[StateSlice]:
-        for name in self._modules:
+        for name in self.modules:
             if changes := stored_changes(name, fill, section):
                 yield from tree_slices(_key(name), changes, section)
 
     def load(self, fill: Fill) -> None:
         self._changing = None
-        for name, replicas in self._modules.items():
+        for name, replicas in self.modules.items():
             if changes := stored_changes(name, fill):
                 self._stored.add(name)
             for one in replicas:
@@ -138,24 +149,24 @@ class ReplicaAttributes:
                 if self._has_loaded:
                     one.restore(changes)
                 else:
-                    apply(one._module, changes)
+                    set_attributes(one.module, changes)
         self._has_loaded = True
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for one in (one for replicas in self._modules.values() for one in replicas):
+            for one in (one for replicas in self.modules.values() for one in replicas):
                 stack.enter_context(one.unchanged())
             yield
 
     def commit(self, rows: Sequence[int], step: int) -> None:
         searches = (step + 1).bit_count() == 1 or not step % _MOST_UNSEARCHED_STEPS
-        everywhere: Mapping[str, list[str] | None] = dict.fromkeys(self._modules)
+        everywhere: Mapping[str, list[str] | None] = dict.fromkeys(self.modules)
         wanted = everywhere if searches or self._changing is None else self._changing
         if not wanted or self._group.size == len(rows) == 1:
             return
         own = [
-            (count, {x: _as_arrays(self._modules[x][at].changes(wanted[x])) for x in wanted})
+            (count, {x: _as_arrays(self.modules[x][at].changes(wanted[x])) for x in wanted})
             for at, count in enumerate(rows)
             if count
         ]
@@ -166,19 +177,20 @@ class ReplicaAttributes:
             if layers := list(dict.fromkeys(x for _, changes in parts for x in changes)):
                 self._changing[name] = layers
             combined = {x: _combined([(n, own.get(x, {})) for n, own in parts]) for x in layers}
-            for one in self._modules[name]:
-                apply(one._module, combined)
+            for one in self.modules[name]:
+                set_attributes(one.module, combined)
 
 
 def stored_changes(name: str, fill: Fill, section: Section = Section.WEIGHTS) -> Changes:
     """Those of the network's torch module of this name."""
-    return fetched_tree(_key(name), fill, section) or {}
+    return load_tree(_key(name), fill, section) or {}
 
 
-def apply(module: Any, changes: Mapping[str, Mapping[str, Any]]) -> None:
+def set_attributes(module: Any, changes: Mapping[str, Mapping[str, Any]]) -> None:
     for prefix, values in changes.items():
         layer = module.get_submodule(prefix)
-        others = [x for name, x in (vars(layer) | layer._buffers).items() if name not in values]
+        buffers = dict(layer.named_buffers(recurse=False, remove_duplicate=False))
+        others = [x for name, x in (vars(layer) | buffers).items() if name not in values]
         for name, value in values.items():
             if type(value) not in _PLAIN:
                 value = _written(getattr(layer, name), value, others, module)
@@ -197,6 +209,10 @@ def _written(old: Any, value: Any, others: Sequence[Any], module: Any) -> Any:
             old = old.detach().clone(memory_format=torch.contiguous_format)
         as_real(old.data).copy_(new)
     return old
+
+
+def _transient(layer: Any) -> dict[str, Any]:
+    return {name: getattr(layer, name, None) for name in transient_buffers(layer)}
 
 
 def _key(name: str) -> str:

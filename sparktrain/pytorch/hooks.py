@@ -1,17 +1,21 @@
-"""The hooks on a bound torch module: the user's on gradients, and our own.
+"""How we hear of what a bound module does: its layers' progress, and its changes to parameters.
 
-Through ours it tells of its layers, as `nn.Sequential` does. That is what lets a replica give up
-when it is late, and send gradients during backward.
+The user's own hooks on gradients are put off until the whole batch's gradient is known.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sparktrain.errors import ConfigurationError
-from sparktrain.nn.module import Context, Parameter
+from sparktrain.nn.module import Context
+from sparktrain.pytorch.tensors import BoundParameter, gradient_hooks
+
+_FIRST_PASS_BYTES = 64 * 2**20
+_listeners: dict[int, Any] = {}  # by the id of each parameter that is watched: what to call
 
 
 class _Deferred(NamedTuple):
@@ -26,89 +30,199 @@ class _Deferred(NamedTuple):
 def defer_hooks(parameters: Iterable[Any]) -> None:
     """A hook that clips a gradient must see the whole batch's, and a backward pass has a part."""
     for one in parameters:
-        for hooks in filter(None, (one._backward_hooks, one._post_accumulate_grad_hooks)):
+        for hooks in filter(None, gradient_hooks(one)):
             hooks.update(
                 {key: _Deferred(x) for key, x in hooks.items() if not isinstance(x, _Deferred)}
             )
 
 
-def has_deferred_hooks(parameter: Any) -> bool:
-    return bool(
-        _deferred(parameter._backward_hooks) or _deferred(parameter._post_accumulate_grad_hooks)
-    )
+def deferred_hooks(parameter: Any) -> list[list[Callable[[Any], Any]]]:
+    """The user's hooks that run before its gradient is accumulated, and those that run after."""
+    return [
+        [one.hook for one in (hooks or {}).values() if isinstance(one, _Deferred)]
+        for hooks in gradient_hooks(parameter)
+    ]
 
 
-def run_deferred_hooks(parameter: Any, gradient: Any) -> None:
-    """As a backward pass would. The result is left in `parameter.grad`."""
+def run_deferred_hooks(parameter: Any, gradient: Any) -> Any:
+    """Run them as a backward pass would, and return the gradient that they leave."""
     import torch
 
+    before, after = deferred_hooks(parameter)
     with torch.no_grad():
-        for hook in _deferred(parameter._backward_hooks):
+        for hook in before:
             gradient = gradient if (changed := hook(gradient)) is None else changed
         parameter.grad = gradient
-        for hook in _deferred(parameter._post_accumulate_grad_hooks):
+        for hook in after:
             hook(parameter)
-
-
-def _deferred(hooks: dict[int, Any] | None) -> list[Callable[[Any], Any]]:
-    return [one.hook for one in (hooks or {}).values() if isinstance(one, _Deferred)]
+    gradient, parameter.grad = parameter.grad, None
+    return gradient
 
 
 class LayerHooks:
-    """Calls `Context.between_layers` after each submodule, and after each parameter's gradient.
+    """Stores gradients, and calls `Context.between_layers` after each layer and each gradient.
 
-    Reentrant checkpointing runs several backward passes in one, each of which may add to a
-    gradient. So the first pass only watches, and a gradient counts as final only in a module that
-    has added to each of them once.
-
-    Attributes:
-        final: The parameters whose gradient has been stored and reported in this pass.
+    That lets a replica give up when it is late, and send gradients during backward. Reentrant
+    checkpointing runs several backward passes in one, each of which may add to a gradient. So the
+    first pass only watches, and a gradient counts as final only if each was added to once.
     """
 
     def __init__(
         self,
         module: Any,
-        trained: Iterable[tuple[Parameter, Any]],
+        trained: Sequence[BoundParameter],
         context: Context,
-        store: Callable[[Parameter, Any], None],
+        store: Callable[[BoundParameter], None],
     ) -> None:
+        self._module, self._trained, self._context, self._store = module, trained, context, store
+        self._seen: set[str] = set()
+        self._final: set[str] = set()
+        self._is_attached = self._saw_whole_pass = self._adds_twice = False
+
+    def attach_if_asked(self) -> None:
+        """Hooks slow every pass, so there are none until a replica wants to hear of the layers."""
         import torch
 
-        self.final: set[Parameter] = set()
-        self._context, self._store = context, store
-        self._seen: set[Parameter] = set()
-        self._saw_whole_pass = False
-        self._adds_twice = False
-        for layer in module.modules():
+        if self._is_attached or not self._context.between_layers:
+            return
+        self._is_attached = True
+        for layer in self._module.modules():
             if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
                 layer.register_forward_hook(self._after_forward)
-        for ours, theirs in trained:
-            theirs.register_post_accumulate_grad_hook(functools.partial(self._after_gradient, ours))
+        for one in self._trained:
+            hook = functools.partial(self._after_gradient, one)
+            one.theirs.register_post_accumulate_grad_hook(hook)
 
-    def begin_backward(self) -> None:
-        self._seen.clear()
-        self.final.clear()
-
-    def end_backward(self) -> None:
-        self._saw_whole_pass = True
+    @contextlib.contextmanager
+    def storing_gradients(self) -> Iterator[None]:
+        """Around a backward pass."""
+        self.attach_if_asked()
+        self._seen, self._final = set(), set()
+        try:
+            yield
+            for one in self._trained:
+                if one.name not in self._final:
+                    self._store(one)
+            self._saw_whole_pass = self._is_attached
+        finally:
+            # Also after a pass that was given up, since torch adds to what it finds.
+            for one in self._trained:
+                one.theirs.grad = None
 
     def _after_forward(self, *_: object) -> None:
         if self._context.between_layers:
             self._context.between_layers(())
 
-    def _after_gradient(self, ours: Parameter, theirs: Any) -> None:
-        if ours in self.final:
+    def _after_gradient(self, one: BoundParameter, _: object) -> None:
+        if one.name in self._final:
             raise ConfigurationError(
                 "The torch module added to a gradient that it had finished in earlier steps, as "
                 "reentrant checkpointing may. Pass use_reentrant=False to torch's checkpoint."
             )
-        self._adds_twice |= ours in self._seen
-        self._seen.add(ours)
-        if not (between_layers := self._context.between_layers):
+        self._adds_twice |= one.name in self._seen
+        self._seen.add(one.name)
+        if between_layers := self._context.between_layers:
+            is_final = self._saw_whole_pass and not (self._adds_twice or one.ours.sparse)
+            if is_final:
+                self._store(one)
+                self._final.add(one.name)
+            between_layers([one.ours] if is_final else ())
+
+
+class EditWatcher:
+    """Tells `Context.edits` before a parameter may change, and after it has.
+
+    torch counts the changes in place, but not those through `.data`, so that attribute tells of
+    its use. A parameter is kept before each pass once it has changed, and so are the small ones
+    in the first pass.
+
+    Args:
+        suspects: The names of the parameters that are known to change.
+        in_update: The code is set up once, and may hold on to a parameter's `.data`. So a
+            parameter that has changed once counts as changed each time.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[BoundParameter],
+        context: Context,
+        suspects: Iterable[str],
+        *,
+        in_update: bool = False,
+    ) -> None:
+        self._parameters = {one.name: one for one in parameters}
+        self._context, self._in_update = context, in_update
+        self._suspects = self._parameters.keys() & suspects
+        self._touched: set[str] = set()
+        self._modes_seen: set[bool] = set()
+        self._tensors = [one.theirs for one in self._parameters.values()]
+        self._classes = [(one, type(one), _watched_class(type(one))) for one in self._tensors]
+        self._on_touch = {
+            id(one.theirs): functools.partial(self._touch, one) for one in self._parameters.values()
+        }
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        if (edits := self._context.edits) is None:
+            yield
             return
-        if not self._saw_whole_pass or self._adds_twice or ours.sparse:
-            between_layers(())
-        else:
-            self._store(ours, theirs.grad)
-            self.final.add(ours)
-            between_layers([ours])
+        for name in self._suspects.union(self._small_ones()):
+            edits.keep(self._parameters[name].ours.value)
+        before = self._versions()
+        self._touched = set(self._suspects if self._in_update else ())
+        _listeners.update(self._on_touch)
+        for tensor, _, watched in self._classes:
+            tensor.__class__ = watched
+        try:
+            yield
+        finally:
+            for tensor, usual, _ in self._classes:
+                tensor.__class__ = usual
+                del _listeners[id(tensor)]
+            for one, old, new in zip(
+                self._parameters.values(), before, self._versions(), strict=True
+            ):
+                if old != new or one.name in self._touched:
+                    one.write_back()
+                    self._suspects.add(one.name)
+                    edits.note(one.ours.value)
+
+    def _versions(self) -> list[int]:
+        return [one._version for one in self._tensors]
+
+    def _small_ones(self) -> Iterator[str]:
+        if self._context.training not in self._modes_seen:
+            self._modes_seen.add(self._context.training)
+            room = _FIRST_PASS_BYTES
+            for one in sorted(self._parameters.values(), key=lambda one: one.storage.nbytes):
+                if (room := room - one.storage.nbytes) >= 0:
+                    yield one.name
+
+    def _touch(self, one: BoundParameter) -> None:
+        assert self._context.edits
+        self._touched.add(one.name)
+        self._context.edits.keep(one.ours.value)
+
+
+@functools.cache
+def _watched_class(kind: Any) -> Any:
+    """A subclass that tells before its `.data` is read or set."""
+    import torch
+
+    def read(self: Any) -> Any:
+        _listeners.get(id(self), tuple)()
+        return kind.data.__get__(self)
+
+    def write(self: Any, value: Any) -> None:
+        _listeners.get(id(self), tuple)()
+        kind.data.__set__(self, value)
+
+    def deep_copy(self: Any, memo: dict[int, Any]) -> Any:
+        other = kind.__deepcopy__(self, memo)
+        other.__class__ = kind
+        return other
+
+    members: dict[str, Any] = {"data": property(read, write), "__deepcopy__": deep_copy}
+    if kind is torch.Tensor:  # as in TorchScript. What is computed of it mustn't get the subclass
+        members["__torch_function__"] = torch.nn.Parameter.__torch_function__
+    return type(kind)(kind.__name__, (kind,), members)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from sparktrain._util.user_code import instructions
 from sparktrain.errors import DataError
 
 _Parameter = inspect.Parameter
@@ -86,7 +86,7 @@ def _reads_kwargs(function: Any) -> bool:
     if not hasattr(forward, "__code__") or hasattr(forward, "__wrapped__"):
         return True
     name = inspect.getfullargspec(forward).varkw
-    operands = (one.argval for one in dis.get_instructions(forward.__code__))
+    operands = (one.argval for one in instructions(forward.__code__))
     return any(name in (one if isinstance(one, tuple) else (one,)) for one in operands)
 
 

@@ -6,16 +6,16 @@ learns. So it is pickled with the names of the network's parts in their place.
 
 from __future__ import annotations
 
-import io
-import pickle
 from typing import Any, TypeAlias
 
+from sparktrain._util.user_code import reaches
 from sparktrain.nn.module import Module
-from sparktrain.pytorch.module import TorchModule
-from sparktrain.pytorch.template import Template, reaches, tensor_at
+from sparktrain.pytorch import old_pickles
+from sparktrain.pytorch.module import named_torch_modules
+from sparktrain.pytorch.template import Template
+from sparktrain.pytorch.tensors import tensor_at
 
-# A `Template` as a plain tuple. In models of format 2 it is an ordinary pickle.
-Linked: TypeAlias = tuple[bytes, list[Any]] | bytes
+Linked: TypeAlias = tuple[bytes, list[Any]]  # a `Template`, as a plain tuple
 
 
 def dumps(function: Any, network: Module) -> Linked | None:
@@ -27,22 +27,13 @@ def dumps(function: Any, network: Module) -> Linked | None:
 
 
 def loads(linked: Linked, network: Module) -> Any:
-    """The function, on this copy of the network."""
-    modules: dict[str, Any] = dict(network.named_modules())
-
-    def part(name: tuple[str, str]) -> Any:
-        module = modules[name[0]]._module
-        return tensor_at(module, name[1]) if name[1] else module
-
-    if not isinstance(linked, bytes):
-        return Template(*linked).build({}, outside=part)
-
-    class Unpickler(pickle.Unpickler):
-        """Finds the network's parts by name."""
-
-        persistent_load = staticmethod(part)
-
-    return Unpickler(io.BytesIO(linked)).load()
+    """The function, on this copy of the network. One that isn't bound has empty weights."""
+    modules = {
+        name: getattr(one, "bound", one.blueprint).module
+        for name, one in named_torch_modules(network).items()
+    }
+    template = Template(*old_pickles.migrated_link(linked))
+    return template.build({}, outside=lambda name: tensor_at(modules[name[0]], name[1]))
 
 
 def own_parameters(loss: Any, network: Module) -> bool:
@@ -53,8 +44,8 @@ def own_parameters(loss: Any, network: Module) -> bool:
 
 def _names(network: Module) -> dict[int, tuple[str, str]]:
     names: dict[int, tuple[str, str]] = {}
-    for prefix, module in network.named_modules():
-        if isinstance(module, TorchModule) and (given := module.original()) is not None:
+    for prefix, module in named_torch_modules(network).items():
+        if (given := module.blueprint.original()) is not None:
             # One without state, such as an activation, may be shared by chance.
             layers = [(name, x) for name, x in given.named_modules() if x.state_dict()]
             parts = [*layers, *given.named_parameters(), *given.named_buffers()]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import io
+import pickle
 import warnings
 from typing import Any
 
-from sparktrain.pytorch.template import Template, tensor_at
+from sparktrain.pytorch.template import Template
+from sparktrain.pytorch.tensors import tensor_at
 
 _FLOATS = "float16", "bfloat16", "float32", "float64"
 _ADDITIONS = "add", "add_", "__add__", "__radd__", "__iadd__"
@@ -19,11 +21,19 @@ def migrated(state: dict[str, Any]) -> dict[str, Any]:
     module = _revived(state.pop("_module"), {})
     template = Template.of(module, {name: tensor_at(module, name) for name in state["_state"]})
     return state | {
+        "device": state.get("device", "auto"),
         "_template": template,
         "_dtypes": (_FLOATS, {}, None),
         "_arguments": ((template.data,), state["_arguments"][1]),
         "_counts_with_booleans": True,
     }
+
+
+def migrated_link(linked: Any) -> Any:
+    """Format 2 pickled the function alone, where a template pairs it with a count of hooks."""
+    if not isinstance(linked, bytes):
+        return linked
+    return linked.removesuffix(pickle.STOP) + pickle.NEWFALSE + pickle.TUPLE2 + pickle.STOP, []
 
 
 def as_flags(tensor: Any) -> Any:

@@ -16,9 +16,9 @@ from sparktrain.nn.module import Module
 from sparktrain.optim.optimizer import Optimizer
 from sparktrain.pytorch import links
 from sparktrain.pytorch.device_array import as_tensor
-from sparktrain.pytorch.module import TorchModule
-from sparktrain.pytorch.optimizer_state import OptimizerState
-from sparktrain.pytorch.tensors import Tracked
+from sparktrain.pytorch.module import named_torch_modules
+from sparktrain.pytorch.optimizer_state import OptimizerState, parameter_ids, step_hooks
+from sparktrain.pytorch.tensors import BoundParameter
 
 _EXAMPLE = "st.TorchOptimizer(lambda module: torch.optim.AdamW(module.parameters()))"
 
@@ -33,7 +33,6 @@ class TorchOptimizer(Optimizer):
     """
 
     is_foreign = True
-    _linked: links.Linked | None = None  # in place of functions that use the network itself
 
     def __init__(
         self,
@@ -57,13 +56,6 @@ class TorchOptimizer(Optimizer):
     def __repr__(self) -> str:
         return f"TorchOptimizer({getattr(self.optimizer, '__name__', '...')})"
 
-    def _functions(self, network: Module) -> tuple[Any, Any]:
-        """Those that make the optimizer and the scheduler, for this copy of the network."""
-        if self._linked:
-            optimizer, scheduler = links.loads(self._linked, network)
-            return optimizer, scheduler
-        return self.optimizer, self.scheduler
-
     @property
     def slot_count(self) -> int:
         """A guess, since only a worker's first step shows it."""
@@ -77,7 +69,7 @@ class BoundOptimizer:
     stored. The scheduler is a function of the step, so it is stepped up to there again.
 
     Args:
-        tracked: The parameters of the network's torch modules, by the fit's names.
+        bound: The parameters of the network's torch modules, by the fit's names.
         values: Those, and all others.
 
     Attributes:
@@ -91,26 +83,26 @@ class BoundOptimizer:
         described: TorchOptimizer,
         spec: TrainingSpec,
         root: Module,
-        tracked: Mapping[str, Tracked],
+        bound: Mapping[str, BoundParameter],
         values: Mapping[str, Array],
     ) -> None:
         import torch
 
-        holder: Any = dict(root.named_modules())[holder_of(spec, described)[0].removesuffix(".")]
-        make, self._make_scheduler = described._functions(root)
-        optimizer = self._optimizer = make(holder._module)
-        _check_optimizer(optimizer, holder._module)
+        module = named_torch_modules(root)[holder_of(spec, described)].bound.module
+        make, self._make_scheduler = functions_of(described, root)
+        optimizer = self._optimizer = make(module)
+        _check_optimizer(optimizer, module)
         ours = {}
         for name in (name for name, one in spec.optimizers.items() if one is described):
-            home = as_tensor(values[name])
-            ours[name] = tracked.get(name) or Tracked(
-                name, spec.parameters[name], torch.nn.Parameter(home), home, is_copy=False
+            storage = as_tensor(values[name])
+            ours[name] = bound.get(name) or BoundParameter(
+                name, spec.parameters[name], torch.nn.Parameter(storage), storage
             )
-        inside = set(map(id, holder._module.parameters()))
+        inside = set(map(id, module.parameters()))
         if outside := [one.theirs for one in ours.values() if id(one.theirs) not in inside]:
             optimizer.add_param_group({"params": outside})  # such as a loss's own
 
-        taken = {id(one) for group in optimizer.param_groups for one in group["params"]}
+        taken = parameter_ids(optimizer)
         self.parameters = {name: one for name, one in ours.items() if id(one.theirs) in taken}
         if left_out := [name for name in ours if name not in self.parameters]:
             warnings.warn(
@@ -124,18 +116,17 @@ class BoundOptimizer:
         if self.has_modes:
             self.set_mode(training=True)
         theirs = {name: one.theirs for name, one in self.parameters.items()}
-        self.state = OptimizerState(optimizer, theirs, holder._module)
+        self.state = OptimizerState(optimizer, theirs, module)
 
     @property
     def has_hooks(self) -> bool:
-        kinds = "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"
-        return any(getattr(self._optimizer, kind, None) for kind in kinds)
+        return bool(step_hooks(self._optimizer))
 
     def step(self, step: int, total_steps: int | None) -> None:
         """With the gradients that the parameters have been given."""
         if self._make_scheduler:
             if self._scheduler is None:
-                self._scheduler = _made_scheduler(
+                self._scheduler = _make_scheduler(
                     self._make_scheduler, self._optimizer, total_steps
                 )
             self._optimizer._opt_called = True  # or torch warns that the scheduler goes first
@@ -145,22 +136,22 @@ class BoundOptimizer:
         self.state.step()
         for one in self.parameters.values():
             one.theirs.grad = None
-            one.bring_home()
+            one.write_back()
 
     def tree(self) -> dict[str, Any]:
         """With modes, a snapshot's weights are those of `eval()`, so this has the others."""
-        weights = {name: one.home for name, one in self.parameters.items() if self.has_modes}
+        weights = {name: one.storage for name, one in self.parameters.items() if self.has_modes}
         return self.state.tree() | {"weights": weights}
 
     def restore(self, tree: Mapping[str, Any]) -> None:
         self.state.restore(tree)
         for name, weights in tree.get("weights", {}).items():
-            self.parameters[name].home.copy_(weights)
+            self.parameters[name].storage.copy_(weights)
 
     def set_mode(self, *, training: bool) -> None:
         (self._optimizer.train if training else self._optimizer.eval)()
         for one in self.parameters.values():
-            one.bring_home()
+            one.write_back()
 
 
 def linked_to(
@@ -179,14 +170,18 @@ def linked_to(
     return optimizer
 
 
-def holder_of(spec: TrainingSpec, optimizer: Optimizer) -> tuple[str, TorchModule]:
-    """The module that a `TorchOptimizer` is given, and what its parameters' names begin with."""
-    for name, module in spec.root.named_modules():
-        prefix = f"{name}." if name else ""
-        if isinstance(module, TorchModule):
-            owners = (spec.owners[f"{prefix}{inner}"] for inner in module.named_parameters())
-            if any(spec.optimizers.get(owner) is optimizer for owner in owners):
-                return prefix, module
+def functions_of(optimizer: TorchOptimizer, network: Module) -> tuple[Any, Any]:
+    """Those that make the optimizer and the scheduler, for this copy of the network."""
+    linked = vars(optimizer).get("_linked")
+    return links.loads(linked, network) if linked else (optimizer.optimizer, optimizer.scheduler)
+
+
+def holder_of(spec: TrainingSpec, optimizer: Optimizer) -> str:
+    """The name of the torch module that a `TorchOptimizer` is given."""
+    for name, module in named_torch_modules(spec.root).items():
+        owners = (spec.owners[f"{name}.{inner}".lstrip(".")] for inner in module.named_parameters())
+        if any(spec.optimizers.get(owner) is optimizer for owner in owners):
+            return name
     raise ConfigurationError(
         "TorchOptimizer needs a torch module to train. For built-in layers, use sparktrain.optim."
     )
@@ -200,8 +195,7 @@ def _check_optimizer(optimizer: Any, module: Any) -> None:
             f"TorchOptimizer's function must return an optimizer of torch, not a "
             f"{type(optimizer).__name__}. Write {_EXAMPLE}."
         )
-    own = set(map(id, module.parameters()))
-    if any(id(one) not in own for group in optimizer.param_groups for one in group["params"]):
+    if parameter_ids(optimizer) - set(map(id, module.parameters())):
         raise ConfigurationError(
             "The torch optimizer has parameters of another module than the one that its function "
             f"was given, and those are never trained. Write {_EXAMPLE}."
@@ -214,7 +208,7 @@ def _check_optimizer(optimizer: Any, module: Any) -> None:
         )
 
 
-def _made_scheduler(make: Callable[..., Any], optimizer: Any, total_steps: int | None) -> Any:
+def _make_scheduler(make: Callable[..., Any], optimizer: Any, total_steps: int | None) -> Any:
     import torch
 
     try:

@@ -11,12 +11,11 @@ from __future__ import annotations
 
 import builtins
 import copy
+import dis
 import functools
 import gc
 import io
-import logging
 import operator
-import os
 import pickle
 import sys
 import types
@@ -27,12 +26,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from sparktrain._util import user_code
+from sparktrain._util.user_code import reaches
 from sparktrain.errors import ConfigurationError
-from sparktrain.fit import bytecode
+from sparktrain.pytorch.tensors import byte_span, gradient_hooks, tensor_at
 
 _Name: TypeAlias = tuple[str, str]
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__), "<frozen"
 _CACHED_FUNCTION = type(functools.cache(len))
 _FUNCTIONS = types.FunctionType | _CACHED_FUNCTION
 _ALWAYS_SHARED = type | types.ModuleType | types.CodeType
@@ -78,10 +78,6 @@ class Template(NamedTuple):
         return self
 
 
-def tensor_at(module: Any, name: str) -> Any:
-    return operator.attrgetter(name)(module)
-
-
 class _Reader(pickle.Unpickler):
     """A pickle names these methods, so stored models depend on their names and arguments."""
 
@@ -101,13 +97,11 @@ class _Reader(pickle.Unpickler):
         import torch
 
         data = self._tensors[name].data if name in self._tensors else torch.empty(0, dtype=dtype)
-        return torch.Tensor._make_subclass(kind, data, requires_grad)
+        return _leaf(kind, data, requires_grad)
 
     def constant(self, kind: type, data: Any, requires_grad: bool, was_on_gpu: bool) -> Any:
-        import torch
-
         own = data.to(self._device if was_on_gpu else "cpu", copy=True)
-        return torch.Tensor._make_subclass(kind, own, requires_grad)
+        return _leaf(kind, own, requires_grad)
 
     def view(self, base: Any, shape: Any, strides: Any, offset: int, is_leaf: bool) -> Any:
         import torch
@@ -244,7 +238,8 @@ class _Writer(pickle.Pickler):
 
         self._latest = obj
         if isinstance(obj, torch.Tensor) and _is_ordinary(obj):
-            state = dict(vars(obj)), *_hooks_of(obj)
+            # The hooks of a tensor that is no leaf belong to a pass that is over.
+            state = dict(vars(obj)), *(gradient_hooks(obj) if obj.is_leaf else (None, None))
             return *self._tensor(obj), state, None, None, _Reader.fill_tensor
         if id(obj) in self._in_scripts:
             return _Reader.part, self._in_scripts[id(obj)][:2]
@@ -294,7 +289,7 @@ class _Writer(pickle.Pickler):
     def _instance(self, layer: Any) -> Any:
         """One whose class reaches the module through a global or a closure gets a subclass."""
         if (kind := _own_class(layer)) not in self._methods:
-            found = methods_of(kind).items() if self._held else ()
+            found = user_code.users_methods(kind).items() if self._held else ()
             self._methods[kind] = {name: x for name, x in found if reaches(x, self._parts)}
         methods = self._methods[kind]
         parametrized = list(layer.parametrizations) if kind is not type(layer) else []
@@ -320,8 +315,8 @@ class _Writer(pickle.Pickler):
             return _Reader.script, (file.getvalue(), names), state, None, None, operator.is_
 
     def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
-        used, known = _globals_of(function), function.__globals__
-        self._outside_shared([*used.values(), *_defaults_of(function)])
+        used, known = user_code.used_globals(function), function.__globals__
+        self._outside_shared([*used.values(), *user_code.defaults(function)])
         place = {"__name__": known.get("__name__"), "__package__": known.get("__package__")}
         scope = self._scopes.setdefault(id(known), place)
         names = "__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__"
@@ -331,6 +326,11 @@ class _Writer(pickle.Pickler):
         return _Reader.function, made, state, None, None, _Reader.fill_function
 
 
+def _leaf(kind: type, data: Any, requires_grad: bool) -> Any:
+    """A tensor of this class on the memory of `data`. The class's own constructor isn't run."""
+    return sys.modules["torch"].Tensor._make_subclass(kind, data, requires_grad)
+
+
 def _is_ordinary(tensor: Any) -> bool:
     """The others, such as quantized ones, know themselves how to be pickled."""
     torch = sys.modules["torch"]
@@ -338,49 +338,11 @@ def _is_ordinary(tensor: Any) -> bool:
     return not (wraps or tensor.is_quantized or tensor.is_nested)
 
 
-def _hooks_of(tensor: Any) -> tuple[Any, Any]:
-    if not tensor.is_leaf:  # those belong to a pass that is over
-        return None, None
-    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-
-
 def _lies_in(tensor: Any, base: Any) -> bool:
     if tensor.layout != base.layout or tensor.dtype != base.dtype or not tensor.numel():
         return False
-    start, end = memory_of(tensor)
-    return base.is_contiguous() and base.data_ptr() <= start and end <= memory_of(base)[1]
-
-
-def memory_of(tensor: Any) -> tuple[int, int]:
-    """The address of its first byte, and the one after its last."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-
-def reaches(start: Any, targets: Container[int]) -> bool:
-    """Through attributes, items, closures and the globals of the user's functions and classes."""
-    seen, waiting = set(), [start]
-    while targets and waiting:
-        if id(one := waiting.pop()) in targets:
-            return True
-        if id(one) in seen:
-            continue
-        seen.add(id(one))
-        if isinstance(one, types.FunctionType):
-            waiting += [*(one.__closure__ or ()), *_defaults_of(one), *vars(one).values()]
-            waiting += () if _is_librarys(one) else _globals_of(one).values()
-        elif type(one) is weakref.ref:
-            waiting.append(one())
-        elif isinstance(one, type):
-            waiting += methods_of(one).values()
-        elif not isinstance(one, types.ModuleType | types.FrameType | logging.Logger):
-            waiting += gc.get_referents(one)
-    return False
-
-
-def _is_librarys(function: types.FunctionType) -> bool:
-    file = function.__code__.co_filename
-    return "-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    start, end = byte_span(tensor)
+    return base.is_contiguous() and base.data_ptr() <= start and end <= byte_span(base)[1]
 
 
 def _own_class(instance: Any) -> Any:
@@ -391,27 +353,10 @@ def _own_class(instance: Any) -> Any:
     return parametrize.type_before_parametrizations(instance) if is_layer else type(instance)
 
 
-def methods_of(kind: type) -> dict[str, types.FunctionType]:
-    """Those that the user wrote, and that may be called on a finished object."""
-    members = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
-    methods = {name: x for name, x in members.items() if isinstance(x, types.FunctionType)}
-    return {name: x for name, x in methods.items() if name != "__init__" and not _is_librarys(x)}
-
-
-def _defaults_of(function: types.FunctionType) -> list[Any]:
-    return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-
-
-def _globals_of(function: types.FunctionType) -> dict[str, Any]:
-    code, known = function.__code__, function.__globals__
-    names = (name for name, _ in bytecode.uses(code).reads if name not in code.co_freevars)
-    return {name: known[name] for name in names if name in known}
-
-
 def _submodules(function: types.FunctionType) -> list[types.ModuleType]:
     """Those that it names as attributes. Another process may not have imported them."""
-    names = {name for code in bytecode.blocks(function.__code__) for name in code.co_names}
-    used = [*_globals_of(function).values(), *gc.get_referents(*function.__closure__ or ())]
+    names = {x.argval for x in user_code.instructions(function.__code__) if x.opcode in dis.hasname}
+    used = {**user_code.used_globals(function), **user_code.parts(function)}.values()
     found = [one for one in used if isinstance(one, types.ModuleType)]
     for package in found:  # which grows
         found += filter(None, (sys.modules.get(f"{package.__name__}.{x}") for x in sorted(names)))

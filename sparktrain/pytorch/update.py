@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,21 @@ from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.binding import TrainableNetwork
 from sparktrain.nn.module import Context, Module
 from sparktrain.pytorch import devices
+from sparktrain.pytorch.bound import BoundModule
 from sparktrain.pytorch.device_array import as_tensor
-from sparktrain.pytorch.edits import EditWatcher
-from sparktrain.pytorch.hooks import defer_hooks, has_deferred_hooks, run_deferred_hooks
-from sparktrain.pytorch.module import TorchModule, torch_modules
+from sparktrain.pytorch.hooks import EditWatcher, defer_hooks, deferred_hooks, run_deferred_hooks
+from sparktrain.pytorch.module import named_torch_modules, torch_modules
 from sparktrain.pytorch.optimizer import BoundOptimizer, TorchOptimizer
-from sparktrain.pytorch.tensors import Tracked, as_real, as_rows, as_theirs
-from sparktrain.pytorch.tree_storage import fetched_tree, outlined, tree_slices
+from sparktrain.pytorch.tensors import (
+    BoundParameter,
+    as_real,
+    as_rows,
+    as_theirs,
+    dtype_name,
+    load_tree,
+    outline_of,
+    tree_slices,
+)
 from sparktrain.state.training import Fill, StateSlice
 from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.layout import FlatParameters
@@ -33,7 +41,7 @@ _COMPARED_ELEMENTS = 16  # of each parameter
 
 
 def has_torch_update(spec: TrainingSpec) -> bool:
-    hooked = any(module._has_gradient_hooks for module in torch_modules(spec.root))
+    hooked = any(module.blueprint.has_gradient_hooks for module in torch_modules(spec.root))
     return hooked or spec.has_torch_optimizer
 
 
@@ -62,14 +70,14 @@ class TorchUpdate:
         self._spec, self._edits, self._group = spec, edits, group
         self._parameters, self._values = parameters, parameters.views | dict(buffers)
         self._replica, self._gpu, self._in_rounds = replica, gpu, in_rounds
-        self._modules: list[TorchModule] = []
+        self._modules: list[BoundModule] = []
         self._optimizers: list[BoundOptimizer] = []
         self._steps = 0  # that this object has taken
         self.has_gradient_hooks = False
 
     def load(self, fill: Fill) -> None:
         # Only now are there weights, which an optimizer may copy as it is made.
-        stored = [fetched_tree(str(number), fill) for number in range(len(self._described))]
+        stored = [load_tree(str(number), fill) for number in range(len(self._described))]
         # A worker that only sends gradients loads in every round, and its optimizers stay new.
         fits = all(stored) or all(one.state.is_new for one in self._optimizers)
         if not (self._modules and fits):
@@ -86,9 +94,8 @@ class TorchUpdate:
         self._reseed(step, _HOOK_STREAM)
         with self._running(self._watchers):
             for name in reversed([name for name in self._hooked if name in gradients]):
-                theirs = self._tracked[name].theirs
-                run_deferred_hooks(theirs, _as_gradient(gradients[name], theirs))
-                gradient, theirs.grad = theirs.grad, None
+                theirs = self._bound[name].theirs
+                gradient = run_deferred_hooks(theirs, _as_gradient(gradients[name], theirs))
                 if gradient is None:
                     del hooked[name]
                 elif isinstance(gradients[name], SparseRows):
@@ -112,7 +119,7 @@ class TorchUpdate:
         self._steps += 1
         if self._steps == 1:  # refuse now what the first snapshot would
             for number, tree in enumerate(self._trees()):
-                outlined(tree, str(number), {})
+                outline_of(tree, str(number), {})
         self._check_same_are_trained()
         self._check_only_tensors_changed()
         if self._steps.bit_count() == 1:
@@ -126,18 +133,18 @@ class TorchUpdate:
     def evaluating(self) -> Iterator[None]:
         """Meanwhile the weights are those of the optimizers' `eval()`."""
         modal = [one for one in self._optimizers if one.has_modes]
-        kept = [(x.home, x.home.clone()) for one in modal for x in one.parameters.values()]
-        with self._running([]):
+        kept = [(x.storage, x.storage.clone()) for one in modal for x in one.parameters.values()]
+        with self._running():
             for one in modal:
                 one.set_mode(training=False)
         try:
             yield
         finally:
-            with self._running([]):
+            with self._running():
                 for one in modal:
                     one.set_mode(training=True)
-            for home, before in kept:  # there and back may round, and snapshots go by the clock
-                home.copy_(before)
+            for storage, before in kept:  # there and back may round, and snapshots go by the clock
+                storage.copy_(before)
 
     @property
     def _described(self) -> list[TorchOptimizer]:
@@ -145,14 +152,14 @@ class TorchUpdate:
 
     def _build(self, *, resumes: bool) -> None:
         root = self._replica or self._own_network()
-        self._modules = torch_modules(root)
-        self._tracked = {
+        modules = {name: one.bound for name, one in named_torch_modules(root).items()}
+        self._modules = list(modules.values())
+        self._bound = {
             self._spec.owners[f"{prefix}.{one.name}".lstrip(".")]: one
-            for prefix, module in root.named_modules()
-            if isinstance(module, TorchModule)
-            for one in module._tensors.tracked
+            for prefix, module in modules.items()
+            for one in module.parameters
         }
-        self._attributes = [x._watched_attributes() for x in self._modules if not self._replica]
+        self._attributes = [x.watch_attributes() for x in self._modules if not self._replica]
         self._watchers = self._watchers_without({})
         # What the user's function does to the weights was done when the fit began.
         lasting = [*self._spec.optimizers, *self._spec.buffers, *self._edits.lasting]
@@ -160,14 +167,14 @@ class TorchUpdate:
         names = self._names_of_tensors()
         with self._running(self._watchers):
             self._optimizers = [
-                BoundOptimizer(one, self._spec, root, self._tracked, self._values)
+                BoundOptimizer(one, self._spec, root, self._bound, self._values)
                 for one in self._described
             ]
         if added := sorted(self._names_of_tensors() - names):
             what = f"TorchOptimizer's function adds {added[0]!r} to the module"
             _refuse(what, "weights that are laid out beforehand", "the module's __init__ for that")
         self._learning = {
-            x: one.ours.trainable and one.theirs.requires_grad for x, one in self._tracked.items()
+            x: one.ours.trainable and one.theirs.requires_grad for x, one in self._bound.items()
         }
         if self._in_rounds:
             self._check_fit_for_rounds()
@@ -176,14 +183,14 @@ class TorchUpdate:
         self._edits.accept(trained=self._spec.optimizers)
         # An optimizer's own parameters go unwatched, or torch would pass over its faster kernels.
         self._others_watchers = [self._watchers_without(x.parameters) for x in self._optimizers]
-        trained = {x: one.theirs for x, one in self._tracked.items() if one.ours.trainable}
+        trained = {x: one.theirs for x, one in self._bound.items() if one.ours.trainable}
         defer_hooks(trained.values())
-        self._hooked = [name for name, theirs in trained.items() if has_deferred_hooks(theirs)]
+        self._hooked = [name for name, theirs in trained.items() if any(deferred_hooks(theirs))]
         self.has_gradient_hooks = bool(self._hooked)
 
     def _reseed(self, *stream: int) -> None:
         """All ranks must take the same step, also if the user's code draws random numbers."""
-        devices.reseed(self._modules[0]._device, hash((self._spec.seed, *stream)) % 2**63)
+        devices.reseed(self._modules[0].device, hash((self._spec.seed, *stream)) % 2**63)
 
     def _own_network(self) -> Module:
         spec = self._spec
@@ -192,27 +199,22 @@ class TorchUpdate:
         gradients = {**spec.views(self._parameters.gradient), **dict.fromkeys(spec.tables)}
         return TrainableNetwork(spec.root, context, self._values, gradients).module
 
-    def _watchers_without(self, left_out: Mapping[str, Tracked]) -> list[EditWatcher]:
+    def _watchers_without(self, left_out: Mapping[str, BoundParameter]) -> list[EditWatcher]:
+        """One for each module."""
         skipped = {id(one.theirs) for one in left_out.values()}
-        return [
-            EditWatcher(
-                [one for one in module._tensors.tracked if id(one.theirs) not in skipped],
-                module._context,
-                remembered=self._edits.lasting_values(),
-            )
-            for module in self._modules
-        ]
+        lasting = {id(self._values[name]) for name in self._edits.lasting}
+        watchers = []
+        for module in self._modules:
+            watched = [one for one in module.parameters if id(one.theirs) not in skipped]
+            suspects = [one.name for one in watched if id(one.ours.value) in lasting]
+            watchers.append(EditWatcher(watched, module.context, suspects, in_update=True))
+        return watchers
 
     @contextlib.contextmanager
-    def _running(self, watchers: list[EditWatcher]) -> Iterator[None]:
-        """What the user's code does to the modules meanwhile reaches our values."""
+    def _running(self, watchers: Sequence[EditWatcher] = ()) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for module in self._modules:
-                devices.make_current(module._device)
-                module._refresh()
-                stack.callback(module._tensors.keep_buffers)
-            for watcher in watchers:
-                stack.enter_context(watcher.watching())
+            for at, module in enumerate(self._modules):
+                stack.enter_context(module.running(watchers[at] if watchers else None))
             yield
 
     def _trees(self) -> list[dict[str, Any]]:
@@ -224,10 +226,10 @@ class TorchUpdate:
                 optimizer.restore(tree)
 
     def _names_of_tensors(self) -> set[str]:
-        return {name for one in self._modules for name in one._module.state_dict(keep_vars=True)}
+        return {name for one in self._modules for name in one.module.state_dict(keep_vars=True)}
 
     def _check_same_are_trained(self) -> None:
-        for name, one in self._tracked.items():
+        for name, one in self._bound.items():
             if one.theirs.requires_grad != self._learning[name]:
                 what = f"The optimizer or a hook changes whether {name!r} needs a gradient"
                 _refuse(what, "weights that are laid out beforehand", "a second fit, with initial=")
@@ -280,8 +282,7 @@ def _as_gradient(gradient: Array | SparseRows | None, parameter: Any) -> Any:
         indices = as_tensor(gradient.indices[None]).to(parameter.device)
         rows = as_tensor(gradient.rows).to(parameter)
         return torch.sparse_coo_tensor(indices, rows, parameter.shape, check_invariants=False)
-    dtype = str(parameter.dtype).removeprefix("torch.")
-    return as_theirs(as_tensor(gradient), dtype, parameter.device)
+    return as_theirs(as_tensor(gradient), dtype_name(parameter), parameter.device)
 
 
 def _rows_like(gradient: Any, table: Array) -> SparseRows:

@@ -71,7 +71,7 @@ def details_in_format_2(spec: TrainingSpec) -> dict[str, Any]:
     A role is left out if any part of it can't be described today as it was then.
     """
     roles = {
-        "network": [_of_module(one._module) for one in torch_modules(spec.network)],
+        "network": [_of_module(one.blueprint.module) for one in torch_modules(spec.network)],
         "loss": [_of_loss(one) for one in spec.objective.losses.values()],
     }
     return {
@@ -214,7 +214,6 @@ RENAMED = {
     "backends.pytorch.device_array": "pytorch.device_array",
     "backends.pytorch.devices": "pytorch.devices",
     "backends.pytorch.distributed": "pytorch.distributed",
-    "backends.pytorch.edits": "pytorch.edits",
     "backends.pytorch.hooks": "pytorch.hooks",
     "backends.pytorch.inputs": "pytorch.inputs",
     "backends.pytorch.links": "pytorch.links",
@@ -223,7 +222,6 @@ RENAMED = {
     "backends.pytorch.optimizer": "pytorch.optimizer",
     "backends.pytorch.optimizer_state": "pytorch.optimizer_state",
     "backends.pytorch.tensors": "pytorch.tensors",
-    "backends.pytorch.tree_storage": "pytorch.tree_storage",
     "backends.predictor": "inference.predictor",
     "spark.vocabularies": "runtime.vocabularies",
     "data.row_format": "data.shards.row_format",

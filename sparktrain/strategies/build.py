@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,9 @@ import numpy as np
 from sparktrain.collective import Group
 from sparktrain.collective.group import alone
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.nn.module import Module
-from sparktrain.pytorch.attributes import Attributes, ReplicaAttributes
 from sparktrain.pytorch.device_array import device_zeros, pinned_zeros, upload
 from sparktrain.pytorch.distributed import DistributedReducer
-from sparktrain.pytorch.module import TorchModule, torch_modules
+from sparktrain.pytorch.module import replica_attributes, torch_modules
 from sparktrain.pytorch.placement import Placement, find_placement
 from sparktrain.pytorch.update import TorchUpdate, has_torch_update
 from sparktrain.state.training import TrainingState
@@ -104,7 +102,7 @@ def build_cache(
         replicas=replicas,
         reducer=reducer,
         optimizer=optimizer,
-        attributes=_attributes(networks, group),
+        attributes=replica_attributes(networks, group),
         devices=placement.description,
     )
 
@@ -119,14 +117,6 @@ def build_lone_update(spec: TrainingSpec, state: TrainingState) -> LoneUpdate:
     update = TorchUpdate(spec, parameters, buffers, edits, alone(), in_rounds=True)
     optimizer = _replicated_optimizer(spec, parameters, update, leads=True)
     return LoneUpdate(spec, parameters, buffers, edits, optimizer)
-
-
-def _attributes(networks: Sequence[Module], group: Group) -> ReplicaAttributes | None:
-    modules: dict[str, list[Attributes]] = {}
-    for name, module in (pair for network in networks for pair in network.named_modules()):
-        if isinstance(module, TorchModule):
-            modules.setdefault(name, []).append(module._watched_attributes())
-    return ReplicaAttributes(modules, group) if modules else None
 
 
 def _replicated_optimizer(

@@ -281,7 +281,7 @@ def test_parametrizations_and_torchscript_travel_train_and_come_back(wrap):
 @pytest.mark.parametrize("way", ["one worker", "micro-batches"])
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_large_dense_table_gets_its_dense_gradient(tied, way, monkeypatch):
-    monkeypatch.setattr("sparktrain.pytorch.tensors._LARGE_TABLE", 1)
+    monkeypatch.setattr("sparktrain.pytorch.bound._LARGE_TABLE", 1)
 
     def look_up(self, ids):
         sparse.add(self.table.sparse)

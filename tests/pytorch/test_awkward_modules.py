@@ -250,8 +250,8 @@ def test_our_own_hooks_replace_none_of_the_users_in_a_new_process(monkeypatch):
     layer.register_forward_hook(lambda *call: 2 * call[2])
     wrapped = st.TorchModule(layer)
     torch.utils.hooks.RemovableHandle.next_id = 0
-    wrapped._module.register_forward_hook(lambda *_: None)
-    assert len(wrapped._module._forward_hooks) == 2
+    wrapped.blueprint.module.register_forward_hook(lambda *_: None)
+    assert len(wrapped.blueprint.module._forward_hooks) == 2
 
 
 def test_a_hook_that_reads_a_workers_own_rows_is_refused_on_several():

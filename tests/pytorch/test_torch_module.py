@@ -136,7 +136,7 @@ def test_parameters_are_views_and_weights_are_not_shipped_twice():
     network = st.TorchModule(torch.nn.Linear(500, 500))
     values = {"weight": np.zeros((500, 500), np.float32), "bias": np.zeros(500, np.float32)}
     bound = bind(network, Context(np.dtype("float32")), values)
-    assert bound._module.weight.data_ptr() == values["weight"].ctypes.data
+    assert bound.bound.module.weight.data_ptr() == values["weight"].ctypes.data
     network._shed()
     assert len(pickle.dumps(network)) < 10_000
 

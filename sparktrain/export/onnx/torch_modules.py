@@ -11,7 +11,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import OPSET, Graph, Value
 from sparktrain.pytorch.inputs import Routing, routing
 from sparktrain.pytorch.module import TorchModule
-from sparktrain.pytorch.template import tensor_at
+from sparktrain.pytorch.tensors import tensor_at
 
 
 def torch_module(graph: Graph, layer: TorchModule, x: Any, method: str | None = None) -> Any:
@@ -21,7 +21,7 @@ def torch_module(graph: Graph, layer: TorchModule, x: Any, method: str | None = 
     extra("onnxscript", "onnx")
     state = layer.named_parameters() | layer.named_buffers()
     module = layer.trained_module({name: one.value for name, one in state.items()}, as_fitted=True)
-    module = module.float() if layer._dtypes.of_inputs else module
+    module = module.float() if layer.blueprint.dtypes.of_inputs else module
     function = module if method is None else tensor_at(module, method)
     named: dict[str, Value] = x if isinstance(x, dict) else {"": x}
     route = Routing([""], {})

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from sparktrain._util.arrays import Array
+from sparktrain._util.user_code import instructions, users_methods
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.fit import bytecode
 from sparktrain.nn.labels import check_classes
 from sparktrain.nn.losses import Loss
 from sparktrain.nn.module import Module
 from sparktrain.pytorch import links
 from sparktrain.pytorch.module import TorchModule, is_torch_module
-from sparktrain.pytorch.template import Template, methods_of
+from sparktrain.pytorch.template import Template
 
 _CLASSES_OF_FUNCTIONS = {
     "binary_cross_entropy": "BCELoss",
@@ -134,8 +134,8 @@ def _may_change(function: Any) -> bool:
     if not is_torch_module(function) or is_torchs_own(function) or not function.training:
         return False
     layers = [x for x in function.modules() if x.training and not is_torchs_own(x)]
-    methods = (one for layer in layers for one in methods_of(type(layer)).values())
-    assigns = any(bytecode.uses(one.__code__).assigned_attributes for one in methods)
+    methods = (one for layer in layers for one in users_methods(type(layer)).values())
+    assigns = any(x.opname == "STORE_ATTR" for one in methods for x in instructions(one.__code__))
     return assigns or any(layer._buffers for layer in layers)
 
 

@@ -37,7 +37,7 @@ def torch_term(loss: Loss, network: Module, state: Any) -> Term | None:
     if not isinstance(loss, TorchLoss) or type(loss).__call__ is not TorchLoss.__call__:
         return None
     if state:
-        return FunctionTerm(state._module, has_parameters=True, has_state=True)
+        return FunctionTerm(state.bound.module, has_parameters=True, has_state=True)
     if loss._linked:
         return FunctionTerm(links.loads(loss._linked, network), has_parameters=True)
     function = copy_of(loss._function) if is_torch_module(loss._function) else loss._function

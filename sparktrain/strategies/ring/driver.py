@@ -54,7 +54,7 @@ class RingDriver:
         copies_of_weights = 2 if context.schedule.keeps_best else 1
         self._snapshot_bytes = copies_of_weights * size.weights + size.optimizer
         self._room = _TOTALS_BYTES + copies_of_weights * size.frozen  # forward may change those
-        constants = sum(one._constant_bytes() for one in torch_modules(context.spec.root))
+        constants = sum(one.blueprint.constant_bytes for one in torch_modules(context.spec.root))
         self._room += copies_of_weights * constants  # and those
         if context.spec.has_torch_optimizer:
             self._room += _FOREIGN_SLOTS * size.weights

@@ -54,7 +54,7 @@ def as_text(value: Any) -> str:
 @functools.lru_cache(maxsize=1024)
 def uses(code: CodeType) -> Uses:
     found = Uses([], set(), set(), set(), set(), [])
-    for block in blocks(code):
+    for block in _blocks(code):
         instructions = _instructions(block)
         for at, one in enumerate(instructions):
             following = instructions[at + 1 : at + 9]
@@ -74,12 +74,12 @@ def uses(code: CodeType) -> Uses:
     return found
 
 
-def blocks(code: CodeType) -> Iterator[CodeType]:
+def _blocks(code: CodeType) -> Iterator[CodeType]:
     """The code, and that of all the functions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from blocks(constant)
+            yield from _blocks(constant)
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
