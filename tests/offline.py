@@ -192,7 +192,7 @@ def errors_offline(
 def step_on(group, spec, batch, scale):
     """A rank's `Cache` after the first step, which is on `batch`."""
     cache, start = build_cache(spec, CommConfig(), group, Resources()), spec.first_snapshot()
-    cache.load_frozen(start.state.fill)
+    cache.untrained.load_frozen(start.state.fill)
     cache.load(start.state.fill)
     local = cache.compute([[batch] if batch.size else []], StepOptions(0, group.rank, scale))
     cache.apply(local, cache.reduce(local), spec.rates(start.progress.position))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -59,6 +59,19 @@ class StateSlice(NamedTuple):
 
 # It writes into each slice what a stored state has for it, and leaves the others as they are.
 Fill: TypeAlias = Callable[[Iterable[StateSlice]], None]
+
+
+def slices_of(section: Section, arrays: Mapping[str, Array]) -> list[StateSlice]:
+    """Views of these whole arrays, by name."""
+    return [StateSlice.whole(StateKey(section, name), array) for name, array in arrays.items()]
+
+
+def copied_to(section: Section, slices: Iterable[StateSlice]) -> list[StateSlice]:
+    """Copies of the slices, on the host and in another section."""
+    return [
+        StateSlice(key._replace(section=section), shape, start, values.copy())
+        for key, shape, start, values in on_host(slices)
+    ]
 
 
 def on_host(slices: Iterable[StateSlice]) -> list[StateSlice]:

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
-
-import numpy as np
 
 from sparktrain.collective import Group
 from sparktrain.collective.group import alone
-from sparktrain.fit.spec import TrainingSpec
+from sparktrain.errors import DivergenceError
+from sparktrain.fit.spec import Rates, TrainingSpec
+from sparktrain.pytorch.attributes import replica_attributes
 from sparktrain.pytorch.device_array import device_zeros, pinned_zeros, upload
 from sparktrain.pytorch.distributed import DistributedReducer
-from sparktrain.pytorch.module import replica_attributes, torch_modules
+from sparktrain.pytorch.groups import TorchGroup
+from sparktrain.pytorch.module import torch_modules
 from sparktrain.pytorch.placement import Placement, find_placement
 from sparktrain.pytorch.update import TorchUpdate, has_torch_update
 from sparktrain.state.training import TrainingState
 from sparktrain.worker.buffers import Buffers
 from sparktrain.worker.cache import Cache
-from sparktrain.worker.device_buffers import DeviceBuffers
+from sparktrain.worker.dense import ReplicatedDense, ShardedDense
 from sparktrain.worker.edits import ParameterEdits
+from sparktrain.worker.groups import ParameterGroup, check_finite, update_groups
 from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.lone_update import LoneUpdate
-from sparktrain.worker.reducer import BaseReducer, CommConfig, GroupReducer, WholeGradientReducer
-from sparktrain.worker.replicated_optimizer import ReplicatedOptimizer
+from sparktrain.worker.reducer import CommConfig, Reducer, RingReducer, WholeGradientReducer
 from sparktrain.worker.resources import Resources
-from sparktrain.worker.sharded_optimizer import BLOCK_BYTES, ShardedOptimizer
-from sparktrain.worker.step import Reducer, StepBuffers, StepOptimizer
+from sparktrain.worker.step import StepSums
+from sparktrain.worker.tables import ReplicatedTables
 from sparktrain.worker.threads import ThreadedReplicas
-
-_GPU_BLOCK_BYTES = 128 * 2**20  # launching a kernel costs as much as some megabytes do
+from sparktrain.worker.untrained import Untrained
 
 
 def build_cache(
@@ -46,15 +46,10 @@ def build_cache(
     # Where Spark places ranks must not change the order of a sum, or a fit's bits would vary.
     group = group.with_defaults(comm.options, by_placement=False)
     placement = find_placement(spec, comm, group, resources)
-    buffers: StepBuffers
-    if (home := placement.home) is None:
-        parameters = FlatParameters(spec, group.zeros)
-        buffers = Buffers(spec, group, comm.replicas)
-    else:
-        parameters = FlatParameters(spec, functools.partial(device_zeros, home))
-        buffers = DeviceBuffers(spec, group, comm.replicas, functools.partial(upload, home))
+    home = placement.home
+    parameters = FlatParameters(spec, group.zeros if home is None else partial(device_zeros, home))
+    buffers = Buffers(spec, group, comm.replicas, None if home is None else partial(upload, home))
     edits = ParameterEdits(parameters.views)
-    threads = resources.threads_per_replica(comm.replicas)
     replicas = ThreadedReplicas(
         spec,
         label_columns or {},
@@ -62,69 +57,84 @@ def build_cache(
         parameters,
         buffers,
         edits,
-        threads,
-        placement.gpus,
-        bool(torch_modules(spec.root)),
+        threads=resources.threads_per_replica(comm.replicas),
+        gpus=placement.gpus,
+        may_edit=bool(torch_modules(spec.root)),
     )
-    networks = [one.network for one in replicas._replicas]
+    attributes = replica_attributes(replicas.networks, group)
+    untrained = Untrained(spec, parameters, group, buffers, edits, attributes)
     reducer: Reducer
-    optimizer: StepOptimizer
+    dense: ParameterGroup
     if placement.shards_optimizer:
-        reducer = GroupReducer(spec, comm, group, parameters)
-        optimizer = ShardedOptimizer(
-            spec,
-            parameters,
-            reducer.owned,
-            reducer.sum,
-            leads=group.rank == 0,
-            master=reducer.compressed,
-        )
+        reducer = RingReducer(spec, comm, group, parameters.gradient, parameters.weights)
+        dense = ShardedDense(spec, parameters, group, reducer)
     else:
-        replica = networks[0] if len(replicas) == 1 and not in_rounds else None
-        update = TorchUpdate(
-            spec,
-            parameters,
-            buffers.views[0],
-            edits,
-            group,
-            replica=replica,
-            gpu=home,
-            in_rounds=in_rounds,
-        )
-        optimizer = _replicated_optimizer(spec, parameters, update, leads=group.rank == 0)
         reducer = _whole_gradient_reducer(spec, comm, group, parameters, placement)
+        dense = ReplicatedDense(spec, parameters, group, reducer)
+    replica = replicas.networks[0] if len(replicas) == 1 and not in_rounds else None
+    groups = _groups(
+        spec, parameters, group, dense, untrained, replica=replica, gpu=home, in_rounds=in_rounds
+    )
     return Cache(
-        spec=spec,
-        group=group,
+        spec,
+        group,
         parameters=parameters,
-        buffers=buffers,
-        edits=edits,
+        parameter_groups=groups,
+        untrained=untrained,
         replicas=replicas,
         reducer=reducer,
-        optimizer=optimizer,
-        attributes=replica_attributes(networks, group),
         devices=placement.description,
     )
 
 
-def build_lone_update(spec: TrainingSpec, state: TrainingState) -> LoneUpdate:
-    """For DistBelief's driver. `state` has the frozen weights."""
-    parameters = FlatParameters(spec)
-    if has_torch_update(spec):  # nothing else reads them
-        state.fill(parameters.frozen_slices())
-    buffers = {name: one.first_value(spec.dtype) for name, one in spec.buffers.items()}
-    edits = ParameterEdits(parameters.views)
-    update = TorchUpdate(spec, parameters, buffers, edits, alone(), in_rounds=True)
-    optimizer = _replicated_optimizer(spec, parameters, update, leads=True)
-    return LoneUpdate(spec, parameters, buffers, edits, optimizer)
+class LoneUpdate:
+    """The ring's update where no replica is: on DistBelief's driver, which owns everything.
+
+    Write the summed gradient into `parameters`. The first `state` gives the frozen weights.
+    """
+
+    def __init__(self, spec: TrainingSpec, state: TrainingState) -> None:
+        self._spec, self.parameters, group = spec, FlatParameters(spec), alone()
+        self._edits = ParameterEdits(self.parameters.views)
+        untrained = Untrained(spec, self.parameters, group, Buffers(spec, group), self._edits)
+        if has_torch_update(spec):  # nothing else reads them
+            untrained.load_frozen(state.fill)
+        dense = ReplicatedDense(spec, self.parameters, group, Reducer())
+        self._groups = _groups(spec, self.parameters, group, dense, untrained, in_rounds=True)
+
+    def squared_norm(self) -> float:
+        return sum(group.squared_norm() for group in self._groups)
+
+    def stepped(self, state: TrainingState, sums: StepSums, rates: Rates) -> TrainingState:
+        self._edits.lasting.update(state.weights.keys() & self._spec.untrained)
+        for group in self._groups:
+            group.load(state.fill)
+        check_finite(self._groups, sums)
+        if not update_groups(self._spec, self._groups, sums, rates, list):
+            raise DivergenceError.at("update", sums.step + 1)
+        self._edits.accept(trained=self._spec.optimizers)
+        slices = (one for group in self._groups for one in (*group.weights(), *group.state()))
+        new = TrainingState.from_slices(slices)
+        weights = state.weights | new.weights
+        return replace(state, weights=weights, optimizer=new.optimizer, foreign=new.foreign)
 
 
-def _replicated_optimizer(
-    spec: TrainingSpec, parameters: FlatParameters, update: TorchUpdate, *, leads: bool
-) -> ReplicatedOptimizer:
-    foreign = update if has_torch_update(spec) else None
-    block_bytes = BLOCK_BYTES if isinstance(parameters.weights, np.ndarray) else _GPU_BLOCK_BYTES
-    return ReplicatedOptimizer(spec, parameters, foreign, leads=leads, block_bytes=block_bytes)
+def _groups(
+    spec: TrainingSpec,
+    parameters: FlatParameters,
+    group: Group,
+    dense: ParameterGroup,
+    untrained: Untrained,
+    **torch_options: Any,
+) -> list[ParameterGroup]:
+    """All of a worker's groups. torch's comes last, since it needs the weights in order to load."""
+    tables = [ReplicatedTables(spec, parameters, group)] if spec.tables else []
+    groups = [dense, *tables, untrained]
+    if not has_torch_update(spec):
+        return groups
+    buffers, edits = untrained.buffers.views[0], untrained.edits
+    update = TorchUpdate(spec, parameters, buffers, edits, group, **torch_options)
+    return [*groups, TorchGroup(spec, parameters, group, groups, update)]
 
 
 def _whole_gradient_reducer(
@@ -135,7 +145,7 @@ def _whole_gradient_reducer(
     placement: Placement,
 ) -> Reducer:
     if group.size == 1 or not spec.spans:
-        return BaseReducer(spec, comm, group)
+        return Reducer()
     if placement.backend:
         return DistributedReducer(spec, comm, group, parameters.gradient, placement.backend)
     allocate = group.zeros if placement.home is None else pinned_zeros

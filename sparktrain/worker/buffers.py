@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ from sparktrain._util.arrays import Array, VariableAggregation, difference
 from sparktrain.collective import Group, MirroredVariable, PerDevice
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.state.training import Section, StateKey, StateSlice
 
 
 @dataclass(frozen=True)
@@ -91,10 +90,8 @@ class _Kind(NamedTuple):
     rule: BufferRule
     names: list[str]
     variable: MirroredVariable
+    committed: Array  # the variable's value, where the replicas are
     copies: list[Array]  # one for each replica
-
-    def committed(self) -> Array:
-        return self.variable.read().astype(self.rule.dtype, copy=False)
 
 
 class Buffers:
@@ -102,95 +99,97 @@ class Buffers:
 
     Each replica works on its own copy, which `commit` combines with the others.
 
+    Args:
+        upload: Copies an array to the replicas' GPU. The buffers then visit the host only to be
+            combined with those of other replicas.
+
     Attributes:
         views: For each replica, its copy of each buffer.
-        flat: For each rule, and then for each replica, the array that those are views of.
     """
 
-    def __init__(self, spec: TrainingSpec, group: Group, replicas: int) -> None:
-        self._group, self._replicas = group, replicas
-        self._all_replicas = group.size * replicas
+    def __init__(
+        self,
+        spec: TrainingSpec,
+        group: Group,
+        replicas: int = 1,
+        upload: Callable[[Array], Array] | None = None,
+    ) -> None:
+        self._group, self._all_replicas = group, group.size * replicas
+        self._stays_on_gpu = upload is not None and self._all_replicas == 1
         by_rule: dict[BufferRule, dict[str, Array]] = {}
         for name, rule in buffer_rules(spec).items():
             by_rule.setdefault(rule, {})[name] = spec.buffers[name].first_value(spec.dtype)
-        self._kinds = [self._kind(rule, values, group) for rule, values in by_rule.items()]
-        self._shapes = {name: x.shape for values in by_rule.values() for name, x in values.items()}
-        self.flat = [kind.copies for kind in self._kinds]
-        self.views = self.views_of(self.flat)
-
-    def views_of(self, flat: Sequence[Sequence[Array]]) -> list[dict[str, Array]]:
-        """`views`, of other arrays that are laid out as `flat`."""
-        found: list[dict[str, Array]] = [{} for _ in range(self._replicas)]
-        for kind, copies in zip(self._kinds, flat, strict=True):
+        self._kinds: list[_Kind] = []
+        self.views: list[dict[str, Array]] = [{} for _ in range(replicas)]
+        for rule, values in by_rule.items():
+            flat = np.concatenate([value.reshape(-1) for value in values.values()])
+            first = flat.astype(rule.update_dtype)
+            variable = MirroredVariable(
+                first, aggregation=rule.aggregation, group=group, replicas=replicas
+            )
+            committed, *copies = (
+                upload(flat) if upload else flat.copy() for _ in range(replicas + 1)
+            )
+            self._kinds.append(_Kind(rule, list(values), variable, committed, copies))
             start = 0
-            for name in kind.names:
-                stop = start + math.prod(self._shapes[name])
-                for views, copy in zip(found, copies, strict=True):
-                    views[name] = copy[start:stop].reshape(self._shapes[name])
-                start = stop
-        return found
-
-    def slices(self) -> Iterator[StateSlice]:
-        for name, view in self.views[0].items():
-            yield StateSlice.whole(StateKey(Section.WEIGHTS, name), view)
+            for name, value in values.items():
+                for views, copy in zip(self.views, copies, strict=True):
+                    views[name] = copy[start : start + value.size].reshape(value.shape)
+                start += value.size
 
     def publish(self) -> None:
-        """Mirror what has been written into `slices`."""
+        """Pass on to all replicas what has been written into the first one's `views`."""
         for kind in self._kinds:
-            kind.variable.assign(kind.copies[0].astype(kind.rule.update_dtype))
+            kind.committed[:] = kind.copies[0]
+            if not self._stays_on_gpu:
+                kind.variable.assign(np.asarray(kind.committed).astype(kind.rule.update_dtype))
         self.roll_back()
 
     def commit(self, rows: Sequence[int], all_rows: int, first_rank: int = 0) -> None:
-        """`rows` are each replica's. A mean is by those, and the first replica is one with some."""
-        for kind in self._kinds:
-            rule, before = kind.rule, kind.committed()
-            if not all_rows or not self._may_have_changed(kind, before):
-                continue
-            if rule.aggregation is VariableAggregation.NONE:
-                rule.check_change(kind.names, self._all_replicas)
-            if rule.aggregation is VariableAggregation.ONLY_FIRST_REPLICA and first_rank:
-                self._group.broadcast(kind.copies[0], first_rank)
-            updates = [rule.update(before, copy) for copy in kind.copies]
-            if rule.aggregation is VariableAggregation.MEAN:
-                for update, own in zip(updates, rows, strict=True):
-                    update *= own * self._all_replicas / all_rows
-            if rule.is_additive:
-                kind.variable.assign_add(PerDevice(updates))
+        """Combine the copies of all ranks' replicas. This rank's had these `rows`.
+
+        A mean is weighted by rows, and the first replica is that of `first_rank`, which had some.
+        """
+        for kind in self._kinds if all_rows else ():
+            if self._stays_on_gpu:
+                kind.committed[:] = kind.copies[0]
             else:
-                kind.variable.assign(PerDevice(updates))
+                self._combine(kind, rows, all_rows, first_rank)
         self.roll_back()
 
     def roll_back(self) -> None:
         for kind in self._kinds:
-            value = kind.committed()
             for copy in kind.copies:
-                copy[:] = value
+                copy[:] = kind.committed
 
-    def committed(self) -> list[Array]:
-        return [kind.committed() for kind in self._kinds]
+    @contextlib.contextmanager
+    def undone_by(self, error: type[Exception]) -> Iterator[None]:
+        """If the block raises `error`, what it has committed is undone."""
+        before = [kind.committed.copy() for kind in self._kinds]
+        try:
+            yield
+        except error:
+            for kind, value in zip(self._kinds, before, strict=True):
+                kind.copies[0][:] = value
+            self.publish()
+            raise
 
-    def restore(self, committed: Sequence[Array]) -> None:
-        for kind, value in zip(self._kinds, committed, strict=True):
-            kind.copies[0][:] = value
-        self.publish()
-
-    def _may_have_changed(self, kind: _Kind, before: Array) -> bool:
-        """Buffers that are constants as a rule then cost next to no traffic."""
-        is_mask = kind.rule.dtype == bool
-        if kind.rule.aggregation is not VariableAggregation.NONE and not is_mask:
-            return True
-        changed = any(differ(before, copy) for copy in kind.copies)
-        if kind.rule.aggregation is VariableAggregation.NONE:
-            return changed
-        return bool(self._group.all_reduce(np.array([changed], np.int64))[0])
-
-    def _kind(self, rule: BufferRule, values: Mapping[str, Array], group: Group) -> _Kind:
-        flat = np.concatenate([value.reshape(-1) for value in values.values()])
-        copies = [flat.copy() for _ in range(self._replicas)]
-        variable = MirroredVariable(
-            flat.astype(rule.update_dtype),
-            aggregation=rule.aggregation,
-            group=group,
-            replicas=len(copies),
-        )
-        return _Kind(rule, list(values), variable, copies)
+    def _combine(self, kind: _Kind, rows: Sequence[int], all_rows: int, first_rank: int) -> None:
+        rule, variable = kind.rule, kind.variable
+        before, copies = np.asarray(kind.committed), list(map(np.asarray, kind.copies))
+        if rule.aggregation is VariableAggregation.NONE:
+            if not any(differ(before, copy) for copy in copies):
+                return
+            rule.check_change(kind.names, self._all_replicas)
+        elif rule.dtype == bool:  # a mask seldom changes, and then costs next to no traffic
+            changed = any(differ(before, copy) for copy in copies)
+            if not self._group.all_reduce(np.array([changed], np.int64))[0]:
+                return
+        if rule.aggregation is VariableAggregation.ONLY_FIRST_REPLICA and first_rank:
+            self._group.broadcast(copies[0], first_rank)
+        updates = [rule.update(before, copy) for copy in copies]
+        if rule.aggregation is VariableAggregation.MEAN:
+            for update, own in zip(updates, rows, strict=True):
+                update *= own * self._all_replicas / all_rows
+        (variable.assign_add if rule.is_additive else variable.assign)(PerDevice(updates))
+        kind.committed[:] = variable.read().astype(rule.dtype, copy=False)

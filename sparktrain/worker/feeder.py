@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
 from sparktrain._util import trees
 from sparktrain._util.arrays import even_bounds, even_spans
+from sparktrain._util.logging import swallowed
 from sparktrain.data.collate import Collator
 from sparktrain.data.columns import Batch, Labels, by_name, from_names
 from sparktrain.data.shards.row_format import RowFormat
 from sparktrain.data.shards.rows import Rows
 from sparktrain.data.shards.shard import Shard
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.worker.helper import HelperProcess
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +36,7 @@ StepBatches: TypeAlias = list[list[Batch]]
 
 _TRAINING_STREAM, _VALIDATION_STREAM = 4, 5
 _SCORING_ROWS = 512
+_ORPHAN_SECONDS = 0.1
 
 
 class StepRows(NamedTuple):
@@ -55,10 +66,10 @@ class Feeder:
     ) -> None:
         self.collator = collator
         self._spec, self._format, self._replicas = spec, row_format, replicas
-        self._helper: HelperProcess | None = None
+        self._helper: _HelperProcess | None = None
         self._asked_for: tuple[int, int] | None = None
         if collator.function and cpus > replicas:
-            self._helper = HelperProcess(self._answer)
+            self._helper = _HelperProcess(self._answer)
 
     @property
     def works_ahead(self) -> bool:
@@ -132,3 +143,62 @@ def micro_batches(rows: int, replicas: int, most_rows: int | None) -> list[list[
 def _plain_batch(sent: Batch) -> Batch:
     inputs, labels = from_names(by_name(sent.inputs)), from_names(by_name(sent.labels))
     return Batch(inputs, labels, sent.weights, sent.collated_rows)
+
+
+class _HelperProcess:
+    """A fork that runs `work` on one request at a time, and never outlives its parent.
+
+    Only bytes pass between the two. The worker's watchdog is the deadline of `answer`.
+    """
+
+    def __init__(self, work: Callable[[bytes], bytes]) -> None:
+        from multiprocessing import Pipe
+
+        self._pipe, theirs = Pipe()
+        parent = os.getpid()
+        with warnings.catch_warnings():  # of threads, none of whose locks `work` takes
+            warnings.simplefilter("ignore", DeprecationWarning)
+            self.pid = os.fork()
+        if not self.pid:
+            self._pipe.close()
+            _serve(work, theirs, parent)
+        theirs.close()
+        self.close = weakref.finalize(self, _end, self.pid, self._pipe, parent)
+
+    def ask(self, request: bytes) -> None:
+        with swallowed(logger, "asking the helper process", OSError):  # `answer` will tell
+            self._pipe.send_bytes(request)
+
+    def answer(self) -> bytes | None:
+        """None if `work` raised, or the process died."""
+        try:
+            return self._pipe.recv_bytes()
+        except (EOFError, OSError):
+            return None
+
+
+def _serve(work: Callable[[bytes], bytes], pipe: Connection, parent: int) -> NoReturn:
+    try:
+        # It holds copies of the parent's sockets, which peers must see closed if that is killed.
+        threading.Thread(target=_exit_if_orphaned, args=(parent,), daemon=True).start()
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # the threads of its pool were not forked
+        while True:
+            pipe.send_bytes(work(pipe.recv_bytes()))
+    finally:
+        os._exit(0)
+
+
+def _exit_if_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(_ORPHAN_SECONDS)
+    os._exit(0)
+
+
+def _end(pid: int, pipe: Connection, parent: int) -> None:
+    if os.getpid() != parent:  # a later helper has collected its copy of this object
+        return
+    pipe.close()
+    with swallowed(logger, "ending the helper process", OSError, level=logging.DEBUG):
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)

@@ -1,15 +1,13 @@
-"""Where a worker keeps its parameters."""
+"""Where a worker keeps its parameters and their gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
-from sparktrain._util.arrays import Array
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.nn.module import Parameter
-from sparktrain.state.training import Section, StateKey, StateSlice
 
 
 class FlatParameters:
@@ -19,8 +17,8 @@ class FlatParameters:
         allocate: Makes the flat buffers. The other parameters lie on the same device.
 
     Attributes:
-        tables: The sparse parameters, which every rank holds whole, as it does the frozen ones.
         views: Every parameter by name, for layers to compute on.
+        row_gradients: The summed gradient of each sparse parameter, in the open step.
     """
 
     def __init__(
@@ -28,21 +26,9 @@ class FlatParameters:
     ) -> None:
         self.weights = allocate(sum(spec.dense_sizes), spec.dtype)
         self.gradient = allocate(sum(spec.dense_sizes), spec.dtype)
-        self.tables = self._zeros(spec, spec.tables)
-        self._frozen = self._zeros(spec, spec.untrained)
-        self.views = spec.views(self.weights) | self.tables | self._frozen
-
-    def table_slices(self) -> Iterator[StateSlice]:
-        for name, array in self.tables.items():
-            yield StateSlice.whole(StateKey(Section.WEIGHTS, name), array)
-
-    def frozen_slices(self) -> Iterator[StateSlice]:
-        for name, array in self._frozen.items():
-            yield StateSlice.whole(StateKey(Section.FROZEN, name), array)
-
-    def _zeros(self, spec: TrainingSpec, names: list[str]) -> dict[str, Array]:
-        return {name: self._zeros_for(spec.parameters[name], spec.dtype) for name in names}
-
-    def _zeros_for(self, parameter: Parameter, dtype: np.dtype) -> Array:
-        own = dtype if parameter.dtype is None else parameter.dtype
-        return np.zeros(parameter.shape, own, like=self.weights)
+        self.row_gradients: dict[str, SparseRows] = {}
+        self.views = spec.views(self.weights)
+        for name in [*spec.tables, *spec.untrained]:
+            parameter = spec.parameters[name]
+            dtype = spec.dtype if parameter.dtype is None else parameter.dtype
+            self.views[name] = np.zeros(parameter.shape, dtype, like=self.weights)

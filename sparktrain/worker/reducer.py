@@ -1,28 +1,21 @@
-"""The collective operations of a training step, on a `Group`."""
+"""Summing the flat gradient, and a step's numbers, over the ranks."""
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from sparktrain._util.arrays import Array, SparseRows
-from sparktrain.collective import (
-    AllReduceCrossTowerOps,
-    AllReduceOptions,
-    Group,
-)
+from sparktrain._util.arrays import Array
+from sparktrain.collective import AllReduceCrossTowerOps, AllReduceOptions, Group
 from sparktrain.collective.cross_tower.ops import check_packer
 from sparktrain.collective.cross_tower.packers import Packer
 from sparktrain.collective.engine import Operation
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.module import reports_layers
-from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.step import OnFinal, ReplicaResult
-from sparktrain.worker.tables import TableReducer
+from sparktrain.worker.step import OnFinal, SumOverRanks
 
 # Overlap pays when a link is slower than this; on faster ones the thread costs more than it hides.
 _SLOW_BYTES_PER_SECOND = 400e6
@@ -53,112 +46,74 @@ class CommConfig:
         return None
 
 
-class BaseReducer:
-    """The part of a `Reducer` that sums numbers and sparse gradients. A lone rank needs no more."""
+def summer(group: Group) -> SumOverRanks:
+    """A function that sums numbers over the ranks. After it, no peer is reading our buffers."""
+    prepared: dict[int, tuple[Array, Operation]] = {}
 
-    def __init__(self, spec: TrainingSpec, comm: CommConfig, group: Group) -> None:
-        self._group = group
-        self._ops = AllReduceCrossTowerOps(
-            group, algorithm=comm.algorithm, packer=comm.packer, compression=comm.compression
-        )
-        self._tables = TableReducer(spec, group) if spec.tables else None
-        self._summers: dict[int, tuple[Array, Operation]] = {}
-
-    def overlap(self) -> OnFinal | None:
-        return None
-
-    def reduce_scatter(self, replicas: Sequence[ReplicaResult]) -> dict[str, SparseRows]:
-        self._reduce_dense()
-        return self._tables.sum([one.tables for one in replicas]) if self._tables else {}
-
-    def sum(self, numbers: Sequence[float]) -> list[float]:
-        if len(numbers) not in self._summers:
+    def sum_over_ranks(numbers: Sequence[float]) -> list[float]:
+        if len(numbers) not in prepared:
             array = np.empty(len(numbers))
-            all_reduce = self._group.engine.all_reducer(array, self._group.op_config())
-            self._summers[len(numbers)] = array, all_reduce
-        array, all_reduce = self._summers[len(numbers)]
+            prepared[len(numbers)] = array, group.engine.all_reducer(array, group.op_config())
+        array, all_reduce = prepared[len(numbers)]
         array[:] = numbers
         all_reduce()
         sums: list[float] = array.tolist()
         return sums
 
-    def all_gather(self, *, finite: bool = True) -> bool:
-        """For ranks that each update all weights, and need only agree on the outcome."""
-        return not self.sum([not finite])[0]
+    return sum_over_ranks
+
+
+class Reducer:
+    """Sums the flat gradient over the ranks. This base class is for a rank that has no peers."""
+
+    def overlap(self) -> OnFinal | None:
+        """What starts `reduce` during backward, if that is worth doing."""
+        return None
+
+    def reduce(self) -> None:
+        """Return once this rank has the sums that it updates with."""
 
     def close(self) -> None:
-        pass
-
-    def _reduce_dense(self) -> None:
-        pass
+        """Release what it holds outside the group."""
 
 
-class _RingReducer(BaseReducer):
-    """Reduce-scatters `gradient` over the group's own links, and can all-gather `gathered`."""
+class RingReducer(Reducer):
+    """Leaves each rank the sums of its own slices of `gradient`, over the group's own links.
+
+    Attributes:
+        halves: The all-reduce. Its second half gives every rank all the slices of `gathered`.
+    """
 
     def __init__(
         self, spec: TrainingSpec, comm: CommConfig, group: Group, gradient: Array, gathered: Array
     ) -> None:
-        super().__init__(spec, comm, group)
+        ops = AllReduceCrossTowerOps(
+            group, algorithm=comm.algorithm, packer=comm.packer, compression=comm.compression
+        )
+        self.halves = ops.sharded_all_reduce(gradient, gathered, spec.dense_sizes)
         self._gradient, self._gathered = gradient, gathered
-        self._dense = self._ops.sharded_all_reduce(gradient, gathered, spec.dense_sizes)
-        self._overlap = comm.overlap
-        if group.size == 1 or comm.obstacle_to_overlap(spec):
-            self._overlap = False
+        self._overlap = False if group.size == 1 or comm.obstacle_to_overlap(spec) else comm.overlap
         self._probed_seconds: list[float] = []
 
     def overlap(self) -> OnFinal | None:
         """Ranks need not agree on this, and it changes no bit."""
         return self._start_from if self._overlap else None
 
-    def _start_from(self, final_from: int) -> None:
-        self._dense.start_from(final_from)
-
-    def _reduce_dense(self) -> None:
+    def reduce(self) -> None:
         began = time.perf_counter()
-        self._dense.reduce_scatter()
+        self.halves.reduce_scatter()
         if self._overlap is None:
-            self._probe(time.perf_counter() - began)
+            self._probed_seconds.append(time.perf_counter() - began)
+            if len(self._probed_seconds) == _PROBING_STEPS:
+                slow = self._gradient.nbytes / _SLOW_BYTES_PER_SECOND
+                self._overlap = min(self._probed_seconds) > slow
 
-    def _probe(self, seconds: float) -> None:
-        self._probed_seconds.append(seconds)
-        if len(self._probed_seconds) == _PROBING_STEPS:
-            slow = self._gradient.nbytes / _SLOW_BYTES_PER_SECOND
-            self._overlap = min(self._probed_seconds) > slow
-
-
-class GroupReducer(_RingReducer):
-    """A `Reducer` that splits `AllReduceCrossTowerOps`' all-reduce around the optimizer.
-
-    Attributes:
-        owned: This rank's spans of the flat buffers.
-        compressed: Whether the gathered weights are rounded.
-    """
-
-    def __init__(
-        self, spec: TrainingSpec, comm: CommConfig, group: Group, parameters: FlatParameters
-    ) -> None:
-        super().__init__(spec, comm, group, parameters.gradient, parameters.weights)
-        self.owned = self._dense.owned
-        self.compressed = self._dense.compressed
-        firsts = (self._first_elements(rank)[:1] for rank in range(group.size))
-        self._first_of_each_rank = np.array([at for first in firsts for at in first], np.intp)
-
-    def all_gather(self, *, finite: bool = True) -> bool:
-        # The bad news travels as a NaN at a known place, which saves every step a collective.
-        weights = self._gathered
-        if not finite:
-            weights[self._first_elements(self._group.rank)] = np.nan
-        self._dense.all_gather()
-        firsts = weights.take(self._first_of_each_rank).tolist()
-        return finite and not any(map(math.isnan, firsts))
-
-    def _first_elements(self, rank: int) -> list[int]:
-        return [start for start, stop in self._dense.owned_by(rank) if start < stop]
+    def _start_from(self, final_from: int) -> None:
+        self.halves.start_from(final_from)
 
 
-class WholeGradientReducer(_RingReducer):
-    """A `Reducer` that leaves the whole sum of the gradient on every rank.
+class WholeGradientReducer(RingReducer):
+    """Leaves the whole sum of the gradient on every rank.
 
     Args:
         gradient: The flat one. If it lies on a GPU, it passes through the host's memory.
@@ -183,13 +138,13 @@ class WholeGradientReducer(_RingReducer):
         self._copy_to_host(final_from)
         super()._start_from(final_from)
 
-    def _reduce_dense(self) -> None:
+    def reduce(self) -> None:
         self._copy_to_host(0)
         self._copied_from = len(self._source)
-        super()._reduce_dense()
-        for start, stop in self._dense.owned:
+        super().reduce()
+        for start, stop in self.halves.owned:
             self._gathered[start:stop] = self._gradient[start:stop]
-        self._dense.all_gather()
+        self.halves.all_gather()
         self._source[:] = self._gathered
 
     def _copy_to_host(self, start: int) -> None:

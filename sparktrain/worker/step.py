@@ -1,22 +1,25 @@
-"""The three parts of a `Cache`, which a back end builds, and the records that pass between them."""
+"""What a step is told, and what its stages find."""
 
 from __future__ import annotations
 
+import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from sparktrain._util.arrays import Array, SparseRows
-from sparktrain.data.columns import Batch, Labels
+from sparktrain.data.columns import Batch
 from sparktrain.errors import DivergenceError
-from sparktrain.fit.spec import Rates
-from sparktrain.objective.objective import OutputSignature
+from sparktrain.fit.spec import TrainingSpec
 from sparktrain.objective.totals import Totals
-from sparktrain.state.training import Fill, Section, StateSlice
-from sparktrain.worker.feeder import StepBatches
+
+logger = logging.getLogger(__name__)
+
+_FIRST, _LEAST, _MOST = 2.0**16, 2.0**-8, 2.0**24
+_GROWTH_STEPS = 2000
 
 Gradients: TypeAlias = Mapping[str, Array | SparseRows]  # the mean, of the parameters in use
+SumOverRanks: TypeAlias = Callable[[Sequence[float]], list[float]]
 # It is told an offset in the flat gradient, from which on backward will change nothing more.
 OnFinal: TypeAlias = Callable[[int], None]
 # Of the validation batches, it gives those of one replica, by its number and the number of all.
@@ -51,18 +54,15 @@ class LocalGradient(NamedTuple):
 
     options: StepOptions
     replicas: list[ReplicaResult]
+    rows: int
+    late_replicas: int
+    unused: frozenset[str]  # by every replica
 
-    @property
-    def rows(self) -> int:
-        return sum(one.rows for one in self.replicas)
-
-    @property
-    def late_replicas(self) -> int:
-        return sum(one.late for one in self.replicas)
-
-    @property
-    def unused(self) -> frozenset[str]:
-        return frozenset.intersection(*(one.unused for one in self.replicas))
+    @classmethod
+    def of(cls, options: StepOptions, replicas: list[ReplicaResult]) -> LocalGradient:
+        rows, late = sum([one.rows for one in replicas]), sum([one.late for one in replicas])
+        unused = frozenset.intersection(*[one.unused for one in replicas])
+        return cls(options, replicas, rows, late, unused)
 
 
 class StepSums(NamedTuple):
@@ -74,7 +74,6 @@ class StepSums(NamedTuple):
     weight: float
     rows: int
     squared_norm: float  # of the scaled gradient
-    tables: Mapping[str, SparseRows]
     unused: frozenset[str]
     late_replicas: int = 0
     extras: Sequence[float] = ()  # the sums of the numbers that the caller sent along
@@ -93,119 +92,38 @@ class StepSums(NamedTuple):
             raise DivergenceError.at("gradient", self.step + 1)
 
 
-class Replicas(Protocol):
-    """A worker's copies of the network, which give the loss and the gradient of a batch."""
+class LossScale:
+    """Dynamic loss scaling (Micikevicius et al. 2018), so that float16 gradients don't vanish.
 
-    def __len__(self) -> int: ...
+    It is a factor on the loss, which the optimizer divides out. Without float16 it does nothing.
+    A step whose gradient overflows is computed again at half the scale, and not skipped, so every
+    batch is trained on. All ranks decide from the same sums.
 
-    @property
-    def signature(self) -> OutputSignature | None:
-        """Alike on all ranks, from the first `compute` on."""
+    Attributes:
+        value: None while it is at its first value.
+    """
 
-    def adopt(self, signature: OutputSignature) -> None:
-        """Take the signature that another worker has found."""
-
-    def compute(
-        self, batches: StepBatches, options: StepOptions, on_final: OnFinal | None
-    ) -> list[ReplicaResult]:
-        """Leave the sum of all replicas' dense gradients in the flat buffer. All ranks call it."""
-
-    def check_labels(self, labels: Iterable[Labels]) -> None:
-        """Check all that there are, so that no batch's need be."""
-
-    def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Totals:
-        """The totals of the validation rows."""
-
-    def close(self) -> None: ...
-
-
-class Reducer(Protocol):
-    """The collective operations of a step. All ranks make the same calls in the same order."""
-
-    def overlap(self) -> OnFinal | None:
-        """What starts `reduce_scatter` during backward, if that is worth doing."""
-
-    def reduce_scatter(self, replicas: Sequence[ReplicaResult]) -> dict[str, SparseRows]:
-        """Sum the dense gradient into this rank's slices, and return the sparse ones' sums."""
-
-    def sum(self, numbers: Sequence[float]) -> list[float]:
-        """Over all ranks. Afterward no peer is reading this rank's buffers."""
-
-    def all_gather(self, *, finite: bool = True) -> bool:
-        """Give every rank all slices of the weights. True if all ranks' were `finite`."""
-
-    def close(self) -> None: ...
-
-
-class StepBuffers(Protocol):
-    """The network's buffers. Each replica works on a copy of its own."""
-
-    views: list[dict[str, Array]]
-
-    def slices(self) -> Iterator[StateSlice]: ...
-
-    def publish(self) -> None:
-        """Pass on to all replicas what has been written into `slices`."""
-
-    def commit(self, rows: Sequence[int], all_rows: int, first_rank: int = 0) -> None:
-        """Combine the copies of all ranks' replicas, which had these `rows`."""
-
-    def roll_back(self) -> None: ...
-
-    def committed(self) -> list[Array]:
-        """A copy of what `roll_back` would go back to, for `restore`."""
-
-    def restore(self, committed: Sequence[Array]) -> None: ...
-
-
-class StepAttributes(Protocol):
-    """State that layers keep outside their parameters and buffers. Its arrays vary in size."""
-
-    def slices(self) -> Iterator[StateSlice]: ...
-
-    def stored_slices(self, fill: Fill, section: Section) -> Iterator[StateSlice]:
-        """Copies of what a stored state has in this section."""
-
-    def load(self, fill: Fill) -> None: ...
-
-    def unchanged(self) -> AbstractContextManager[None]:
-        """What is done to the state meanwhile is undone."""
-
-    def commit(self, rows: Sequence[int], step: int) -> None:
-        """Combine the state of all ranks' replicas. This rank's had these `rows`."""
-
-
-class StepOptimizer(Protocol):
-    """Clips the summed gradient, and updates the weights that this rank owns."""
+    def __init__(self, spec: TrainingSpec, value: float | None = None) -> None:
+        self.is_on, self.value = spec.scales_loss, value
 
     @property
-    def runs_users_code(self) -> bool:
-        """Whether `step` may read and change buffers and frozen parameters too."""
+    def factor(self) -> float:
+        return (self.value or _FIRST) if self.is_on else 1.0
 
-    @property
-    def has_gradient_hooks(self) -> bool:
-        """Whether `step` may yet mend a gradient that is not finite."""
+    def applied(self, options: StepOptions) -> StepOptions:
+        if not self.is_on:
+            return options
+        factor = self.factor
+        return options._replace(scale=options.scale * factor, may_overflow=factor > _LEAST)
 
-    def evaluating(self) -> AbstractContextManager[bool]:
-        """Meanwhile the weights are the model's. It gives whether those differ from training's."""
+    def accepts(self, sums: StepSums) -> bool:
+        """False if the step must be computed again, with the scale that this has lowered."""
+        if self.is_on and sums.overflowed:
+            self.value = self.factor / 2
+            logger.info("Step %d overflowed. The loss scale is now %g.", sums.step + 1, self.value)
+            return False
+        return True
 
-    def squared_norm(self, tables: Mapping[str, SparseRows]) -> float:
-        """This rank's share of the summed gradient's."""
-
-    def step(self, sums: StepSums, rates: Rates) -> bool:
-        """Update. False if that left a weight that is not finite."""
-
-    def roll_back(self) -> None:
-        """Restore the weights of before the last step. The optimizer's state is not restored."""
-
-    def weight_slices(self, *, replicated: bool) -> Iterator[StateSlice]:
-        """Views of the dense weights that this rank updates, in full precision.
-
-        Those that all ranks update are given only with `replicated`.
-        """
-
-    def state_slices(self, *, replicated: bool) -> Iterator[StateSlice]:
-        """Views of their state and, with `replicated`, of the sparse parameters' state."""
-
-    def load(self, fill: Fill) -> None:
-        """Take weights and state from `fill`, and pass the weights on to the replicas."""
+    def after_step(self, steps: int) -> None:
+        if self.is_on and steps % _GROWTH_STEPS == 0:
+            self.value = min(self.factor * 2, _MOST)

@@ -1,37 +1,112 @@
-"""Summing the gradients of sparse parameters, with few calls however many there are."""
+"""The group of the sparse parameters, whose gradients have only the rows that a batch used."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from sparktrain._util.arrays import SparseRows, all_below
+from sparktrain._util.arrays import SparseRows, all_below, stayed_finite
 from sparktrain.collective import Group
 from sparktrain.collective.cross_tower.sparse import sum_sparse
 from sparktrain.fit.spec import TrainingSpec
+from sparktrain.optim.fused import bind_fused_rows
+from sparktrain.optim.optimizer import Slots, Step, fresh_state
+from sparktrain.state.training import Section, StateKey, StateSlice, slices_of
+from sparktrain.worker.groups import ReplicatedGroup, Update
+from sparktrain.worker.layout import FlatParameters
+from sparktrain.worker.step import ReplicaResult
+
+logger = logging.getLogger(__name__)
 
 
-class TableReducer:
-    """Tables whose rows have the same shape are merged and sent as if stacked into one."""
+class ReplicatedTables(ReplicatedGroup):
+    """Every rank holds the whole tables and their state, and updates the rows that any has used.
 
-    def __init__(self, spec: TrainingSpec, group: Group) -> None:
-        self._group, self._names = group, spec.tables
+    Tables whose rows have the same shape are merged and sent as if stacked into one, so that a
+    step makes few calls however many there are.
+    """
+
+    def __init__(self, spec: TrainingSpec, parameters: FlatParameters, ranks: Group) -> None:
+        super().__init__(ranks)
+        self._optimizers, self._parameters, self._ranks = spec.optimizers, parameters, ranks
+        self._tables = {name: parameters.views[name] for name in spec.tables}
+        self._slots = {x: fresh_state(spec.optimizers[x], self._tables[x]) for x in spec.tables}
+        self._kernels = {
+            name: bind_fused_rows(spec.optimizers[name], table, self._slots[name])
+            for name, table in self._tables.items()
+            if not spec.optimizers[name].is_foreign
+        }
         by_shape: dict[tuple[int, ...], dict[str, int]] = {}
-        for name in spec.tables:
-            rows, *shape = spec.parameters[name].shape
-            by_shape.setdefault(tuple(shape), {})[name] = rows
+        for name, table in self._tables.items():
+            by_shape.setdefault(table.shape[1:], {})[name] = len(table)
         self._stacks = list(map(_Stack, by_shape.values()))
+        self._rows_before: dict[str, SparseRows] = {}
 
-    def sum(self, replicas: Sequence[Mapping[str, SparseRows]]) -> dict[str, SparseRows]:
-        """Over all ranks' replicas, with each row once and in rising order."""
-        stacked = [[part for own in replicas for part in x.parts(own)] for x in self._stacks]
-        totals = sum_sparse(self._group.engine, stacked, self._group.op_config())
+    def weights(self) -> list[StateSlice]:
+        return slices_of(Section.WEIGHTS, self._tables)
+
+    def state(self) -> Iterator[StateSlice]:
+        for name, slots in self._slots.items():
+            for slot, values in slots.items():
+                yield StateSlice.whole(StateKey(Section.OPTIMIZER, name, slot), values)
+
+    def reduce(self, replicas: Sequence[ReplicaResult]) -> None:
+        """Each sum has a row once, and the rows in rising order."""
+        self._rows_before = {}
+        parts = [[part for one in replicas for part in x.parts(one.tables)] for x in self._stacks]
+        totals = sum_sparse(self._ranks.engine, parts, self._ranks.op_config())
         sums: dict[str, SparseRows] = {}
         for stack, total in zip(self._stacks, totals, strict=True):
             sums |= stack.split(total)
-        return {name: sums[name] for name in self._names}
+        self._parameters.row_gradients = {name: sums[name] for name in self._tables}
+
+    def squared_norm(self) -> float:
+        return sum(
+            [float(np.vdot(x.rows, x.rows)) for x in self._parameters.row_gradients.values()]
+        )
+
+    def clip(self, limit: float) -> None:
+        for gradient in self._parameters.row_gradients.values():
+            np.clip(gradient.rows, -limit, limit, out=gradient.rows)
+
+    def update(self, update: Update) -> bool:
+        finite = True
+        for name in self._kernels:
+            step = update.steps[id(self._optimizers[name])]._replace(row_wise=True)
+            finite &= self._update_rows(name, update.factor, step)
+        return finite
+
+    def roll_back(self) -> None:
+        for name, before in self._rows_before.items():
+            self._tables[name][before.indices] = before.rows
+
+    def _update_rows(self, name: str, factor: float, step: Step) -> bool:
+        gradient = self._parameters.row_gradients[name]
+        if kernel := self._kernels[name]:
+            self._rows_before[name] = gradient  # which the kernel leaves the old rows in
+            try:
+                return kernel(gradient, factor, step)
+            except IndexError:
+                logger.debug("The gradient of %s counts from the end, which numpy can do.", name)
+
+        table, slots = self._tables[name], self._slots[name]
+        indices, shape = gradient.indices, gradient.rows.shape
+        before = table.take(indices, axis=0)
+        self._rows_before[name] = SparseRows(indices, before)
+
+        weights = before.flatten()
+        state = Slots({slot: x.take(indices, axis=0).ravel() for slot, x in slots.items()})
+        step = step._replace(scratch=np.empty_like(weights))
+        scaled = np.asarray((gradient.rows * factor).ravel(), like=weights)
+        self._optimizers[name].update(weights, scaled, state, step)
+
+        table[indices] = weights.reshape(shape)
+        for slot, values in state.items():
+            slots[slot][indices] = values.reshape(shape)
+        return stayed_finite(before.ravel(), weights)
 
 
 class _Stack:

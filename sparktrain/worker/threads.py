@@ -18,23 +18,24 @@ from sparktrain.collective import Group
 from sparktrain.collective.group import all_gather_trees
 from sparktrain.data.columns import Labels
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.nn.module import Context
+from sparktrain.nn.module import Context, Module
 from sparktrain.objective.objective import OutputSignature
 from sparktrain.objective.scorer import Counts, Normalizers
 from sparktrain.objective.terms import EXACT_FORM
 from sparktrain.objective.totals import Totals
+from sparktrain.worker.buffers import Buffers
 from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.feeder import StepBatches
 from sparktrain.worker.layout import FlatParameters
 from sparktrain.worker.replica import Replica
-from sparktrain.worker.step import BatchesOf, OnFinal, ReplicaResult, StepBuffers, StepOptions
+from sparktrain.worker.step import BatchesOf, OnFinal, ReplicaResult, StepOptions
 
 T = TypeVar("T")
 _COSTLY_BYTES = 16 * 2**20  # of a whole batch's outputs and labels
 
 
 class ThreadedReplicas:
-    """`Replicas` that share the weights, each with a thread and a gradient of its own."""
+    """Copies of the network that share the weights, each with its own thread and gradient."""
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class ThreadedReplicas:
         label_columns: Mapping[Any, str],
         group: Group,
         parameters: FlatParameters,
-        buffers: StepBuffers,
+        buffers: Buffers,
         edits: ParameterEdits,
         threads: int,
         gpus: Sequence[Any],
@@ -63,6 +64,10 @@ class ThreadedReplicas:
         self._has_edited = False
         self._may_edit = may_edit
         self._threads = ThreadPoolExecutor(len(self), "sparktrain-replica")
+
+    @property
+    def networks(self) -> list[Module]:
+        return [one.network for one in self._replicas]
 
     def __len__(self) -> int:
         return len(self._replicas)

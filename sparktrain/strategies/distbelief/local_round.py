@@ -30,8 +30,7 @@ from sparktrain.worker.buffers import buffer_rules, differ
 from sparktrain.worker.cache import Cache
 from sparktrain.worker.edits import edit_term
 from sparktrain.worker.feeder import Feeder, StepBatches, StepRows
-from sparktrain.worker.loss_scale import LossScale
-from sparktrain.worker.step import LocalGradient, StepOptions, StepSums
+from sparktrain.worker.step import LocalGradient, LossScale, StepOptions, StepSums
 from sparktrain.worker.timing import Stopwatch
 
 
@@ -190,7 +189,7 @@ class LocalRound:
     def _changes(self, share: float) -> dict[TermKey, Any]:
         ended: dict[StateKey, Array] = {}
         terms: dict[TermKey, Any] = {}
-        for key, shape, _, values in self._cache.slices(replicated=True):
+        for key, shape, _, values in self._cache.slices():
             if key.section is Section.FOREIGN:
                 terms |= self._foreign(key.name, values.reshape(shape), share)
             elif key.name in self._cache.spec.optimizers:
@@ -245,7 +244,7 @@ class LocalRound:
     def _edits(self, share: float) -> dict[TermKey, Any]:
         """After local steps, those of the trained parameters are among their changes."""
         terms = self._cache.edits.terms(share)
-        for name in self._cache.edited_frozen if share and not self._spec.sends_gradient else ():
+        for name in self._cache.edits.lasting if share and not self._spec.sends_gradient else ():
             values = np.asarray(self._cache.parameters.views[name]).reshape(-1)
             terms[name] = edit_term(np.arange(len(values)), values, share)
         return {TermKey(Term.EDIT, name): term for name, term in terms.items()}
@@ -260,7 +259,8 @@ class LocalRound:
                 update = rule.update(before, after)
                 if (term := rule.term(update, share, is_first=self._is_first)) is not None:
                     terms[TermKey(Term.BUFFER, name)] = term
-        for key, shape, _, values in self._cache.attribute_slices() if self._is_first else ():
+        attributes = self._cache.untrained.attributes
+        for key, shape, _, values in attributes.slices() if attributes and self._is_first else ():
             terms[TermKey(Term.BUFFER, key.name)] = values.reshape(shape).copy()
         return terms
 
@@ -269,5 +269,5 @@ class LocalRound:
 
 
 def load(cache: Cache, start: TrainingState) -> None:
-    cache.edited_frozen.update(start.weights.keys() & cache.spec.untrained)
+    cache.edits.lasting.update(start.weights.keys() & cache.spec.untrained)
     cache.load(start.fill)

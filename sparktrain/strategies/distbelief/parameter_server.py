@@ -14,14 +14,13 @@ from sparktrain.fit.spec import TrainingSpec
 from sparktrain.objective.objective import LOSS
 from sparktrain.optim.optimizer import Optimizer, Slots, Step, fresh_state
 from sparktrain.state.training import OptimizerState, Section, StateKey, TrainingState
-from sparktrain.strategies.build import build_lone_update
+from sparktrain.strategies.build import LoneUpdate
 from sparktrain.strategies.distbelief.compression import Rounded
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
 from sparktrain.strategies.distbelief.mirroring import Layer, MirroredState, TableMirror
 from sparktrain.strategies.distbelief.updates import RoundSum, Term, TermKey
 from sparktrain.worker.buffers import buffer_rules
 from sparktrain.worker.edits import write_edits
-from sparktrain.worker.lone_update import LoneUpdate
 from sparktrain.worker.step import StepSums
 
 _LARGE_TABLE_BYTES = 2**18  # a smaller one costs less to send whole than in a broadcast of its own
@@ -109,8 +108,9 @@ class ParameterServer:
     ) -> TrainingState:
         """The step of the ring, on a rank that owns everything."""
         spec, terms = self._spec, total.terms
-        self._update.parameters.gradient[:] = terms[TermKey(Term.GRADIENT)]
-        rows = {name: terms[TermKey(Term.TABLE, name)] for name in spec.tables}
+        parameters = self._update.parameters
+        parameters.gradient[:] = terms[TermKey(Term.GRADIENT)]
+        parameters.row_gradients = {name: terms[TermKey(Term.TABLE, name)] for name in spec.tables}
         users = zip(spec.spans, terms[TermKey(Term.USED)], strict=True)
         sums = StepSums(
             step=round_spec.step,
@@ -118,8 +118,7 @@ class ParameterServer:
             loss=total.totals.item(LOSS),
             weight=total.weight,
             rows=total.rows,
-            squared_norm=self._update.optimizer.squared_norm(rows),
-            tables=rows,
+            squared_norm=self._update.squared_norm(),
             unused=frozenset(name for name, count in users if not count),
         )
         before = replace(self._state, weights=self._state.weights | edited)
@@ -180,7 +179,7 @@ class ParameterServer:
 
     @cached_property
     def _update(self) -> LoneUpdate:
-        return build_lone_update(self._spec, self._state)
+        return LoneUpdate(self._spec, self._state)
 
 
 def _foreign_state(total: RoundSum) -> dict[str, Array]:

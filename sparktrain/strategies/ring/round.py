@@ -24,12 +24,11 @@ from sparktrain.errors import DivergenceError
 from sparktrain.fit.schedule import FitSchedule, Scores
 from sparktrain.objective.totals import Totals
 from sparktrain.state.progress import FitProgress, Work
-from sparktrain.state.training import TOTALS, Section, StateSlice
+from sparktrain.state.training import TOTALS, Section, StateSlice, copied_to
 from sparktrain.strategies.stragglers import Deadline, DropStragglers
 from sparktrain.worker.cache import Cache
 from sparktrain.worker.feeder import Feeder, StepBatches, StepRows
-from sparktrain.worker.loss_scale import LossScale
-from sparktrain.worker.step import LocalGradient, StepOptions, StepSums
+from sparktrain.worker.step import LocalGradient, LossScale, StepOptions, StepSums
 from sparktrain.worker.timing import PhaseTimes, Stopwatch
 
 logger = logging.getLogger(__name__)
@@ -134,14 +133,14 @@ class RingRound:
         stopwatch.interlude("loading")
         self._group.barrier()
         stopwatch.interlude("waiting")
-        cache.load_frozen(driver.fill)
-        cache.edited_frozen.update(spec.edited_frozen)
+        cache.untrained.load_frozen(driver.fill)
+        cache.edits.lasting.update(spec.edited_frozen)
         cache.load(driver.fill)
         if progress.signature:
             cache.replicas.adopt(progress.signature)
         self._best: list[StateSlice] = []
         if progress.best_entry is not None:
-            self._best = cache.stored_best(driver.fill, replicated=self._leads)
+            self._best = cache.load_best(driver.fill)
         self._totals = self._first_totals()  # of this rank's rows, since the history's last entry
         self._following: StepRows | None = None
         self._is_inspected = False
@@ -181,7 +180,7 @@ class RingRound:
         return self._objective.results(totals)
 
     def keep_best(self) -> None:
-        self._best = self._weights_as_best()
+        self._best = copied_to(Section.BEST, self._cache.weight_slices())
 
     def _first_totals(self) -> Totals:
         if not (self._leads and self._spec.totals_size):
@@ -293,15 +292,9 @@ class RingRound:
             due = Due.END
         return StepTimes(now - self._clock, due, ready, replicas)
 
-    def _weights_as_best(self) -> list[StateSlice]:
-        return [
-            StateSlice(key._replace(section=Section.BEST), shape, start, values.copy())
-            for key, shape, start, values in self._cache.weight_slices(replicated=self._leads)
-        ]
-
     def _deliver(self) -> None:
         began = time.perf_counter()
-        slices = [*self._cache.slices(replicated=self._leads), *self._best]
+        slices = [*self._cache.slices(), *self._best]
         totals = self._of_all_ranks(self._totals)
         if self._leads:
             slices.append(StateSlice.whole(TOTALS, totals.to_array()))

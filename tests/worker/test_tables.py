@@ -6,7 +6,9 @@ import pytest
 from sparktrain import nn
 from sparktrain._util.arrays import SparseRows
 from sparktrain.collective.group import alone
-from sparktrain.worker.tables import TableReducer
+from sparktrain.worker.layout import FlatParameters
+from sparktrain.worker.step import ReplicaResult
+from sparktrain.worker.tables import ReplicatedTables
 from tests.problems import spec_of
 from tests.ranks import run_ranks
 
@@ -23,10 +25,16 @@ def gradients(seed):
     return found
 
 
+def summed(group, by_replica):
+    parameters = FlatParameters(SPEC)
+    results = [ReplicaResult(1, None, tables, frozenset(), 0.0, False) for tables in by_replica]
+    ReplicatedTables(SPEC, parameters, group).reduce(results)
+    return parameters.row_gradients
+
+
 def test_the_sums_are_those_of_dense_gradients():
     def work(group):
-        reducer = TableReducer(SPEC, group)
-        return reducer.sum([gradients(2 * group.rank + replica) for replica in range(2)])
+        return summed(group, [gradients(2 * group.rank + replica) for replica in range(2)])
 
     for sums in run_ranks(3, work):
         for name, shape in SHAPES.items():
@@ -41,4 +49,4 @@ def test_the_sums_are_those_of_dense_gradients():
 def test_an_id_past_a_table_does_not_reach_the_next():
     wrong = gradients(0) | {"a.weight": SparseRows([5], np.ones((1, 2)))}
     with pytest.raises(IndexError):
-        TableReducer(SPEC, alone()).sum([wrong])
+        summed(alone(), [wrong])

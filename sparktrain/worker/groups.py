@@ -1,0 +1,157 @@
+"""Parameter groups. Each kind says which rank holds what, and how that is summed and updated."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sparktrain.collective import Group
+from sparktrain.fit.spec import Rates, TrainingSpec
+from sparktrain.optim.adam import cannot_overflow
+from sparktrain.optim.optimizer import Step
+from sparktrain.state.training import Fill, Section, StateSlice, copied_to, fill_anywhere
+from sparktrain.worker.step import ReplicaResult, StepSums, SumOverRanks
+
+_NO_SCRATCH = np.empty(0)  # each group brings its own, on its device
+
+
+class Update(NamedTuple):
+    """What all groups are told of one step's update."""
+
+    sums: StepSums
+    factor: float  # which makes the summed gradient a mean, clipped by norm
+    steps: Mapping[int, Step]  # by the id of each optimizer
+    total_steps: int | None
+    may_diverge: bool  # if not, the update needs no check, and will not be rolled back
+
+
+class ParameterGroup:
+    """Parameters that the ranks hold in one way. This base class holds none.
+
+    All ranks call `reduce`, `update` and `share` in the same order, so those may be collective.
+
+    Attributes:
+        is_owner: Whether this rank answers for what it holds, in snapshots and in the gradient's
+            norm. Each element has exactly one owner.
+        runs_users_code: Whether `update` may read and change buffers and frozen parameters too.
+    """
+
+    is_owner = True
+    runs_users_code = False
+
+    def weights(self) -> Iterable[StateSlice]:
+        """Views of the weights that this rank keeps in full precision."""
+        return ()
+
+    def state(self) -> Iterable[StateSlice]:
+        """Views of the optimizer's state that this rank holds."""
+        return ()
+
+    def load(self, fill: Fill) -> None:
+        """Start from the state that `fill` writes into slices."""
+        fill_anywhere(fill, [*self.weights(), *self.state()])
+
+    def load_best(self, fill: Fill) -> list[StateSlice]:
+        """Copies of this rank's `weights` among the best ones that `fill` has."""
+        fill(best := copied_to(Section.BEST, self.weights()))
+        return best
+
+    def evaluating(self) -> contextlib.AbstractContextManager[bool]:
+        """Meanwhile the weights are the model's. It gives whether those differ from training's."""
+        return contextlib.nullcontext(False)
+
+    def reduce(self, replicas: Sequence[ReplicaResult]) -> None:
+        """Sum the gradient over all replicas, onto the ranks that update with it."""
+
+    def squared_norm(self) -> float:
+        """The squared norm of the summed gradient that this rank holds."""
+        return 0.0
+
+    @property
+    def has_gradient_hooks(self) -> bool:
+        """Whether it has `run_hooks`, which may yet mend a gradient that is not finite."""
+        return False
+
+    def run_hooks(self, sums: StepSums) -> StepSums:
+        """Run the user's hooks on the summed gradient, and return its new sums."""
+        return sums
+
+    def clip(self, limit: float) -> None:
+        """Limit each element of the summed gradient."""
+
+    def update(self, update: Update) -> bool:
+        """Take the optimizer's step. False if that left a weight that is not finite."""
+        return True
+
+    def share(self, finite: bool) -> bool:
+        """Pass new weights on to the ranks that compute with them. True if all were `finite`."""
+        return finite
+
+    def roll_back(self) -> None:
+        """Undo any update since `reduce`, in the weights. The optimizer's state stays as it is."""
+
+
+class ReplicatedGroup(ParameterGroup):
+    """Parameters that every rank holds whole, and changes alike. The first rank owns them."""
+
+    def __init__(self, ranks: Group) -> None:
+        self.is_owner = ranks.rank == 0
+
+
+def check_finite(groups: Sequence[ParameterGroup], sums: StepSums) -> None:
+    """Raise `DivergenceError` if no update can be made from these sums."""
+    sums.check_finite(gradient=not any(group.has_gradient_hooks for group in groups))
+
+
+def update_groups(
+    spec: TrainingSpec,
+    groups: Sequence[ParameterGroup],
+    sums: StepSums,
+    rates: Rates,
+    sum_over_ranks: SumOverRanks,
+) -> bool:
+    """Clip the mean gradient and update this rank's weights. False if one did not stay finite.
+
+    `groups` are in the order in which they load. They update in the opposite order, so that the
+    user's code, which loads last, always sees all the weights of one step.
+    """
+    for group in groups:
+        if group.runs_users_code and group.has_gradient_hooks:
+            sums = group.run_hooks(sums)
+            if not math.isfinite(sums.squared_norm):
+                return False
+
+    factor = _clip(spec, groups, sums, sum_over_ranks)
+    steps, may_diverge = {}, False
+    for optimizer, rate in zip(spec.distinct_optimizers, rates.by_optimizer, strict=True):
+        steps[id(optimizer)] = Step(sums.step + 1, rate, _NO_SCRATCH)
+        may_diverge |= not cannot_overflow(optimizer, rate, factor, sums.squared_norm)
+    update, finite = Update(sums, factor, steps, rates.total_steps, may_diverge), True
+    for group in reversed(groups):
+        finite &= group.update(update)
+    return finite
+
+
+def _clip(
+    spec: TrainingSpec,
+    groups: Sequence[ParameterGroup],
+    sums: StepSums,
+    sum_over_ranks: SumOverRanks,
+) -> float:
+    """Clip by value. Returns the factor that makes the gradient a mean, clipped by norm."""
+    factor = 1 / (sums.scale * sums.weight)
+    squared_norm = sums.squared_norm
+    if spec.clip_value is not None:
+        for group in groups:
+            group.clip(spec.clip_value / factor)
+        if spec.clip_norm is not None:
+            owned = sum(group.squared_norm() for group in groups if group.is_owner)
+            (squared_norm,) = sum_over_ranks([owned])
+    if spec.clip_norm is not None:
+        norm = factor * math.sqrt(squared_norm)
+        factor *= min(1.0, spec.clip_norm / (norm + 1e-6))
+    return 1.0 if abs(factor - 1) < 1e-15 else factor
