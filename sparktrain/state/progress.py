@@ -119,7 +119,8 @@ class FitProgress:
 
     def to_json(self, known_entries: int) -> dict[str, Any]:
         """Without the first entries of the history, which the reader has already."""
-        return vars(self) | {
+        plain = {name: value for name, value in vars(self).items() if name != "signature"}
+        return plain | {
             "period": asdict(self.period),
             "deadline": asdict(self.deadline),
             "traits": self.signature and asdict(self.signature),
@@ -131,7 +132,7 @@ class FitProgress:
         nested: dict[str, Any] = {
             "period": Period(**data["period"]),
             "deadline": DeadlineState(**data.get("deadline", {})),
-            "traits": OutputSignature(**data["traits"]) if data.get("traits") else None,
+            "signature": OutputSignature(**data["traits"]) if data.get("traits") else None,
             "history": [*known, *data["history"]],
         }
-        return cls(**data | nested)
+        return cls(**{key: value for key, value in data.items() if key != "traits"} | nested)
