@@ -18,14 +18,14 @@ from sparktrain.collective.rendezvous import addresses
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.pytorch import devices
 from sparktrain.pytorch.device_array import as_tensor
-from sparktrain.worker.reducer import BaseReducer, CommConfig
+from sparktrain.worker.reducer import CommConfig, Reducer
 from sparktrain.worker.step import OnFinal
 
 _NO_LIMIT_SECONDS = 30 * 24 * 3600
 _CLOSING_SECONDS = 1.0
 
 
-class DistributedReducer(BaseReducer):
+class DistributedReducer(Reducer):
     """A `Reducer` that all-reduces the gradient where it lies, bucket by bucket during backward.
 
     torch is waited for only once our own barrier has shown that every rank has come. So a rank
@@ -39,7 +39,7 @@ class DistributedReducer(BaseReducer):
     def __init__(
         self, spec: TrainingSpec, comm: CommConfig, group: Group, gradient: Array, backend: str
     ) -> None:
-        super().__init__(spec, comm, group)
+        self._group = group
         self._backend, self._mesh = backend, group.engine.mesh
         self._timeout = comm.options.timeout_seconds
         self._flat = as_tensor(gradient)
@@ -75,7 +75,7 @@ class DistributedReducer(BaseReducer):
             with self._mesh.blaming_peers(self._backend):
                 self._pending.append(self._held[0].allreduce([self._flat[start:stop]]))
 
-    def _reduce_dense(self) -> None:
+    def reduce(self) -> None:
         self._start_from(0)
         self._started = 0
         self._group.barrier()

@@ -11,11 +11,10 @@ from sparktrain.collective import Group
 from sparktrain.collective.group import alone
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.spec import Rates, TrainingSpec
-from sparktrain.pytorch.attributes import replica_attributes
 from sparktrain.pytorch.device_array import device_zeros, pinned_zeros, upload
 from sparktrain.pytorch.distributed import DistributedReducer
 from sparktrain.pytorch.groups import TorchGroup
-from sparktrain.pytorch.module import torch_modules
+from sparktrain.pytorch.module import replica_attributes, torch_modules
 from sparktrain.pytorch.placement import Placement, find_placement
 from sparktrain.pytorch.update import TorchUpdate, has_torch_update
 from sparktrain.state.training import TrainingState

@@ -6,9 +6,12 @@ from numpy.linalg import norm
 
 import sparktrain as st
 from sparktrain import nn, optim
+from sparktrain.collective.group import alone
 from sparktrain.fit.spec import Rates, TrainingSpec
+from sparktrain.worker.dense import ReplicatedDense
+from sparktrain.worker.groups import update_groups
 from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.sharded_optimizer import ShardedOptimizer
+from sparktrain.worker.reducer import Reducer
 from sparktrain.worker.step import StepSums
 from tests.offline import arrays, fit_offline
 from tests.problems import assert_close, classes, mlp
@@ -86,12 +89,12 @@ def stepping(optimizer, weights, gradients):
     )
     parameters = FlatParameters(spec)
     parameters.weights = weights
-    sharded = ShardedOptimizer(spec, parameters, [(0, len(weights))])
+    dense = ReplicatedDense(spec, parameters, alone(), Reducer())
     for step, gradient in enumerate(gradients):
         parameters.gradient[:] = gradient
-        sums = StepSums(step, 1.0, 0.0, 1.0, 1, 0.0, {}, frozenset())
-        assert sharded.step(sums, Rates((optimizer.lr,), None))
-        yield {one.key.slot: one.values for one in sharded.state_slices(replicated=True)}
+        sums = StepSums(step, 1.0, 0.0, 1.0, 1, 0.0, frozenset())
+        assert update_groups(spec, [dense], sums, Rates((optimizer.lr,), None), list)
+        yield {one.key.slot: one.values for one in dense.state()}
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=repr)

@@ -46,13 +46,13 @@ def test_our_optimizer_and_ranks_without_rows():
 
 @pytest.mark.parametrize("overlap", [None, False])
 def test_buckets_leave_during_backward(overlap, monkeypatch):
-    started, reduce = [], DistributedReducer._reduce_dense
+    started, reduce = [], DistributedReducer.reduce
 
     def noting(self):
         started.append(self._started)
         reduce(self)
 
-    monkeypatch.setattr(DistributedReducer, "_reduce_dense", noting)
+    monkeypatch.setattr(DistributedReducer, "reduce", noting)
     comm = CommConfig(options=GLOO, packer=IN_BUCKETS.packer, overlap=overlap)
     fit_offline(trainer_of(network(), optim.SGD())._spec, TABLE, epochs=3, workers=2, comm=comm)
     assert len(started) == 6

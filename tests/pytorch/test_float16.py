@@ -6,7 +6,7 @@ import pytest
 
 import sparktrain as st
 from sparktrain import optim
-from sparktrain.worker import loss_scale
+from sparktrain.worker import step
 from tests.offline import arrays, dist_belief_offline, fit_offline
 from tests.problems import assert_close, bits
 from tests.pytorch.modules import TABLE, arrays_of, network, torch, trainer_of
@@ -37,13 +37,13 @@ def test_it_takes_the_steps_of_float32(fit, factor, device):
 
 
 def test_without_scaling_those_gradients_would_vanish(monkeypatch):
-    monkeypatch.setattr(loss_scale, "_FIRST", 1.0)
+    monkeypatch.setattr(step, "_FIRST", 1.0)
     weights = fit_offline(spec_of(1e-7), TABLE, epochs=4).final_weights
     assert bits(weights) == bits(arrays_of(network().float()))
 
 
 def test_the_scale_falls_and_grows_and_a_resume_keeps_it(monkeypatch):
-    monkeypatch.setattr(loss_scale, "_GROWTH_STEPS", 2)
+    monkeypatch.setattr(step, "_GROWTH_STEPS", 2)
     spec = spec_of(1e5)
     start = fit_offline(spec, TABLE, epochs=3)
     assert start.progress.loss_scale < 2**8

@@ -31,7 +31,7 @@ def bytes_of_a_step(spec, x, monkeypatch, parts=1):
     batches = [Batch(x[at::parts], labels[at::parts], None) for at in range(parts)]
     cache = build_cache(spec, CommConfig(), alone(), Resources(1, ("0",)))
     with contextlib.closing(cache):
-        cache.load_frozen(start.state.fill)
+        cache.untrained.load_frozen(start.state.fill)
         cache.load(start.state.fill)
         rates = spec.rates(start.progress.position._replace(total_steps=10))
         for step in range(3):
@@ -41,7 +41,7 @@ def bytes_of_a_step(spec, x, monkeypatch, parts=1):
                 )
                 cache.apply(local, cache.reduce(local), rates)
         crossed = traffic.bytes
-        after = {one.key.name: one.values for one in cache.weight_slices(replicated=True)}
+        after = {one.key.name: one.values for one in cache.weight_slices()}
     assert any((after[name] != start.state.weights[name].ravel()).any() for name in after)
     return crossed
 

@@ -191,7 +191,7 @@ class RoundTask:
         comm, labels = CommConfig(replicas=self.replicas), self.collator.columns.label_columns
         cache = build_cache(self.spec, comm, alone(), resources, labels, in_rounds=True)
         if shared.frozen:
-            cache.load_frozen(overlaid([shared.frozen.value]).fill)
+            cache.untrained.load_frozen(overlaid([shared.frozen.value]).fill)
         if self.labels_checked:
             cache.replicas.check_labels(())
         return feeder, cache
