@@ -159,7 +159,5 @@ def s3():
 @pytest.fixture(params=["files", "cache"])
 def store(request, monkeypatch):
     """Each place for staged rows in turn. Left alone, a local Spark never takes a cluster's."""
-    monkeypatch.setattr(
-        "sparktrain.runtime.spark.cluster.Cluster.shares_disk", request.param == "files"
-    )
+    monkeypatch.setattr("sparktrain.runtime.base.Platform.shares_disk", request.param == "files")
     return request.param

@@ -29,7 +29,7 @@ from sparktrain.fit.schedule import FitSchedule
 from sparktrain.kernels import library
 from sparktrain.runtime.link import messages
 from sparktrain.runtime.link.snapshots import SnapshotAssembler, snapshot_message
-from sparktrain.runtime.reports import warn_once
+from sparktrain.runtime.task import Task, warn_once
 from sparktrain.storage.checkpoint_format import flattened
 from sparktrain.strategies.build import build_cache
 from sparktrain.strategies.distbelief.loop import Downpour
@@ -240,7 +240,7 @@ class InlineScheduler:
                 layers = [SimpleNamespace(value=layer.arrays) for layer in mirrored.layers]
                 frozen = mirrored.frozen and SimpleNamespace(value=mirrored.frozen.arrays)
                 shared = MirroredState(layers, frozen)
-                update = self.workers[rank].run(request, rank, blobs, shared, Resources())
+                update = self.workers[rank].run(request, shared, Task(rank, blobs, Resources()))
                 self.updates.extend([pickle.loads(pickle.dumps(update))])
         self.updates.close(total)
 

@@ -20,7 +20,7 @@ from sparktrain.cli.notices import in_flag_words, say, show_warning
 from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError, DataError, SparkTrainError, StorageError
 from sparktrain.model import load
-from sparktrain.runtime.failures import translate
+from sparktrain.runtime.spark.end_reasons import translate
 from sparktrain.storage.folder import Folder, without_nan
 from sparktrain.storage.locations import local_path, redacted
 

@@ -36,7 +36,6 @@ from sparktrain.objective.gathering import chunk_count
 from sparktrain.objective.objective import Objective
 from sparktrain.objective.outputs import selected_output
 from sparktrain.runtime.resources import resources_of
-from sparktrain.runtime.spark import shipping
 from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.runtime.spark.frames.batches import (
     BATCH_BYTES,
@@ -140,7 +139,7 @@ def with_column(
     )
     require_absent(frame, output)
     inputs = plain_struct(frame, sources)
-    task = shipping.bootstrap(cluster, shipping.serialize(_Computer(list(sources), compute)))
+    task = cluster.function(_Computer(list(sources), compute))
     task = with_warnings_relayed(cluster, task)
     if hasattr(functions, "arrow_udf"):  # from Spark 4.1, the other columns can stay in the JVM
 

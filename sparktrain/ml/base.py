@@ -135,6 +135,7 @@ class BaseEstimator(Estimator, FitParams, Persistent):
         if name == "auto" and cluster.allocates_dynamically and needs_dist_belief:
             kind = DistBelief
         workers = self.getNumWorkers() or default_workers(
+            cluster.platform,
             cluster.offered_slots(),
             batch_size,
             batch_rows_per_worker=BATCH_ROWS_PER_WORKER,

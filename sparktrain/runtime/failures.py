@@ -1,12 +1,10 @@
-"""Carrying a failure from a worker to the driver, and telling Spark's own failures apart."""
+"""Carrying a failure from a worker to the driver, and the one rule for trying again."""
 
 from __future__ import annotations
 
 import json
-import os
 import re
 import socket
-import sysconfig
 import traceback
 import uuid
 from dataclasses import asdict, dataclass
@@ -14,19 +12,18 @@ from types import FrameType
 from typing import Any
 
 from sparktrain import errors
+from sparktrain._util.user_code import is_users_file
 from sparktrain.collective.rendezvous.addresses import PortsTakenError
 from sparktrain.collective.rendezvous.join import UnreachableError
 from sparktrain.collective.transport.alarms import PeerRaisedError
 from sparktrain.data.shards.shard import RowsChangedError
 from sparktrain.errors import ClusterError, CollectiveError, SparkTrainError, WorkerError
 from sparktrain.kernels.library import KernelsUnavailableError
-from sparktrain.runtime.spark.end_reasons import is_loss, reason_for
+from sparktrain.runtime.settings import Settings
 
 MARKER = "sparktrain-failure:"
 # It stands before a failure in Spark's error, so that no text of a user's can pass for one.
 TAG = uuid.uuid4().hex
-_TOO_FEW_SLOTS = re.compile(r"([\w.]+\.BarrierJobSlotsNumberCheckFailed: )?\[SPARK-24819\]")
-_FATAL = re.compile(r"java\.lang\.(OutOfMemoryError|StackOverflowError)[^\n]{0,80}")
 
 
 class DriverLinkError(ClusterError):
@@ -37,6 +34,24 @@ class InputLostError(ClusterError):
     """The executor stopped sending a task its rows. Spark knows why."""
 
 
+class NoSlotsError(ClusterError):
+    """We have waited for task slots as long as we may."""
+
+
+class SparkDiedError(ClusterError):
+    """Spark's JVM, or its context, is gone."""
+
+    @classmethod
+    def of(cls, cause: str | None = None) -> SparkDiedError:
+        how = f"died of {cause}" if cause else "died, or its session was stopped"
+        return cls(
+            f"Spark's JVM {how}. The usual causes are a heap too small for the query (raise "
+            "spark.driver.memory or spark.executor.memory), and a row that is huge or deeply "
+            "nested. Spark's log may say more. Start a new session to go on."
+        )
+
+
+_LASTING = errors.CollectiveMismatchError, PortsTakenError, NoSlotsError, SparkDiedError
 _EFFECTS = (
     "CollectiveError",
     "CollectiveTimeoutError",
@@ -74,6 +89,7 @@ class Failure:
     host: str
     traceback: str = ""
     culprit: int | None = None  # the rank at fault, if it is another
+    is_stuck: bool = False  # the work goes on running, on a thread that can't be stopped
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> Failure:
@@ -82,7 +98,8 @@ class Failure:
         if isinstance(error, SparkTrainError) and kind in _KINDS:
             return cls(kind, str(error), rank, host, trace, getattr(error, "rank", None))
         frames = traceback.extract_tb(error.__traceback__)
-        frame = next((one for one in reversed(frames) if _is_users(one.filename)), frames[-1])
+        # The line that a user can mend is seldom the last, which is in torch or a tokenizer.
+        frame = next((one for one in reversed(frames) if is_users_file(one.filename)), frames[-1])
         message = (
             f"{kind}: {str(error)[:2000]}\n  on rank {rank} ({host}), in "
             f"{frame.name}, {frame.filename} line {frame.lineno}. See `.traceback` for more."
@@ -98,7 +115,7 @@ class Failure:
             f"{stack[-1].filename} line {stack[-1].lineno}. If one batch may take that long, raise "
             "spark.sparktrain.timeout."
         )
-        return cls("WorkerError", message, rank, host, "".join(stack.format()))
+        return cls("WorkerError", message, rank, host, "".join(stack.format()), is_stuck=True)
 
     @classmethod
     def find(cls, text: str, tag: str = "") -> Failure | None:
@@ -129,13 +146,6 @@ class Failure:
         return RuntimeError(f"{self.message}\n{tag}{self.encode()}")
 
 
-def _is_users(filename: str) -> bool:
-    """The line that a user can mend is seldom the last, which is in torch or a tokenizer."""
-    ours = os.path.dirname(os.path.dirname(__file__))
-    libraries = ours + os.sep, sysconfig.get_path("stdlib") + os.sep, "<frozen"
-    return not (filename.startswith(libraries) or re.search(r"-packages|pyspark\.zip", filename))
-
-
 def failure_report(error: BaseException) -> str:
     """For an ordinary task to return as a row, since Spark would run one that raised again."""
     from pyspark import TaskContext
@@ -151,50 +161,33 @@ def read_report(text: str) -> Any:
     return json.loads(text)
 
 
-def translate(error: BaseException) -> BaseException:
-    """Our error for a failed Spark job, or Spark's own if the user's query is at fault."""
-    if failure := Failure.find(str(error), TAG):
-        return failure.to_error()
-    reason = reason_for(error)
-    if is_loss(reason):
-        cause = reason.splitlines()[0].partition(" Consider setting")[0]
-        return ClusterError(f"Spark lost a worker: {cause[:300]}")
-    if _TOO_FEW_SLOTS.match(reason):
-        return NoSlotsError(
-            "Spark refused the barrier job, since the cluster has fewer task slots than the job "
-            "has workers. Set workers= lower, or start executors."
-        )
-    if fatal := _FATAL.match(reason):
-        return SparkDiedError.of(fatal[0])
-    return error
-
-
-def is_transient(error: BaseException) -> bool:
-    """Whether another attempt could go better. Never so for the user's code, data or settings."""
-    if isinstance(
-        error, errors.CollectiveMismatchError | PortsTakenError | NoSlotsError | SparkDiedError
-    ):
-        return False
-    return isinstance(error, ClusterError | CollectiveError)
-
-
 def is_cut_off(error: BaseException) -> bool:
     """Whether a worker could not connect to another, or to the driver."""
     return isinstance(error, UnreachableError | DriverLinkError)
 
 
-class NoSlotsError(ClusterError):
-    """We have waited for task slots as long as we may."""
+class Restarts:
+    """Work that lost a worker or a link starts again, up to `maxRestarts` times without progress.
 
+    Args:
+        what: The work, as the subject of a sentence.
+    """
 
-class SparkDiedError(ClusterError):
-    """Spark's JVM, or its context, is gone."""
+    def __init__(self, settings: Settings, what: str, step: int = 0) -> None:
+        self._most, self._what = settings.max_restarts, what
+        self._failures = 0
+        self._reached = step
 
-    @classmethod
-    def of(cls, cause: str | None = None) -> SparkDiedError:
-        how = f"died of {cause}" if cause else "died, or its session was stopped"
-        return cls(
-            f"Spark's JVM {how}. The usual causes are a heap too small for the query (raise "
-            "spark.driver.memory or spark.executor.memory), and a row that is huge or deeply "
-            "nested. Spark's log may say more. Start a new session to go on."
-        )
+    def allow(self, error: Exception, step: int = 0) -> None:
+        """Raises, unless the work may start again. It had come as far as `step`."""
+        # Another attempt never goes better for the user's code, data or settings.
+        if isinstance(error, _LASTING) or not isinstance(error, ClusterError | CollectiveError):
+            raise error
+        self._failures = 1 if step > self._reached else self._failures + 1
+        self._reached = step
+        if self._failures > self._most:
+            raise ClusterError(
+                f"{error}\n{self._what} gave up after {self._most} restarts without progress "
+                "(spark.sparktrain.maxRestarts). The executors' logs may say more. If a "
+                "batch or a UDF is only slow, raise spark.sparktrain.timeout."
+            ) from None

@@ -34,9 +34,12 @@ def open_outbox() -> SpillFile:
     return SpillFile(scratch_space(0, os.getpid()), in_memory_bytes=_IN_MEMORY_BYTES)
 
 
-def after_input(outputs: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """The same batches, once there are no more to come."""
+def held(outputs: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Compute all the batches now, and return an iterator that reads them back."""
     outbox = open_outbox()
     extents = [(x.schema, outbox.append([memoryview(x.serialize())])) for x in outputs]
-    for schema, extent in extents:
-        yield pa.ipc.read_record_batch(pa.py_buffer(outbox.read(*extent)), schema)
+    return (pa.ipc.read_record_batch(pa.py_buffer(outbox.read(*at)), x) for x, at in extents)
+
+
+def after_input(outputs: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    yield from held(outputs)

@@ -10,6 +10,7 @@ from typing import Any
 
 from sparktrain.runtime.failures import failure_report, read_report
 from sparktrain.runtime.link.heartbeats import beating
+from sparktrain.runtime.task import warn_once as warn_once
 
 _MOST_WARNINGS = 20
 
@@ -51,10 +52,3 @@ def heard_warnings() -> Iterator[Callable[[], list[str]]]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("default", UserWarning)
         yield take
-
-
-def warn_once(messages: Iterable[str], warned: set[str]) -> None:
-    for message in messages:
-        if message not in warned and len(warned) < _MOST_WARNINGS:
-            warned.add(message)
-            warnings.warn(message, stacklevel=2)

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sparktrain._util.checks import optional_whole
 from sparktrain.collective import Group
 from sparktrain.errors import ConfigurationError
 from sparktrain.runtime.failures import DriverLinkError
-from sparktrain.runtime.rank_task import Worker
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.jobs import supervised
-from sparktrain.runtime.spark.ranks import RankJob, RankResults, ShortOfSlots
-from sparktrain.runtime.spark.slots import obtain_slots, require_slots
-from sparktrain.runtime.spark.waiting import Deadlines
+from sparktrain.runtime.jobs import Deadlines
+from sparktrain.runtime.ranks import RankJob, ShortOfSlots
+from sparktrain.runtime.slots import obtain_slots, require_slots
+from sparktrain.runtime.spark.runtime import SparkRuntime
+from sparktrain.runtime.task import Task
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -36,42 +34,34 @@ def run(
     """
     if not callable(function):
         raise ConfigurationError(f"st.run needs a function of one Group, not {function!r}.")
-    cluster = Cluster(spark)
-    workers = require_slots(cluster, "st.run", optional_whole("workers", workers), None)
-    limit, source = cluster.result_limit()
+    runtime = SparkRuntime(spark)
+    workers = require_slots(runtime, "st.run", optional_whole("workers", workers), None)
+    limit, source = runtime.result_limit()
 
-    def launch(linked: bool) -> list[T]:
-        job = RankJob(
-            cluster=cluster,
-            frame=spark.range(workers, numPartitions=workers),
-            workers=workers,
-            description=f"{getattr(function, '__name__', 'a function')} on {workers} workers",
-            work=_Call(function, limit // workers, source),
-            linked=linked,
-        )
-        with contextlib.closing(job.events()) as events:
-            ended = next(event for event in events if isinstance(event, RankResults))
-        if ended.error:
-            raise ended.error
-        return [pickle.loads(result) for result in ended.results]  # they came through Spark
-
-    linked, began = cluster.can_link, time.monotonic()
-    queued = Deadlines(cluster.settings, cluster.notify, "st.run", began, slots=workers)
-    with supervised(cluster):
+    job = RankJob(
+        runtime=runtime,
+        workers=workers,
+        description=f"{getattr(function, '__name__', 'a function')} on {workers} workers",
+        work=_Call(function, limit // workers, source),
+        linked=runtime.platform.can_link,
+    )
+    began = time.monotonic()
+    queued = Deadlines(runtime.settings, runtime.notify, "st.run", began, slots=workers)
+    with runtime.supervised():
         while True:
             try:
-                return launch(linked)
+                return [pickle.loads(result) for result in job.run()]  # they came through Spark
             except ShortOfSlots:
                 queued.check_queued(time.monotonic() - began)
-                if cluster.allocates_dynamically:
-                    obtain_slots(cluster, workers, workers, 0.0)
+                if runtime.platform.allocates_dynamically:
+                    obtain_slots(runtime, workers, workers, 0.0)
                 else:
-                    require_slots(cluster, "st.run", workers, None)
+                    require_slots(runtime, "st.run", workers, None)
             except DriverLinkError as error:  # raised only before the function has begun
-                if cluster.allocates_dynamically:
+                if runtime.platform.allocates_dynamically:
                     raise
                 warnings.warn(f"{error}. The ranks will meet through Spark instead.", stacklevel=2)
-                linked = False
+                job = replace(job, linked=False)
 
 
 @dataclass(frozen=True)
@@ -82,16 +72,14 @@ class _Call:
     most_bytes: int
     limited_by: str
 
-    def __call__(self, worker: Worker) -> None:
+    def __call__(self, task: Task, group: Group) -> bytes:
         from pyspark import cloudpickle
 
-        for _ in worker.batches:  # Spark discards a Python worker that leaves input unread
-            pass
-        result = cloudpickle.dumps(self.function(worker.group))
+        result: bytes = cloudpickle.dumps(self.function(group))
         if len(result) > self.most_bytes:
             raise ConfigurationError(
-                f"Rank {worker.group.rank} returned {len(result) / 2**20:.1f} MiB, but "
+                f"Rank {group.rank} returned {len(result) / 2**20:.1f} MiB, but "
                 f"{self.limited_by} allows {self.most_bytes / 2**20:.1f} MiB a rank. Raise that, "
                 "or write the result to storage."
             )
-        worker.result = result
+        return result

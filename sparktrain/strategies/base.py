@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -12,7 +12,7 @@ from sparktrain.data.collate import Collator
 from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.base import Runtime
 from sparktrain.runtime.staging.store import ShardedRows
 from sparktrain.state.training import Snapshot
 from sparktrain.worker.timing import TimedSnapshot
@@ -43,14 +43,15 @@ class Staffing(NamedTuple):
     target: int
 
 
-Updates: TypeAlias = Generator[TimedSnapshot | ProgressUpdate | Event, None, None]
+Update: TypeAlias = TimedSnapshot | ProgressUpdate | Event
+OnUpdate: TypeAlias = Callable[[Update], None]
 
 
 @dataclass(frozen=True)
 class FitContext:
     """One fit, as a strategy sees it."""
 
-    cluster: Cluster
+    runtime: Runtime
     spec: TrainingSpec
     schedule: FitSchedule
     scores: frozenset[str]  # the keys of the history that are a loss or a metric
@@ -65,7 +66,9 @@ class StrategyDriver(Protocol):
     def next_workers(self, plan: BatchPlan) -> Staffing:
         """For the next call of `train`. It may wait for them."""
 
-    def train(self, data: ShardedRows, collator: Collator, start: Snapshot) -> Updates:
+    def train(
+        self, data: ShardedRows, collator: Collator, start: Snapshot, on_update: OnUpdate
+    ) -> None:
         """Run rounds from `start`, until the fit is finished or its workers are to change."""
 
 

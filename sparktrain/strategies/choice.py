@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import fields
 
 from sparktrain.errors import ConfigurationError
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.base import Runtime
 from sparktrain.strategies.base import Strategy
 from sparktrain.strategies.distbelief.strategy import DistBelief
 from sparktrain.strategies.ring.strategy import RingAllReduce
@@ -21,15 +21,18 @@ class RingIfReachable(RingAllReduce):
         return DistBelief(**{name: getattr(self, name) for name in shared})
 
 
-def choose_strategy(cluster: Cluster, workers: int | None = None) -> tuple[Strategy, str]:
+def choose_strategy(runtime: Runtime, workers: int | None = None) -> tuple[Strategy, str]:
     """The ring where it can run, and a sentence on why."""
-    ring = RingAllReduce if cluster.is_connect else RingIfReachable
-    if not cluster.allocates_dynamically:
+    platform = runtime.platform
+    ring = RingIfReachable if platform.has_broadcasts else RingAllReduce
+    if not platform.is_spark:
+        return ring(workers=workers), "Using RingAllReduce on this machine, without Spark."
+    if platform.has_barrier:
         return ring(workers=workers), "Using RingAllReduce: barrier jobs can run here."
-    if cluster.can_link:
+    if platform.can_link:
         why = "under dynamic allocation its ranks are ordinary tasks, which meet at the driver"
         return ring(workers=workers), f"Using RingAllReduce: {why}."
-    if cluster.is_connect:
+    if not platform.has_broadcasts:
         raise ConfigurationError(
             "No strategy can run here: under Spark Connect, spark.dynamicAllocation.enabled rules "
             "out RingAllReduce, and DistBelief never runs. Start the server with it off, or use a "

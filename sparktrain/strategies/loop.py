@@ -33,7 +33,7 @@ from sparktrain.runtime.staging.store import ShardedRows
 from sparktrain.state.training import Snapshot
 from sparktrain.storage.checkpoint_format import Fingerprint, Saved
 from sparktrain.storage.checkpoints import CheckpointStore
-from sparktrain.strategies.base import Event, FitContext, ProgressUpdate, Staffing, Strategy
+from sparktrain.strategies.base import Event, FitContext, ProgressUpdate, Staffing, Strategy, Update
 from sparktrain.worker.timing import TimedSnapshot
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class Fit:
     def run(self) -> Model:
         model = None
         try:
-            with supervised(self._context.cluster), contextlib.ExitStack() as stack:
+            with supervised(self._context.runtime), contextlib.ExitStack() as stack:
                 if self._store:
                     stack.enter_context(self._store.locked(self._reporter.notice))
                     self._resume(self._store)
@@ -127,9 +127,9 @@ class Fit:
 
     def _train(self) -> None:
         self._most_workers = self._driver.most_workers()
-        if self._context.cluster.uses_kernels and not any(library.compiled_files()):
+        if self._context.runtime.uses_kernels and not any(library.compiled_files()):
             self._give_up_kernels(library.NOT_BUILT)
-        restarts = Restarts(self._context.cluster.settings, "The fit", self._step)
+        restarts = Restarts(self._context.runtime.settings, "The fit", self._step)
         while True:
             try:
                 self._attempt()
@@ -142,20 +142,21 @@ class Fit:
     def _attempt(self) -> None:
         data = self._stage()
         collator = self._collator.for_workers()
-        with contextlib.closing(self._driver.train(data, collator, self._snapshot)) as updates:
-            for update in updates:
-                self._was_cut_off = False
-                if isinstance(update, Event):
-                    self._record(*update)
-                    continue
-                warn_once(update.warnings, self._warned)
-                if isinstance(update, ProgressUpdate):
-                    self._announce_devices(update.devices)
-                    step, loss, first_entry, entries, *_ = update
-                    self._reporter.progress(step, loss, first_entry, entries)
-                else:
-                    self._announce_devices(update.snapshot.progress.devices)
-                    self._accept(update)
+        self._driver.train(data, collator, self._snapshot, self._hear)
+
+    def _hear(self, update: Update) -> None:
+        self._was_cut_off = False
+        if isinstance(update, Event):
+            self._record(*update)
+            return
+        warn_once(update.warnings, self._warned)
+        if isinstance(update, ProgressUpdate):
+            self._announce_devices(update.devices)
+            step, loss, first_entry, entries, *_ = update
+            self._reporter.progress(step, loss, first_entry, entries)
+        else:
+            self._announce_devices(update.snapshot.progress.devices)
+            self._accept(update)
 
     def _recover(self, error: Exception, restarts: Restarts) -> None:
         if isinstance(error, library.KernelsUnavailableError):
@@ -177,17 +178,17 @@ class Fit:
 
     def _give_up_kernels(self, why: str) -> None:
         """The two paths round differently, and all ranks must keep the same weights."""
-        self._context.cluster.uses_kernels = False
+        self._context.runtime.uses_kernels = False
         self._record("kernels", library.fallback_notice(why))
 
     def _stage(self) -> ShardedRows:
         context, spec = self._context, self._context.spec
         if self._staged is None:
             self._staged = Staged(
-                context.cluster, self._source, self._most_workers, spec.seed, spec.dtype
+                context.runtime, self._source, self._most_workers, spec.seed, spec.dtype
             )
         with self._reporter.timeline.on_driver("reading the data"):
-            if self._batch_plan and context.cluster.slots() == 0:
+            if self._batch_plan and context.runtime.slots() == 0:
                 # Executors that don't come back are no queue, in which reading would wait for long.
                 self._driver.next_workers(self._batch_plan)
             stats = self._staged.materialize()

@@ -22,7 +22,7 @@ import numpy as np
 import sparktrain as st
 from sparktrain import nn
 from sparktrain.ml import NeuralClassifier
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from tests.cluster.faults import KINDS, Faults
 from tests.cluster.standalone import Standalone, wait_until
 from tests.conftest import ROOT
@@ -100,7 +100,7 @@ def deadline():
 
 def outcome(name, df, *, may_resize=False):
     """The model, and its losses with that of an evaluation."""
-    wait_until(lambda: has_all_slots(Cluster(df.sparkSession)))
+    wait_until(lambda: has_all_slots(SparkRuntime(df.sparkSession)))
     with deadline(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Restarting the job")
         model = FITS[name](df, may_resize)
@@ -109,7 +109,7 @@ def outcome(name, df, *, may_resize=False):
 
 
 def has_all_slots(cluster):
-    return cluster.allocates_dynamically or cluster.slots() == WORKERS
+    return cluster.platform.allocates_dynamically or cluster.slots() == WORKERS
 
 
 def compare(calm, disturbed):

@@ -12,7 +12,6 @@ import psutil
 
 from sparktrain.report.reporter import Reporter
 from sparktrain.runtime.link.driver_server import DriverServer
-from sparktrain.runtime.link.heartbeats import Heartbeats
 from sparktrain.runtime.spark.jobs import SparkJob
 from sparktrain.strategies.distbelief.updates import RoundUpdates
 
@@ -59,8 +58,7 @@ class Faults(contextlib.ExitStack):
         self._before(SparkJob, "__init__", self._start_job)
         self._before(Reporter, "event", self._note_event)
         self._before(Reporter, "progress", self._note_progress)
-        for owner in (DriverServer, Heartbeats):
-            self._before(owner, "_admit", lambda *arguments: self._sockets.append(arguments[-1]))
+        self._before(DriverServer, "_admit", lambda *arguments: self._sockets.append(arguments[-1]))
         return self
 
     def _before(self, owner, method, hook):
@@ -72,7 +70,7 @@ class Faults(contextlib.ExitStack):
 
         self.enter_context(mock.patch.object(owner, method, hooked))
 
-    def _start_job(self, job, cluster, description, *_):
+    def _start_job(self, job, jvm, description, *_):
         if not description.startswith("looking for frozen"):  # which a calm fit may not do again
             self._reach(re.sub(r" from step \d+| \d+", "", description))
 

@@ -9,7 +9,7 @@ import pytest
 
 import sparktrain as st
 from sparktrain import nn
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from tests import spies
 from tests.cluster.standalone import Standalone, kill_tree, wait_until
 from tests.problems import assert_close, classes, mlp
@@ -92,7 +92,7 @@ def kinds(model):
 
 
 def test_from_no_executor_to_three_to_two_and_back(spark, cluster, tmp_path):
-    assert (cluster.executors(), Cluster(spark).slots()) == ([], 0)
+    assert (cluster.executors(), SparkRuntime(spark).slots()) == ([], 0)
     script = Script(
         tmp_path,
         (1, lambda: [cluster.start_worker() for _ in range(2)]),

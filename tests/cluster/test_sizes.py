@@ -55,7 +55,7 @@ def test_shards_of_600_mebibytes_train_near_a_budget_of_256(session, store):
 
 def test_rows_of_600_kilobytes_are_trained_on_and_scored(session, monkeypatch):
     """This is their longest way: as on a cluster, and on from the shards into blocks."""
-    monkeypatch.setattr("sparktrain.runtime.spark.cluster.Cluster.shares_disk", False)
+    monkeypatch.setattr("sparktrain.runtime.base.Platform.shares_disk", False)
     df = rows_of(session, 2000, 150_528)
     with worker_memory() as peak:
         model = fit(df, 150_528, st.DistBelief(workers=4), batch_size=32)

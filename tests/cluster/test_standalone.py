@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import sparktrain as st
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.staging.staged import Staged
 from tests import spies
 from tests.cluster.sessions import HOME
@@ -144,7 +144,7 @@ class TestOneApplication:
             return materialize(staged)
 
         cluster.start_worker()
-        wait_until(lambda: Cluster(spark).slots() == 6)
+        wait_until(lambda: SparkRuntime(spark).slots() == 6)
         materialize, recorder = Staged.materialize, Recorder()
         monkeypatch.setattr(Staged, "materialize", lose_a_host)
         with configured(slotTimeout="2s"):

@@ -8,7 +8,7 @@ from sparktrain.cli.job import JobConfig
 from sparktrain.cli.output import Output
 from sparktrain.ml import NeuralClassifier
 from sparktrain.nn.binding import first_values
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.strategies.choice import choose_strategy
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
 from tests.runtime.fits import frame, trainer
@@ -51,7 +51,7 @@ def test_a_loop_of_ones_own_and_its_error(spark):
 def test_what_connect_cannot_do_is_refused(spark):
     with pytest.raises(st.ConfigurationError, match="which Spark Connect lacks"):
         trainer(strategy=st.DistBelief()).fit(frame(spark, TABLE))
-    cluster = Cluster(spark)
+    cluster = SparkRuntime(spark)
     cluster.conf |= {"spark.master": "yarn", "spark.dynamicAllocation.enabled": "true"}
     with pytest.raises(st.ConfigurationError, match="No strategy can run here"):
         choose_strategy(cluster)

@@ -14,6 +14,7 @@ from pyspark.sql import functions
 import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.data.columns import Columns, Encoding, RawEncoding
+from sparktrain.runtime.base import Platform
 from sparktrain.runtime.outbox import after_input
 from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.runtime.spark.frames.batches import BATCH_BYTES, in_bounded_batches, real_rows
@@ -219,7 +220,7 @@ def test_two_models_in_one_query_load_once_on_each_worker(spark, train, tmp_path
 
 
 def test_the_sessions_settings_are_left_as_they_were(spark, train, monkeypatch):
-    monkeypatch.setattr(Cluster, "shares_disk", False)
+    monkeypatch.setattr(Platform, "shares_disk", False)
     name = "spark.sql.inMemoryColumnarStorage.batchSize"
     assert spark.conf.get(name, None) is None
     spark.conf.set(name, "777")

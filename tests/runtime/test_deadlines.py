@@ -3,10 +3,9 @@
 import pytest
 
 import sparktrain as st
-from sparktrain.runtime.restarts import Restarts
+from sparktrain.runtime.failures import Restarts
+from sparktrain.runtime.jobs import Activity, Deadlines
 from sparktrain.runtime.settings import Settings
-from sparktrain.runtime.spark.jvm import Activity
-from sparktrain.runtime.spark.waiting import Deadlines
 from sparktrain.strategies.ring.growth import Growth
 
 DEFAULTS = Settings.read({})

@@ -29,12 +29,15 @@ def linked():
     """A server for two ranks, and what dials it."""
     listening = socket.create_server(("127.0.0.1", 0))
     address, start = listening.getsockname(), Snapshot(FitProgress(), TrainingState({"w": WEIGHTS}))
-    server = DriverServer(listening, 2, CREDENTIALS, SnapshotAssembler(start, 2, 10**8))
+    server = DriverServer(
+        (listening, address), CREDENTIALS, ranks=2, assembler=SnapshotAssembler(start, 2, 10**8)
+    )
     with contextlib.ExitStack() as stack:
 
         def dial(rank, attempt=0):
             client = DriverClient(address, CREDENTIALS, rank, attempt, 0.5)
-            return stack.enter_context(contextlib.closing(client))
+            stack.enter_context(contextlib.closing(client)).connect()
+            return client
 
         stack.callback(server.close)
         yield server, dial
@@ -43,7 +46,7 @@ def linked():
 def drop_once(server, rank, drops):
     def drop():
         if not drops:
-            drops.append(hang_up(server.ranks[rank].socket))
+            drops.append(hang_up(server.tasks[rank].socket))
 
     return drop
 
@@ -86,9 +89,9 @@ def test_a_copy_of_a_task_never_begins(linked):
         copy = pool.submit(dial, 0, 1)
         with pytest.raises(TimeoutError):
             copy.result(1.5)
-        assert server.ranks[0].copied_at
-        first.ask("done")
-        assert server.ranks[0].is_finished
+        assert server.tasks[0].copied_at
+        first.ask("end", failure="")
+        assert server.tasks[0].is_finished
         server.close()
         with pytest.raises(DriverLinkError):
             copy.result(10)

@@ -12,8 +12,9 @@ from pyspark.sql.functions import udf
 
 import sparktrain as st
 from sparktrain import triggers
-from sparktrain.runtime.failures import Failure, translate
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.failures import Failure
+from sparktrain.runtime.spark.end_reasons import translate
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from tests.problems import bits, classes, mlp
 from tests.runtime.fits import Recorder, frame, trainer
 from tests.spies import Identity, Poisons, Raises, Sleeps
@@ -185,5 +186,5 @@ def test_a_misspelt_setting_is_refused_before_any_job(configured, train):
 
 def test_a_name_that_spark_would_redact_is_read_as_it_is(spark, configured):
     with configured(interface="hourly0"):  # it has "url" in it
-        assert Cluster(spark).conf["spark.sparktrain.interface"] == "hourly0"
-    assert Cluster(spark).conf["spark.app.name"] == "hourly tests"
+        assert SparkRuntime(spark).conf["spark.sparktrain.interface"] == "hourly0"
+    assert SparkRuntime(spark).conf["spark.app.name"] == "hourly tests"

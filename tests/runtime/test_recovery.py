@@ -15,7 +15,7 @@ import sparktrain as st
 from sparktrain import nn
 from sparktrain.collective.rendezvous.connections import hang_up
 from sparktrain.runtime.link.driver_server import DriverServer
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from tests.problems import bits, classes, mlp
 from tests.runtime.fits import Recorder, another_job, frame, trainer
 from tests.spies import Dies, Identity, Raises, Saboteur, Sleeps
@@ -64,8 +64,10 @@ def test_restarts_without_progress_are_limited(train, configured):
 
 
 def test_a_driver_link_that_cannot_open(train, undisturbed, monkeypatch):
-    listen = Cluster.listen
-    monkeypatch.setattr(Cluster, "listen", lambda self: (listen(self)[0], closed.getsockname()))
+    listen = SparkRuntime.listen
+    monkeypatch.setattr(
+        SparkRuntime, "listen", lambda self: (listen(self)[0], closed.getsockname())
+    )
     with (
         socket.socket() as closed,
         pytest.warns(UserWarning, match="no link to the driver") as seen,

@@ -7,8 +7,9 @@ from py4j.java_gateway import JavaClass, JavaMember
 from py4j.protocol import Py4JError
 
 import sparktrain as st
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.base import Platform
 from sparktrain.runtime.spark.frames.folders import open_folder
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from tests.problems import bits, classes
 from tests.runtime.fits import another_job, frame, trainer
 
@@ -29,7 +30,7 @@ def refuse_private_calls(monkeypatch):
 
     for kind in (JavaClass, JavaMember):
         monkeypatch.setattr(kind, "__call__", guarded(kind.__call__))
-    monkeypatch.setattr(Cluster, "shares_disk", False)
+    monkeypatch.setattr(Platform, "shares_disk", False)
     return refused
 
 
@@ -49,7 +50,7 @@ def test_a_fit_has_the_same_bits(spark, monkeypatch, kind):
 
 def test_slots_the_queue_and_folders_are_still_known(spark, configured, monkeypatch, tmp_path):
     refused = refuse_private_calls(monkeypatch)
-    cluster = Cluster(spark)
+    cluster = SparkRuntime(spark)
     assert (cluster.slots(), cluster.is_alive()) == (4, True)
     with (
         another_job(spark, tmp_path, 4),

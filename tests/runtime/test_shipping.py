@@ -10,7 +10,7 @@ import pytest
 import sparktrain as st
 from sparktrain import nn
 from sparktrain._util import version as _version
-from sparktrain.runtime.spark import source_archive
+from sparktrain.runtime.spark import shipping
 from tests.problems import classes, mlp
 from tests.runtime.fits import frame, trainer
 
@@ -52,8 +52,8 @@ def test_code_that_differs_and_cannot_be_shipped_names_interpreter_and_versions(
 
 
 def test_the_first_jobs_of_a_process_can_start_together(spark, monkeypatch):
-    monkeypatch.setattr(source_archive, "_shipped_to", weakref.WeakSet())
-    monkeypatch.setattr(source_archive, "archive_name", lambda: "sparktrain-together.zip")
+    monkeypatch.setattr(shipping, "_shipped_to", weakref.WeakSet())
+    monkeypatch.setattr(shipping, "archive_name", lambda: "sparktrain-together.zip")
     together = threading.Barrier(4)
 
     def first_job(number):

@@ -1,7 +1,6 @@
 """Every job has a deadline, is tried again after a loss, and is left alone while it is healthy."""
 
 import contextlib
-import json
 import signal
 import time
 
@@ -10,15 +9,11 @@ from pyspark.sql.functions import udf
 
 import sparktrain as st
 from sparktrain import nn
-from sparktrain.collective.rendezvous.connections import dial
-from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.inference.predictor import _ROWS as ROWS_AT_ONCE
 from sparktrain.ml import NeuralClassifier
-from sparktrain.runtime.link import heartbeats
-from sparktrain.runtime.rank_task import RankTask
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.jobs import SparkJob
-from sparktrain.runtime.spark.waiting import JobWatch
+from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, DriverClient
+from sparktrain.runtime.spark.runtime import SparkRuntime
+from sparktrain.runtime.task import TaskRunner
 from sparktrain.tabular import fitting
 from tests.problems import bits, classes, mlp
 from tests.runtime.fits import Recorder, another_job, frame, trainer
@@ -49,7 +44,7 @@ def disturbed(df, disturb):
 def test_a_fit_that_finds_every_slot_taken_says_so_and_has_a_limit(
     spark, train, configured, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("sparktrain.runtime.spark.waiting._QUEUE_NOTICE_SECONDS", 0)
+    monkeypatch.setattr("sparktrain.runtime.jobs._QUEUE_NOTICE_SECONDS", 0)
     recorder = Recorder()
     with (
         another_job(spark, tmp_path, 4),
@@ -78,8 +73,8 @@ def test_a_udf_that_hangs_meets_the_long_deadline_and_a_slow_one_does_not(
                 (tmp_path / name).touch()
                 return time.sleep(seconds)
 
-    monkeypatch.setattr("sparktrain.runtime.spark.waiting._LEAST_QUIET_SECONDS", 0)
-    monkeypatch.setattr("sparktrain.runtime.spark.waiting._QUIET_TIMEOUTS", 4)
+    monkeypatch.setattr("sparktrain.runtime.jobs._LEAST_QUIET_SECONDS", 0)
+    monkeypatch.setattr("sparktrain.runtime.jobs._QUIET_TIMEOUTS", 4)
     df = disturbed(train, hangs_and_then_is_slow)
     with configured(timeout="2s"), pytest.warns(UserWarning, match="Restarting") as seen:
         scores = calm.evaluate(df)
@@ -95,7 +90,7 @@ def test_a_worker_that_freezes_in_the_first_round(train, configured, tmp_path, m
         return trainer(mlp(layer), strategy=st.DistBelief(workers=2)).fit(train, verbose=False)
 
     if linked:  # or the two would race
-        monkeypatch.setattr("sparktrain.runtime.spark.waiting.find_frozen_worker", lambda *_: None)
+        monkeypatch.setattr(SparkRuntime, "find_frozen_worker", lambda *_: None)
     fired = tmp_path / "fired"
     with configured(timeout="2s", driverLink=linked):
         # A task dials beside its work, and one that freezes before that is only found by search.
@@ -109,28 +104,27 @@ def test_a_link_that_outlives_its_task_ends_no_job(spark, configured):
     """As that of a host which has vanished, and whose task Spark has run elsewhere."""
     slow = spark.sparkContext.parallelize([3], 1).map(time.sleep)
     with configured(timeout="1s"):
-        cluster = Cluster(spark)
-        with contextlib.closing(heartbeats.Heartbeats(cluster)) as beats:
-            host, port, _ = json.loads(*beats.properties.values())
-            link = dial((host, port), Credentials(heartbeats.SECRET), 10**9, 0, 10)
-            with link, SparkJob(cluster, "sleeping", slow.count) as job:
-                JobWatch(cluster, job, beats).wait()
-                assert (job.result(), link.recv(1)) == (1, b"x")  # it was found silent
+        runtime = SparkRuntime(spark)
+        with runtime.hear_heartbeats() as server:
+            link = DriverClient(server.address, HEARTBEAT_CREDENTIALS, 10**9, 10**9, 10)
+            with contextlib.closing(link), runtime.submit("sleeping", slow.count) as job:
+                link.connect()
+                assert 10**9 in server.tasks
+                assert runtime.watch(job, server).wait() == 1
+                assert not server.tasks  # it was found silent
 
 
 def test_a_rank_that_freezes_before_it_dials_while_the_others_hold_every_slot(
     train, configured, tmp_path, monkeypatch
 ):
-    def freezing(**fields):
-        def run(batches):
+    class Freezing(TaskRunner):
+        def run(self, task):
             signal_once(tmp_path / "fired", signal.SIGSTOP)
-            return RankTask(**fields)(batches)
-
-        return run
+            return TaskRunner.run(self, task)
 
     expected = trainer(workers=4).fit(train, verbose=False)
-    monkeypatch.setattr("sparktrain.runtime.spark.ranks.RankTask", freezing)
-    monkeypatch.setattr("sparktrain.runtime.spark.ranks._LEAST_DIAL_SECONDS", 0)
+    monkeypatch.setattr("sparktrain.runtime.ranks.TaskRunner", Freezing)
+    monkeypatch.setattr("sparktrain.runtime.ranks._LEAST_DIAL_SECONDS", 0)
     with configured(timeout="3s"):
         model = trainer(workers=4).fit(train, verbose=False)
     (event,) = model.history.events
@@ -146,8 +140,8 @@ def test_an_evaluation_that_advances_outlasts_every_deadline(
     expected = model.evaluate(train)
     quick.unlink()
     rows = train.crossJoin(train.sparkSession.range(ROWS_AT_ONCE // 5)).coalesce(1)  # 20 batches
-    monkeypatch.setattr("sparktrain.runtime.spark.waiting._LEAST_QUIET_SECONDS", 0)
-    monkeypatch.setattr("sparktrain.runtime.spark.waiting._QUIET_TIMEOUTS", 1.5)
+    monkeypatch.setattr("sparktrain.runtime.jobs._LEAST_QUIET_SECONDS", 0)
+    monkeypatch.setattr("sparktrain.runtime.jobs._QUIET_TIMEOUTS", 1.5)
     began = time.monotonic()
     with configured(timeout="2s", maxRestarts=0):
         assert model.evaluate(rows) == pytest.approx(expected, rel=1e-4)

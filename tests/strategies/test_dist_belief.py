@@ -52,12 +52,12 @@ class LogsCaches(Identity):
         self.folder, self.forgets = str(folder), forgets
 
     def forward(self, x):
-        from sparktrain.runtime.spark import payloads
+        from sparktrain.runtime.spark import tasks
 
         if self.training and not hasattr(self, "seen"):
             self.seen = Path(self.folder, f"{os.getpid()}-{time.time_ns()}").touch()
         if self.forgets:
-            payloads.forget()
+            tasks.forget()
         return x
 
 

@@ -12,9 +12,10 @@ import sparktrain as st
 from sparktrain import nn, triggers
 from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.ml import NeuralClassifier
+from sparktrain.runtime import slots
+from sparktrain.runtime.base import Platform
 from sparktrain.runtime.link.driver_server import DriverServer
-from sparktrain.runtime.spark import slots
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.strategies.ring import membership
 from tests.problems import assert_close, bits, classes, mlp
 from tests.runtime.fits import Recorder, another_job, frame, trainer
@@ -28,7 +29,7 @@ def train(spark):
 
 @pytest.fixture
 def no_barrier(monkeypatch):
-    monkeypatch.setattr(Cluster, "allocates_dynamically", True)
+    monkeypatch.setattr(Platform, "allocates_dynamically", True)
 
 
 def fit(df, layer, strategy, *callbacks):
@@ -64,7 +65,7 @@ def test_it_starts_on_the_free_slot_and_grows_without_losing_a_step(
             if message.startswith("Going on with 3"):
                 (tmp_path / "quick").touch()
 
-    monkeypatch.setattr(Cluster, "allocates_dynamically", not barrier)
+    monkeypatch.setattr(Platform, "allocates_dynamically", not barrier)
     recorder = FreesSlots()
     with contextlib.ExitStack() as other, configured(slotTimeout="2s"):
         other.enter_context(another_job(spark, tmp_path, 3))
@@ -167,11 +168,11 @@ class TestDecisions:
 
     @pytest.fixture
     def cluster(self, spark, configured, monkeypatch):
-        monkeypatch.setattr(Cluster, "is_local", False)
-        monkeypatch.setattr(Cluster, "slots", lambda self: self.count)
+        monkeypatch.setattr(Platform, "can_grow", True)
+        monkeypatch.setattr(SparkRuntime, "slots", lambda self: self.count)
         monkeypatch.setattr(membership, "obtain_slots", lambda _, wanted, *rest: wanted)
         with configured(slotTimeout="1ms", queueTimeout="1s"):
-            cluster = Cluster(spark)
+            cluster = SparkRuntime(spark)
             cluster.count = 4
             yield cluster
 
@@ -196,7 +197,8 @@ class TestDecisions:
         time.sleep(0.01)
         assert ring.is_changing()
         assert ring.choose(self.plan, linked=True) == 6
-        ring.failed()
+        with pytest.raises(st.ClusterError), ring.noting_failure():
+            raise st.ClusterError
         assert ring.choose(self.plan, linked=True) == 4
 
     def test_slots_that_are_never_free_together(self, cluster):
@@ -212,7 +214,8 @@ class TestDecisions:
     def test_an_executor_that_died_is_waited_for_unlike_one_that_leaves(self, cluster):
         notices, ring = [], self.started(cluster)
         cluster.count, cluster.notify, ring.leaving = 2, notices.append, "1"
-        ring.failed()
+        with pytest.raises(st.ClusterError), ring.noting_failure():
+            raise st.ClusterError
         assert ring.choose(self.plan, linked=True) == 2
         assert notices == ["Waiting up to 0 s for 4 task slots; there are 2."]
 
@@ -241,7 +244,7 @@ def test_two_jobs_that_each_hold_half_of_the_slots_take_turns(
 
     monkeypatch.setattr(slots, "Standbys", half_at_first)
     with configured(slotTimeout="1s", queueTimeout="40s"), ThreadPoolExecutor() as pool:
-        claims = [pool.submit(slots.obtain_slots, Cluster(spark), 3, 3, 0) for _ in range(2)]
+        claims = [pool.submit(slots.obtain_slots, SparkRuntime(spark), 3, 3, 0) for _ in range(2)]
         assert [claim.result() for claim in claims] == [3, 3]
 
 
@@ -257,7 +260,7 @@ def firewall(monkeypatch, configured):
     """Every rank is given addresses of its peers at which nothing listens."""
     swap, closed = DriverServer._swap, {"host": "127.0.0.9", "seen_at": "127.0.0.9"}
     monkeypatch.setattr(DriverServer, "_swap", lambda self, at, info: swap(self, at, info | closed))
-    monkeypatch.setattr("sparktrain.runtime.spark.ranks._CAUSE_SECONDS", 0.5)
+    monkeypatch.setattr("sparktrain.runtime.ranks._CAUSE_SECONDS", 0.5)
     with configured(sharedMemory=False):
         yield
 
@@ -276,7 +279,7 @@ def test_ranks_that_cannot_reach_each_other(spark, firewall, configured):
 
 def test_an_estimator_chooses_as_a_fit_does(spark, no_barrier, configured):
     def chosen(**params):
-        return NeuralClassifier(**params)._strategy(Cluster(spark), 4096)
+        return NeuralClassifier(**params)._strategy(SparkRuntime(spark), 4096)
 
     ring = chosen(strategyOptions={"replicas": 2, "min_workers": 2})
     assert (ring.name, ring.workers) == ("RingAllReduce", 4)

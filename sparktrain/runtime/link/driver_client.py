@@ -1,4 +1,4 @@
-"""A worker's end of its link to the driver."""
+"""A task's end of its link to the driver."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from sparktrain.collective.rendezvous.connections import dial
 from sparktrain.collective.rendezvous.join import PeerInfo
@@ -20,41 +20,64 @@ from sparktrain.state.training import StateKey, StateSlice
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Address: TypeAlias = tuple[str, int]
 _DIAL_SECONDS = 10.0
 _REDIAL_PAUSES = (0.0, 0.2, 1.0)
 
+# Ordinary tasks send nothing but heartbeats, and share this secret of the driver's process.
+HEARTBEAT_CREDENTIALS = Credentials.create()
+# Behind a firewall each dial takes long, and every brief task would leave a thread waiting.
+_dialling_to_beat = threading.Lock()
+
 
 class DriverClient:
-    """One authenticated socket, which the work and the watchdog's heartbeat share.
+    """One authenticated socket, which the work and the heartbeat share. It dials at first use.
 
     If the link drops, it dials again and repeats the request, so each is safe to repeat. A copy of
-    a task that Spark has started beside the first never gets past the constructor.
+    a rank that Spark has started beside the first never gets an answer.
+
+    Args:
+        number: A rank, or else a number that no other task has.
+        attempt: The number of this try of the task.
 
     Attributes:
         host: This worker's address on the way to the driver.
         is_recalled: Whether the driver has asked for the round to end.
+        is_busy: Whether the work is waiting for the driver.
     """
 
     def __init__(
-        self,
-        address: tuple[str, int],
-        credentials: Credentials,
-        rank: int,
-        attempt: int,
-        timeout: float,
+        self, address: Address, credentials: Credentials, number: int, attempt: int, timeout: float
     ) -> None:
-        """`attempt` is Spark's number for this try of the task."""
-        self.in_use = threading.Lock()
         self.host = ""
         self.is_recalled = False
+        self.is_busy = False
         self._address, self._credentials = address, credentials
-        self._rank, self._attempt, self._timeout = rank, attempt, timeout
+        self._number, self._attempt, self._timeout = number, attempt, timeout
+        self._in_use = threading.Lock()
         self._snapshots = 0
         self._socket: socket.socket | None = None
+
+    @property
+    def has_connected(self) -> bool:
+        return bool(self.host)
+
+    def connect(self) -> None:
         self._request(lambda sock: None)
 
+    def beat(self, *, advanced: bool) -> None:
+        """Show that the process is alive, and say whether its work has advanced."""
+        message = {"kind": "alive", "advanced": advanced}
+        if self.has_connected:
+            self._exchange(lambda sock: self._ask(sock, message))
+        elif _dialling_to_beat.acquire(blocking=False):
+            try:
+                self._exchange(lambda sock: None)
+            finally:
+                _dialling_to_beat.release()
+
     def tell(self, kind: str, **content: object) -> None:
-        """Without waiting for an answer, so the message may be lost with the link."""
+        """Send a message and wait for no answer, so that it may be lost with the link."""
         self._request(lambda sock: _send(sock, {"kind": kind, **content}))
 
     def ask(self, kind: str, **content: object) -> Message:
@@ -100,8 +123,15 @@ class DriverClient:
             self._socket = None
 
     def _request(self, exchange: Callable[[socket.socket], T]) -> T:
+        self.is_busy = True
+        try:
+            return self._exchange(exchange)
+        finally:
+            self.is_busy = False
+
+    def _exchange(self, exchange: Callable[[socket.socket], T]) -> T:
         pauses = iter(_REDIAL_PAUSES)
-        with self.in_use:
+        with self._in_use:
             while True:
                 try:
                     return exchange(self._socket or self._connect())
@@ -110,22 +140,22 @@ class DriverClient:
                     if (pause := next(pauses, None)) is None or self._is_hopeless(error):
                         host, port = self._address
                         raise DriverLinkError(
-                            f"Rank {self._rank} has no link to the driver at {host} port {port}: "
+                            f"Rank {self._number} has no link to the driver at {host} port {port}: "
                             f"{error}"
                         ) from None
-                    logger.info("Rank %d dials the driver again, after %r.", self._rank, error)
+                    logger.info("Task %d dials the driver again, after %r.", self._number, error)
                     time.sleep(pause)
 
     def _is_hopeless(self, error: OSError) -> bool:
         """Nothing listens any more, or a firewall has dropped the very first call."""
-        is_first = not self.host
+        is_first = not self.has_connected
         return isinstance(error, ConnectionRefusedError) or (
             is_first and isinstance(error, TimeoutError)
         )
 
     def _connect(self) -> socket.socket:
         seconds = min(self._timeout, _DIAL_SECONDS)
-        self._socket = sock = dial(self._address, self._credentials, self._rank, 0, seconds)
+        self._socket = sock = dial(self._address, self._credentials, self._number, 0, seconds)
         self.host = sock.getsockname()[0]
         sock.settimeout(max(self._timeout, _DIAL_SECONDS))
         self._ask(sock, {"kind": "hello", "attempt": self._attempt})

@@ -1,4 +1,4 @@
-"""The driver's end of the links to one attempt's workers."""
+"""The driver's end of the links to one job's tasks."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from sparktrain.collective.rendezvous.join import PeerInfo
 from sparktrain.collective.rendezvous.security import Credentials, read_into
 from sparktrain.runtime.failures import Failure
 from sparktrain.runtime.link import messages
+from sparktrain.runtime.link.driver_client import Address
 from sparktrain.runtime.link.messages import Message
 from sparktrain.runtime.link.snapshots import SnapshotAssembler
 from sparktrain.state.training import StateKey, StateSlice, TrainingState
@@ -27,12 +28,13 @@ from sparktrain.worker.timing import TimedSnapshot
 logger = logging.getLogger(__name__)
 
 _ANSWER_SECONDS = 1.0
+_MOST_LINKS = 256  # of ordinary tasks. Each takes a thread and a file descriptor.
 _WAIT = {"wait": True}
 
 
 @dataclass
-class RankLink:
-    """What the driver knows of a rank. The first try of its task to dial is the only one heard."""
+class TaskLink:
+    """What the driver knows of a task. The first try of it to dial is the only one heard."""
 
     attempt: int
     socket: socket.socket
@@ -46,30 +48,40 @@ class RankLink:
 
 
 class DriverServer:
-    """Serves each worker on a thread: swaps addresses, gives out a snapshot, takes in new ones.
+    """Serves each task on a thread. All send heartbeats, and ranks also meet and send snapshots.
+
+    Args:
+        listening: A socket and its address, or None where no task can dial.
+        ranks: How many there are, or 0 for ordinary tasks.
+        room: The ordinary tasks that must be heard. Any number of others may be turned away.
+        patience: How long ranks may be held back before they are recalled.
 
     Attributes:
         events: It gets each `Failure`, each whole snapshot and each message of progress.
-        ranks: Those that have dialled.
-        copies: The sockets of further tries of their tasks, each of which waits in a slot.
+        tasks: Those that have dialled, by their numbers. An ordinary task leaves when it hangs up.
+        advanced_at: When a task last began, or said that its work had advanced.
+        copies: The sockets of further tries of the ranks, each of which waits in a slot.
         recalled: Set it to ask the ranks to end their round.
     """
 
     def __init__(
         self,
-        server: socket.socket,
-        workers: int,
+        listening: tuple[socket.socket, Address] | None,
         credentials: Credentials,
+        *,
+        ranks: int = 0,
+        room: int = 0,
         assembler: SnapshotAssembler | None = None,
         patience: float = math.inf,
     ) -> None:
-        """`patience` is how long workers may be held back before they are recalled."""
+        self.address = listening[1] if listening else None
         self.events: queue.SimpleQueue[Failure | TimedSnapshot | Message | None]
         self.events = queue.SimpleQueue()
-        self.ranks: dict[int, RankLink] = {}
+        self.tasks: dict[int, TaskLink] = {}
+        self.advanced_at = 0.0
         self.copies: set[socket.socket] = set()
         self.recalled = False
-        self._workers, self._assembler = workers, assembler
+        self._ranks, self._room, self._assembler = ranks, max(room, _MOST_LINKS), assembler
         self._peers: dict[int, PeerInfo] = {}
         self._waiting_snapshots = 0
         self._patience = patience
@@ -77,7 +89,26 @@ class DriverServer:
         self._closed = False
         self._changed = threading.Condition()
         self._served: dict[socket.socket, threading.Thread] = {}
-        self._listener = Listener([server], credentials, self._admit)
+        self._listener = Listener(listening[:1] if listening else [], credentials, self._admit)
+
+    def __enter__(self) -> DriverServer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def count_heard(self, seconds: float) -> int:
+        """Count the tasks that were heard within so many seconds."""
+        since = time.monotonic() - max(seconds, 2 * _ANSWER_SECONDS)
+        return sum(link.heard_at >= since for link in self.tasks.copy().values())
+
+    def take_silent(self, seconds: float) -> TaskLink | None:
+        """Hang up on a task that has been silent for so long, and return it."""
+        for number, link in self.tasks.copy().items():
+            if time.monotonic() - link.heard_at > seconds and self.tasks.pop(number, None):
+                hang_up(link.socket)
+                return link
+        return None
 
     def wake(self) -> None:
         self.events.put(None)
@@ -94,13 +125,14 @@ class DriverServer:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        for sock, thread in self._served.items():
-            hang_up(sock)
+            served = dict(self._served)
+            for sock in served:
+                hang_up(sock)
+        for thread in served.values():
             thread.join()
-            sock.close()
 
     def _admit(self, rank: int, purpose: int, sock: socket.socket) -> None:
-        if rank >= self._workers:
+        if rank >= self._ranks if self._ranks else len(self._served) >= self._room:
             sock.close()
             return
         sock.settimeout(None)  # the driver watches `heard_at`, and closes
@@ -108,13 +140,14 @@ class DriverServer:
             target=self._serve, args=(rank, sock), name="sparktrain-server", daemon=True
         )
         self._served[sock] = thread
+        self.advanced_at = time.monotonic()
         thread.start()
 
     def _serve(self, rank: int, sock: socket.socket) -> None:
         link = None
-        # Every link ends this way. If it ends early, its rank dials again or has died.
+        # Every link ends this way. If it ends early, its task dials again or has died.
         kinds = OSError, KeyError, TypeError, ValueError
-        with swallowed(logger, f"serving rank {rank}", *kinds, level=logging.DEBUG):
+        with swallowed(logger, f"serving task {rank}", *kinds, level=logging.DEBUG):
             link = self._greet(rank, sock)
             self._answer(link, sock, {})
             while True:
@@ -125,14 +158,18 @@ class DriverServer:
         with self._changed:
             if link and link.socket is sock:
                 link.dropped_at = time.monotonic()
+                if not self._ranks:  # the task has ended or died, and its job knows which
+                    self.tasks.pop(rank, None)
+            del self._served[sock]
+            sock.close()
 
-    def _greet(self, rank: int, sock: socket.socket) -> RankLink:
+    def _greet(self, rank: int, sock: socket.socket) -> TaskLink:
         """A copy is kept waiting. Were it to end well, Spark would kill the task that works."""
         thread = threading.current_thread()
         while True:
             attempt = messages.read_message(functools.partial(read_into, sock))["attempt"]
-            new = RankLink(attempt, sock, thread, sock.getpeername()[0].removeprefix("::ffff:"))
-            link = self.ranks.setdefault(rank, new)
+            new = TaskLink(attempt, sock, thread, sock.getpeername()[0].removeprefix("::ffff:"))
+            link = self.tasks.setdefault(rank, new)
             if link.attempt == attempt:
                 break
             link.copied_at = time.monotonic()
@@ -143,18 +180,24 @@ class DriverServer:
             earlier_socket, earlier_thread = link.socket, link.thread
             link.socket, link.thread = sock, thread
             link.dropped_at = None
+            self.tasks[rank] = link
         if earlier_socket is not sock:  # one thread at a time speaks for a rank
             hang_up(earlier_socket)
             earlier_thread.join()
         return link
 
-    def _handle(self, rank: int, link: RankLink, sock: socket.socket, message: Message) -> None:
+    def _handle(self, rank: int, link: TaskLink, sock: socket.socket, message: Message) -> None:
         kind, answer = message["kind"], {}
         slices: list[StateSlice] = []
         if kind == "progress":
             self.events.put(message)
             return
-        if kind == "meet":
+        if kind == "alive" and message["advanced"]:
+            self.advanced_at = time.monotonic()
+        elif kind == "stand by":
+            self._comes_true(lambda: False)
+            answer = _WAIT
+        elif kind == "meet":
             answer = self._swap(rank, message["peer"] | {"seen_at": link.host})
         elif kind == "want" and self._assembler:
             slices = _found(self._assembler.start.state, message["places"])
@@ -162,22 +205,20 @@ class DriverServer:
             answer = self._weigh_offer(link, message["delivered"])
         elif kind == "snapshot" and self._assembler:
             self._assemble(self._assembler, link, sock, message)
-        elif kind == "failure":
+        elif kind == "end":
             link.is_finished = True
             self.events.put(Failure.find(message["failure"]))
-        elif kind == "done":
-            link.is_finished = True
         self._answer(link, sock, answer, slices)
 
     def _swap(self, rank: int, info: PeerInfo) -> Message:
         with self._changed:
             self._peers[rank] = info
             self._changed.notify_all()
-        if not self._comes_true(lambda: len(self._peers) == self._workers):
+        if not self._comes_true(lambda: len(self._peers) == self._ranks):
             return _WAIT
-        return {"peers": [self._peers[at] for at in range(self._workers)]}
+        return {"peers": [self._peers[at] for at in range(self._ranks)]}
 
-    def _weigh_offer(self, link: RankLink, delivered: int) -> Message:
+    def _weigh_offer(self, link: TaskLink, delivered: int) -> Message:
         if link.snapshots > delivered:  # only our receipt was lost
             return {"wanted": False}
         if self._comes_true(lambda: self._waiting_snapshots < 2):
@@ -191,7 +232,7 @@ class DriverServer:
         return {"wanted": True}
 
     def _assemble(
-        self, assembler: SnapshotAssembler, link: RankLink, sock: socket.socket, message: Message
+        self, assembler: SnapshotAssembler, link: TaskLink, sock: socket.socket, message: Message
     ) -> None:
         # Allocate under the lock, and read outside it: one stalled rank holds up no other.
         with self._changed:
@@ -210,14 +251,14 @@ class DriverServer:
             self._changed.wait_for(lambda: self._closed or condition(), _ANSWER_SECONDS)
             return condition()
 
-    def _read(self, link: RankLink, sock: socket.socket, into: memoryview) -> None:
+    def _read(self, link: TaskLink, sock: socket.socket, into: memoryview) -> None:
         for start in range(0, len(into), 2**22):
             read_into(sock, into[start : start + 2**22])
             link.heard_at = time.monotonic()
 
     def _answer(
         self,
-        link: RankLink,
+        link: TaskLink,
         sock: socket.socket,
         answer: Message,
         slices: Sequence[StateSlice] = (),

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from sparktrain._util.arrays import Array
 from sparktrain.runtime.link import messages
 from sparktrain.runtime.link.messages import Message
 from sparktrain.state.progress import FitProgress
-from sparktrain.state.training import Snapshot, StateKey, TrainingState
+from sparktrain.state.training import Snapshot, StateKey, StateSlice, TrainingState
 from sparktrain.worker.timing import PhaseTimes, TimedSnapshot
 
 
@@ -61,9 +64,37 @@ class SnapshotAssembler:
         return whole
 
     def add(self, encoded: bytes) -> TimedSnapshot | None:
-        """`reserve` and `complete`, for a message that came in a job's result."""
+        """Do `reserve` and `complete`, for a message that did not come over a socket."""
         read_into = io.BytesIO(encoded).readinto
         message = messages.read_message(read_into)
         for place in self.reserve(message):
             read_into(place)
         return self.complete(message)
+
+
+class DirectLink:
+    """Takes the place of a `DriverClient` for a lone rank that runs in the driver's thread."""
+
+    is_recalled = False
+
+    def __init__(self, assembler: SnapshotAssembler, on_event: Callable[[Any], None]) -> None:
+        self._assembler, self._on_event = assembler, on_event
+
+    def tell(self, kind: str, **content: object) -> None:
+        self._on_event(_as_received({"kind": kind, **content}))
+
+    def fetch(self, slices: Iterable[StateSlice], on_progress: Callable[[], None]) -> None:
+        self._assembler.start.state.fill(slices)
+
+    def deliver(
+        self, message: Message, slices: Sequence[StateSlice], on_progress: Callable[[], None]
+    ) -> None:
+        message = _as_received(message, slices)
+        for place, one in zip(self._assembler.reserve(message), slices, strict=True):
+            place[:] = one.values.view(np.uint8).data
+        self._on_event(self._assembler.complete(message))
+
+
+def _as_received(message: Message, slices: Sequence[StateSlice] = ()) -> Message:
+    """Copy a message as a socket would, so that the driver shares nothing with the rank."""
+    return messages.read_message(io.BytesIO(next(messages.encode(message, slices))).readinto)

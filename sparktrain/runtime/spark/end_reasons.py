@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import re
 
+from sparktrain.errors import ClusterError
+from sparktrain.runtime.failures import TAG, Failure, NoSlotsError, SparkDiedError
+
 _SPARK = r"org\.apache\.spark\."
 _UP_TO_CAUSE = r"(?s:.*?)\n\t*(?:Caused by|Suppressed): "
 
@@ -42,9 +45,29 @@ _LOSSES = [
     r"(?:Connection reset|Broken pipe)",
 ]
 _WRAPPER, _LOSS = (re.compile("|".join(phrases)) for phrases in (_WRAPPERS, _LOSSES))
+_TOO_FEW_SLOTS = re.compile(r"([\w.]+\.BarrierJobSlotsNumberCheckFailed: )?\[SPARK-24819\]")
+_FATAL = re.compile(r"java\.lang\.(OutOfMemoryError|StackOverflowError)[^\n]{0,80}")
 
 
-def reason_for(error: BaseException) -> str:
+def translate(error: BaseException) -> BaseException:
+    """Our error for a failed Spark job, or Spark's own if the user's query is at fault."""
+    if failure := Failure.find(str(error), TAG):
+        return failure.to_error()
+    reason = _reason_for(error)
+    if _LOSS.match(reason):  # its process, or one that held its input, has gone
+        cause = reason.splitlines()[0].partition(" Consider setting")[0]
+        return ClusterError(f"Spark lost a worker: {cause[:300]}")
+    if _TOO_FEW_SLOTS.match(reason):
+        return NoSlotsError(
+            "Spark refused the barrier job, since the cluster has fewer task slots than the job "
+            "has workers. Set workers= lower, or start executors."
+        )
+    if fatal := _FATAL.match(reason):
+        return SparkDiedError.of(fatal[0])
+    return error
+
+
+def _reason_for(error: BaseException) -> str:
     """The text from the reason on. It is empty for an error that Spark lays to the query."""
     text, kind = str(error), type(error)
     if kind.__name__ == "Py4JJavaError":
@@ -58,8 +81,3 @@ def reason_for(error: BaseException) -> str:
     while wrapper := _WRAPPER.match(text):
         text = text[wrapper.end() :]
     return text
-
-
-def is_loss(reason: str) -> bool:
-    """Whether a task ended since its process, or one that held its input, had gone."""
-    return bool(_LOSS.match(reason))

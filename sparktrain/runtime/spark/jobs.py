@@ -4,38 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import signal
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from sparktrain._util.logging import swallowed
-from sparktrain.errors import DataError
-from sparktrain.runtime.failures import SparkDiedError, translate
-from sparktrain.runtime.spark.cluster import DEFAULT_ARROW_BATCH_ROWS, Cluster
-from sparktrain.runtime.spark.jvm import Activity
-from sparktrain.runtime.spark.versions import arrow_calls
+from sparktrain.runtime.failures import SparkDiedError
+from sparktrain.runtime.jobs import Activity, Job
+from sparktrain.runtime.spark.end_reasons import translate
+from sparktrain.runtime.spark.jvm import Jvm
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _CANCEL_SECONDS = 30.0
 _GROUP = "spark.jobGroup.id"
-# `in_bounded_batches` has done it already, and with any limit Spark weighs a batch after each row.
-_UNWEIGHED_BATCHES = {"spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1)}
 
 
-class SparkJob(Generic[T]):
-    """Starts at once. Leaving the `with` cancels whatever is still running.
+class SparkJob(Job[T]):
+    """Starts at once.
 
     `properties` are for this job's tasks alone. Among SQL settings, the session's own win.
     """
 
     def __init__(
         self,
-        cluster: Cluster,
+        jvm: Jvm,
         description: str,
         action: Callable[[], T],
         on_done: Callable[[], None] | None = None,
@@ -43,33 +39,25 @@ class SparkJob(Generic[T]):
     ) -> None:
         from pyspark import InheritableThread
 
-        self.description = description
-        self._cluster = cluster
+        super().__init__(description)
+        self._jvm, self._spark, self._is_connect = jvm, jvm.spark, jvm.is_absent
+        self._executors: set[str] | None = None
         self._reported: Activity | None = None  # by Spark Connect
         self._tag = f"sparktrain-{uuid.uuid4().hex}"
         self._properties = dict(properties or {})
-        if cluster.arrow_batch_rows <= DEFAULT_ARROW_BATCH_ROWS:
-            self._properties |= _UNWEIGHED_BATCHES
         self._group = self._tag
         self._error: BaseException | None = None
         self._done, self._on_done = threading.Event(), on_done
-        kind: Any = threading.Thread if cluster.is_connect else InheritableThread
+        kind: Any = threading.Thread if self._is_connect else InheritableThread
         self._thread = kind(target=lambda: self._run(description, action))
         self._thread.name, self._thread.daemon = "sparktrain-job", True
         self._thread.start()
-
-    def __enter__(self) -> SparkJob[T]:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.cancel()
 
     def done(self, wait_seconds: float = 0.0) -> bool:
         # PySpark's own start of the thread calls the JVM, and ends the thread if that is gone.
         return self._done.wait(wait_seconds) or not self._thread.is_alive()
 
     def result(self) -> T:
-        """Of a job that is done."""
         if not self._done.is_set():
             raise SparkDiedError.of()
         if self._error:
@@ -77,34 +65,38 @@ class SparkJob(Generic[T]):
         return self._result
 
     def activity(self) -> Activity | None:
-        """None where Spark doesn't tell."""
-        if self._cluster.is_connect:
+        if self._is_connect:
             return self._reported
-        return self._cluster.jvm.activity(self._tag) or self._tracked_activity()
+        return self._jvm.activity(self._tag) or self._tracked_activity()
 
-    def executors(self) -> set[str]:
-        """Those that run its tasks, as far as Spark tells."""
-        return self._cluster.jvm.executors(self._tag) or set()
+    def awaits(self, attempt: int) -> bool:
+        return self._jvm.is_running(attempt) is not False
+
+    def find_leaving_executor(self) -> str | None:
+        self._executors = self._executors or self._jvm.executors(self._tag) or set()
+        leaving = (one for one in self._executors if self._jvm.takes_tasks(one) is False)
+        return min(leaving, default=None)
 
     def cancel(self) -> None:
         deadline = time.monotonic() + _CANCEL_SECONDS
         # Again and again, since Spark may not have heard of the job yet.
         while not self.done() and time.monotonic() < deadline:
             with swallowed(logger, "cancelling a job, perhaps of a stopped context", Exception):
-                if self._cluster.is_connect:
-                    self._cluster.spark.interruptTag(self._tag)
+                if self._is_connect:
+                    self._spark.interruptTag(self._tag)
                 else:
-                    self._cluster.spark.sparkContext.cancelJobsWithTag(self._tag)
+                    self._spark.sparkContext.cancelJobsWithTag(self._tag)
             self.done(0.1)
         self._thread.join(1.0)
+        self.resources.close()
 
     def _run(self, description: str, action: Callable[[], T]) -> None:
         logger.debug("Starting a job: %s.", description)
         try:
-            if self._cluster.is_connect:
-                self._cluster.spark.addTag(self._tag)
+            if self._is_connect:
+                self._spark.addTag(self._tag)
             else:
-                context = self._cluster.spark.sparkContext
+                context = self._spark.sparkContext
                 context.addJobTag(self._tag)
                 self._group = context.getLocalProperty(_GROUP) or self._tag
                 context.setLocalProperty(_GROUP, self._group)
@@ -123,7 +115,7 @@ class SparkJob(Generic[T]):
 
     def _tracked_activity(self) -> Activity:
         """By the public tracker, which is slow, and knows only the job's group."""
-        tracker = self._cluster.spark.sparkContext.statusTracker()
+        tracker = self._spark.sparkContext.statusTracker()
         jobs = map(tracker.getJobInfo, tracker.getJobIdsForGroup(self._group))
         ours = {stage for job in jobs if job for stage in job.stageIds}
         active = map(tracker.getStageInfo, sorted(ours.intersection(tracker.getActiveStageIds())))
@@ -134,8 +126,8 @@ class SparkJob(Generic[T]):
     @contextlib.contextmanager
     def _hearing_progress(self) -> Iterator[None]:
         """From Spark 4, Connect reports each query's progress on the thread that runs it."""
-        spark: Any = self._cluster.spark
-        if not (self._cluster.is_connect and hasattr(spark, "registerProgressHandler")):
+        spark = self._spark
+        if not (self._is_connect and hasattr(spark, "registerProgressHandler")):
             yield
             return
 
@@ -152,29 +144,5 @@ class SparkJob(Generic[T]):
             spark.removeProgressHandler(hear)
 
 
-@contextlib.contextmanager
-def supervised(cluster: Cluster) -> Iterator[None]:
-    """Around all that one call of the user's asks of Spark, clean-up included."""
-    try:
-        with _own_interrupts(), arrow_calls():
-            yield
-    except Exception as error:
-        # Once the JVM is gone, any call fails, each in a way of its own.
-        if isinstance(error, SparkDiedError | DataError) or cluster.is_alive():
-            raise
-        raise SparkDiedError.of() from error
-
-
-@contextlib.contextmanager
-def _own_interrupts() -> Iterator[None]:
-    """Set aside PySpark's handler of Ctrl-C, which would cancel other people's jobs too."""
-    handler = signal.getsignal(signal.SIGINT)
-    ours = threading.current_thread() is threading.main_thread()
-    ours = ours and getattr(handler, "__module__", "").startswith("pyspark")
-    if ours:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        if ours:
-            signal.signal(signal.SIGINT, handler)
+def supervised(cluster: Any) -> Any:
+    return cluster.supervised()

@@ -9,7 +9,9 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from sparktrain.runtime.jobs import Activity
 
 if TYPE_CHECKING:
     from pyspark import RDD
@@ -28,18 +30,6 @@ _COUNTERS = (
     "diskBytesSpilled",
 )
 _MOST_TASKS = 100_000
-
-
-class Activity(NamedTuple):
-    """What Spark's scheduler knows of a job."""
-
-    stages: int  # that have been submitted, and are not done
-    running: int  # tasks
-    counters: tuple[int, ...] = ()  # they change whenever Spark sees work done
-
-    @property
-    def is_queued(self) -> bool:
-        return self.stages > 0 and self.running == 0
 
 
 def _unless_refused(
@@ -66,7 +56,7 @@ class Jvm:
     """The JVM behind a session."""
 
     def __init__(self, spark: SparkSession, *, is_absent: bool) -> None:
-        self._spark: Any = spark
+        self.spark: Any = spark
         self.is_absent = is_absent
 
     @_unless_refused
@@ -107,15 +97,15 @@ class Jvm:
     def hadoop_file_system(self, path: str) -> tuple[Any, Callable[[str], Any]]:
         """The file system for `path`, and the class that makes its paths."""
         path_class = self._classes.org.apache.hadoop.fs.Path
-        configuration = self._spark._jsparkSession.sessionState().newHadoopConf()
+        configuration = self.spark._jsparkSession.sessionState().newHadoopConf()
         return path_class(path).getFileSystem(configuration), path_class
 
     @_unless_refused
     def hold_shuffle(self, frame: DataFrame) -> tuple[DataFrame, int | None]:
         """A repartitioned frame as one that reads that very shuffle, and the shuffle's number."""
         rdd = frame._jdf.queryExecution().toRdd()
-        held = self._spark._jsparkSession.internalCreateDataFrame(rdd, frame._jdf.schema(), False)
-        return type(frame)(held, self._spark), _last_shuffle(rdd)
+        held = self.spark._jsparkSession.internalCreateDataFrame(rdd, frame._jdf.schema(), False)
+        return type(frame)(held, self.spark), _last_shuffle(rdd)
 
     @_unless_refused
     def remove_shuffle(self, number: int | None) -> None:
@@ -125,7 +115,7 @@ class Jvm:
 
     @_unless_refused
     def cache_blobs(self, frame: DataFrame) -> CachedBlobs:
-        return CachedBlobs(self, self._spark.sparkContext, frame)
+        return CachedBlobs(self, self.spark.sparkContext, frame)
 
     def _running_tasks(self, stages: list[Any]) -> Iterator[Any]:
         store = self._scala_context.statusStore()
@@ -135,7 +125,7 @@ class Jvm:
 
     def _active_stages(self, tag: str) -> list[Any]:
         """From the status store, since the public tracker's figures can be ten seconds old."""
-        tracker = self._spark.sparkContext.statusTracker()
+        tracker = self.spark.sparkContext.statusTracker()
         jobs = map(tracker.getJobInfo, self._scala_context.statusTracker().getJobIdsForTag(tag))
         ours = {stage for job in jobs if job for stage in job.stageIds}
         active = _listed(self._scala_context.statusStore().activeStages())
@@ -143,11 +133,11 @@ class Jvm:
 
     @property
     def _scala_context(self) -> Any:
-        return self._spark.sparkContext._jsc.sc()
+        return self.spark.sparkContext._jsc.sc()
 
     @property
     def _classes(self) -> Any:
-        return self._spark.sparkContext._jvm
+        return self.spark.sparkContext._jvm
 
 
 class CachedBlobs:

@@ -2,76 +2,48 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import re
+import importlib.machinery
+import importlib.util
+import io
+import logging
+import marshal
+import shutil
+import tempfile
+import threading
 import uuid
-from collections.abc import Callable, Iterator
-from typing import Any
+import weakref
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from sparktrain._util import version as _version
-from sparktrain._util.logging import PACKAGE_LOGGER
-from sparktrain.errors import ConfigurationError
-from sparktrain.runtime.failures import MARKER, TAG
-from sparktrain.runtime.link.heartbeats import SECRET
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.source_archive import archive_name, ship
+from sparktrain._util.logging import swallowed
+from sparktrain.kernels.library import compiled_files
+from sparktrain.runtime.failures import MARKER
+from sparktrain.runtime.pickling import serialize as serialize
+from sparktrain.runtime.spark.tasks import DriverFacts
 
-# Spark turns a closure of over 1 MiB into a broadcast that it never destroys.
-_CLOSURE_BYTES = 512 * 1024
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
+logger = logging.getLogger(__name__)
 
-@contextlib.contextmanager
-def task(cluster: Cluster, work: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """`work` as a function for Spark to run, valid inside the `with`."""
-    payload = serialize(work)
-    if cluster.is_connect or len(payload) < _CLOSURE_BYTES:
-        yield bootstrap(cluster, payload)
-    else:
-        with broadcast(cluster, payload) as shared:
-            yield bootstrap(cluster, shared)
+_shipping = threading.Lock()
+_shipped_to: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-@contextlib.contextmanager
-def broadcast(cluster: Cluster, value: Any) -> Iterator[Any]:
-    shared = cluster.spark.sparkContext.broadcast(value)
-    try:
-        yield shared
-    finally:
-        shared.destroy()
+def task(cluster: Any, work: Any) -> Any:
+    return cluster.shipped(work)
 
 
-def serialize(value: Any) -> bytes:
-    import cloudpickle
-    from pyspark import cloudpickle as spark_pickle  # executors have only this copy
-
-    ours, theirs = (
-        module.cloudpickle._PICKLE_BY_VALUE_MODULES for module in (spark_pickle, cloudpickle)
-    )
-    borrowed = theirs - ours
-    ours |= borrowed
-    try:
-        return bytes(spark_pickle.dumps(value))
-    except Exception as error:
-        raise ConfigurationError(
-            f"{_unsendable(value, spark_pickle.dumps)} can't be sent to the workers: "
-            f"{str(error).splitlines()[0][:200]} Keep sessions, DataFrames, locks and open files "
-            "out of code that runs there."
-        ) from None
-    finally:
-        ours -= borrowed
-
-
-def bootstrap(cluster: Cluster, payload: Any) -> Callable[..., Any]:
-    """A function that makes sure of the driver's version of sparktrain, then runs `payload`."""
-    ship(cluster)
+def bootstrap(payload: Any, facts: DriverFacts) -> Callable[..., Any]:
+    """Put our source and kernels on the path of every Python worker, now and later."""
     digest = _version.source_digest()
     version = _version.__version__
     archive = archive_name()
-    marker, token = TAG + MARKER, uuid.uuid4().hex
-    log_level = PACKAGE_LOGGER.getEffectiveLevel()
-    is_local, secret = cluster.is_local, SECRET
-    uses_kernels, encrypts_disks = cluster.uses_kernels, cluster.encrypts_disks
+    marker, token, plain_facts = facts.failure_tag + MARKER, uuid.uuid4().hex, tuple(facts)
 
     # This function travels by value, so it may use nothing of ours until it has checked.
     def run(*arguments: Any) -> Any:
@@ -104,15 +76,9 @@ def bootstrap(cluster: Cluster, payload: Any) -> Callable[..., Any]:
                 f"has sparktrain {found()[1]} [{found()[0]}], and could not import the driver's "
                 f"{version} [{digest}]. Install the driver's version there.",
             )
-        importlib.import_module("sparktrain._util.logging").log_to_standard_error(log_level)
-        importlib.import_module("sparktrain.runtime.resources").note_mode(is_local=is_local)
-        importlib.import_module("sparktrain.runtime.outbox").note_encryption(encrypts_disks)
-        importlib.import_module("sparktrain.runtime.link.heartbeats").note_secret(secret)
-        importlib.import_module("sparktrain.kernels.library").prefer(uses_kernels)
+        tasks = importlib.import_module("sparktrain.runtime.spark.tasks")
         try:
-            work = importlib.import_module("sparktrain.runtime.spark.payloads").unpack(
-                token, payload
-            )
+            work = tasks.load(token, payload, plain_facts)
         except ImportError as error:
             raise fail(
                 "ConfigurationError",
@@ -124,41 +90,69 @@ def bootstrap(cluster: Cluster, payload: Any) -> Callable[..., Any]:
     return run
 
 
-def _unsendable(value: Any, dumps: Callable[[Any], bytes]) -> str:
-    """Follow attributes, closures and globals down to the object that can't be pickled."""
-    seen, holder, name = {id(value)}, "The job", ""
-    while not type(value).__module__.startswith(("pyspark", "py4j")):
-        for label, part in _parts(value):
-            if id(part) not in seen and not _picklable(part, dumps):
-                seen.add(id(part))
-                if not isinstance(value, dict | list | tuple):
-                    holder = getattr(value, "__qualname__", type(value).__qualname__)
-                    name = label
-                value = part
-                break
+@functools.cache
+def archive_name() -> str:
+    return f"sparktrain-{_version.source_digest()}.zip"
+
+
+def ship(spark: SparkSession, *, is_connect: bool) -> None:
+    """Put our source and kernels on the path of every Python worker, now and later."""
+    holder = spark if is_connect else spark.sparkContext
+    with _shipping:
+        if holder in _shipped_to:
+            return
+        if is_connect:
+            with tempfile.TemporaryDirectory() as folder:
+                spark.addArtifacts(str(_write(Path(folder))), pyfile=True)
         else:
-            break
-    holder = re.sub(r".*<locals>\.", "", holder)
-    return f"{holder} refers to {name!r}, a {type(value).__name__}, which"
+            spark.sparkContext.addPyFile(str(_path_in_context()))
+        _shipped_to.add(holder)
 
 
-def _parts(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, dict):
-        return [(str(key), item) for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        return [("", item) for item in value]
-    if isinstance(value, functools.partial):
-        return [("function", value.func), ("arguments", value.args)]
-    if code := getattr(value, "__code__", None):
-        cells = (cell.cell_contents for cell in value.__closure__ or ())
-        used = [(name, value.__globals__.get(name)) for name in code.co_names]
-        return [*zip(code.co_freevars, cells, strict=True), *used]
-    return [*getattr(value, "__dict__", {}).items(), ("class", type(value))]
+def _path_in_context() -> Path:
+    """Python processes may share a context, which takes a file's name from one path only.
+
+    New executors fetch the file from there, so it must outlive the process that wrote it, and
+    never change.
+    """
+    from pyspark import SparkFiles
+
+    root = Path(SparkFiles.getRootDirectory())
+    path = root / Path(archive_name()).stem / archive_name()
+    if not path.exists():
+        draft = root / f"sparktrain-{uuid.uuid4().hex}"
+        draft.mkdir()
+        _write(draft)
+        try:
+            draft.rename(path.parent)
+        except OSError:
+            shutil.rmtree(draft)
+            if not path.exists():  # otherwise another process came first
+                raise
+    return path
 
 
-def _picklable(value: Any, dumps: Callable[[Any], bytes]) -> bool:
-    try:
-        dumps(value)
-    except Exception:
-        return False
-    return True
+def _write(folder: Path) -> Path:
+    path = folder / archive_name()
+    path.write_bytes(_zipped())
+    return path
+
+
+@functools.cache
+def _zipped() -> bytes:
+    """With bytecode, since Python can't cache what it compiles from a zip."""
+    unchecked = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for library in compiled_files():
+            name = f"sparktrain/kernels/{library.name}"
+            archive.writestr(zipfile.ZipInfo(name), library.read_bytes())
+        for name, (source, origin) in _version.sources().items():
+            archive.writestr(zipfile.ZipInfo(name), source)
+            if not name.endswith(".py"):
+                continue
+            # We may be running from a zip ourselves.
+            with swallowed(logger, f"compiling {name}", OSError, level=logging.DEBUG):
+                code = importlib.machinery.SourceFileLoader(name, origin).get_code(name)
+                archive.writestr(zipfile.ZipInfo(f"{name}c"), unchecked + marshal.dumps(code))
+    return file.getvalue()

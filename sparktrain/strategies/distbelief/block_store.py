@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from sparktrain._util.blas import blas_threads
 from sparktrain.data.collate import Collator
 from sparktrain.data.shards.blobs import BlockId, encode_blocks
 from sparktrain.data.shards.shard import Shard
@@ -24,22 +23,19 @@ from sparktrain.nn.binding import bind
 from sparktrain.nn.module import Context
 from sparktrain.objective.scorer import Scorer
 from sparktrain.pytorch.module import TorchModule
-from sparktrain.runtime.failures import MARKER, read_report
-from sparktrain.runtime.reports import report_of
-from sparktrain.runtime.spark import shipping
-from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.runtime.spark.frames.batches import persist
 from sparktrain.runtime.spark.frames.dataframes import blob_array, partition_keys
 from sparktrain.runtime.spark.jvm import CachedBlobs
-from sparktrain.runtime.spark.passes import run_job
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.staging.store import ShardedRows, ShardLoader
-from sparktrain.strategies.base import FitContext
+from sparktrain.runtime.task import Task, read_reports
 
 if TYPE_CHECKING:
     from pyspark import RDD
     from pyspark.sql import DataFrame
 
 _REPORTS, _NOTHING, _FIRST_BLOCK = range(3)  # partitions
+_SCHEMA = pa.schema([("key", pa.int32()), ("blob", pa.binary())])
 
 
 class BlockStore:
@@ -51,12 +47,12 @@ class BlockStore:
 
     def __init__(
         self,
-        context: FitContext,
+        runtime: SparkRuntime,
+        spec: TrainingSpec,
         data: ShardedRows,
         collator: Collator,
         resources: contextlib.ExitStack,
     ) -> None:
-        cluster = context.cluster
         self._latest: tuple[Any, Any] = None, None
         layout = data.layout
         self._firsts: dict[tuple[int, int], int] = {}  # the partition of each shard's first block
@@ -66,31 +62,30 @@ class BlockStore:
                 self._firsts[part, rank] = partitions
                 partitions += share.blocks
         # A torch module sees no batch but those of the fit, and collate may make the labels.
-        modules = (module for _, module in context.spec.root.named_modules())
+        modules = (module for _, module in spec.root.named_modules())
         has_torch = any(isinstance(module, TorchModule) for module in modules)
         self.labels_checked = not (has_torch or collator.function)
         cutter = _Cutter(
-            spec=context.spec,
+            spec=spec,
             load=data.load,
             firsts=self._firsts,
             partitions=partitions,
             collator=collator if self.labels_checked else None,
         )
-        task = resources.enter_context(shipping.task(cluster, cutter))
-        blobs = data.frame.mapInArrow(task, "key int, blob binary")
-        blobs = blobs.repartition(partitions, "key")
+        shards = runtime.empty_partitions(layout.workers) if data.frame is None else data.frame
+        cut = resources.enter_context(runtime.lazy_map(shards, cutter, _SCHEMA))
+        key = f"coalesce(key, {partition_keys(partitions)[_REPORTS]}) AS key"
+        blobs = cut.selectExpr(key, "coalesce(blob, report) AS blob").repartition(partitions, "key")
 
-        def read_reports() -> list[bytes]:
-            cached = cluster.jvm.cache_blobs(blobs.select("blob"))
+        def fill() -> list[bytes]:
+            cached = runtime.jvm.cache_blobs(blobs.select("blob"))
             self._blobs: CachedBlobs | _CachedFrame
-            self._blobs = cached or _CachedFrame(cluster, blobs, partitions)
+            self._blobs = cached or _CachedFrame(runtime, blobs, partitions)
             resources.callback(self._blobs.close)
             self._blobs.fill()
             return self._blobs.regroup([[_REPORTS]]).collect()
 
-        texts = run_job(cluster, "cutting blocks", read_reports)
-        for text in texts:
-            read_report(text.decode())  # raises a task's error
+        read_reports(runtime.run("cutting blocks", fill))
 
     def grouped(self, groups: Iterable[Sequence[BlockId]]) -> RDD[bytes]:
         """An RDD with the encoded blocks of each group as one partition. The latest is kept."""
@@ -106,9 +101,9 @@ class BlockStore:
 class _CachedFrame:
     """`CachedBlobs` by Spark's public calls alone. Each task then reads through all the blocks."""
 
-    def __init__(self, cluster: Cluster, keyed: DataFrame, partitions: int) -> None:
-        self._context, self._keys = cluster.spark.sparkContext, partition_keys(partitions)
-        self._frame = persist(cluster, keyed, batch_rows=1)
+    def __init__(self, runtime: SparkRuntime, keyed: DataFrame, partitions: int) -> None:
+        self._context, self._keys = runtime.spark.sparkContext, partition_keys(partitions)
+        self._frame = persist(runtime, keyed, batch_rows=1)
 
     def fill(self) -> None:
         self._frame.count()
@@ -134,30 +129,17 @@ class _Cutter:
     partitions: int
     collator: Collator | None  # if the labels are to be checked
 
-    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        from pyspark import TaskContext
+    def __call__(self, task: Task) -> None:
+        shards = self.load(task.batches, task.index, task.tick)
+        if self.collator:
+            check_labels(self.spec, self.collator, shards)
+        task.output = self._keyed_blocks(task.index, shards)
 
-        context: Any = TaskContext.get()
-        rank = context.partitionId()
+    def _keyed_blocks(self, rank: int, shards: list[Shard]) -> Iterator[pa.RecordBatch]:
         keys = partition_keys(self.partitions)
-
-        def sent(partition: int, blob: bytes) -> pa.RecordBatch:
-            key = pa.array([keys[partition]], pa.int32())
-            return pa.record_batch([key, blob_array([blob])], ["key", "blob"])
-
-        shards: list[Shard] = []
-
-        def load(tick: Callable[[], None]) -> None:
-            shards.extend(self.load(batches, rank, tick))
-            if self.collator:
-                with blas_threads(1):
-                    check_labels(self.spec, self.collator, shards)
-
-        yield sent(_REPORTS, (report := report_of(load, batches)).encode())
-        if report.startswith(MARKER):
-            return
         for block, blob in encode_blocks(rank, shards):
-            yield sent(self.firsts[block.part, rank] + block.block, blob)
+            key = keys[self.firsts[block.part, rank] + block.block]
+            yield pa.record_batch([pa.array([key], pa.int32()), blob_array([blob])], schema=_SCHEMA)
 
 
 def check_labels(spec: TrainingSpec, collator: Collator, shards: Sequence[Shard]) -> None:

@@ -14,11 +14,8 @@ from typing import Any
 from sparktrain._util.logging import swallowed
 from sparktrain.errors import CollectiveMismatchError
 from sparktrain.objective.objective import OutputSignature
-from sparktrain.runtime.link.heartbeats import Heartbeats
-from sparktrain.runtime.spark import shipping
-from sparktrain.runtime.spark.jobs import SparkJob
-from sparktrain.runtime.spark.waiting import JobWatch
-from sparktrain.strategies.base import FitContext
+from sparktrain.runtime.jobs import JobWatch
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.strategies.distbelief.block_store import BlockStore
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
 from sparktrain.strategies.distbelief.mirroring import Layer, MirroredState
@@ -37,30 +34,27 @@ _ABANDONED_SECONDS = 15.0
 
 @dataclass(eq=False)
 class RoundJob:
-    """One round's Spark job. Closing `resources` cancels it."""
+    """One round's Spark job."""
 
     spec: LocalRoundSpec | None
     total: RoundSum
     layers: list[Layer]
-    spark_job: SparkJob[Any]
-    watch: JobWatch
-    resources: contextlib.ExitStack
+    watch: JobWatch[Any]
 
 
 class SparkRoundScheduler:
     """A `RoundScheduler` for one attempt. Rounds share an accumulator: Spark never frees one."""
 
-    def __init__(self, context: FitContext, store: BlockStore, task: RoundTask) -> None:
-        self._cluster = context.cluster
+    def __init__(self, runtime: SparkRuntime, store: BlockStore, task: RoundTask) -> None:
+        self._runtime = runtime
         self._store, self._task = store, task
         self._news = threading.Event()
         self._updates = RoundUpdates(self._news.set)
-        spark_context: Any = self._cluster.spark.sparkContext
+        spark_context: Any = self._runtime.spark.sparkContext
         self._accumulator = spark_context.accumulator(self._updates, UpdateDelivery())
         self._resources = contextlib.ExitStack()
-        self._shipped = self._resources.enter_context(shipping.task(self._cluster, task))
-        self._heartbeats = Heartbeats(self._cluster)
-        self._resources.callback(self._heartbeats.close)
+        self._shipped = self._resources.enter_context(runtime.shipped(task))
+        self._heartbeats = self._resources.enter_context(runtime.hear_heartbeats())
         self._jobs: dict[int, RoundJob] = {}
         self._broadcasts: dict[Layer, Any] = {}
         self._resources.callback(self._destroy_broadcasts, everything=True)
@@ -74,33 +68,20 @@ class SparkRoundScheduler:
         signature: OutputSignature | None,
     ) -> RoundSum:
         blocks = self._task.blocks(spec, signature)
-        with contextlib.ExitStack() as stack:
-            # A plain tuple, since the closure is read before the task has made sure of our code.
-            frozen = mirrored.frozen and self._broadcast(mirrored.frozen)
-            shared = list(map(self._broadcast, mirrored.layers)), frozen
-            partitions = self._store.grouped(blocks)
-            total = self._updates.open(len(blocks))
-            stack.callback(self._updates.close, total)
-            # As bytes, these are read only once the task has made sure of its sparktrain.
-            request = RoundRequest(total.number, spec, signature)
-            pickled = pickle.dumps((self._accumulator, request))
-            shipped = self._shipped  # the closure must not hold `self`
-            rdd = partitions.mapPartitionsWithIndex(
-                lambda rank, blobs: shipped(rank, blobs, pickled, shared)
-            )
-            what = f"from step {spec.step}" if spec else "of validation"
-            job = SparkJob(
-                self._cluster,
-                f"a DistBelief round {what}",
-                rdd.collect,
-                self._news.set,
-                self._heartbeats.properties,
-            )
-            stack.enter_context(job)
-            watch = JobWatch(self._cluster, job, self._heartbeats, allowance=self._allowance(spec))
-            self._jobs[total.number] = RoundJob(
-                spec, total, mirrored.layers, job, watch, stack.pop_all()
-            )
+        # A plain tuple, since the closure is read before the task has made sure of our code.
+        frozen = mirrored.frozen and self._broadcast(mirrored.frozen)
+        shared = list(map(self._broadcast, mirrored.layers)), frozen
+        partitions = self._store.grouped(blocks)
+        total = self._updates.open(len(blocks))
+        # As bytes, these are read only once the task has made sure of its sparktrain.
+        pickled = pickle.dumps((self._accumulator, RoundRequest(total.number, spec, signature)))
+        shipped = self._shipped  # the closure must not hold `self`
+        rdd = partitions.mapPartitions(lambda blobs: shipped(blobs, pickled, shared))
+        what = "a DistBelief round " + (f"from step {spec.step}" if spec else "of validation")
+        job = self._runtime.submit(what, rdd.collect, self._heartbeats.address, self._news.set)
+        job.resources.callback(self._updates.close, total)
+        watch = self._runtime.watch(job, self._heartbeats, allowance=self._allowance(spec))
+        self._jobs[total.number] = RoundJob(spec, total, mirrored.layers, watch)
         return total
 
     def prepare(self, spec: LocalRoundSpec) -> None:
@@ -110,11 +91,11 @@ class SparkRoundScheduler:
         if total.ended < math.inf:
             return True
         job = self._jobs[total.number]
-        done = job.spark_job.done()
+        done = job.watch.job.done()
         if total.error:
             raise total.error
         if done:
-            job.spark_job.result()
+            job.watch.job.result()
         elif not self._may_abandon(job, deadline):
             job.watch.check()
             return False
@@ -145,7 +126,7 @@ class SparkRoundScheduler:
     def close(self) -> None:
         with self._resources:
             for job in self._jobs.values():
-                self._resources.push(job.resources)
+                self._resources.push(job.watch.job)
             self._jobs.clear()
 
     def release_caches(self) -> None:
@@ -154,16 +135,16 @@ class SparkRoundScheduler:
         def release(_: object) -> list[None]:  # travels by value, and imports nothing of ours
             import sys
 
-            if payloads := sys.modules.get("sparktrain.runtime.spark.payloads"):
-                payloads.forget()
+            if tasks := sys.modules.get("sparktrain.runtime.spark.tasks"):
+                tasks.forget()
             return []
 
         # The session may be gone, and that error came first.
         with swallowed(logger, "releasing the workers' Caches", Exception):
-            context = self._cluster.spark.sparkContext
-            slots = self._cluster.slots() or 1
+            context = self._runtime.spark.sparkContext
+            slots = self._runtime.slots() or 1
             action = context.parallelize(range(0), slots).mapPartitions(release).collect
-            with SparkJob(self._cluster, "releasing the workers' Caches", action) as job:
+            with self._runtime.submit("releasing the workers' Caches", action) as job:
                 job.done(_RELEASE_SECONDS)
 
     def _record_times(self, total: RoundSum) -> None:
@@ -177,13 +158,13 @@ class SparkRoundScheduler:
     def _release_finished(self) -> None:
         for number, job in list(self._jobs.items()):
             since_end = time.monotonic() - job.total.ended
-            if since_end >= 0 and (job.spark_job.done() or since_end > _ABANDONED_SECONDS):
-                self._jobs.pop(number).resources.close()
+            if since_end >= 0 and (job.watch.job.done() or since_end > _ABANDONED_SECONDS):
+                self._jobs.pop(number).watch.job.cancel()
         self._destroy_broadcasts()
 
     def _broadcast(self, layer: Layer) -> Any:
         if layer not in self._broadcasts:
-            self._broadcasts[layer] = self._cluster.spark.sparkContext.broadcast(layer.arrays)
+            self._broadcasts[layer] = self._runtime.spark.sparkContext.broadcast(layer.arrays)
         return self._broadcasts[layer]
 
     def _destroy_broadcasts(self, *, everything: bool = False) -> None:
@@ -206,4 +187,4 @@ class SparkRoundScheduler:
     def _allowance(self, spec: LocalRoundSpec | None) -> float:
         """The seconds that a healthy round may take, for tasks that can't send heartbeats."""
         steps = spec.steps if spec else self._task.layout.plan.steps
-        return 10 * self._slowest_seconds or steps * self._cluster.settings.links.timeout
+        return 10 * self._slowest_seconds or steps * self._runtime.settings.links.timeout

@@ -12,10 +12,11 @@ from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.errors import ConfigurationError
 from sparktrain.optim.checking import check_optimizer
 from sparktrain.optim.optimizer import Optimizer
-from sparktrain.runtime.spark.slots import first_slots
+from sparktrain.runtime.slots import first_slots
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.staging.store import ShardedRows
 from sparktrain.state.training import Snapshot
-from sparktrain.strategies.base import FitContext, Staffing, Strategy, Updates
+from sparktrain.strategies.base import FitContext, OnUpdate, Staffing, Strategy
 from sparktrain.strategies.distbelief.block_store import BlockStore
 from sparktrain.strategies.distbelief.compression import WIRE_BITS
 from sparktrain.strategies.distbelief.loop import Downpour
@@ -90,34 +91,43 @@ class DistBeliefDriver:
     """A `StrategyDriver`. It cuts the staged rows into blocks, and runs `Downpour` on them."""
 
     def __init__(self, options: DistBelief, context: FitContext) -> None:
-        self._options, self._context, self._cluster = options, context, context.cluster
+        if not isinstance(context.runtime, SparkRuntime):
+            raise ConfigurationError(
+                "DistBelief needs Spark's broadcasts and accumulators, and these rows are not in "
+                "Spark. Use RingAllReduce, or pass spark.createDataFrame(rows)."
+            )
+        self._options, self._context, self._runtime = options, context, context.runtime
         self._most_workers = 1
 
     def most_workers(self) -> int:
-        cluster, wanted = self._cluster, self._options.workers
-        if cluster.is_connect:
+        runtime, wanted = self._runtime, self._options.workers
+        if not runtime.platform.has_broadcasts:
             raise ConfigurationError(
                 "DistBelief needs broadcasts and accumulators, which Spark Connect lacks. Use "
                 "RingAllReduce, or a classic session."
             )
         self._check_size(wanted or 1)
-        self._most_workers = wanted or cluster.offered_slots()
-        if not (wanted or cluster.allocates_dynamically):
-            self._most_workers = first_slots(cluster, self._most_workers) or 1
+        self._most_workers = wanted or runtime.offered_slots()
+        if not (wanted or runtime.platform.allocates_dynamically):
+            self._most_workers = first_slots(runtime, self._most_workers) or 1
         return self._most_workers
 
     def next_workers(self, plan: BatchPlan) -> Staffing:
         """They never change, since their tasks take turns on whatever slots there are."""
-        workers = self._options.workers or workers_for(plan, self._most_workers)
+        workers = self._options.workers or workers_for(
+            self._runtime.platform, plan, self._most_workers
+        )
         return Staffing(workers, workers)
 
-    def train(self, data: ShardedRows, collator: Collator, start: Snapshot) -> Updates:
-        context, settings = self._context, self._cluster.settings
+    def train(
+        self, data: ShardedRows, collator: Collator, start: Snapshot, on_update: OnUpdate
+    ) -> None:
+        context, settings = self._context, self._runtime.settings
         if context.schedule.finished(start.progress):
             return
         self._check_size(data.layout.workers)
         with contextlib.ExitStack() as stack:
-            store = BlockStore(context, data, collator, stack)
+            store = BlockStore(self._runtime, context.spec, data, collator, stack)
             task = RoundTask(
                 spec=context.spec,
                 replicas=self._options.replicas,
@@ -126,18 +136,20 @@ class DistBeliefDriver:
                 labels_checked=store.labels_checked,
                 memory=settings.memory,
                 timeout=settings.links.timeout,
-                uses_kernels=self._cluster.uses_kernels,
-                most_update_bytes=self._cluster.result_limit()[0] / data.layout.workers,
+                uses_kernels=self._runtime.uses_kernels,
+                most_update_bytes=self._runtime.result_limit()[0] / data.layout.workers,
             )
-            scheduler = SparkRoundScheduler(context, store, task)
+            scheduler = SparkRoundScheduler(self._runtime, store, task)
             stack.callback(scheduler.release_caches)
             stack.callback(scheduler.close)
-            yield from Downpour(self._options, context.schedule, task, start, scheduler).snapshots()
+            loop = Downpour(self._options, context.schedule, task, start, scheduler)
+            for snapshot in loop.snapshots():
+                on_update(snapshot)
 
     def _check_size(self, workers: int) -> None:
         """Of the dense parameters. A task checks the rows that it touched of sparse ones."""
         options, spec = self._options, self._context.spec
-        size, limit = spec.state_size(), self._cluster.result_limit()[0]
+        size, limit = spec.state_size(), self._runtime.result_limit()[0]
         steps_locally = options.local_steps > 1 or options.warm_start_steps
         nbytes = size.dense + size.dense_optimizer if steps_locally else size.dense
         compressed = nbytes * WIRE_BITS // (8 * spec.dtype.itemsize)
@@ -148,7 +160,7 @@ class DistBeliefDriver:
             'compression="bfloat16"': compressed * workers <= limit,
             "RingAllReduce, whose updates don't pass through Spark": True,
         }
-        self._cluster.check_result_size(
+        self._runtime.check_result_size(
             nbytes * workers,
             f"With {workers} workers, each DistBelief round would return",
             "use " + " or ".join(way for way, fits in ways_out.items() if fits),

@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import pickle
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,13 +23,9 @@ from sparktrain.kernels import library
 from sparktrain.objective.objective import OutputSignature, SplitBatchError
 from sparktrain.pytorch.devices import release_memory
 from sparktrain.pytorch.placement import replica_gpus
-from sparktrain.runtime.failures import Failure
-from sparktrain.runtime.link.heartbeats import beating, ticking
 from sparktrain.runtime.outbox import scratch_space
-from sparktrain.runtime.reports import heard_warnings
-from sparktrain.runtime.resources import resources_of
-from sparktrain.runtime.spark import payloads
-from sparktrain.runtime.watchdog import Watchdog
+from sparktrain.runtime.spark import tasks
+from sparktrain.runtime.task import Task, TaskRunner
 from sparktrain.strategies.build import build_cache
 from sparktrain.strategies.distbelief.compression import wire_bytes
 from sparktrain.strategies.distbelief.local_round import LocalRound, LocalRoundSpec, load
@@ -82,76 +77,45 @@ class RoundTask:
         alone = self.spec.objective.couples_rows(signature)
         return [list(itertools.chain(*by_rank))] if alone else by_rank
 
-    def __call__(
-        self, rank: int, blobs: Iterator[bytes], pickled: bytes, broadcasts: tuple[Any, ...]
-    ) -> list[None]:
+    def __call__(self, blobs: Iterator[bytes], pickled: bytes, broadcasts: Any) -> list[None]:
         """As Spark runs it: the update goes into the accumulator."""
-        from pyspark import TaskContext
-
         accumulator, request = pickle.loads(pickled)  # it came through Spark
-        shared = MirroredState(*broadcasts)
-        with beating() as tick:
-            update = self.run(request, rank, blobs, shared, resources_of(TaskContext.get()), tick)
-        if update.failure:
-            # Spark discards a worker that leaves input unread, and so any thread that is stuck.
-            payloads.forget()
-        else:
-            next(blobs, None)
+        task = tasks.current_task(blobs, self.timeout)
+        update = self.run(request, MirroredState(*broadcasts), task)
+        if update.failure:  # the Cache may be spoiled, or in use by a thread that is stuck
+            tasks.forget()
         accumulator.add([update])
         return []
 
-    def run(
-        self,
-        request: RoundRequest,
-        rank: int,
-        blobs: Iterator[bytes],
-        shared: MirroredState,
-        resources: Resources,
-        on_advance: Callable[[], None] = lambda: None,
-    ) -> WorkerUpdate:
+    def run(self, request: RoundRequest, shared: MirroredState, task: Task) -> WorkerUpdate:
         """It never raises, or Spark would run it again."""
-        update = WorkerUpdate(request.number, rank)
-        watchdog = Watchdog(rank, self.timeout)
-        ended = threading.Event()
-        failures: list[Failure] = []
+        update = WorkerUpdate(request.number, task.index)
 
-        def tick() -> None:
-            watchdog.tick()
-            on_advance()
-
-        def work() -> None:
+        def work(task: Task) -> None:
+            threads = task.resources.threads_per_replica(self.replicas)
             try:
-                with np.errstate(all="ignore"):  # a step checks for non-finite values itself
-                    self._work(request, update, blobs, shared, resources, tick)
+                # A step checks for non-finite values itself.
+                with blas_threads(threads), np.errstate(all="ignore"):
+                    self._work(request, update, shared, task)
             except SplitBatchError:
                 update.needs_whole_batches = True
-            except BaseException as error:
-                failures.append(Failure.of(error, rank))
-            ended.set()
 
-        thread = threading.Thread(target=work, name="sparktrain-round", daemon=True)
-        with blas_threads(resources.threads_per_replica(self.replicas)), heard_warnings() as heard:
-            thread.start()
-            failure = watchdog.watch(thread, ended) or next(iter(failures), None)
-        update.warnings = heard()
-        return WorkerUpdate(request.number, rank, failure=failure) if failure else update
+        report = TaskRunner(work, self.timeout, must_advance=True).run(task)
+        if report.failure:
+            return WorkerUpdate(request.number, task.index, failure=report.failure)
+        update.warnings = list(report.warnings)
+        return update
 
     def _work(
-        self,
-        request: RoundRequest,
-        update: WorkerUpdate,
-        blobs: Iterator[bytes],
-        shared: MirroredState,
-        resources: Resources,
-        tick: Callable[[], None],
+        self, request: RoundRequest, update: WorkerUpdate, shared: MirroredState, task: Task
     ) -> None:
         library.require(self.uses_kernels)
         round_spec, stopwatch = request.spec, Stopwatch(update.rank)
-        feeder, cache = self._loaded_for(shared, resources)
+        feeder, cache = self._loaded_for(shared, task.resources)
         update.devices = cache.devices
         wanted = self.blocks(round_spec, request.signature)[update.rank]
         space = scratch_space(self.memory, update.rank)
-        shards = fetched_shards(ticking(blobs, tick), wanted, self.layout, space)
+        shards = fetched_shards(task.batches, wanted, self.layout, space)
         start = overlaid(layer.value for layer in shared.layers)
         if request.signature:
             cache.replicas.adopt(request.signature)
@@ -162,10 +126,10 @@ class RoundTask:
 
         if round_spec is None:
             load(cache, start)
-            update.totals = cache.validate(validation_batches, tick)
+            update.totals = cache.validate(validation_batches, task.tick)
         elif shards:
             local_round = LocalRound(cache, feeder, start, round_spec, self.layout, stopwatch)
-            local_round.run(update, round_spec.batches(self.layout, shards), tick)
+            local_round.run(update, round_spec.batches(self.layout, shards), task.tick)
             update.signature = None if request.signature else cache.replicas.signature
             self._check_size(update)
         stopwatch.interlude("validation" if round_spec is None else "communication")

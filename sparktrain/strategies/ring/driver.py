@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +14,12 @@ from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.errors import ConfigurationError
 from sparktrain.pytorch.module import torch_modules
 from sparktrain.runtime.failures import DriverLinkError
+from sparktrain.runtime.link.messages import Message
 from sparktrain.runtime.link.snapshots import SnapshotAssembler
-from sparktrain.runtime.spark import shipping
-from sparktrain.runtime.spark.ranks import RankJob, RankResults, ShortOfSlots
+from sparktrain.runtime.ranks import OnEvent, RankJob, ShortOfSlots
 from sparktrain.runtime.staging.store import ShardedRows
 from sparktrain.state.training import Snapshot, TrainingState
-from sparktrain.strategies.base import Event, FitContext, ProgressUpdate, Staffing, Updates
+from sparktrain.strategies.base import Event, FitContext, OnUpdate, ProgressUpdate, Staffing
 from sparktrain.strategies.ring.membership import Membership
 from sparktrain.strategies.ring.round import RingRoundSpec
 from sparktrain.strategies.ring.task import RingTask
@@ -46,9 +44,9 @@ class RingDriver:
 
     def __init__(self, options: RingAllReduce, comm: CommConfig, context: FitContext) -> None:
         self._options, self._comm, self._context = options, comm, context
-        self._cluster = context.cluster
-        self._membership = Membership(self._cluster, options.workers, options.min_workers)
-        self._linked = self._cluster.can_link
+        self._runtime = context.runtime
+        self._membership = Membership(self._runtime, options.workers, options.min_workers)
+        self._linked = self._runtime.platform.can_link
         self._link_has_worked = False
         size = context.spec.state_size()
         copies_of_weights = 2 if context.schedule.keeps_best else 1
@@ -72,68 +70,60 @@ class RingDriver:
             workers = self._membership.choose(plan, linked=False)
         return Staffing(workers, self._membership.target)
 
-    def train(self, data: ShardedRows, collator: Collator, start: Snapshot) -> Updates:
-        with contextlib.ExitStack() as stack:
+    def train(
+        self, data: ShardedRows, collator: Collator, start: Snapshot, on_update: OnUpdate
+    ) -> None:
+        schedule, membership, snapshot = self._context.schedule, self._membership, start
+        frozen = None
 
-            @functools.cache
-            def broadcast_frozen() -> Any:
-                frozen = TrainingState({}, frozen=start.state.frozen)
-                return stack.enter_context(shipping.broadcast(self._cluster, frozen))
+        def hear(event: TimedSnapshot | Message) -> None:
+            nonlocal snapshot
+            self._link_has_worked = self._linked
+            membership.worked()
+            if isinstance(event, TimedSnapshot):
+                snapshot = event.snapshot
+                on_update(event)
+            else:
+                on_update(ProgressUpdate(*event["update"]))
 
-            try:
-                yield from self._rounds(data, collator, start, broadcast_frozen)
-            except Exception:
-                self._membership.failed()
-                raise
-
-    def _rounds(
-        self,
-        data: ShardedRows,
-        collator: Collator,
-        start: Snapshot,
-        broadcast_frozen: Callable[[], Any],
-    ) -> Updates:
-        snapshot = start
-        while not self._context.schedule.finished(snapshot.progress):
-            first_step = snapshot.progress.step
-            frozen = broadcast_frozen() if self._broadcasts_frozen() else None
-            try:
-                with contextlib.closing(self._round(data, collator, snapshot, frozen)) as updates:
-                    for update in updates:
-                        if isinstance(update, TimedSnapshot):
-                            snapshot = update.snapshot
-                        self._link_has_worked = self._linked
-                        self._membership.worked()
-                        yield update
-            except ShortOfSlots:
-                self._membership.fell_short()
-                return
-            except DriverLinkError as error:
-                self._go_on_unlinked(error)
-                continue
-            if snapshot.progress.step == first_step:
-                raise ConfigurationError(
-                    f"{self._context.schedule.until!r} fires on the workers at step {first_step}, "
-                    "but not on the driver. A trigger may depend only on the position it is given."
-                )
-            if leaving := self._membership.leaving:
-                yield Event("decommission", f"Leaving executor {leaving}, which is going away.")
-            if self._membership.is_changing():
-                return
+        with contextlib.ExitStack() as stack, membership.noting_failure():
+            while not schedule.finished(snapshot.progress):
+                first_step = snapshot.progress.step
+                if not frozen and self._broadcasts_frozen():
+                    only_frozen = TrainingState({}, frozen=start.state.frozen)
+                    frozen = stack.enter_context(self._runtime.broadcast(only_frozen))
+                try:
+                    self._run_round(data, collator, snapshot, frozen, hear)
+                except ShortOfSlots:
+                    membership.fell_short()
+                    return
+                except DriverLinkError as error:
+                    self._go_on_unlinked(error)
+                    continue
+                if snapshot.progress.step == first_step:
+                    raise ConfigurationError(
+                        f"{schedule.until!r} fires on the workers at step {first_step}, but not on "
+                        "the driver. A trigger may depend only on the position it is given."
+                    )
+                if leaving := membership.leaving:
+                    message = f"Leaving executor {leaving}, which is going away."
+                    on_update(Event("decommission", message))
+                if membership.is_changing():
+                    return
 
     def _broadcasts_frozen(self) -> bool:
         """One broadcast serves many rounds, but unlike the link it passes through Spark's heap."""
         nbytes = self._context.spec.state_size().frozen
-        if self._cluster.is_connect or not nbytes:
+        if not (self._runtime.platform.has_broadcasts and nbytes):
             return False
         if not self._linked:
             return True
-        return bool(self._options.steps_per_round) and nbytes <= self._cluster.result_limit()[0]
+        return bool(self._options.steps_per_round) and nbytes <= self._runtime.result_limit()[0]
 
     def _go_on_unlinked(self, error: DriverLinkError) -> None:
         """Or raise, where the fit can't do without the link. It then restarts, and dials again."""
-        is_too_large = self._snapshot_bytes > self._cluster.result_limit()[0]
-        if self._cluster.allocates_dynamically or (is_too_large and self._link_has_worked):
+        is_too_large = self._snapshot_bytes > self._runtime.result_limit()[0]
+        if not self._runtime.platform.has_barrier or (is_too_large and self._link_has_worked):
             raise error
         self._linked = False
         self._check_size()
@@ -144,22 +134,21 @@ class RingDriver:
         if not self._linked:
             what = "With no link to the driver, each round would return"
             way_out = "let workers reach the driver (spark.sparktrain.driverLink, in classic Spark)"
-            self._cluster.check_result_size(self._snapshot_bytes, what, way_out)
+            self._runtime.check_result_size(self._snapshot_bytes, what, way_out)
 
-    def _round(
-        self, data: ShardedRows, collator: Collator, start: Snapshot, frozen: Any
-    ) -> Updates:
-        cluster, step = self._cluster, start.progress.step
+    def _run_round(
+        self, data: ShardedRows, collator: Collator, start: Snapshot, frozen: Any, on_event: OnEvent
+    ) -> None:
+        runtime, step = self._runtime, start.progress.step
         logger.info(
             "Starting a round of the ring at step %d, on %d workers.", step, data.layout.workers
         )
         assembler = SnapshotAssembler(start, data.layout.workers, self._snapshot_bytes + self._room)
         with contextlib.ExitStack() as stack:
-            state: Any = None if self._linked else start.state
-            if state and frozen:
-                state = replace(state, frozen={})
-            if state and not cluster.is_connect:
-                state = stack.enter_context(shipping.broadcast(cluster, state))
+            state = None
+            if not self._linked:
+                rest = replace(start.state, frozen={}) if frozen else start.state
+                state = stack.enter_context(runtime.broadcast(rest))
             task = RingTask(
                 spec=self._context.spec,
                 comm=self._comm,
@@ -169,35 +158,26 @@ class RingDriver:
                 progress=start.progress,
                 state=state,
                 frozen=frozen,
-                uses_kernels=cluster.uses_kernels,
+                uses_kernels=runtime.uses_kernels,
             )
-            stack.callback(self._membership.end_round)
+            stack.callback(self._membership.dismiss_standbys)
             job = RankJob(
-                cluster=cluster,
-                frame=data.frame,
+                runtime=runtime,
+                partitions=data.frame,
                 workers=data.layout.workers,
                 description=f"training by ring all-reduce from step {step}",
                 work=task,
                 linked=self._linked,
                 must_advance=True,
                 may_shrink=self._membership.may_shrink,
-                unlinked_seconds=_UNLINKED_ROUND_SECONDS + cluster.settings.links.timeout,
+                unlinked_seconds=_UNLINKED_ROUND_SECONDS + runtime.settings.links.timeout,
                 assembler=assembler,
                 recalls=self._membership.recalls,
             )
-            for event in stack.enter_context(contextlib.closing(job.events())):
-                if isinstance(event, TimedSnapshot):
-                    yield event
-                elif isinstance(event, RankResults):
-                    if not self._linked:
-                        yield from filter(None, map(assembler.add, event.results))
-                    if event.error:
-                        raise event.error
-                else:
-                    yield ProgressUpdate(*event["update"])
+            job.run(on_event)
 
     def _round_spec(self, data: ShardedRows, start: Snapshot) -> RingRoundSpec:
-        interval = self._cluster.settings.snapshot_interval
+        interval = self._runtime.settings.snapshot_interval
         return RingRoundSpec(
             schedule=self._context.schedule,
             plan=data.layout.plan,

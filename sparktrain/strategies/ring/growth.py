@@ -38,6 +38,11 @@ class Growth:
         self._first_held_at = None
         self._grew_at = now
 
+    def back_off(self, now: float) -> None:
+        """Pause after a growth that failed before it began."""
+        self.grew(now)
+        self.shrank(now)
+
     def shrank(self, now: float) -> None:
         """The ring has fewer workers than it had, or than it was to grow to."""
         self._first_held_at = None

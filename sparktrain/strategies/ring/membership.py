@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.errors import ClusterError
+from sparktrain.runtime.base import Runtime
 from sparktrain.runtime.failures import NoSlotsError
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.jobs import SparkJob
-from sparktrain.runtime.spark.slots import Standbys, await_executors, obtain_slots, require_slots
-from sparktrain.runtime.spark.waiting import Deadlines
+from sparktrain.runtime.jobs import Deadlines, Job
+from sparktrain.runtime.slots import Standbys, await_executors, obtain_slots, require_slots
 from sparktrain.strategies.ring.growth import Growth
 from sparktrain.strategies.workers import workers_for
 
@@ -30,9 +31,9 @@ class Membership:
 
     _plan: BatchPlan
 
-    def __init__(self, cluster: Cluster, workers: int | None, min_workers: int) -> None:
-        self._cluster, self._asked, self._min_workers = cluster, workers, min_workers
-        self._growth = Growth(cluster.settings.slot_timeout)
+    def __init__(self, runtime: Runtime, workers: int | None, min_workers: int) -> None:
+        self._runtime, self._asked, self._min_workers = runtime, workers, min_workers
+        self._growth = Growth(runtime.settings.slot_timeout)
         self._workers = 0
         self._least = min_workers  # or fewer, where the data is too small for so many
         self._expected = 0  # the slots that we had, or held, a moment ago
@@ -41,20 +42,19 @@ class Membership:
         self._short_since: float | None = None  # of the attempts in a row that got no slots
         self._is_contended = False
         self._standbys: Standbys | None = None
-        self._executors: set[str] | None = None
         self.leaving: str | None = None
 
     def most_workers(self) -> int:
         self._expected = require_slots(
-            self._cluster, "RingAllReduce", self._asked, self._min_workers
+            self._runtime, "RingAllReduce", self._asked, self._min_workers
         )
-        return self._asked or max(self._cluster.offered_slots(), self._min_workers)
+        return self._asked or max(self._runtime.offered_slots(), self._min_workers)
 
     def choose(self, plan: BatchPlan, *, linked: bool) -> int:
         """Wait for the slots of the next attempt, and return how many there are."""
         self._plan = plan
         target = self._target(self._expected)
-        if self._cluster.allocates_dynamically:
+        if self._runtime.platform.allocates_dynamically:
             # Our own standbys bring executors, so a default that followed them would never stop.
             self._asked = target
         self._least = min(self._min_workers, target)
@@ -82,73 +82,80 @@ class Membership:
         self._grown_from = None
         self._short_since = None
 
-    def failed(self) -> None:
-        self.leaving = None  # an executor that has died takes no tasks either
-        if self._grown_from:
-            self._expected = self._grown_from
-            self._growth.shrank(time.monotonic())
+    @contextlib.contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """Go around an attempt. If a ring that has just grown fails, it shrinks again."""
+        try:
+            yield
+        except Exception:
+            self.leaving = None  # an executor that has died takes no tasks either
+            if self._grown_from:
+                self._expected = self._grown_from
+                self._growth.shrank(time.monotonic())
+            raise
 
     def fell_short(self) -> None:
         """The ranks did not all get a slot: other jobs hold some, or executors have gone."""
-        cluster, now = self._cluster, time.monotonic()
+        runtime, now = self._runtime, time.monotonic()
         self._is_contended = True
         if self._short_since is None:
             self._short_since = self._chosen_at
             return
         # Standbys get slots one by one, which doesn't prove that so many are ever free together.
         self._expected = self._workers // 2
-        self._growth.grew(now)
-        self._growth.shrank(now)
-        queued = Deadlines(cluster.settings, logger.info, "the ring", now, slots=self._workers)
+        self._growth.back_off(now)
+        queued = Deadlines(runtime.settings, logger.info, "the ring", now, slots=self._workers)
         queued.check_queued(now - self._short_since)
 
-    def recalls(self, job: SparkJob[Any], copies: int) -> bool:
+    def recalls(self, job: Job[Any], copies: int) -> bool:
         """Whether the round that `job` runs should end at the next step."""
-        self.leaving = self._find_leaving(job)
+        self.leaving = None if self._runtime.platform.is_local else job.find_leaving_executor()
         return self.leaving is not None or self._holds_more(copies)
 
     def is_changing(self) -> bool:
         """After a round: whether the next one is to have other workers."""
         now, most = time.monotonic(), self._most_in_reach()
         # Standbys are of no use in a round that is brief, or that has no link.
-        is_due = now - self._chosen_at >= self._cluster.settings.slot_timeout
+        is_due = now - self._chosen_at >= self._runtime.settings.slot_timeout
         if self._expected <= self._workers < most and is_due and not self._growth.is_paused(now):
             self._grow_to(most)
             self._is_contended = True
         return self.leaving is not None or self._expected > self._workers
 
-    def end_round(self) -> None:
-        self._executors = None
-        self._dismiss_standbys()
+    def dismiss_standbys(self) -> None:
+        standbys, self._standbys = self._standbys, None
+        if standbys:
+            standbys.close()
 
     def _target(self, slots: int) -> int:
         if self._asked:
             return self._asked
-        return workers_for(self._plan, max(slots, self._cluster.offered_slots(), self._min_workers))
+        slots = max(slots, self._runtime.offered_slots(), self._min_workers)
+        return workers_for(self._runtime.platform, self._plan, slots)
 
     def _most_in_reach(self) -> int:
         most = self.target
-        if most > self._workers and not self._cluster.allocates_dynamically:
-            return min(most, self._cluster.slots() or self._workers)
+        if most > self._workers and not self._runtime.platform.allocates_dynamically:
+            return min(most, self._runtime.slots() or self._workers)
         return most
 
     def _obtain(self, wanted: int, *, linked: bool) -> int:
-        cluster, slots = self._cluster, self._cluster.slots()
+        runtime, slots = self._runtime, self._runtime.slots()
         if slots is None or (slots >= wanted and not self._is_contended):
             return wanted
         # A lost executor may well come back at once, and then the fit keeps its very bits.
-        has_waited = self.leaving or (self._is_contended and cluster.allocates_dynamically)
-        patience = 0.0 if has_waited else cluster.settings.slot_timeout
-        if cluster.allocates_dynamically:
+        has_waited = self.leaving or (self._is_contended and runtime.platform.allocates_dynamically)
+        patience = 0.0 if has_waited else runtime.settings.slot_timeout
+        if runtime.platform.allocates_dynamically:
             if patience:
-                cluster.notify(
+                runtime.notify(
                     f"Waiting up to {patience:.0f} s for {wanted} task slots; there are {slots}."
                 )
-            return obtain_slots(cluster, wanted, self._least, patience)
+            return obtain_slots(runtime, wanted, self._least, patience)
         if slots >= wanted:
-            return obtain_slots(cluster, wanted, self._least, 0.0) if linked else wanted
+            return obtain_slots(runtime, wanted, self._least, 0.0) if linked else wanted
         awaited = wanted if patience else self._least
-        slots = await_executors(cluster, awaited, cluster.settings.slot_timeout) or 0
+        slots = await_executors(runtime, awaited, runtime.settings.slot_timeout) or 0
         if slots < self._least:
             raise NoSlotsError(
                 f"Only {slots} task slots came back in time, and min_workers is "
@@ -156,29 +163,21 @@ class Membership:
             )
         return min(wanted, slots)
 
-    def _find_leaving(self, job: SparkJob[Any]) -> str | None:
-        if self._cluster.is_local:
-            return None
-        self._executors = self._executors or job.executors()
-        takes_tasks = self._cluster.jvm.takes_tasks
-        return next((one for one in sorted(self._executors) if takes_tasks(one) is False), None)
-
     def _holds_more(self, copies: int) -> bool:
         """Speculated `copies` of ranks get slots before the standbys do, and so count as held."""
-        cluster, now = self._cluster, time.monotonic()
+        runtime, now = self._runtime, time.monotonic()
         missing = self._most_in_reach() - self._workers
         if missing <= 0 or self._growth.is_paused(now):
-            self._dismiss_standbys()
+            self.dismiss_standbys()
             return False
         if self._standbys is None or self._standbys.count < missing:
-            self._dismiss_standbys()
-            self._standbys = Standbys(cluster, missing)
+            self.dismiss_standbys()
+            self._standbys = Standbys(runtime, missing)
         try:
             held = min(self._standbys.held() + copies, missing)
         except ClusterError as error:  # which is no reason to stop a ring that works
             logger.info("The standbys failed: %s", error)
-            self._growth.grew(now)
-            self._growth.shrank(now)
+            self._growth.back_off(now)
             return False
         # Those that replace earlier ones must not start the wait for the rest again.
         are_arriving = not held and self._standbys.steady_seconds() < _ARRIVAL_SECONDS
@@ -190,8 +189,3 @@ class Membership:
     def _grow_to(self, workers: int) -> None:
         self._expected = workers
         self._growth.grew(time.monotonic())
-
-    def _dismiss_standbys(self) -> None:
-        standbys, self._standbys = self._standbys, None
-        if standbys:
-            standbys.close()

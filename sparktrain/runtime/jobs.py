@@ -1,4 +1,4 @@
-"""The one rule for how long the driver waits for a job.
+"""A running job, and the one rule for how long the driver waits for it.
 
 A job that has no slot is *queued*, for up to `queueTimeout`. One whose worker is shown to be frozen
 is lost after `timeout`. One that is merely quiet may be healthy, so it gets ten times as long, and
@@ -7,23 +7,75 @@ any sign of life starts that time again.
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
 
 from sparktrain.errors import ClusterError
 from sparktrain.runtime.failures import NoSlotsError
-from sparktrain.runtime.link.heartbeats import Heartbeats
+from sparktrain.runtime.link.driver_server import DriverServer
 from sparktrain.runtime.settings import Settings
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.frozen_workers import find_frozen_worker
-from sparktrain.runtime.spark.jobs import SparkJob
-from sparktrain.runtime.spark.jvm import Activity
 
+T = TypeVar("T")
 _QUEUE_NOTICE_SECONDS = 10.0  # a job that has waited this long for slots says so
 _QUIET_TIMEOUTS = 10
 _LEAST_QUIET_SECONDS = 60.0  # a new Python worker is quiet while it imports
 _LOOK_SECONDS = 1.0
+
+
+class Activity(NamedTuple):
+    """What the scheduler knows of a job."""
+
+    stages: int  # that have been submitted, and are not done
+    running: int  # tasks
+    counters: tuple[int, ...] = ()  # they change whenever Spark sees work done
+
+    @property
+    def is_queued(self) -> bool:
+        return self.stages > 0 and self.running == 0
+
+
+class Job(ABC, Generic[T]):
+    """A job that has started. Leaving the `with` cancels whatever is still running.
+
+    Attributes:
+        resources: What `cancel` frees, once the tasks have gone.
+    """
+
+    def __init__(self, description: str) -> None:
+        self.description = description
+        self.resources = contextlib.ExitStack()
+
+    def __enter__(self) -> Job[T]:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    @abstractmethod
+    def done(self, wait_seconds: float = 0.0) -> bool: ...
+
+    @abstractmethod
+    def result(self) -> T:
+        """Return the result of a job that is done, or raise its error."""
+
+    @abstractmethod
+    def activity(self) -> Activity | None:
+        """None means that the scheduler doesn't tell."""
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+    def awaits(self, attempt: int) -> bool:
+        """Whether the job may still be waiting for this try of a task."""
+        return True
+
+    def find_leaving_executor(self) -> str | None:
+        """Name an executor that runs one of the tasks, and is being decommissioned."""
+        return None
 
 
 class Deadlines:
@@ -39,14 +91,15 @@ class Deadlines:
         settings: Settings,
         notify: Callable[[str], None],
         description: str,
-        began: float,
+        began: float | None = None,
         *,
         slots: int = 1,
         allowance: float = 0.0,
     ) -> None:
-        self._timeout, self._queue_timeout = settings.links.timeout, settings.queue_timeout
+        began = time.monotonic() if began is None else began
+        self.timeout, self._queue_timeout = settings.links.timeout, settings.queue_timeout
         self._notify, self._description, self._slots = notify, description, slots
-        self._quiet_limit = max(_QUIET_TIMEOUTS * self._timeout, _LEAST_QUIET_SECONDS) + allowance
+        self._quiet_limit = max(_QUIET_TIMEOUTS * self.timeout, _LEAST_QUIET_SECONDS) + allowance
         self._activity: Activity | None = None
         self._alive_at = began
         self._unqueued_at = began
@@ -88,7 +141,7 @@ class Deadlines:
 
     def search_is_due(self, now: float) -> bool:
         """Whether to look for a frozen worker, which is so after each `timeout` of quiet."""
-        if now - max(self._alive_at, self._searched_at) <= self._timeout:
+        if now - max(self._alive_at, self._searched_at) <= self.timeout:
             return False
         self._searched_at = now
         return True
@@ -104,60 +157,48 @@ class Deadlines:
         )
 
 
-class JobWatch:
-    """Holds a running job to its `Deadlines`, which explains the arguments.
+class JobWatch(Generic[T]):
+    """Holds a running job to its `Deadlines`.
 
     Attributes:
-        activity: What Spark said of the job at the last look.
+        activity: What the scheduler said of the job at the last look.
     """
 
     def __init__(
         self,
-        cluster: Cluster,
-        job: SparkJob,
-        heartbeats: Heartbeats | None = None,
-        *,
-        slots: int = 1,
-        allowance: float = 0.0,
+        job: Job[T],
+        deadlines: Deadlines,
+        heartbeats: DriverServer | None,
+        find_frozen_worker: Callable[[Callable[[], bool]], str | None],
     ) -> None:
-        self._cluster, self._job, self._heartbeats = cluster, job, heartbeats
-        self._looked_at = time.monotonic()
+        self.job, self.deadlines = job, deadlines
         self.activity: Activity | None = None
-        self.deadlines = Deadlines(
-            cluster.settings,
-            cluster.notify,
-            job.description,
-            self._looked_at,
-            slots=slots,
-            allowance=allowance,
-        )
+        self._heartbeats, self._find_frozen_worker = heartbeats, find_frozen_worker
+        self._looked_at = time.monotonic()
 
     def check(self) -> None:
-        """Raises if the job is to be given up. Call it often: it looks only once a second."""
+        """Raise if the job is to be given up. Call it often: it looks only once a second."""
         if time.monotonic() - self._looked_at < _LOOK_SECONDS:
             return
         self._looked_at = now = time.monotonic()
+        job, deadlines = self.job, self.deadlines
         if self._heartbeats:
-            silent = self._heartbeats.take_silent()
+            silent = self._heartbeats.take_silent(deadlines.timeout)
             # A host that vanishes leaves its links open, and Spark runs its tasks elsewhere.
-            if silent and self._cluster.jvm.is_running(silent.task) is not False:
-                name = f"Task {silent.task} ({silent.host})"
-                raise frozen(name, self._cluster.settings.links.timeout)
-            self.deadlines.saw_life(self._heartbeats.advanced_at)
-        self.activity = self._job.activity()
-        self.deadlines.check(now, self.activity)
-        if self.deadlines.search_is_due(now):
-            self._search()
+            if silent and job.awaits(silent.attempt):
+                raise frozen(f"Task {silent.attempt} ({silent.host})", deadlines.timeout)
+            deadlines.saw_life(self._heartbeats.advanced_at)
+        self.activity = job.activity()
+        deadlines.check(now, self.activity)
+        if deadlines.search_is_due(now) and (worker := self._find_frozen_worker(job.done)):
+            raise ClusterError(f"{worker} is frozen: the system has stopped its process.")
 
-    def wait(self, check: Callable[[], None] = lambda: None) -> None:
-        """Until the job has ended, well or not. `check` may raise to end the wait sooner."""
-        while not self._job.done(_LOOK_SECONDS):
+    def wait(self, check: Callable[[], None] = lambda: None) -> T:
+        """Wait for the job's result. `check` may raise to end the wait sooner."""
+        while not self.job.done(_LOOK_SECONDS):
             self.check()
             check()
-
-    def _search(self) -> None:
-        if worker := find_frozen_worker(self._cluster, self._job.done):
-            raise ClusterError(f"{worker} is frozen: the system has stopped its process.")
+        return self.job.result()
 
 
 def frozen(who: str, seconds: float) -> ClusterError:

@@ -1,34 +1,36 @@
 """Launching one job whose tasks run together as ranks, and watching it until its end or failure.
 
-It is a barrier job wherever Spark allows one. Under dynamic allocation the ranks are ordinary
-tasks, which wait for each other at the driver's listener.
+It is a barrier job wherever Spark allows one. Under dynamic allocation, and without Spark, the
+ranks are ordinary tasks, which wait for each other at the driver's listener.
 """
 
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import queue
 import time
-from collections.abc import Callable, Generator, Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
+from sparktrain.collective import Group
+from sparktrain.collective.group import alone
+from sparktrain.collective.rendezvous.join import LinkSettings, PeerInfo, join
 from sparktrain.collective.rendezvous.security import Credentials
-from sparktrain.errors import ClusterError, SparkTrainError
+from sparktrain.errors import ClusterError
+from sparktrain.runtime.base import Partitions, Runtime
 from sparktrain.runtime.failures import Failure
-from sparktrain.runtime.link.driver_server import DriverServer, RankLink
+from sparktrain.runtime.jobs import Job, JobWatch, frozen
+from sparktrain.runtime.link.driver_client import Address, DriverClient
+from sparktrain.runtime.link.driver_server import DriverServer, TaskLink
 from sparktrain.runtime.link.messages import Message
-from sparktrain.runtime.link.snapshots import SnapshotAssembler
-from sparktrain.runtime.rank_task import RESULT_SCHEMA, RankTask, Worker
-from sparktrain.runtime.spark import shipping
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.jobs import SparkJob
-from sparktrain.runtime.spark.waiting import JobWatch, frozen
+from sparktrain.runtime.link.snapshots import DirectLink, SnapshotAssembler
+from sparktrain.runtime.task import Task, TaskRunner, read_reports
 from sparktrain.worker.timing import TimedSnapshot
 
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
+OnEvent: TypeAlias = Callable[[TimedSnapshot | Message], None]
 
 _POLL_SECONDS = 0.1
 _LOOK_SECONDS = 0.5
@@ -42,93 +44,110 @@ class ShortOfSlots(Exception):
     """The ranks did not all get a slot, so none has begun its work. It is no failure."""
 
 
-@dataclass(frozen=True)
-class RankResults:
-    """How a job ended: each rank's result, and a failure that all of them stopped for."""
-
-    results: list[bytes]
-    error: SparkTrainError | None
-
-
 @dataclass(frozen=True, kw_only=True)
 class RankJob:
-    """Runs `work` on each partition of `frame`, all at once.
+    """Runs `work` on `workers` ranks at once.
 
     Attributes:
+        partitions: One for each rank, if the ranks have any input.
         linked: Whether the workers dial the driver, to meet there and to report as they go.
-        must_advance: Whether `work` calls `Worker.tick`, and so can be told from a hang.
+        must_advance: Whether `work` calls `Task.tick`, and so can be told from a hang.
         may_shrink: Whether the caller would go on with fewer ranks rather than stay queued.
         unlinked_seconds: How long a job with no link may run.
-        assembler: Serves and takes in snapshots over the link.
+        assembler: Serves and takes in snapshots. Without a link, they are the ranks' results.
         recalls: Asked now and then while all ranks work, with the job and the number of its
             speculated tasks. Once it says so, the ranks end their round.
     """
 
-    cluster: Cluster
-    frame: DataFrame
+    runtime: Runtime
+    partitions: Partitions | None = None
     workers: int
     description: str
-    work: Callable[[Worker], None]
+    work: Callable[[Task, Group], Any]
     linked: bool
     must_advance: bool = False
     may_shrink: bool = False
     unlinked_seconds: float = math.inf
     assembler: SnapshotAssembler | None = None
-    recalls: Callable[[SparkJob[Any], int], bool] = lambda job, copies: False
+    recalls: Callable[[Job[Any], int], bool] = lambda job, copies: False
 
-    def events(self) -> Generator[TimedSnapshot | Message | RankResults, None, None]:
-        """Run the job, yielding what the workers send and, last, its result."""
-        cluster, settings = self.cluster, self.cluster.settings
+    def run(self, on_event: OnEvent = lambda event: None) -> list[Any]:
+        """Return the ranks' results. `on_event` gets their progress and snapshots meanwhile."""
+        runtime, settings, partitions = self.runtime, self.runtime.settings, self.partitions
+        partitions = runtime.empty_partitions(self.workers) if partitions is None else partitions
+        with runtime.task_in_driver(partitions, trains=True) as task:
+            if task:
+                task.link = self.assembler and DirectLink(self.assembler, on_event)
+                with alone() as group:
+                    return [self.work(task, group)]
+
         credentials = Credentials.create(encrypted=settings.encryption)
-        is_barrier = not cluster.allocates_dynamically
         with contextlib.ExitStack() as stack:
-            server, address = None, None
-            if self.linked:
-                listening, address = cluster.listen()
-                patience = min(settings.slot_timeout, settings.links.timeout)
-                server = DriverServer(
-                    listening, self.workers, credentials, self.assembler, patience
-                )
-                stack.callback(server.close)
-            work = RankTask(
-                work=self.work,
-                workers=self.workers,
-                is_barrier=is_barrier,
-                credentials=credentials,
-                settings=settings.links,
-                driver=address,
-                must_advance=self.must_advance,
+            server = DriverServer(
+                runtime.listen() if self.linked else None,
+                credentials,
+                ranks=self.workers,
+                assembler=self.assembler,
+                patience=min(settings.slot_timeout, settings.links.timeout),
             )
-            task = stack.enter_context(shipping.task(cluster, work))
-            # Not on the job's thread: Spark attaches the broadcasts that this thread has pickled.
-            action = self.frame.mapInArrow(task, RESULT_SCHEMA, barrier=is_barrier).collect
-            on_done = server.wake if server else None
-            job = stack.enter_context(SparkJob(cluster, self.description, action, on_done))
-            allowance = 0.0 if server else self.unlinked_seconds
-            watch = JobWatch(cluster, job, slots=self.workers, allowance=allowance)
-            if server:
-                yield from _Follower(self, server, job, watch).events()
-            else:
-                watch.wait(lambda: _check_not_refused(self, watch))
-            rows = sorted(job.result())
-        failures = (Failure.find(row.failure) for row in rows)
-        error = next((failure.to_error() for failure in failures if failure), None)
-        yield RankResults([bytes(row.result) for row in rows], error)
+            stack.enter_context(server)
+            rank = _Rank(self.work, self.workers, credentials, settings.links, server.address)
+            runner = TaskRunner(rank, settings.links.timeout, self.must_advance, is_rank=True)
+            job = runtime.start(partitions, runner, self.description, on_done=server.wake)
+            stack.enter_context(job)
+            allowance = 0.0 if self.linked else self.unlinked_seconds
+            watch = runtime.watch(job, slots=self.workers, allowance=allowance)
+            if self.linked:
+                _Follower(self, server, watch).follow(on_event)
+            reports = watch.wait(lambda: _check_not_refused(self, watch))
+        if self.assembler and not self.linked:
+            for report in reports:
+                if report.result and (snapshot := self.assembler.add(report.result)):
+                    on_event(snapshot)
+        return read_reports(reports)
+
+
+@dataclass(frozen=True)
+class _Rank:
+    """The work of a rank's task: meet the others, at the driver or else through Spark."""
+
+    work: Callable[[Task, Group], Any]
+    workers: int
+    credentials: Credentials
+    settings: LinkSettings
+    driver: Address | None
+
+    def __call__(self, task: Task) -> Any:
+        rank, credentials, settings = task.index, self.credentials, self.settings
+        host, all_gather = task.barrier or ("", lambda text: [text])
+
+        def swap_infos(info: PeerInfo) -> list[PeerInfo]:
+            if self.driver:
+                return link.meet(info)
+            peers = map(json.loads, all_gather(json.dumps(info | {"rank": rank})))
+            return sorted(peers, key=lambda one: one["rank"])
+
+        if self.driver:
+            link = DriverClient(self.driver, credentials, rank, task.attempt, settings.timeout)
+            link.connect()
+            task.link, host = link, host or link.host
+        with join(rank, self.workers, host, credentials, settings, swap_infos) as task.group:
+            result = self.work(task, task.group)
+        task.group = None  # it is closed, and ticks must not reach it
+        return result
 
 
 class _Follower:
     """Follows a linked job: first while its ranks gather, and then by their heartbeats."""
 
-    def __init__(
-        self, spec: RankJob, server: DriverServer, job: SparkJob[Any], watch: JobWatch
-    ) -> None:
-        self._spec, self._server, self._job, self._watch = spec, server, job, watch
-        self._cluster, self._settings = spec.cluster, spec.cluster.settings
+    def __init__(self, spec: RankJob, server: DriverServer, watch: JobWatch[Any]) -> None:
+        self._spec, self._server, self._job, self._watch = spec, server, watch.job, watch
+        self._settings = spec.runtime.settings
         self._looked_at = time.monotonic()
         self._short_since: float | None = None
         self._awaited_since: float | None = None
 
-    def events(self) -> Generator[TimedSnapshot | Message, None, None]:
+    def follow(self, on_event: OnEvent) -> None:
         server, job = self._server, self._job
         failures: list[Failure] = []
         give_up_at = math.inf
@@ -142,7 +161,7 @@ class _Follower:
                 grace = _WIND_DOWN_SECONDS if event.is_cause else _CAUSE_SECONDS
                 give_up_at = min(give_up_at, time.monotonic() + grace)
             elif event is not None:
-                yield event
+                on_event(event)
                 if isinstance(event, TimedSnapshot):
                     server.snapshot_taken()
             # What has arrived comes first, since it may say why a rank has gone.
@@ -152,7 +171,7 @@ class _Follower:
             raise causes[0].to_error()
         if failures:
             if job.done():
-                job.result()  # Spark knows best why a worker vanished
+                job.result()  # the runtime knows best why a worker vanished
             raise failures[0].to_error()
 
     def _look(self) -> None:
@@ -160,7 +179,7 @@ class _Follower:
         if now - self._looked_at < _LOOK_SECONDS:
             return
         self._looked_at = now
-        links = dict(self._server.ranks)
+        links = dict(self._server.tasks)
         for rank, link in links.items():
             self._check_rank(f"Rank {rank} ({link.host})", link, now)
         has_gathered = len(links) == self._spec.workers
@@ -176,7 +195,7 @@ class _Follower:
             self._check_gathering(len(links), now)
             self._check_absent(links.keys(), now)
 
-    def _check_rank(self, name: str, link: RankLink, now: float) -> None:
+    def _check_rank(self, name: str, link: TaskLink, now: float) -> None:
         if link.dropped_at is not None:
             # Spark fails a barrier job that loses a task, but would only retry an ordinary one.
             copied = -math.inf if link.copied_at is None else link.copied_at - link.dropped_at
@@ -194,7 +213,7 @@ class _Follower:
     def _check_gathering(self, arrived: int, now: float) -> None:
         spec, activity = self._spec, self._watch.activity
         _check_not_refused(spec, self._watch)
-        holds_some = arrived > 0 and self._cluster.allocates_dynamically
+        holds_some = arrived > 0 and spec.runtime.platform.allocates_dynamically
         is_queued = activity is None or activity.is_queued
         has_all = activity is not None and activity.running >= spec.workers
         if has_all or not (holds_some or (is_queued and spec.may_shrink)):
@@ -216,10 +235,10 @@ class _Follower:
             raise frozen(f"Rank {min(set(range(workers)) - arrived)}", limit)
 
 
-def _check_not_refused(spec: RankJob, watch: JobWatch) -> None:
+def _check_not_refused(spec: RankJob, watch: JobWatch[Any]) -> None:
     """Spark would offer a barrier job to a cluster that has become too small for ten minutes."""
-    cluster = spec.cluster
-    if cluster.allocates_dynamically or (watch.activity and watch.activity.running):
+    runtime = spec.runtime
+    if not runtime.platform.has_barrier or (watch.activity and watch.activity.running):
         return
-    if (slots := cluster.slots()) is not None and slots < spec.workers:
+    if (slots := runtime.slots()) is not None and slots < spec.workers:
         raise ShortOfSlots

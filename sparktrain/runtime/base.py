@@ -1,0 +1,191 @@
+"""`Runtime`: all that a fit asks of the machines that it runs on, with or without Spark."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import logging
+import math
+import socket
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from sparktrain._util.logging import swallowed
+from sparktrain.runtime.failures import Restarts
+from sparktrain.runtime.jobs import Deadlines, Job, JobWatch
+from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, Address
+from sparktrain.runtime.link.driver_server import DriverServer
+from sparktrain.runtime.settings import Settings
+from sparktrain.runtime.task import Report, Task, TaskRunner, read_reports
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+# For Spark, a DataFrame. For the local runtime, a list with the Arrow batches of each partition.
+Partitions: TypeAlias = Any
+
+
+class Platform(NamedTuple):
+    """What a runtime can do. It is found once, when the runtime is made."""
+
+    is_spark: bool
+    is_local: bool  # all tasks run on one machine
+    can_grow: bool  # slots may come later, and we would see them
+    allocates_dynamically: bool  # executors come when tasks wait for them
+    can_link: bool  # tasks may dial the driver
+    has_broadcasts: bool  # and accumulators
+    shares_disk: bool  # the driver and all tasks may keep rows in the same plain files
+    encrypts_disks: bool
+    least_rows_per_worker: int  # with fewer, another worker costs more than it saves
+
+    @property
+    def has_barrier(self) -> bool:
+        """Whether ranks start all at once, and can meet without the driver."""
+        return self.is_spark and not self.allocates_dynamically
+
+
+class Runtime(ABC):
+    """Runs a function over partitions, and counts slots. `RankJob` runs ranks on it.
+
+    Attributes:
+        notify: Tells the user of a wait or a restart.
+        uses_kernels: Whether tasks do. A fit turns it off for good if one of its workers can't.
+    """
+
+    def __init__(self, settings: Settings, platform: Platform) -> None:
+        self.settings, self.platform = settings, platform
+        self.notify: Callable[[str], None] = warnings.warn
+        self.uses_kernels = settings.kernels
+
+    def notifying(self, notify: Callable[[str], None]) -> Runtime:
+        """Return a copy for one fit."""
+        other = copy.copy(self)
+        other.notify = notify
+        return other
+
+    @abstractmethod
+    def offered_slots(self) -> int:
+        """The slots that are there, or that the settings say are on their way."""
+
+    def slots(self) -> int | None:
+        """How many tasks can run at once. None means that no limit is known."""
+        return None
+
+    def age(self) -> float:
+        """The seconds that executors have had to start."""
+        return math.inf
+
+    @abstractmethod
+    def scratch_root(self) -> str:
+        """A folder for the driver's files, which tasks see too if the platform `shares_disk`."""
+
+    @abstractmethod
+    def empty_partitions(self, count: int) -> Partitions:
+        """The input of a job of `count` tasks that read no rows."""
+
+    @abstractmethod
+    def listen(self) -> tuple[socket.socket, Address]:
+        """Open a socket for tasks to dial, and return it with its address as they know it."""
+
+    @abstractmethod
+    def start(
+        self,
+        partitions: Partitions,
+        runner: TaskRunner,
+        description: str,
+        heartbeats: Address | None = None,
+        on_done: Callable[[], None] | None = None,
+    ) -> Job[list[Report]]:
+        """Start a task for each partition. The job's result is their reports, in order."""
+
+    @contextlib.contextmanager
+    def task_in_driver(self, partitions: Partitions, *, trains: bool) -> Iterator[Task | None]:
+        """Yield the job's only task if the calling thread is to run it, and otherwise None."""
+        yield None
+
+    @contextlib.contextmanager
+    def supervised(self) -> Iterator[None]:
+        """Go around all that one call of the user's asks of the runtime, clean-up included."""
+        yield
+
+    @contextlib.contextmanager
+    def broadcast(self, value: Any) -> Iterator[Any]:
+        """Yield a handle for tasks, which find `value` in its attribute of that name."""
+        yield SimpleNamespace(value=value)
+
+    def result_limit(self) -> tuple[float, str]:
+        """The bytes that one job may return, and what sets that."""
+        return math.inf, ""
+
+    def check_result_size(self, nbytes: int, what: str, way_out: str) -> None:
+        """Raise if one job can't return so much."""
+        return
+
+    def find_frozen_worker(self, is_needless: Callable[[], bool]) -> str | None:
+        """Name a stopped process that a quiet job may be waiting for."""
+        return None
+
+    def map(
+        self,
+        partitions: Partitions,
+        work: Callable[[Task], T],
+        description: str,
+        *,
+        restarts: bool = True,
+    ) -> list[T]:
+        """Return the small result of `work` for each partition, in order.
+
+        Args:
+            description: What the job does, such as "reading the data".
+            restarts: False for a caller that starts again by itself after a lost worker.
+        """
+        with self.task_in_driver(partitions, trains=False) as task:
+            if task:
+                return [work(task)]
+        runner = TaskRunner(work, self.settings.links.timeout)
+
+        def attempt() -> list[T]:
+            with (
+                self.hear_heartbeats() as server,
+                self.start(partitions, runner, description, server.address) as job,
+            ):
+                return read_reports(self.watch(job, server).wait())
+
+        with self.supervised():
+            return self.retrying(description, attempt) if restarts else attempt()
+
+    def retrying(self, description: str, attempt: Callable[[], T]) -> T:
+        """Call `attempt` again after each lost worker, as far as `maxRestarts` allows."""
+        restarts = Restarts(self.settings, f"The job for {description}")
+        while True:
+            try:
+                return attempt()
+            except Exception as error:
+                restarts.allow(error)
+                self.notify(f"Restarting the job for {description}. {error}")
+
+    def hear_heartbeats(self, tasks: int = 0) -> DriverServer:
+        """Listen to ordinary tasks, and to `tasks` at least. It has no address if none can dial."""
+        listening = None
+        if self.platform.can_link:
+            with swallowed(logger, "listening for heartbeats", Exception):
+                listening = self.listen()
+        # A task that Spark runs twice holds two links.
+        return DriverServer(listening, HEARTBEAT_CREDENTIALS, room=2 * tasks)
+
+    def watch(
+        self,
+        job: Job[T],
+        heartbeats: DriverServer | None = None,
+        *,
+        slots: int = 1,
+        allowance: float = 0.0,
+    ) -> JobWatch[T]:
+        """Hold a job to its `Deadlines`, which explains the arguments."""
+        deadlines = Deadlines(
+            self.settings, self.notify, job.description, slots=slots, allowance=allowance
+        )
+        return JobWatch(job, deadlines, heartbeats, self.find_frozen_worker)

@@ -1,0 +1,177 @@
+"""Getting task slots: waiting for executors, and holding slots as they come free.
+
+A *standby* is an ordinary task that does nothing until the driver dismisses it. While it is
+pending, it makes dynamic allocation ask for an executor. Once it runs, it proves a slot is ours.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import threading
+import time
+
+from sparktrain.errors import ConfigurationError
+from sparktrain.runtime.base import Runtime
+from sparktrain.runtime.failures import DriverLinkError
+from sparktrain.runtime.jobs import Deadlines
+from sparktrain.runtime.link.driver_client import DriverClient
+from sparktrain.runtime.task import Task, TaskRunner
+
+_POLL_SECONDS = 0.1
+_SETTLE_SECONDS = 2.0  # slots tend to come together, so a count must stand this long
+_WIND_DOWN_SECONDS = 1.0  # tasks that end by themselves leave their Python workers warm
+_MOST_BACK_OFF_SECONDS = 5.0
+_LEAST_NEGLECT_SECONDS = 5.0
+
+
+class Standbys:
+    """A job of `count` standbys. It starts at once, and holds their slots until it is closed.
+
+    It also lets them go if nobody asks after them for long, as while a callback waits for a job.
+    """
+
+    def __init__(self, runtime: Runtime, count: int) -> None:
+        self.count = count
+        self._timeout = runtime.settings.links.timeout
+        self._held = 0
+        self._changed_at = time.monotonic()
+        self._asked_at = time.monotonic()
+        self._closing = threading.Event()
+        with contextlib.ExitStack() as stack:
+            self._heartbeats = stack.enter_context(runtime.hear_heartbeats(count))
+            self._job = runtime.start(
+                runtime.empty_partitions(count),
+                TaskRunner(_stand_by, self._timeout),
+                f"holding {count} task slots",
+                self._heartbeats.address,
+            )
+            stack.enter_context(self._job)
+            stack.callback(self._job.done, _WIND_DOWN_SECONDS)
+            stack.callback(self._heartbeats.close)
+            keeper = threading.Thread(
+                target=self._dismiss_if_neglected,
+                args=[max(runtime.settings.slot_timeout, _LEAST_NEGLECT_SECONDS)],
+                name="sparktrain-standbys",
+                daemon=True,
+            )
+            keeper.start()
+            stack.callback(keeper.join)
+            stack.callback(self._closing.set)
+            self._resources = stack.pop_all()
+
+    def held(self) -> int:
+        """The slots that they hold. Raises if their job has failed."""
+        self._asked_at = time.monotonic()
+        if self._job.done() and not all(one.result for one in self._job.result()):
+            raise DriverLinkError("The tasks that were to hold slots have no link to the driver")
+        if (held := min(self._heartbeats.count_heard(self._timeout), self.count)) != self._held:
+            self._held = held
+            self._changed_at = time.monotonic()
+        return held
+
+    def steady_seconds(self) -> float:
+        """For how long `held` has been the same."""
+        return time.monotonic() - self._changed_at
+
+    def are_queued(self) -> bool:
+        activity = self._job.activity()
+        return activity.is_queued if activity else not self._held
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _dismiss_if_neglected(self, seconds: float) -> None:
+        while not self._closing.wait(1.0):
+            if time.monotonic() - self._asked_at > seconds:
+                self._heartbeats.close()
+                return
+
+
+def obtain_slots(runtime: Runtime, wanted: int, least: int, patience: float) -> int:
+    """How many slots were just ours: all that are `wanted`, or after `patience` at least `least`.
+
+    Jobs that each hold too few would wait for each other for ever. So one that gets no further
+    lets its slots go, and comes back after a random while.
+    """
+    settings, began = runtime.settings, time.monotonic()
+    deadlines = Deadlines(settings, runtime.notify, "holding slots", began, slots=least)
+    while True:
+        with contextlib.closing(Standbys(runtime, wanted)) as standbys:
+            while (held := standbys.held()) < wanted:
+                waited, steady = time.monotonic() - began, standbys.steady_seconds()
+                if held >= least:
+                    if waited >= patience and steady >= _SETTLE_SECONDS:
+                        return held
+                else:
+                    deadlines.check_queued(waited)
+                    if steady > settings.slot_timeout and _may_block(runtime, standbys, least):
+                        break
+                time.sleep(_POLL_SECONDS)
+            else:
+                return held
+        most = min(settings.slot_timeout, _MOST_BACK_OFF_SECONDS)
+        time.sleep(random.SystemRandom().uniform(0, most))  # users seed the shared generator
+
+
+def await_executors(runtime: Runtime, wanted: int, seconds: float) -> int | None:
+    """The cluster's slots, once there are `wanted` or the time is up."""
+    slots, deadline = runtime.slots(), time.monotonic() + seconds
+    if slots is None or not runtime.platform.can_grow:
+        return slots
+    if slots < wanted and seconds > 0:
+        runtime.notify(f"Waiting up to {seconds:.0f} s for {wanted} task slots; there are {slots}.")
+    while slots is not None and slots < wanted and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        slots = runtime.slots()
+    return slots
+
+
+def first_slots(runtime: Runtime, wanted: int, least: int = 1) -> int | None:
+    """The slots of a cluster without dynamic allocation, once its executors have had their time."""
+    patience = runtime.settings.slot_timeout
+    began = time.monotonic()
+    slots = await_executors(runtime, wanted, patience - runtime.age())
+    if slots is not None and slots < least:
+        return await_executors(runtime, least, patience - (time.monotonic() - began))
+    return slots
+
+
+def require_slots(runtime: Runtime, name: str, workers: int | None, least: int | None) -> int:
+    """The workers that a job of ranks can start with here. `least` is None if it needs them all."""
+    platform = runtime.platform
+    if platform.allocates_dynamically and not platform.can_link:
+        way_out = "leave driverLink on" if platform.has_broadcasts else "use a classic session"
+        raise ConfigurationError(
+            f"While spark.dynamicAllocation.enabled is true, the ranks of {name} can meet only at "
+            f"the driver. Start Spark with it off, or {way_out}."
+        )
+    wanted = workers or runtime.offered_slots()
+    if not platform.has_barrier:  # its tasks wait for each other
+        return max(wanted, least or 1)
+    if not platform.can_grow or least is None:  # none will come later
+        least = workers or 1
+    slots = first_slots(runtime, wanted, least)
+    if slots is None and workers is None:
+        raise ConfigurationError(f"Spark Connect can't count task slots. Give {name} workers=.")
+    if slots is not None and slots < least:
+        fewer = f"Set workers={slots}" if slots else "Start executors"
+        raise ConfigurationError(
+            f"{name} needs {least} task slots at once, but this cluster has {slots}. "
+            f"{fewer}, or use DistBelief."
+        )
+    return min(count for count in (workers, slots) if count)
+
+
+def _may_block(runtime: Runtime, standbys: Standbys, least: int) -> bool:
+    """Whether they keep slots from a job that keeps slots from them, or one of them is frozen."""
+    return (runtime.slots() or 0) >= least and not standbys.are_queued()
+
+
+def _stand_by(task: Task) -> bool:
+    """Hold the slot until the driver hangs up. Return whether it ever answered."""
+    if not isinstance(task.link, DriverClient):
+        return False
+    with contextlib.suppress(DriverLinkError):
+        task.link.ask("stand by")
+    return task.link.has_connected

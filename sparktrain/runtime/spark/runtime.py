@@ -1,0 +1,368 @@
+"""`SparkRuntime`: the runtime on a session of Spark, classic or Connect."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import logging
+import math
+import pickle
+import re
+import signal
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pyarrow as pa
+
+from sparktrain._util.logging import PACKAGE_LOGGER, swallowed
+from sparktrain.collective.rendezvous import addresses
+from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.runtime.base import Platform, Runtime
+from sparktrain.runtime.failures import TAG, DriverLinkError, SparkDiedError
+from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, Address
+from sparktrain.runtime.pickling import serialize
+from sparktrain.runtime.settings import PREFIX, Settings, is_on, parse_bytes
+from sparktrain.runtime.spark import shipping, tasks
+from sparktrain.runtime.spark.jobs import SparkJob
+from sparktrain.runtime.spark.jvm import Jvm
+from sparktrain.runtime.spark.versions import arrow_calls
+from sparktrain.runtime.task import Report, Task, TaskRunner
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, Row, SparkSession
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+DEFAULT_ARROW_BATCH_ROWS = 10_000
+_CONNECT_MESSAGE_BYTES = 100 * 2**20  # under gRPC's 128 MiB
+_HEAP, _RESULT_SIZE = "spark.driver.memory", "spark.driver.maxResultSize"
+_HEAP_SHARE = 9  # a 1 GB heap carries results of 100 MB, and hangs on 200 MB
+_DYNAMIC_SLOTS = 4  # what a fit asks of dynamic allocation, where there may be no executor yet
+_SESSION_PREFIXES = "spark.sql.", PREFIX
+_CLOSURE_BYTES = 512 * 1024  # Spark makes one of over 1 MiB a broadcast that it never destroys
+_SEARCH_SECONDS = 10.0
+_MOST_SEARCHING_TASKS = 256
+# `in_bounded_batches` has done it already, and with any limit Spark weighs a batch after each row.
+_UNWEIGHED_BATCHES = {"spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1)}
+
+# A context's settings never change, and reading them takes hundreds of calls to the JVM.
+_context_confs: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
+# A stopped worker may be another job's, and must not cost a slow one all of its restarts.
+_reported_frozen: set[str] = set()
+
+
+class SparkRuntime(Runtime):
+    """Its partitions are DataFrames. It also has what only code for Spark needs."""
+
+    def __init__(self, spark: SparkSession) -> None:
+        if not hasattr(spark, "createDataFrame"):
+            raise ConfigurationError(f"Expected a SparkSession, not {type(spark).__name__}.")
+        self.spark = spark
+        self.is_connect = ".connect." in type(spark).__module__
+        self.conf = _session_conf(spark) if self.is_connect else _conf_in_force(spark)
+        self.jvm = Jvm(spark, is_absent=self.is_connect)
+        settings = Settings.read(self.conf)
+        super().__init__(settings, _find_platform(self.conf, settings, is_connect=self.is_connect))
+
+    @classmethod
+    def of(cls, frame: DataFrame, argument: str = "The data") -> SparkRuntime:
+        if not hasattr(frame, "mapInArrow"):
+            raise ConfigurationError(
+                f"{argument} must be a Spark DataFrame, not {type(frame).__name__}. Convert it "
+                "with spark.createDataFrame."
+            )
+        if frame.isStreaming:
+            raise ConfigurationError(f"{argument} is a stream. Use spark.read, not readStream.")
+        return cls(frame.sparkSession)
+
+    @property
+    def shares_disk(self) -> bool:
+        return self.platform.shares_disk
+
+    @property
+    def allocates_dynamically(self) -> bool:
+        return self.platform.allocates_dynamically
+
+    @property
+    def arrow_batch_rows(self) -> int:
+        """The most rows that Spark hands to Python at once."""
+        name = "spark.sql.execution.arrow.maxRecordsPerBatch"
+        rows = int(self.conf.get(name, DEFAULT_ARROW_BATCH_ROWS))
+        return rows if rows > 0 else 2**31 - 1
+
+    def slots(self) -> int | None:
+        """Where the JVM can't be asked, this is a guess, or None."""
+        if (slots := self.jvm.slots()) is not None:
+            return slots
+        if local := re.match(r"local\[(\d+)", self.conf.get("spark.master", "")):
+            return int(local[1]) // self._task_cpus
+        if self.is_connect:
+            return self._slots_of("spark.executor.instances")
+        return int(self._context.defaultParallelism) // self._task_cpus or 1
+
+    def offered_slots(self) -> int:
+        slots = self.slots() or 1
+        if not self.platform.can_grow:
+            return slots
+        if self.platform.allocates_dynamically:
+            most = self._slots_of("spark.dynamicAllocation.maxExecutors") or _DYNAMIC_SLOTS
+            return max(slots, min(most, _DYNAMIC_SLOTS))
+        cores = int(self.conf.get("spark.cores.max", 0))
+        return max(slots, self._slots_of("spark.executor.instances") or cores // self._task_cpus)
+
+    def age(self) -> float:
+        return math.inf if self.is_connect else time.time() - self._context.startTime / 1000
+
+    def listen(self) -> tuple[socket.socket, Address]:
+        host = self.conf["spark.driver.host"].strip("[]")
+        bound = self.conf.get("spark.driver.bindAddress", host).strip("[]")
+        try:
+            server = addresses.listen(bound, self.settings.links.ports)
+        except OSError as error:
+            raise DriverLinkError(f"The driver could not listen on {bound}: {error}") from None
+        return server, (host, server.getsockname()[1])
+
+    def scratch_root(self) -> str:
+        from pyspark import SparkFiles
+
+        # It lies under spark.local.dir, where Spark removes it if this process is killed.
+        return str(SparkFiles.getRootDirectory())
+
+    def empty_partitions(self, count: int) -> DataFrame:
+        return self.spark.range(count, numPartitions=count)
+
+    def start(
+        self,
+        partitions: DataFrame,
+        runner: TaskRunner,
+        description: str,
+        heartbeats: Address | None = None,
+        on_done: Callable[[], None] | None = None,
+    ) -> SparkJob[list[Report]]:
+        in_barrier = runner.is_rank and self.platform.has_barrier
+        with contextlib.ExitStack() as stack:
+            task = tasks.ArrowTask(runner, pa.schema([]), in_barrier)
+            # Not on the job's thread: Spark attaches the broadcasts that this thread has pickled.
+            reports = stack.enter_context(self._mapped(partitions, task))
+
+            def collect() -> list[Report]:
+                return [pickle.loads(row.report) for row in reports.collect()]
+
+            job = self.submit(description, collect, heartbeats, on_done)
+            job.resources.push(stack.pop_all())
+        return job
+
+    def submit(
+        self,
+        description: str,
+        action: Callable[[], T],
+        heartbeats: Address | None = None,
+        on_done: Callable[[], None] | None = None,
+    ) -> SparkJob[T]:
+        """Start any action of Spark's as a job."""
+        properties = {tasks.HEARTBEATS_PROPERTY: json.dumps(heartbeats) if heartbeats else ""}
+        if self.arrow_batch_rows <= DEFAULT_ARROW_BATCH_ROWS:
+            properties |= _UNWEIGHED_BATCHES
+        return SparkJob(self.jvm, description, action, on_done, properties)
+
+    def run(self, description: str, action: Callable[[], T]) -> T:
+        """Try an action once, under the deadlines of every job."""
+        with (
+            self.hear_heartbeats() as server,
+            self.submit(description, action, server.address) as job,
+        ):
+            return self.watch(job, server).wait()
+
+    def collect(self, description: str, frame: DataFrame) -> list[Row]:
+        """Return the frame's rows, by as many tries as it may take."""
+        return self.retrying(description, lambda: self.run(description, replanned(frame).collect))
+
+    def lazy_map(
+        self, frame: DataFrame, work: Callable[[Task], Any], schema: pa.Schema
+    ) -> contextlib.AbstractContextManager[DataFrame]:
+        """Inside the `with`, give a frame of the rows that `work` leaves in `Task.output`.
+
+        It has one more column, "report". That is null but for one more row of each task, whose
+        other columns are null. `read_reports` takes its values.
+        """
+        runner = TaskRunner(work, self.settings.links.timeout)
+        return self._mapped(frame, tasks.ArrowTask(runner, schema))
+
+    def function(self, work: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `work` as a function for a lazy query, which carries all that it needs."""
+        return self._bootstrap(serialize(work))
+
+    @contextlib.contextmanager
+    def shipped(self, work: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+        """Like `function`, but a large one is a broadcast, which ends with the `with`."""
+        payload = serialize(work)
+        if self.is_connect or len(payload) < _CLOSURE_BYTES:
+            yield self._bootstrap(payload)
+        else:
+            with self.broadcast(payload) as shared:
+                yield self._bootstrap(shared)
+
+    @contextlib.contextmanager
+    def broadcast(self, value: Any) -> Iterator[Any]:
+        with contextlib.ExitStack() as stack:
+            if self.is_connect:
+                shared = stack.enter_context(super().broadcast(value))
+            else:
+                shared = self._context.broadcast(value)
+                stack.callback(shared.destroy)
+            yield shared
+
+    @contextlib.contextmanager
+    def supervised(self) -> Iterator[None]:
+        try:
+            with _own_interrupts(), arrow_calls():
+                yield
+        except Exception as error:
+            # Once the JVM is gone, any call fails, each in a way of its own.
+            if isinstance(error, SparkDiedError | DataError) or self.is_alive():
+                raise
+            raise SparkDiedError.of() from error
+
+    def find_frozen_worker(self, is_needless: Callable[[], bool]) -> str | None:
+        """One that runs a UDF has no heartbeats to miss. The search needs a free slot."""
+        what, deadline = "looking for frozen workers", time.monotonic() + _SEARCH_SECONDS
+        runner = TaskRunner(tasks.name_stopped_workers, self.settings.links.timeout)
+        partitions = self.empty_partitions(min(self.slots() or 1, _MOST_SEARCHING_TASKS))
+        found: set[str] = set()
+        with swallowed(logger, what, Exception), self.start(partitions, runner, what) as job:
+            while not job.done(0.1):
+                if is_needless() or time.monotonic() > deadline:
+                    return None
+            found = {name for one in job.result() for name in one.result} - _reported_frozen
+        _reported_frozen.update(found)
+        return min(found, default=None)
+
+    def result_limit(self) -> tuple[int, str]:
+        return min((limit, source) for source, limit in self._result_limits.items())
+
+    def check_result_size(self, nbytes: int, what: str, way_out: str) -> None:
+        limit, source = self.result_limit()
+        if nbytes <= limit:
+            return
+        needs = {_HEAP: nbytes * (_HEAP_SHARE + 1), _RESULT_SIZE: nbytes * 1.1}
+        short = [name for name, allowed in self._result_limits.items() if nbytes > allowed]
+        if needs.keys() >= set(short):
+            settings = " and ".join(f"{name}={math.ceil(needs[name] / 2**30)}g" for name in short)
+            on_executors = _HEAP in short and not self.platform.is_local
+            executors = ", with executors as large" if on_executors else ""
+            way_out = f"start Spark with {settings}{executors}, or {way_out}"
+        raise ConfigurationError(
+            f"{what} {nbytes / 2**20:.1f} MiB through Spark's results, but {source} allows "
+            f"{limit / 2**20:.1f} MiB. To go on, {way_out}."
+        )
+
+    def is_alive(self) -> bool:
+        """Whether the JVM answers, and its context runs. Connect has clear errors of its own."""
+        try:
+            return self.is_connect or self._context.defaultParallelism > 0
+        except Exception:
+            return False
+
+    @contextlib.contextmanager
+    def _mapped(self, frame: DataFrame, task: tasks.ArrowTask) -> Iterator[DataFrame]:
+        from pyspark.sql.pandas.types import from_arrow_schema
+
+        schema = from_arrow_schema(task.schema.append(tasks.REPORT))
+        with self.shipped(task) as function:
+            yield frame.mapInArrow(function, schema, barrier=task.in_barrier)
+
+    def _bootstrap(self, payload: Any) -> Callable[..., Any]:
+        shipping.ship(self.spark, is_connect=self.is_connect)
+        facts = tasks.DriverFacts(
+            log_level=PACKAGE_LOGGER.getEffectiveLevel(),
+            is_local=self.platform.is_local,
+            uses_kernels=self.uses_kernels,
+            encrypts_disks=self.platform.encrypts_disks,
+            secret=HEARTBEAT_CREDENTIALS.secret,
+            failure_tag=TAG,
+        )
+        return shipping.bootstrap(payload, facts)
+
+    @functools.cached_property
+    def _result_limits(self) -> dict[str, int]:
+        heap = self.jvm.heap_bytes() or parse_bytes(self.conf.get(_HEAP, "1g"), 2**20)
+        limits = {"Spark Connect's message size": _CONNECT_MESSAGE_BYTES} if self.is_connect else {}
+        limits[_HEAP] = heap // _HEAP_SHARE
+        if most := parse_bytes(self.conf.get(_RESULT_SIZE, "1g")):
+            limits[_RESULT_SIZE] = most
+        return limits
+
+    def _slots_of(self, setting: str) -> int | None:
+        """The slots of as many executors as a setting says, if it and their size are known."""
+        if setting not in self.conf or "spark.executor.cores" not in self.conf:
+            return None
+        return int(self.conf[setting]) * (int(self.conf["spark.executor.cores"]) // self._task_cpus)
+
+    @property
+    def _task_cpus(self) -> int:
+        return int(self.conf.get("spark.task.cpus", 1))
+
+    @property
+    def _context(self) -> Any:
+        return self.spark.sparkContext
+
+
+def replanned(frame: DataFrame) -> DataFrame:
+    """Return the same rows. A query's plan remembers a stage that failed, and would fail again."""
+    return frame.select("*")
+
+
+def _find_platform(conf: dict[str, str], settings: Settings, *, is_connect: bool) -> Platform:
+    is_local = bool(re.fullmatch(r"local(\[.*\])?", conf.get("spark.master", "")))
+    encrypts_disks = is_on(conf, "spark.io.encryption.enabled")
+    return Platform(
+        is_spark=True,
+        is_local=is_local,
+        can_grow=not (is_local or is_connect),
+        allocates_dynamically=is_on(conf, "spark.dynamicAllocation.enabled") and not is_local,
+        can_link=settings.driver_link and not is_connect,  # Spark has no address for a client
+        has_broadcasts=not is_connect,
+        shares_disk=is_local and not (is_connect or encrypts_disks),
+        encrypts_disks=encrypts_disks,
+        least_rows_per_worker=1000,
+    )
+
+
+@contextlib.contextmanager
+def _own_interrupts() -> Iterator[None]:
+    """Set aside PySpark's handler of Ctrl-C, which would cancel other people's jobs too."""
+    handler = signal.getsignal(signal.SIGINT)
+    ours = threading.current_thread() is threading.main_thread()
+    ours = ours and getattr(handler, "__module__", "").startswith("pyspark")
+    if ours:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, handler)
+
+
+def _session_conf(spark: SparkSession) -> dict[str, str]:
+    if everything := getattr(spark.conf, "getAll", None):  # new in Spark 4
+        return dict(everything)
+    # SET hides each value that has "url" or the like in it, as a host's name may.
+    listed = dict(map(tuple, spark.sql("SET").collect()))
+    hidden = (name for name, value in listed.items() if "(redacted)" in value)
+    return listed | {name: str(spark.conf.get(name)) for name in hidden}
+
+
+def _conf_in_force(spark: SparkSession) -> dict[str, str]:
+    """A running session accepts any setting, but Spark's scheduler reads only the context's."""
+    context = spark.sparkContext
+    if context not in _context_confs:
+        _context_confs[context] = dict(context.getConf().getAll())
+    of_context, of_session = _context_confs[context].items(), _session_conf(spark).items()
+    core = {name: value for name, value in of_context if not name.startswith(_SESSION_PREFIXES)}
+    return core | {name: value for name, value in of_session if name.startswith(_SESSION_PREFIXES)}

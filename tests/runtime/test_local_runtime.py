@@ -1,0 +1,135 @@
+"""The runtime without Spark: tasks in the calling thread, and in child processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import warnings
+
+import numpy as np
+import psutil
+import pytest
+
+import sparktrain as st
+from sparktrain.kernels import library
+from sparktrain.runtime.local.runtime import LocalRuntime
+from sparktrain.runtime.ranks import RankJob
+from tests.spies import signal_once
+
+
+def on_ranks(work, workers=2, runtime=None, **options):
+    runtime = runtime or LocalRuntime()
+    job = RankJob(
+        runtime=runtime, workers=workers, description="a test", work=work, linked=True, **options
+    )
+    return job.run()
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_child():
+    before = set(psutil.Process().children())
+    yield
+    assert set(psutil.Process().children()) <= before
+
+
+def test_one_task_runs_in_the_calling_thread_and_no_watchdog_ends_it():
+    def work(task, group):
+        time.sleep(0.1)
+        return threading.current_thread(), library.active()
+
+    runtime = LocalRuntime(
+        {"spark.sparktrain.timeout": "10ms", "spark.sparktrain.kernels": "false"}
+    )
+    kernels = library.active()
+    assert on_ranks(work, 1, runtime, must_advance=True) == [(threading.current_thread(), None)]
+    assert library.active() is kernels
+    with pytest.raises(ZeroDivisionError):
+        runtime.map([()], lambda task: 1 / 0, "dividing")
+
+
+def test_a_second_thread_trains_in_a_process_of_its_own():
+    def in_a_thread(task, group):
+        thread = threading.Thread(target=lambda: pids.extend(on_ranks(lambda *_: os.getpid(), 1)))
+        thread.start()
+        thread.join(60)
+
+    pids = []
+    on_ranks(in_a_thread, 1)
+    assert len(set(pids) - {os.getpid()}) == 1
+
+
+def test_ranks_may_outnumber_the_cores_and_their_warnings_come_once():
+    def work(task, group):
+        warnings.warn("from a rank", stacklevel=1)
+        return group.rank, group.all_reduce(np.ones(1)).item()
+
+    with pytest.warns(UserWarning, match="from a rank") as seen:
+        assert on_ranks(work, 3) == [(0, 3), (1, 3), (2, 3)]
+    assert len(seen) == 1
+
+
+def test_a_map_starts_again_after_a_killed_task(tmp_path):
+    def work(task):
+        signal_once(tmp_path / "fired", signal.SIGKILL)
+        return sum(task.batches)
+
+    with pytest.warns(UserWarning, match="Restarting the job for adding. Lost a worker.*signal 9"):
+        assert LocalRuntime().map([[1, 2], [3, 4]], work, "adding") == [3, 7]
+
+
+def test_the_first_cause_is_raised_and_not_its_effect_on_a_peer():
+    def work(task, group):
+        if group.rank == 1:
+            raise KeyError("missing")
+        group.barrier()
+
+    with pytest.raises(st.WorkerError, match=r"^KeyError: 'missing'\n  on rank 1"):
+        on_ranks(work)
+
+
+def test_a_rank_that_is_stuck_is_named(monkeypatch):
+    def work(task, group):
+        while group.rank == 0:
+            task.tick()
+            time.sleep(0.05)
+        time.sleep(3600)
+
+    monkeypatch.setenv("SPARKTRAIN_SETTINGS", "timeout=2s")
+    with pytest.raises(st.WorkerError, match=r"^Rank 1 .* was silent for 2 s, in work"):
+        on_ranks(work, must_advance=True)
+
+
+def test_a_misspelt_setting_is_refused(monkeypatch):
+    monkeypatch.setenv("SPARKTRAIN_SETTINGS", "memory=2g timout=2s")
+    with pytest.raises(st.ConfigurationError, match=r"Did you mean spark\.sparktrain\.timeout"):
+        LocalRuntime()
+
+
+SCRIPT = """
+import os, sys, time
+from sparktrain.runtime.local.runtime import LocalRuntime
+
+class Sleeper:
+    def __call__(self, task):
+        os.write(1, f"{os.getpid()} {'pyspark' in sys.modules}\\n".encode())
+        time.sleep(100)
+
+LocalRuntime().map([(), ()], Sleeper(), "sleeping")
+"""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_no_child_outlives_a_script_that_has_no_main_guard(tmp_path, ending):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    with subprocess.Popen(
+        [sys.executable, script],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as parent:
+        lines = [parent.stdout.readline().split() for _ in range(2)]
+        parent.send_signal(ending)
+        assert parent.communicate(timeout=30)[0] == b""  # the children hold the pipe too
+    assert [has_pyspark for _, has_pyspark in lines] == [b"False"] * 2
