@@ -21,7 +21,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.checks import number, one_of, optional_whole, whole
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.ml import trials
-from sparktrain.ml.params import FitParams, TableParams
+from sparktrain.ml.params import TableParams
 from sparktrain.ml.persistence import Persistent
 from sparktrain.ml.summary import Summary
 from sparktrain.ml.trials import EstimatorRun, active_run_id
@@ -54,7 +54,7 @@ class Split(NamedTuple):
     validation: DataFrame | None
 
 
-class BaseEstimator(Estimator, FitParams, Persistent):
+class BaseEstimator(Estimator, Persistent):
     """What the Spark ML estimators share: finding their columns, and running the fit."""
 
     _has_own_folder = False
@@ -214,7 +214,7 @@ class BaseEstimator(Estimator, FitParams, Persistent):
         return fitted
 
 
-class BaseModel(SparkModel, FitParams, Persistent):
+class BaseModel(SparkModel, Persistent):
     """What the fitted Spark ML stages share. Each wraps a `Model`."""
 
     model: Model

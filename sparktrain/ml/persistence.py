@@ -1,26 +1,35 @@
-"""Saving and loading stages through DataFrames, which reach any path that Spark can write."""
+"""Saving and loading stages: through DataFrames, which reach any path that Spark can write.
+
+A process that has no Spark session reads and writes the same layout on its own disk.
+"""
 
 from __future__ import annotations
 
 import functools
 import json
 import logging
+import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+import pyspark
+from pyspark.errors import AnalysisException, PySparkRuntimeError
 from pyspark.ml.util import DefaultParamsReader, MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import SparkSession
 
 from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
+from sparktrain.ml.params import FitParams
 from sparktrain.model import Model, load
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.local.runtime import LocalRuntime
 from sparktrain.runtime.spark.frames.folders import SparkFolder, open_folder
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.storage import stage_format
-from sparktrain.storage.folder import packed, unpacked
-from sparktrain.storage.locations import escaped, redacted
+from sparktrain.storage.folder import Folder, packed, unpacked
+from sparktrain.storage.locations import escaped, local_path, redacted
 from sparktrain.storage.spark_defaults import resolved
 from sparktrain.storage.stage_format import DATA, INITIAL, METADATA, generation_of, subfolder
 
@@ -29,19 +38,56 @@ logger = logging.getLogger(__name__)
 _SCHEMA = "name string, offset long, data binary"
 _MOST_READS = 10
 _PATHS = "checkpoint", INITIAL
+# With one of these, a path means what it means to a Spark that has yet to start.
+_SIGNS_OF_SPARK = {"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE", "SPARK_CONF_DIR", "HADOOP_CONF_DIR"}
+
+Files: TypeAlias = list[Any]  # a folder's files, as rows of name, offset and bytes
 
 
-class Persistent(MLWritable, MLReadable):
+class Persistent(FitParams, MLWritable, MLReadable):
     """A stage's Params go to `metadata`, its own files to `data`, and a model to `initial`."""
 
     _has_files = True
 
     def write(self) -> MLWriter:
-        return _Writer(self)
+        return _Writer(self._contents)
 
     @classmethod
     def read(cls) -> MLReader:
-        return _Reader(cls)
+        return _Reader(cls, cls._restore)
+
+    def _contents(self) -> tuple[dict[str, Any], dict[str, Files]]:
+        """The metadata as Spark ML's own writers give it, and the files of each subfolder."""
+        kind, files = type(self), {DATA: _pack(self._save_files)} if self._has_files else {}
+        if isinstance(initial := self.getInitial(), Model):
+            files[INITIAL] = _pack(lambda folder: initial.save(f"file://{folder}"))
+        # Callbacks are code, and belong to one run. A password stays out of what is handed on.
+        given = {
+            param.name: redacted(value) if param.name in _PATHS and value else value
+            for param, value in self._paramMap.items()
+            if param.name not in ("callbacks", *files)
+        }
+        module = "sparktrain.ml" if kind.__module__.startswith("sparktrain.") else kind.__module__
+        metadata = {
+            "class": f"{module}.{kind.__name__}",
+            "timestamp": round(time.time() * 1000),
+            "sparkVersion": pyspark.__version__,
+            "uid": self.uid,
+            "paramMap": given,
+            "defaultParamMap": {x.name: value for x, value in self._defaultParamMap.items()},
+            INITIAL: INITIAL in files,
+        }
+        return metadata, files
+
+    def _restore(self, metadata: dict[str, Any], read: Callable[[str], Files], trust: bool) -> None:
+        self._resetUid(metadata["uid"])
+        DefaultParamsReader.getAndSetParams(self, metadata)
+        if self._has_files:
+            with unpacked(read(subfolder(DATA, metadata))) as folder:
+                self._load_files(folder, trust=trust)
+        if metadata.get(INITIAL):
+            with unpacked(read(subfolder(INITIAL, metadata))) as folder:
+                self.setInitial(load(f"file://{folder}", trust=trust))
 
     def _save_files(self, folder: Path) -> None:
         raise NotImplementedError
@@ -51,36 +97,29 @@ class Persistent(MLWritable, MLReadable):
 
 
 class _Writer(MLWriter):
-    """Saves a stage's params and its files through Spark."""
+    """Saves what `contents` gives."""
 
-    def __init__(self, stage: Any) -> None:
+    def __init__(self, contents: Callable[[], tuple[dict[str, Any], dict[str, Files]]]) -> None:
         super().__init__()
-        self._stage = stage
+        self._contents = contents
 
     def save(self, path: str) -> None:
-        stage, path, files = self._stage, str(path), {}
-        if stage._has_files:
-            with tempfile.TemporaryDirectory() as folder:
-                stage._save_files(Path(folder))
-                files[DATA] = packed(Path(folder))
-        if isinstance(initial := stage.getInitial(), Model):
-            with tempfile.TemporaryDirectory() as folder:
-                initial.save(f"file://{folder}")
-                files[INITIAL] = packed(Path(folder))
-        metadata = self._metadata()
-        if self.shouldOverwrite:
+        path, (metadata, files) = str(path), self._contents()
+        if not (self._sparkSession or _needs_spark(path)):
+            stage_format.write_stage(Folder(path), metadata, files, overwrite=self.shouldOverwrite)
+        elif self.shouldOverwrite:
             self._overwrite(path, files, metadata)
-            return
-        resolved(path).require_lasting()
-        # MLWriter's own way of claiming the path needs a JVM, which Spark Connect lacks.
-        self.sparkSession.createDataFrame([], "unused string").write.mode("error").text(path)
-        for part, rows in files.items():
-            self._write_rows(rows, f"{path}/{part}", "error")
-        self._write_metadata(metadata, f"{path}/{METADATA}", "error")
+        else:
+            resolved(path).require_lasting()
+            # MLWriter's own way of claiming the path needs a JVM, which Spark Connect lacks.
+            self.sparkSession.createDataFrame([], "unused string").write.mode("error").text(path)
+            for part, rows in files.items():
+                self._write_rows(rows, f"{path}/{part}", "error")
+            self._write_metadata(metadata, f"{path}/{METADATA}", "error")
 
-    def _overwrite(self, path: str, files: dict[str, list[Any]], metadata: dict[str, Any]) -> None:
+    def _overwrite(self, path: str, files: dict[str, Files], metadata: dict[str, Any]) -> None:
         spark = self.sparkSession
-        folder = open_folder(Cluster(spark), path)
+        folder = open_folder(SparkRuntime(spark), path)
         generation = stage_format.next_generation([*_names(folder), *_generations(spark, path)])
         metadata = metadata | {"generation": generation}
         added = {subfolder(part, metadata): rows for part, rows in files.items()}
@@ -97,28 +136,7 @@ class _Writer(MLWriter):
                 raise
         _remove_outdated(spark, folder, path, generation)
 
-    def _metadata(self) -> dict[str, Any]:
-        """What Spark ML's own writers give, which has no way to add it to a folder."""
-        stage, kind = self._stage, type(self._stage)
-        module = "sparktrain.ml" if kind.__module__.startswith("sparktrain.") else kind.__module__
-        has_model = isinstance(stage.getInitial(), Model)
-        # Callbacks are code, and belong to one run. A password stays out of what is handed on.
-        given = {
-            param.name: redacted(value) if param.name in _PATHS and value else value
-            for param, value in stage._paramMap.items()
-            if param.name != "callbacks" and not (param.name == INITIAL and has_model)
-        }
-        return {
-            "class": f"{module}.{kind.__name__}",
-            "timestamp": round(time.time() * 1000),
-            "sparkVersion": self.sparkSession.version,
-            "uid": stage.uid,
-            "paramMap": given,
-            "defaultParamMap": {x.name: value for x, value in stage._defaultParamMap.items()},
-            INITIAL: has_model,
-        }
-
-    def _write_rows(self, rows: list[Any], path: str, mode: str) -> None:
+    def _write_rows(self, rows: Files, path: str, mode: str) -> None:
         self.sparkSession.createDataFrame(rows, _SCHEMA).write.mode(mode).parquet(path)
 
     def _write_metadata(self, metadata: dict[str, Any], path: str, mode: str) -> None:
@@ -127,61 +145,74 @@ class _Writer(MLWriter):
 
 
 class _Reader(MLReader):
-    """Loads what `_Writer` saved."""
+    """Loads what `_Writer` saved, by having `restore` fill a new stage of this `kind`."""
 
-    def __init__(self, kind: Any) -> None:
+    def __init__(self, kind: type, restore: Callable[..., None]) -> None:
         super().__init__()
-        self._kind = kind
+        self._kind, self._restore = kind, restore
 
     def load(self, path: str) -> Any:
         """It starts again if the stage is overwritten meanwhile."""
         path = str(path)
-        metadata = self._newest(path)
+        if not (self._sparkSession or _needs_spark(path)):
+            folder = Folder(path)
+            read = functools.partial(stage_format.packed_files, folder)
+            trust = LocalRuntime().settings.trust
+            return folder.undisturbed(
+                lambda: self._stage(path, stage_format.read_metadata(folder), read, trust)
+            )
+        spark, metadata = self.sparkSession, self._newest(path)
+        trust = SparkRuntime(spark).settings.trust
+
+        def read_by_spark(name: str) -> Files:
+            return spark.read.schema(_SCHEMA).parquet(escaped(f"{path}/{name}")).collect()
+
         for _ in range(_MOST_READS):
             try:
-                return self._load(path, metadata)
+                return self._stage(path, metadata, read_by_spark, trust)
             except Exception:
                 before, metadata = metadata, self._newest(path)
                 if metadata == before:
                     raise
-        return self._load(path, metadata)
+        return self._stage(path, metadata, read_by_spark, trust)
 
     def _newest(self, path: str) -> dict[str, Any]:
         for _ in range(_MOST_READS):
-            if found := _metadata_files(self.sparkSession, path):
-                return max(found.values(), key=generation_of)
-            if found is None:
+            if (found := _metadata_files(self.sparkSession, path)) != {}:
                 break
-        raise StorageError(
-            f"{redacted(path)} holds no Spark ML stage: it has no {METADATA}. What Model.save "
-            "wrote is opened by st.load."
-        )
+        return max((found or {}).values(), key=generation_of, default={})
 
-    def _load(self, path: str, metadata: dict[str, Any]) -> Any:
-        spark, stage, kind = self.sparkSession, self._kind(), self._kind.__name__
-        if (saved := metadata["class"].rpartition(".")[2]) != kind:
+    def _stage(
+        self, path: str, metadata: dict[str, Any], read: Callable[[str], Files], trust: bool
+    ) -> Any:
+        if not metadata:
+            raise StorageError(
+                f"{redacted(path)} holds no Spark ML stage: it has no {METADATA}. What Model.save "
+                "wrote is opened by st.load."
+            )
+        kind, saved = self._kind.__name__, metadata["class"].rpartition(".")[2]
+        if saved != kind:
             raise StorageError(f"{redacted(path)} holds a {saved}, not a {kind}. Use {saved}.load.")
-        stage._resetUid(metadata["uid"])
-        DefaultParamsReader.getAndSetParams(stage, metadata)
-        trust = Cluster(spark).settings.trust
-
-        def rows(part: str) -> list[Any]:
-            place = escaped(f"{path}/{subfolder(part, metadata)}")
-            return spark.read.schema(_SCHEMA).parquet(place).collect()
-
-        if stage._has_files:
-            with unpacked(rows(DATA)) as folder:
-                stage._load_files(folder, trust=trust)
-        if metadata.get(INITIAL):
-            with unpacked(rows(INITIAL)) as folder:
-                stage.setInitial(load(f"file://{folder}", trust=trust))
+        self._restore(stage := self._kind(), metadata, read, trust)
         return stage
+
+
+def _needs_spark(path: str) -> bool:
+    """Whether the path is on another file system, or a Spark is there to say what it means."""
+    try:
+        return bool(SparkSession.active())
+    except PySparkRuntimeError:
+        return local_path(path) is None or not _SIGNS_OF_SPARK.isdisjoint(os.environ)
+
+
+def _pack(save: Callable[[Path], None]) -> Files:
+    with tempfile.TemporaryDirectory() as folder:
+        save(Path(folder))
+        return packed(Path(folder))
 
 
 def _metadata_files(spark: SparkSession, path: str) -> dict[str, dict[str, Any]] | None:
     """By the file's name. One that is removed meanwhile is left out. None if there is no folder."""
-    from pyspark.errors import AnalysisException
-
     reader = spark.read.option("ignoreMissingFiles", "true")
     try:
         lines = reader.text(escaped(f"{path}/{METADATA}")).select("_metadata.file_name", "value")

@@ -15,8 +15,11 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from sparktrain.errors import StorageError
-from sparktrain.storage.folder import Folder
+from sparktrain.storage.folder import OWN, Folder
+from sparktrain.storage.lock import in_turn
 
 METADATA, DATA, INITIAL = "metadata", "data", "initial"
 _GENERATION = re.compile(rf"(?:{DATA}-|{INITIAL}-|_sparktrain-new-)?(\d{{9}}-[0-9a-f]{{12}})")
@@ -43,10 +46,15 @@ def subfolder(part: str, metadata: Mapping[str, Any]) -> str:
 
 
 def stage_rows(folder: Folder) -> list[tuple[Any, ...]]:
-    """A stage's packed files, read without Spark."""
+    """The files of the model that a stage holds."""
+    return packed_files(folder, subfolder(DATA, read_metadata(folder)))
+
+
+def packed_files(folder: Folder, name: str) -> list[tuple[Any, ...]]:
+    """Read the rows of a stage's subfolder, without Spark."""
     import pyarrow.parquet as pq
 
-    data = folder.child(subfolder(DATA, _metadata(folder)))
+    data = folder.child(name)
     try:
         tables = [pq.ParquetFile(io.BytesIO(part)).read() for part in _parts(data)]
     except (OSError, ValueError) as error:
@@ -54,11 +62,37 @@ def stage_rows(folder: Folder) -> list[tuple[Any, ...]]:
     return [tuple(row.values()) for table in tables for row in table.to_pylist()]
 
 
+def write_stage(
+    folder: Folder, metadata: Mapping[str, Any], files: Mapping[str, list[Any]], *, overwrite: bool
+) -> None:
+    """Write a stage without Spark. `files` has the rows of each subfolder."""
+    import pyarrow.parquet as pq
+
+    folder.keep_modes()
+    with in_turn(folder, METADATA):
+        outdated = [name for name in folder.names() if not name.startswith(OWN)]
+        if outdated and not overwrite:
+            raise StorageError(
+                f"{folder.location} already exists. Use write().overwrite(), or another path."
+            )
+        generation = next_generation([*outdated, generation_of(read_metadata(folder))])
+        metadata = {**metadata, "generation": generation} if outdated else metadata
+        for part, rows in files.items():
+            table = pa.table(list(zip(*rows, strict=True)), names=["name", "offset", "data"])
+            pq.write_table(table, content := io.BytesIO())
+            folder.child(subfolder(part, metadata)).put("part-00000.parquet", content.getvalue())
+        lines = folder.child(METADATA)
+        outdated_lines = [f"{METADATA}/{name}" for name in lines.names()]
+        lines.replace_file(f"part-{generation}.txt", json.dumps(metadata).encode())
+        for name in sorted({*outdated, *outdated_lines} - {METADATA}, key="model.json".__ne__):
+            folder.child(name).remove()  # that manifest first, since st.load prefers it
+
+
 def stage_names(folder: Folder) -> list[str]:
     """The names that a stage of ours has in `folder`. Any other Spark ML model is an error."""
     names = folder.names()
     generations = [name for name in names if generation_in(name)]  # also of a killed overwrite
-    if METADATA not in names or not (metadata := _metadata(folder)):
+    if METADATA not in names or not (metadata := read_metadata(folder)):
         return generations
     if not str(metadata["class"]).startswith("sparktrain."):
         raise StorageError(
@@ -76,7 +110,7 @@ def parsed(line: str | bytes) -> dict[str, Any]:
     return metadata if isinstance(metadata, dict) and "class" in metadata else {}
 
 
-def _metadata(folder: Folder) -> dict[str, Any]:
+def read_metadata(folder: Folder) -> dict[str, Any]:
     """Of the newest generation. It is empty if no line in `metadata` is Spark ML's."""
     lines = _parts(folder.child(METADATA))
     return max(filter(None, map(parsed, lines)), key=generation_of, default={})

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.storage.locations import escaped, redacted
 from sparktrain.storage.spark_defaults import resolved
 
@@ -44,11 +44,11 @@ class SparkFolder(Protocol):
         """A file or a subfolder, if it is there."""
 
 
-def open_folder(cluster: Cluster, path: str) -> SparkFolder:
+def open_folder(runtime: SparkRuntime, path: str) -> SparkFolder:
     """For writing."""
     resolved(path).require_lasting()
-    hadoop = cluster.jvm.hadoop_file_system(path)
-    return _HadoopFolder(*hadoop, path) if hadoop else _PlainFolder(cluster, path)
+    hadoop = runtime.jvm.hadoop_file_system(path)
+    return _HadoopFolder(*hadoop, path) if hadoop else _PlainFolder(runtime, path)
 
 
 class _HadoopFolder:
@@ -149,8 +149,8 @@ class _HadoopFolder:
 class _PlainFolder:
     """It can't rename, so a trial write shows first that the new files can be made."""
 
-    def __init__(self, cluster: Cluster, path: str) -> None:
-        self._spark, self._is_connect = cluster.spark, cluster.is_connect
+    def __init__(self, runtime: SparkRuntime, path: str) -> None:
+        self._spark, self._is_connect = runtime.spark, runtime.is_connect
         self._path = path.rstrip("/") or "/"
 
     def names(self) -> list[str]:
