@@ -21,7 +21,8 @@ from sparktrain.objective.outputs import centered, softmax
 from sparktrain.runtime.spark.frames.batches import BATCH_BYTES, slices
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
-from sparktrain.tabular.encoding import Parts, TableEncoding, joined
+from sparktrain.tabular.columns.base import Parts
+from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
 
 if TYPE_CHECKING:
@@ -82,9 +83,9 @@ class Predicting:
         return {"rows": rows, "unknown": asdict(unknown)}
 
     def _structs(self, table: Table, unknown: UnknownValues | None = None) -> Iterator[pa.Array]:
-        inputs = joined(self._parts(table, unknown), self.predictor.dtype)
+        inputs = self.encoding.joined(self._parts(table, unknown), self.predictor.dtype)
         for outputs in predict_in_task(self.predictor, inputs):
-            columns = [self.encoding.predictions(outputs).cast(self.schema[0].type)]
+            columns = [self.encoding.label.predictions(outputs).cast(self.schema[0].type)]
             if self.encoding.classes is not None:
                 columns += map(pa.array, softmax(centered(outputs)).T[:_MOST_PROBABILITIES])
             yield pa.StructArray.from_arrays(columns, [f"c{at}" for at in range(len(columns))])

@@ -76,7 +76,7 @@ def _read(
     spark: LazySpark, job: JobConfig, model: Model, *, labelled: bool
 ) -> tuple[Source, Conversion]:
     specs, table = specs_of(model, labelled=labelled), model.fitted.table
-    width = int(table.features[0].get("width", 0)) if table else 0
+    width = int(table.features[0].to_json().get("width", 0)) if table else 0
     source = read(spark, job, [spec["name"] for spec in specs], width)
     return source, conversion_for(specs, source, table.time_zone if table else "UTC")
 

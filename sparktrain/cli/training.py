@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Any
 
 from sparktrain.cli.columns.conversion import Conversion
@@ -42,9 +41,9 @@ def train(
 
     kind = NeuralClassifier if roles.task == "classification" else NeuralRegressor
     fitted = kind(**params).fit(rows if is_spark(rows) else as_frame(spark, rows))
-    spellings = {name: {"spelling": asdict(one)} for name, one in roles.spellings.items()}
     model = with_fitted(
-        fitted.model, fitted.model.fitted.with_table(fitted.model.fitted.table.changed(spellings))
+        fitted.model,
+        fitted.model.fitted.with_table(fitted.model.fitted.table.with_spellings(roles.spellings)),
     )
     model.save(job.out, overwrite=job.overwrite)
 

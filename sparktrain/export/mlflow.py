@@ -37,7 +37,7 @@ def signature_of(fitted: FittedNetwork) -> Any:
 def _output_types(fitted: FittedNetwork) -> dict[str, Any]:
     """Of one row. `spark_udf` would take a tensor's axis of rows for a part of each row."""
     if table := fitted.table:
-        return {"prediction": _OF_LABELS.get(table.label.get("type", "number"), "string")}
+        return {"prediction": _OF_LABELS.get(table.label.kind or "number", "string")}
     shapes = fitted.signature.shapes if fitted.signature else {}
     if names := fitted.predictor.output_names:
         return {name: _row_type(fitted, shapes[name]) for name in names}

@@ -21,9 +21,8 @@ from sparktrain.data.columns import Columns, InputFacts, RawEncoding
 from sparktrain.data.time_zones import arrow_zone
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import DataError
+from sparktrain.tabular.columns import Feature
 from sparktrain.tabular.encoding import TableEncoding
-from sparktrain.tabular.kinds import Spec
-from sparktrain.tabular.spelling import Spelling
 
 
 class RequestColumn(NamedTuple):
@@ -44,7 +43,7 @@ class RequestColumn(NamedTuple):
 def request_columns(columns: Columns) -> dict[str, RequestColumn]:
     encoding = columns.encoding
     if isinstance(encoding, TableEncoding):
-        return {feature["name"]: _of_feature(feature) for feature in encoding.used}
+        return {feature.name: _of_feature(feature) for feature in encoding.used}
     facts = {one.name: one for one in columns.facts.inputs}
     found: dict[str, RequestColumn] = {}
     for name, sources in encoding.sources.items():
@@ -77,13 +76,12 @@ def restored(data: Any, columns: Mapping[str, RequestColumn]) -> Any:
     return data
 
 
-def _of_feature(feature: Spec) -> RequestColumn:
-    role = feature["role"]
-    if role in ("vector", "sparse", "tags"):
+def _of_feature(feature: Feature) -> RequestColumn:
+    if feature.is_array:
         return RequestColumn(may_be_array=True)
-    if role in ("category", "text"):
-        return _of_keys(feature.get("type"))
-    has_decimal_comma = "spelling" in feature and Spelling(**feature["spelling"]).mark == ","
+    if feature.text_kind in ("category", "text"):
+        return _of_keys(feature.kind)
+    has_decimal_comma = feature.spelling is not None and feature.spelling.mark == ","
     return RequestColumn(is_verbatim=has_decimal_comma)  # to pandas, 1.000 would be 1
 
 

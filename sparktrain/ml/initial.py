@@ -7,21 +7,27 @@ from dataclasses import replace
 from typing import Any
 
 from pyspark.sql import DataFrame
-from pyspark.sql.types import StructField
 
-from sparktrain.data import kinds
 from sparktrain.data.columns import Columns
 from sparktrain.errors import ConfigurationError
 from sparktrain.inference import dataframes as inference
 from sparktrain.model import Model, with_fitted
 from sparktrain.report.history import History
-from sparktrain.runtime.spark.frames.dataframes import collations_of, fields_named
-from sparktrain.tabular import networks, warm_start, widening
-from sparktrain.tabular.encoding import QUANTILE_ROLES, TableEncoding
-from sparktrain.tabular.kinds import Spec
+from sparktrain.runtime.spark.frames.dataframes import schema_of
+from sparktrain.tabular import networks, warm_start
+from sparktrain.tabular.columns import (
+    CategoryColumn,
+    Column,
+    Feature,
+    IgnoredColumn,
+    Label,
+    TagsColumn,
+    feature_for,
+    label_for,
+)
+from sparktrain.tabular.columns.base import Summary
+from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.members import members_of
-from sparktrain.tabular.predictions import check_types
-from sparktrain.tabular.roles import feature_spec, label_type
 
 _HOPELESS = 10  # an error of so many deviations is more than a fit can make up for
 
@@ -42,7 +48,7 @@ class Initial:
         self.members = members_of(model.network)
 
     def check(self, estimator: Any, features: Sequence[str]) -> None:
-        names = [one["name"] for one in self.table.features]
+        names = [one.name for one in self.table.features]
         given, known, used = (
             {x.lower() for x in some} for some in (features, names, self.table.columns)
         )
@@ -58,58 +64,64 @@ class Initial:
                     "fit without initial."
                 )
 
-    def specs(self, dataset: DataFrame, given: Sequence[str], label: str) -> list[Spec]:
+    def to_summarize(self, dataset: DataFrame, given: Sequence[str], label: str) -> list[Column]:
         """For summarizing the new rows. A column that the model ignores gets another chance."""
-        check_types(dataset, self.table, label)
-        self.table = self.table.read_as(collations_of(dataset, self.table.columns))
+        self.table.for_schema(schema := schema_of(dataset), label)
+        self.table = self.table.read_as(schema.collations(self.table.columns))
         names = {name.lower() for name in given}
-        features = [one for one in self.table.features if one["name"].lower() in names]
-        *fields, of_label = fields_named(dataset, [*(x["name"] for x in features), label])
-        specs = list(map(_to_summarize, features, fields))
-        if self.table.classes is None:
-            return [*specs, _to_summarize(self.table.label, of_label)]
-        spec = {"name": of_label.name, "role": "class", "type": label_type(of_label)}
-        return [*specs, spec | _collation(self.table.label)]
+        features = [one for one in self.table.features if one.name.lower() in names]
+        columns = [
+            feature_for(field, categorical=old.chosen)
+            if isinstance(old, IgnoredColumn)
+            else old.for_new_rows(field.name, field.element_kind)
+            for old, field in zip(features, schema.readable(x.name for x in features), strict=True)
+        ]
+        field = schema[label]
+        kind = label_for(field, classifies=True).kind if self.table.classes else field.kind
+        return [*columns, self.table.label.for_new_rows(field.name, kind)]
 
-    def widened(self, counted: Sequence[Spec], most: int) -> tuple[list[Spec], Spec]:
+    def widened(self, counted: Sequence[Summary], most: int) -> tuple[list[Feature], Label]:
         """Its features and its label, with room for what was `counted` in the new rows."""
-        features = widening.widened(self.table, self._by_name(counted), most)
-        label = widening.widened_label(self.table, counted[-1])
-        return features, label | {"name": counted[-1]["name"]}
+        found = self._by_name(counted)
+        features = [
+            x.grown(found[x.name], most) if x.name in found else x for x in self.table.features
+        ]
+        return features, self.table.label.grown(counted[-1])
 
-    def of_values_only(self, counted: Sequence[Spec]) -> list[Spec]:
+    def of_values_only(self, counted: Sequence[Summary]) -> list[Summary]:
         """What was counted of categories, tags and classes, and nothing that would widen more."""
         found = self._by_name(counted)
-        features = [found[one["name"]] for one in self.table.with_role("category", "tags")]
+        features = [found[one.name] for one in self.table.of_role(CategoryColumn, TagsColumn)]
         label = counted[-1]
         if self.table.classes is None:
-            label = self.table.label | {"name": label["name"]}
+            label = label._replace(fitted=replace(self.table.label, name=label.fitted.name))
         return [*features, label]
 
-    def in_units_of(self, label: Spec, rows: DataFrame) -> Initial:
+    def in_units_of(self, summary: Summary, rows: DataFrame) -> Initial:
         """Itself or, if the summarized `label` is in other units, the same weights for those.
 
         Its answers then are so far from the labels that only their order is worth keeping.
         """
         if self.table.classes is not None:
             return self
-        far = _HOPELESS * label["scale"]
-        if widening.widened_label(self.table, label)["scale"] <= far:
+        far = _HOPELESS * (label := summary.fitted).scale
+        if self.table.label.grown(summary).scale <= far:
             return self
-        columns = replace(self.model.fitted.reading(None, label["name"]), weight=None)
+        columns = replace(self.model.fitted.reading(None, label.name), weight=None)
         scores = inference.evaluate(
             rows, self.model.fitted.predictor, columns, self.model.fitted.objective
         )
         if scores["rmse"] <= far:
             return self
-        units = {self.table.label["name"]: {key: label[key] for key in ("center", "scale")}}
+        units = replace(self.table.label, center=label.center, scale=label.scale)
         return Initial(
-            with_fitted(self.model, self.model.fitted.with_table(self.table.changed(units))),
+            with_fitted(self.model, self.model.fitted.with_table(self.table.with_label(units))),
             classifies=False,
         )
 
-    def lacks_values(self, counted: Sequence[Spec]) -> bool:
-        return widening.lacks_values(self.table, self._by_name(counted))
+    def lacks_values(self, counted: Sequence[Summary]) -> bool:
+        found = self._by_name(counted)
+        return any(x.lacks_values(found[x.name]) for x in self.table.of_role(CategoryColumn))
 
     def grown(self, encoding: TableEncoding, *, sparse: bool = False) -> Model:
         model, old = self.model, self.table
@@ -117,7 +129,7 @@ class Initial:
             model.network, model.weights, old, encoding, sparse=sparse
         )
         # Its other parts say which rows it has seen.
-        columns = Columns(encoding, encoding.label["name"])
+        columns = Columns(encoding, encoding.label.name)
         return Model(
             model.fitted.parts | {"network": network},
             weights,
@@ -126,16 +138,16 @@ class Initial:
             History([]),
         )
 
-    def _by_name(self, counted: Sequence[Spec]) -> dict[str, Spec]:
+    def _by_name(self, counted: Sequence[Summary]) -> dict[str, Summary]:
         """The features, under the model's own names. Like Spark, it overlooks letter case."""
         features = counted[:-1]
-        given = {one["name"].lower(): one for one in features} | {x["name"]: x for x in features}
-        names = (one["name"] for one in self.table.features)
+        given = {x.fitted.name.lower(): x for x in features} | {x.fitted.name: x for x in features}
+        names = (one.name for one in self.table.features)
         return {name: one for name in names if (one := given.get(name) or given.get(name.lower()))}
 
     def _settled(self, estimator: Any) -> dict[str, Any]:
         shape = networks.shape_of(self.members[0])
-        roles = {one["name"].lower(): one["role"] for one in self.table.features}
+        roles = {one.name.lower(): one.role for one in self.table.features}
 
         def having(names: Sequence[str] | None, *wanted: str) -> list[str]:
             return [x for x in names or () if roles.get(x.lower()) in (*wanted, "ignored")]
@@ -148,19 +160,3 @@ class Initial:
             "categoricalCols": having(estimator.getCategoricalCols(), "category", "tags"),
             "textCols": having(estimator.getTextCols(), "text"),
         }
-
-
-def _collation(old: Spec) -> Spec:
-    """New values are told apart as the model's own were."""
-    return {"collation": old["collation"]} if "collation" in old else {}
-
-
-def _to_summarize(old: Spec, field: StructField) -> Spec:
-    role = old["role"]
-    if role == "ignored":
-        return feature_spec(field, categorical=old.get("chosen", False))
-    kind = kinds.of_spark(getattr(field.dataType, "elementType", field.dataType))
-    spec = {"name": field.name, "role": role, "type": kind, "chosen": True} | _collation(old)
-    if role in (*QUANTILE_ROLES, "target") and "spelling" in old:
-        return spec | {"spelling": old["spelling"]}
-    return spec | {"role": "ignored"} if role in ("text", "sparse") else spec

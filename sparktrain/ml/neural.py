@@ -9,8 +9,7 @@ from sparktrain.errors import DataError
 from sparktrain.ml.neural_models import NeuralClassificationModel, NeuralRegressionModel
 from sparktrain.ml.params import ClassParams
 from sparktrain.ml.table_estimator import TableEstimator
-from sparktrain.tabular import objectives
-from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular.columns import AmountLabel, ClassLabel
 from sparktrain.tabular.summaries import MOST_CLASSES
 
 
@@ -18,19 +17,16 @@ class NeuralClassifier(TableEstimator, ClassParams):
     """Learns labels of any type from raw columns. `explainParams()` lists the keywords."""
 
     _model = NeuralClassificationModel
-    _metrics = objectives.CLASS_METRICS
+    _metrics = ClassLabel.METRICS
 
     def _class_weight(self) -> Any:
         return self.getClassWeight()
 
-    def _label_spec(self, name: str, kind: str) -> Spec:
-        return {"role": "class", "type": kind}
-
-    def _completed(self, label: Spec) -> Spec:
-        name, classes = label["name"], label["classes"]
+    def _completed(self, label: Any) -> Any:
+        name, classes = label.name, label.values
         if len(classes) < 2:
             raise DataError(f"Column {name!r} has only the label {classes[0]!r}. Add other rows.")
-        are_numbers = label["type"] == "number"
+        are_numbers = label.kind == "number"
         are_amounts = are_numbers and len(classes) > 50 and "." in "".join(classes)
         if are_amounts or len(classes) > MOST_CLASSES:
             raise DataError(
@@ -44,18 +40,11 @@ class NeuralClassifier(TableEstimator, ClassParams):
                 "the fitted stage's model.evaluate, or number the labels from 0.",
                 stacklevel=6,
             )
-        if (thresholds := self.getThresholds()) is None:
-            return label
-        return label | {"thresholds": objectives.checked_thresholds(thresholds, label)}
+        return label.with_thresholds(self.getThresholds())
 
 
 class NeuralRegressor(TableEstimator):
     """Learns a number from raw columns. `explainParams()` lists the keywords."""
 
     _model = NeuralRegressionModel
-    _metrics = objectives.AMOUNT_METRICS
-
-    def _label_spec(self, name: str, kind: str) -> Spec:
-        if kind != "number":
-            raise DataError(f"The label {name!r} is a {kind}. Cast it to a number, or classify it.")
-        return {"role": "target", "type": kind}
+    _metrics = AmountLabel.METRICS

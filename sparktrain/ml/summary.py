@@ -9,8 +9,6 @@ from collections.abc import Mapping, Sequence
 from sparktrain._util import html
 from sparktrain.model import Model
 from sparktrain.report.history import charts
-from sparktrain.tabular.kinds import Spec
-from sparktrain.tabular.objectives import is_imbalanced
 from sparktrain.triggers import EarlyStopping
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -36,14 +34,14 @@ class Summary:
 
     def __init__(self, model: Model) -> None:
         table, self.history, self._timeline = model.fitted.table, model.history, model.timeline
-        self.columns = {one["name"]: described(one) for one in table.features} if table else {}
-        label = table.label if table else {}
-        usual = "loss" if not table else "rmse" if table.classes is None else "accuracy"
-        self.metric = label.get("metric", usual)
+        self.columns = {one.name: one.describe() for one in table.features} if table else {}
+        chosen = table.label.metric if table else None
+        usual = table.label.default_metric if table else "loss"
+        self.metric = chosen or usual
         self._checks = [entry for entry in self.history if "val_loss" in entry]
         self._prefix = "val_" if self._checks else ""
-        self.entry = _best(self._checks, label.get("metric", "loss")) or self.history[-1]
-        leading = "roc_auc" if is_imbalanced(label) and "metric" not in label else self.metric
+        self.entry = _best(self._checks, chosen or "loss") or self.history[-1]
+        leading = "roc_auc" if table and table.label.is_imbalanced and not chosen else self.metric
         known = (name for name in (leading, usual) if self._prefix + name in self.entry)
         self.scores = {name: self.entry[self._prefix + name] for name in known}
         self.score, self.baseline = self.scores[self.metric], self._baseline(self.metric)
@@ -88,18 +86,6 @@ class Summary:
 
     def _baseline(self, metric: str) -> float | None:
         return self.entry.get(f"{self._prefix}baseline_{metric}", _CONSTANT_SCORES.get(metric))
-
-
-def described(feature: Spec) -> str:
-    role = feature["role"]
-    gaps = ", some missing" * feature.get("missing", False)
-    if role == "ignored":
-        return f"ignored: {feature['why']}"
-    if role in ("category", "tags"):
-        return f"{role}, {len(feature['values']):,} values{gaps}"
-    if role in ("vector", "sparse"):
-        return f"{'sparse ' * (role == 'sparse')}vector of {feature['width']:,}"
-    return f"{role}{gaps}"
 
 
 def _best(checks: Sequence[Mapping[str, float]], metric: str) -> Mapping[str, float] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 from pyspark.sql import DataFrame
@@ -18,8 +19,19 @@ from sparktrain.ml.params import ClassParams, TableParams
 from sparktrain.model import Model
 from sparktrain.optim.layerwise import LayerwiseOptimizer
 from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.frames.dataframes import fields_named, has_column
-from sparktrain.tabular import networks, objectives
+from sparktrain.runtime.spark.frames.dataframes import has_column, schema_of
+from sparktrain.tabular import networks
+from sparktrain.tabular.columns import (
+    CategoryColumn,
+    Column,
+    Feature,
+    IgnoredColumn,
+    Label,
+    Rules,
+    TagsColumn,
+    feature_for,
+    label_for,
+)
 from sparktrain.tabular.defaults import (
     Defaults,
     FirstDefaults,
@@ -30,12 +42,10 @@ from sparktrain.tabular.defaults import (
     steps_a_check,
 )
 from sparktrain.tabular.encoding import TableEncoding
-from sparktrain.tabular.fitting import fitted_specs
-from sparktrain.tabular.kinds import Spec
-from sparktrain.tabular.members import FOLD, Members, WithFolds, members_of
-from sparktrain.tabular.roles import KeyedRows, collation_spec, feature_spec, label_type
+from sparktrain.tabular.fitting import summarize
+from sparktrain.tabular.members import FOLD, Members, WithFolds, loss_for, members_of, metrics_for
+from sparktrain.tabular.roles import KeyedRows
 from sparktrain.tabular.summaries import Summarizer
-from sparktrain.tabular.widening import NewRowsSummarizer
 from sparktrain.trainer import Trainer
 
 _OPTIMIZERS = {
@@ -62,7 +72,7 @@ class TableEstimator(BaseEstimator, TableParams):
             initial = Initial(given, classifies=isinstance(self, ClassParams))
             return self._with_columns_of(initial, dataset)._go_on(initial, dataset)
         cluster, specs = Cluster.of(dataset), self._specs(dataset)
-        with self._rows(dataset, [spec["name"] for spec in specs[:-1]], recipe) as rows:
+        with self._rows(dataset, [spec.name for spec in specs[:-1]], recipe) as rows:
             defaults = recipe(rows.count)
             encoding = self._encoding(cluster, specs, rows, defaults)
             model = self._fit_network(
@@ -74,29 +84,31 @@ class TableEstimator(BaseEstimator, TableParams):
         has_features = self.isSet("featuresCol") or self.getFeaturesCols()
         other: TableEstimator = self.copy()
         if not has_features:
-            ignored = (one["name"] for one in initial.table.with_role("ignored"))
+            ignored = (one.name for one in initial.table.of_role(IgnoredColumn))
             present = [name for name in ignored if has_column(dataset, name)]
             other.setFeaturesCols([*initial.table.columns, *present])
-        return other if self.isSet("labelCol") else other.setLabelCol(initial.table.label["name"])
+        return other if self.isSet("labelCol") else other.setLabelCol(initial.table.label.name)
 
     def _go_on(self, initial: Initial, dataset: DataFrame) -> Any:
         cluster, table = Cluster.of(dataset), initial.table
         more = [*(self.getCategoricalCols() or ()), *(self.getTextCols() or ())]
         initial.check(self, names := [field.name for field in self._features(dataset, more)])
-        specs = initial.specs(dataset, names, self.getLabelCol())
-        with self._rows(dataset, [spec["name"] for spec in specs[:-1]], Defaults) as rows:
+        specs = initial.to_summarize(dataset, names, self.getLabelCol())
+        with self._rows(dataset, [spec.name for spec in specs[:-1]], Defaults) as rows:
             defaults, most = WarmDefaults(rows.count), self.getMaxCategories()
-            summarizer = NewRowsSummarizer(
-                specs=specs,
-                defaults=defaults if table.exact else FirstDefaults(rows.count),
-                most_categories=most,
-                time_zone=table.time_zone,
-                fold=table.fold,
+            summarizer = Summarizer(
+                specs,
+                table.rules._replace(strict=self.getHandleInvalid() == "error"),
+                defaults if table.exact else FirstDefaults(rows.count),
+                most,
             )
-            counted = fitted_specs(cluster, rows, summarizer)
+            counted = summarize(cluster, rows, summarizer)
             if resumes_format_2(self):
                 counted = initial.of_values_only(counted)
             initial = initial.in_units_of(counted[-1], rows.frame)
+            for one in counted:
+                if one.warning and one.column is one.fitted:
+                    warnings.warn(one.warning, stacklevel=5)
             encoding = self._table_encoding(*initial.widened(counted, most), summarizer)
             # In a dense table, weight decay would wear away the rows of the values that are absent.
             may_be_sparse = not issubclass(self._optimizer_kind(defaults), LayerwiseOptimizer)
@@ -121,7 +133,7 @@ class TableEstimator(BaseEstimator, TableParams):
     ) -> Model:
         count = len(members_of(network))
         by_copy = rows.repeats_by_nature(encoding.used)
-        codes = [one["name"] for one in encoding.with_role("category", "tags")]
+        codes = [one.name for one in encoding.of_role(CategoryColumn, TagsColumn)]
         hold_out = HoldOut(self, rows, encoding.columns, initial, by_copy=by_copy, codes=codes)
         usual = self._split_for(count, encoding, rows, defaults)
         wanted = Wanted(defaults.held_out_fraction(), count, defaults.fold_share(count))
@@ -129,9 +141,11 @@ class TableEstimator(BaseEstimator, TableParams):
         validated, batch = split.validation is not None, self._batch_size(rows)
         trainer = Trainer(
             network,
-            loss=objectives.loss_for(encoding, count, self._class_weight()),
-            metrics=objectives.metrics_for(encoding, defaults.most_auc_classes),
-            optimizer=self._optimizer(defaults, encoding.used, validated=validated),
+            loss=loss_for(encoding.label, count, self._class_weight()),
+            metrics=metrics_for(encoding.label, defaults.most_auc_classes),
+            optimizer=self._optimizer(
+                defaults, encoding.of_role(CategoryColumn), validated=validated
+            ),
             strategy=self._strategy(cluster, batch),
             seed=self.getSeed(),
         )
@@ -162,44 +176,38 @@ class TableEstimator(BaseEstimator, TableParams):
         self._optimizer(Defaults(1), [], validated=False)
         self._metric()
 
-    def _specs(self, dataset: DataFrame) -> list[Spec]:
+    def _specs(self, dataset: DataFrame) -> list[Column]:
+        schema = schema_of(dataset)
         ids, texts = (
-            [field.name for field in fields_named(dataset, names or ())]
+            [field.name for field in schema.readable(names or ())]
             for names in (self.getCategoricalCols(), self.getTextCols())
         )
-        features = self._features(dataset, [*ids, *texts])
-        specs = [feature_spec(x, categorical=x.name in ids, text=x.name in texts) for x in features]
-        (label,) = fields_named(dataset, [self.getLabelCol()])
-        of_label = self._label_spec(label.name, label_type(label)) | collation_spec(label)
-        return [*specs, {"name": label.name} | of_label]
+        fields = [schema[one.name] for one in self._features(dataset, [*ids, *texts])]
+        features = [feature_for(x, categorical=x.name in ids, text=x.name in texts) for x in fields]
+        classifies = isinstance(self, ClassParams)
+        return [*features, label_for(schema[self.getLabelCol()], classifies=classifies)]
 
     def _encoding(
-        self, cluster: Cluster, specs: list[Spec], rows: KeyedRows, defaults: Defaults
+        self, cluster: Cluster, specs: list[Column], rows: KeyedRows, defaults: Defaults
     ) -> TableEncoding:
         zone = cluster.spark.conf.get("spark.sql.session.timeZone") or "UTC"
-        options: dict[str, Any] = {"time_zone": zone, "fold": not self.getCaseSensitive()}
-        most = self.getMaxCategories()
-        summarizer = Summarizer(specs=specs, defaults=defaults, most_categories=most, **options)
-        *features, label = fitted_specs(cluster, rows, summarizer)
-        if all(feature["role"] == "ignored" for feature in features):
-            reasons = "; ".join(f"in {one['name']!r}, {one['why']}" for one in features[:5])
+        strict = self.getHandleInvalid() == "error"
+        rules = Rules(zone, not self.getCaseSensitive(), strict, defaults.exact_keys)
+        summarizer = Summarizer(specs, rules, defaults, self.getMaxCategories())
+        summaries = summarize(cluster, rows, summarizer)
+        *features, label = (one.column for one in summaries)
+        if all(isinstance(feature, IgnoredColumn) for feature in features):
+            reasons = "; ".join(f"in {one.name!r}, {one.why}" for one in features[:5])
             raise DataError(f"No column can be learned from: {reasons}.")
+        for message in filter(None, (one.warning for one in summaries)):
+            warnings.warn(message, stacklevel=5)
         return self._table_encoding(features, label, summarizer)
 
     def _table_encoding(
-        self, features: list[Spec], label: Spec, read_by: Summarizer
+        self, features: list[Feature], label: Label, read_by: Summarizer
     ) -> TableEncoding:
-        for spec in (*features, label):
-            if "doubt" in spec:
-                warnings.warn(spec.pop("doubt"), stacklevel=6)
-        return TableEncoding(
-            features,
-            self._completed(label) | ({"metric": self._metric()} if self.getMetric() else {}),
-            time_zone=read_by.time_zone,
-            fold=read_by.fold,
-            strict=self.getHandleInvalid() == "error",
-            exact=read_by.defaults.exact_keys,
-        )
+        label = replace(self._completed(label), metric=self._metric() if self.getMetric() else None)
+        return TableEncoding.of(features, label, read_by.rules)
 
     def _split_for(
         self, members: int, encoding: TableEncoding, rows: KeyedRows, defaults: Defaults
@@ -221,7 +229,7 @@ class TableEstimator(BaseEstimator, TableParams):
         return shape if self.getDropout() is None else shape._replace(dropout=self.getDropout())
 
     def _optimizer(
-        self, defaults: Defaults, features: list[Spec], *, validated: bool
+        self, defaults: Defaults, features: list[CategoryColumn], *, validated: bool
     ) -> optim.Optimizer | dict[str, optim.Optimizer]:
         kind = self._optimizer_kind(defaults)
         options = optimizer_options(kind, self._patience(defaults) if validated else None)
@@ -249,9 +257,6 @@ class TableEstimator(BaseEstimator, TableParams):
     def _class_weight(self) -> Any:
         return None
 
-    def _label_spec(self, name: str, kind: str) -> Spec:
-        raise NotImplementedError
-
-    def _completed(self, label: Spec) -> Spec:
+    def _completed(self, label: Any) -> Any:
         """The label's fitted spec, checked, with what the Params add to it."""
         return label

@@ -178,7 +178,8 @@ MOVED: dict[str, dict[str, str]] = {
         name: f"tabular.metrics:{name}" for name in ("CommonestClassAccuracy", "LabelUnitsRMSE")
     },
     "nn.embedding": {"_Normal": "nn.embedding:Normal"},
-    "nn.piecewise": {"PiecewiseLinear": "tabular.piecewise:PiecewiseLinear"},
+    "tabular.piecewise": {"PiecewiseLinear": "tabular.layers:PiecewiseLinear"},
+    "nn.piecewise": {"PiecewiseLinear": "tabular.layers:PiecewiseLinear"},
     "nn.torch_loss": {"TorchLoss": "pytorch.losses.loss:TorchLoss"},
     "nn.torch_module": {
         "TorchModule": "pytorch.module:TorchModule",

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain import optim, triggers
-from sparktrain._util.arrays import Array
-from sparktrain.tabular import statistics
-from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular.columns import CategoryColumn
 from sparktrain.tabular.networks import Shape
 
 BATCH_ROWS_PER_WORKER = 128
@@ -38,7 +36,7 @@ class Defaults:
     rate_factor = 1.0
     patience = 5
     most_auc_classes = 20
-    exact_keys = True
+    exact_keys = scales_numbers = True
     keeps_copies_together = True
 
     def bins(self, numbers: int) -> int:
@@ -46,12 +44,9 @@ class Defaults:
         supported = max(self.rows / (_ROWS_A_BIN * numbers), _LEAST_BINS)
         return int(np.clip(min(supported, _MOST_INPUTS / numbers), 1, _MOST_BINS))
 
-    def other_views(self, sample: Array, least: float, most: float, bins: int) -> Spec:
-        """What a number gives the network beside its bins."""
-        views = statistics.robust_scaling(sample, least, most)
-        if self.rows >= _LARGE_ROWS:
-            views |= statistics.levels(sample, bins + 2, 256)
-        return views
+    @property
+    def embeds_levels(self) -> bool:
+        return self.rows >= _LARGE_ROWS
 
     def members(self, parameters: int) -> int:
         """A small table gains the most from them, and pays the least."""
@@ -94,14 +89,11 @@ class FirstDefaults(Defaults):
     optimizer = "AdamW"
     patience = 12
     most_auc_classes = 2
-    exact_keys = False
+    exact_keys = scales_numbers = False
     keeps_copies_together = False
 
     def bins(self, numbers: int) -> int:
         return int(np.clip(min(self.rows / _ROWS_A_BIN, _MOST_INPUTS) / numbers, 1, _MOST_BINS))
-
-    def other_views(self, sample: Array, least: float, most: float, bins: int) -> Spec:
-        return {}
 
     def members(self, parameters: int) -> int:
         return 1
@@ -121,13 +113,13 @@ def optimizer_options(kind: type, patience: int | None) -> dict[str, Any]:
     return options
 
 
-def embedding_options(kind: type, features: Sequence[Spec]) -> dict[str, Any]:
+def embedding_options(kind: type, categories: Sequence[CategoryColumn]) -> dict[str, Any]:
     """What differs for the categories' table.
 
     Adam moves a rare value's row as far as a common one's, so ids are learned by heart before the
     other columns are learned at all. A strong decay keeps only what is confirmed again and again.
     """
-    has_ids = any(x["role"] == "category" and len(x["values"]) > _MANY_VALUES for x in features)
+    has_ids = any(len(one.values) > _MANY_VALUES for one in categories)
     return {"weight_decay": 3.0} if has_ids and kind is optim.AdamWScheduleFree else {}
 
 

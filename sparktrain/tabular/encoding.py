@@ -3,357 +3,190 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from sparktrain._util.arrays import Array, SparseBatch
-from sparktrain.data import kinds
-from sparktrain.data.arrow import to_numpy
+from sparktrain._util.arrays import Array
 from sparktrain.data.clocks import Clock
 from sparktrain.data.collation import Collation
-from sparktrain.data.columns import (
-    Encoding,
-    FieldName,
-    Input,
-    Inputs,
-    Label,
-    Table,
-    side_by_side,
-)
+from sparktrain.data.columns import Encoding, FieldName, Input, Table, side_by_side
 from sparktrain.data.id_dropout import IdDropout, usual_rate
 from sparktrain.data.in_memory import arrow_columns, by_columns
-from sparktrain.data.keys import MISSING, UNKNOWN, is_all_missing
+from sparktrain.data.schema import Schema
 from sparktrain.errors import DataError
-from sparktrain.tabular import raw, words
-from sparktrain.tabular.kinds import Spec, require_readable
-from sparktrain.tabular.known import KnownValues, key_rule
+from sparktrain.tabular.columns.base import INPUTS, Column, Feature, Json, Parts, Rules
+from sparktrain.tabular.columns.bins import Bins
+from sparktrain.tabular.columns.categories import CategoryColumn
+from sparktrain.tabular.columns.labels import Label
+from sparktrain.tabular.columns.numbers import QuantileColumn, TimestampColumn
+from sparktrain.tabular.columns.vectors import ArrayColumn
 from sparktrain.tabular.spelling import Spelling
 from sparktrain.tabular.unknown import UnknownValues
 
-Parts: TypeAlias = dict[str, Input]  # one feature's share of each of the network's inputs
-FIRST_KNOWN = 2  # a category's slots begin with those for unknown and for missing values
-QUANTILE_ROLES = ("number", "date", "timestamp")
-MOST_DEVIATIONS, SOFT_LIMIT = 6, 3
-_LABEL_TYPES = {
-    "number": pa.float64(),
-    "integer": pa.int64(),
-    "decimal": pa.decimal128(38, 0),
-    "boolean": pa.bool_(),
-    "date": pa.date32(),
-}
+_Role = TypeVar("_Role", bound=Feature)
 
 
 class TableEncoding(Encoding):
-    """Makes up to five inputs of `features`, each of which has a "name", a "role" and a "type".
+    """Joins what its features give into up to five inputs.
 
-    - "quantiles": for a number, date or timestamp, each value's place among its "edges", or -1.
-    - "scaled": a vector or a number, less its "center" and over its "scale".
+    - "quantiles": each number's place among its bins.
+    - "scaled": vectors and numbers, standardized.
     - "sparse": wide vectors, as they are.
-    - "categories": for each category's "values" and each number's "levels", the slot in one table
-      that all of them share.
-    - "words": the hashed words of a text in its "buckets", and the "values" of tags.
+    - "categories": the slots of categories and of numbers' levels, in one table for all of them.
+    - "words": the hashed words of texts, and tags.
 
-    `label` has the "type" and "classes" of a classifier, or a regressor's "center" and "scale".
-    A column that came from a text file has the "spelling" that it was read by. One of strings
-    may have a "collation", and one of timestamps says whether they were "zoned".
-
-    Args:
-        exact: As `as_text` takes it.
+    Its arguments are what a model stores: the columns' JSON, and their `Rules`. `of` takes columns.
     """
-
-    exact = False  # in a pickle from the time of format 1
 
     def __init__(
         self,
-        features: list[Spec],
-        label: Spec,
+        features: list[Json],
+        label: Json,
         *,
         time_zone: str = "UTC",
         fold: bool = False,
         strict: bool = False,
         exact: bool = False,
     ) -> None:
-        super().__init__([feature["name"] for feature in features if feature["role"] != "ignored"])
-        self.features, self.label = features, label
+        super().__init__([x["name"] for x in features if Column.from_json(x, Rules()).sizes])
         self.time_zone, self.fold, self.strict, self.exact = time_zone, fold, strict, exact
+        self._stored_features, self._stored_label = features, label
+
+    @classmethod
+    def of(cls, features: Sequence[Column], label: Column, rules: Rules) -> TableEncoding:
+        stored = {name: x for name, x in rules._asdict().items() if name != "fold_widths"}
+        encoding = cls([one.to_json() for one in features], label.to_json(), **stored)
+        encoding.rules = rules
+        return encoding
+
+    @cached_property
+    def rules(self) -> Rules:
+        return Rules(self.time_zone, self.fold, self.strict, self.exact)
+
+    @cached_property
+    def features(self) -> list[Feature]:
+        return [Column.from_json(one, self.rules) for one in self._stored_features]
+
+    @cached_property
+    def label(self) -> Label:
+        return Column.from_json(self._stored_label, self.rules)
+
+    @cached_property
+    def used(self) -> list[Feature]:
+        """The features that are not ignored."""
+        return [one for one in self.features if one.sizes]
 
     @property
-    def used(self) -> list[Spec]:
-        return [feature for feature in self.features if feature["role"] != "ignored"]
-
-    @property
-    def embedded(self) -> list[Spec]:
-        """The features that have slots in "categories"."""
-        return [one for one in self.used if one["role"] == "category" or "levels" in one]
+    def classes(self) -> pa.Array | None:
+        return self.label.classes
 
     @property
     def never_null(self) -> list[str]:
-        features = self.used if self.strict else self.with_role("vector", "sparse")
-        return [feature["name"] for feature in features]
+        return self.columns if self.strict else [one.name for one in self.of_role(ArrayColumn)]
 
-    def with_role(self, *roles: str) -> list[Spec]:
-        return [feature for feature in self.features if feature["role"] in roles]
+    def of_role(self, *roles: type[_Role]) -> list[_Role]:
+        return [one for one in self.features if isinstance(one, roles)]
+
+    def sizes(self, input_name: str) -> dict[str, int]:
+        """The size of each feature that feeds this input, by name."""
+        return {x.name: x.sizes[input_name] for x in self.used if input_name in x.sizes}
 
     @cached_property
-    def classes(self) -> pa.Array | None:
-        if "classes" not in self.label:
-            return None
-        names = pa.array(self.label["classes"], pa.string())
-        return names.cast(_LABEL_TYPES.get(self.label["type"], pa.string()))
+    def first_slots(self) -> Array:
+        """Where each feature's rows begin in the table of "categories"."""
+        return np.cumsum([0, *self.sizes("categories").values()], dtype=np.int64)[:-1]
 
-    def changed(self, changes: Mapping[str, Spec]) -> TableEncoding:
-        """A copy in which the named columns' specs have these entries."""
-        *features, label = (x | changes.get(x["name"], {}) for x in [*self.features, self.label])
-        return TableEncoding(features, label, **self._arguments[1])
+    def bins(self) -> Bins:
+        pairs = [(x, one.gap_place(x)) for one in self.of_role(QuantileColumn) for x in one.edges]
+        return Bins([edges for edges, _ in pairs], [place for _, place in pairs])
+
+    def with_label(self, label: Label) -> TableEncoding:
+        return self.of(self.features, label, self.rules)
+
+    def with_spellings(self, spellings: Mapping[str, Spelling]) -> TableEncoding:
+        return self._mapped(lambda x: replace(x, spelling=spellings.get(x.name, x.spelling)))
 
     def reading(self, column: str) -> TableEncoding:
         (feature,) = self.features
-        return self.changed({feature["name"]: {"name": column}})
-
-    def check_type(self, spec: Spec, kind: str) -> None:
-        """Raise if a feature or the label can't be read exactly from a column of this kind."""
-        require_readable(spec, kind)
-        if spec["role"] in ("category", "class"):
-            self.known(spec).require_readable(kind, spec["name"])
+        return self.of([replace(feature, name=column)], self.label, self.rules)
 
     def read_as(self, collations: Mapping[str, Collation]) -> TableEncoding:
-        changes = {
-            spec["name"]: {"read_as": list(today)}
-            for spec in [*self.with_role("category", "tags"), self.label]
-            if (today := collations.get(spec["name"])) and list(today) != spec.get("collation")
-        }
-        return self.changed(changes) if changes else self
+        return self._mapped(lambda one: one.with_collation(collations.get(one.name)))
+
+    def for_schema(self, schema: Schema, label: str | None = None) -> TableEncoding:
+        """The encoding for these columns' collations. It checks their types before any job."""
+        readers = [*self.used, self.label] if label else self.used
+        names = [*self.columns, label] if label else self.columns
+        for reader, field in zip(readers, schema.readable(names), strict=True):
+            reader.check_kind(field.kind)
+        return self.read_as(schema.collations(names))
 
     def id_dropouts(self, *, has_label: bool) -> dict[Any, IdDropout]:
         """Rare values have trained a category's slot for unknown ones already, if there are any."""
-        categories = self.with_role("category")
+        categories = self.of_role(CategoryColumn)
         rates = {
-            one["name"]: usual_rate(len(one["values"]), len(categories)) - one["rare_share"]
-            for one in categories
+            x.name: usual_rate(len(x.values), len(categories)) - x.rare_share for x in categories
         }
         if max(rates.values(), default=0) <= 0:
             return {}
-        slots = self.first_slots
-        return {"categories": IdDropout([rates.get(x, 0) for x in slots], list(slots.values()))}
+        of_all = [rates.get(name, 0) for name in self.sizes("categories")]
+        return {"categories": IdDropout(of_all, self.first_slots.tolist())}
 
     def clocks(self) -> dict[str, Clock]:
-        """A text file's times have no zone. Before "zoned" was stored, others may have had one."""
+        """A text file's times have no zone. Where `zoned` is unknown, others may have had one."""
         return {
-            one["name"]: Clock(self.time_zone, is_sure="zoned" in one)
-            for one in self.with_role("timestamp")
-            if one.get("zoned", True) and "spelling" not in one
+            one.name: Clock(self.time_zone, is_sure=bool(one.zoned))
+            for one in self.of_role(TimestampColumn)
+            if one.zoned is not False and not one.spelling
         }
 
-    def inputs(self, table: Table, dtype: np.dtype) -> Inputs:
-        return joined(self.parts(table, dtype), dtype)
+    def inputs(self, table: Table, dtype: np.dtype, unknown: UnknownValues | None = None) -> Parts:
+        """What training never saw is added to `unknown`."""
+        return self.joined(self.parts(table, dtype, unknown), dtype)
 
     def parts(
         self, table: Table, dtype: np.dtype, unknown: UnknownValues | None = None
     ) -> list[Parts]:
-        """For each of the features that are `used`. What was never seen is added to `unknown`."""
-        return [self.parts_of(x, table[x["name"]], dtype, unknown) for x in self.used]
+        return [one.encode(table[one.name], dtype, unknown) for one in self.used]
 
-    def parts_of(
-        self, feature: Spec, column: pa.Array, dtype: np.dtype, unknown: UnknownValues | None
-    ) -> Parts:
-        name, role = feature["name"], feature["role"]
-        if role in QUANTILE_ROLES:
-            return self._number_parts(feature, self.numbers_of(feature, column, unknown), dtype)
-        column = self._read(feature, column)
-        if role == "vector":
-            return {"scaled": _scaled(column, feature, dtype)}
-        if role == "sparse":
-            return {"sparse": Encoding([name]).inputs({name: column}, dtype)}
-        if role == "category":
-            return {"categories": self._slots(feature, column, unknown)[:, None]}
-        self._check_present(feature, column.null_count)
-        if role == "text":
-            return {"words": words.hashed_words(column, feature["buckets"], dtype)}
-        rows, tags = raw.tags(column)
-        slots = self._found(feature, tags, unknown) + FIRST_KNOWN
-        return {"words": words.as_sets(rows, slots, (len(column), slot_count(feature)), dtype)}
+    def joined(self, parts: Iterable[Parts], dtype: np.dtype) -> Parts:
+        by_input: dict[str, list[Input]] = {name: [] for name in INPUTS}
+        for of_feature in parts:
+            for name, part in of_feature.items():
+                by_input[name].append(part)
+        inputs = {name: side_by_side(some, dtype) for name, some in by_input.items() if some}
+        if "categories" in inputs:
+            inputs["categories"] = self.first_slots + inputs["categories"]
+        return inputs
 
-    def numbers_of(self, feature: Spec, column: pa.Array, unknown: UnknownValues | None) -> Array:
-        """As `raw.numbers` gives them."""
-        column = self._read(feature, column)
-        values = raw.numbers(column, feature["name"], feature["role"], self.time_zone)
-        self._note_gaps(feature, int(np.isnan(values[:, 0]).sum()), unknown)
-        return values
-
-    def own_dtypes(self, table: Table, label: Label) -> dict[FieldName, np.dtype]:
+    def own_dtypes(self, table: Table, label: Any) -> dict[FieldName, np.dtype]:
         return {}
 
     def labels(self, column: pa.Array, name: str, dtype: np.dtype) -> Array:
-        if self.classes is None:
-            values = to_numpy(self._label(column, name), name, np.dtype(float), keep_integers=False)
-            return ((values - self.label["center"]) / self.label["scale"]).astype(dtype)
-        found = self.class_numbers(column, name)
-        if UNKNOWN in found:
-            raise self.unknown_labels(name, pc.filter(column, found < 0).unique().to_pylist())
-        return found
+        return self.label.encode(column, name, dtype)
 
-    def class_numbers(self, column: pa.Array, name: str) -> Array:
-        """`UNKNOWN` stands for a label that is none of the classes."""
-        return self.known(self.label).numbers(self._label(column, name))
-
-    def unknown_labels(self, name: str, labels: list[Any]) -> DataError:
-        return DataError(
-            f"Column {name!r} has the labels {labels[:5]}, but the model knows only "
-            f"{self.label['classes'][:20]}. Spell them as in training."
-        )
-
-    def in_memory(self, x: Any, dtype: np.dtype) -> Inputs:
+    def in_memory(self, x: Any, dtype: np.dtype) -> Parts:
         x = by_columns(x, self.columns)
         if not (isinstance(x, Mapping | pa.Table | pa.RecordBatch) or hasattr(x, "columns")):
             if len(self.features) > 1:
                 raise DataError(f"This model takes a table with the columns {self.columns}.")
             x = {self.columns[0]: x}
-        unknown = UnknownValues()
-        parts = self.parts(arrow_columns(x, self.columns), dtype, unknown)
+        inputs = self.inputs(arrow_columns(x, self.columns), dtype, unknown := UnknownValues())
         self.warn_of(unknown)
-        return joined(parts, dtype)
+        return inputs
 
     def warn_of(self, unknown: UnknownValues) -> bool:
-        """Whether there was anything to say."""
-        for message in (messages := unknown.messages(self.used)):
+        """Warn of what training never saw, and return whether there was anything to say."""
+        for message in (messages := unknown.messages(self.columns)):
             warnings.warn(message, stacklevel=6)
         return bool(messages)
 
-    def predictions(self, outputs: Array) -> pa.Array:
-        if self.classes is not None:
-            return self.classes.take(favoured(outputs, self.label.get("thresholds")).argmax(axis=1))
-        return pa.array(
-            outputs[:, 0].astype(np.float64) * self.label["scale"] + self.label["center"]
-        )
-
-    def known(self, spec: Spec) -> KnownValues:
-        if (name := spec["name"]) not in self._known_values:
-            values = spec["classes" if spec is self.label else "values"]
-            rule = key_rule(spec, fold=self.fold, exact=self.exact, time_zone=self.time_zone)
-            self._known_values[name] = KnownValues(spec, values, rule)
-        return self._known_values[name]
-
-    def _label(self, column: pa.Array, name: str) -> pa.Array:
-        column = self._read(self.label, column)
-        if pc.any(column.is_null(nan_is_null=True)).as_py():
-            raise missing_label(name)
-        return column
-
-    def _read(self, spec: Spec, column: pa.Array) -> pa.Array:
-        if pa.types.is_dictionary(column.type):
-            column = column.dictionary_decode()
-        if spec["role"] not in ("vector", "sparse") and is_all_missing(column):
-            return pa.nulls(len(column))  # pandas gives such a column any type
-        require_readable(spec, kinds.of_arrow(column.type))
-        if "spelling" not in spec:
-            return column
-        return Spelling(**spec["spelling"]).read(column, spec["name"], self.time_zone)
-
-    def _number_parts(self, feature: Spec, values: Array, dtype: np.dtype) -> Parts:
-        missing = np.isnan(values[:, 0])
-        # A model that never saw a gap has learned nothing about one, so it gets the median.
-        places = [
-            np.where(
-                missing,
-                -1.0 if feature["missing"] else (len(edges) - 1) / 2,
-                np.interp(one, edges, range(len(edges))),
-            )
-            for one, edges in zip(values.T, feature["edges"], strict=True)
-        ]
-        parts: Parts = {"quantiles": np.stack(places, axis=1, dtype=dtype)}
-        if "center" in feature:
-            scaled = softly_scaled(values, feature["center"], feature["scale"], *feature["range"])
-            parts["scaled"] = scaled.astype(dtype)
-        if "levels" in feature:
-            # As floats, so that a column which has been through them keeps its levels.
-            levels, given = np.float32(feature["levels"]), values.astype(np.float32)
-            at = np.minimum(np.searchsorted(levels, given), np.size(levels) - 1)
-            slots = np.where(np.take(levels, at) == given, at + FIRST_KNOWN, 0)
-            parts["categories"] = slots + self.first_slots[feature["name"]]
-        return parts
-
-    def _slots(self, feature: Spec, column: pa.Array, unknown: UnknownValues | None) -> Array:
-        found = self._found(feature, column, unknown)
-        missing = found == MISSING
-        self._note_gaps(feature, int(missing.sum()), unknown)
-        if not feature["missing"]:
-            found[missing] = UNKNOWN
-        return found + FIRST_KNOWN + self.first_slots[feature["name"]]
-
-    def _found(self, feature: Spec, column: pa.Array, unknown: UnknownValues | None) -> Array:
-        values = self.known(feature)
-        found = values.numbers(column)
-        if unknown and UNKNOWN not in found:
-            unknown.count(feature["name"], len(column) - column.null_count, [], [])
-        elif unknown:
-            strangers = values.keys_of(pc.filter(column, found == UNKNOWN))
-            unknown.count(feature["name"], len(column) - column.null_count, strangers, values.keys)
-        return found
-
-    def _note_gaps(self, feature: Spec, gaps: int, unknown: UnknownValues | None) -> None:
-        self._check_present(feature, gaps)
-        if unknown and gaps and not feature["missing"]:
-            unknown.count_missing(feature["name"], gaps)
-
-    def _check_present(self, feature: Spec, gaps: int) -> None:
-        if gaps and self.strict:
-            raise DataError(
-                f"Column {feature['name']!r} has a missing value. Fill it, or set handleInvalid to "
-                '"keep" or "skip".'
-            )
-
-    @cached_property
-    def _known_values(self) -> dict[str, KnownValues]:
-        return {}
-
-    @cached_property
-    def first_slots(self) -> dict[str, int]:
-        firsts = np.cumsum([0, *map(slot_count, self.embedded)]).tolist()
-        return {one["name"]: first for one, first in zip(self.embedded, firsts, strict=False)}
-
-
-def joined(parts: Iterable[Parts], dtype: np.dtype) -> dict[str, Input]:
-    order = "quantiles", "scaled", "sparse", "categories", "words"
-    by_input: dict[str, list[Input]] = {name: [] for name in order}
-    for of_feature in parts:
-        for name, part in of_feature.items():
-            by_input[name].append(part)
-    return {name: side_by_side(some, dtype) for name, some in by_input.items() if some}
-
-
-def slot_count(feature: Spec) -> int:
-    return FIRST_KNOWN + len(feature["levels" if "levels" in feature else "values"])
-
-
-def softly_scaled(values: Array, center: Any, scale: Any, least: Any, most: Any) -> Array:
-    """A missing value gives 0, and no value more than `SOFT_LIMIT`."""
-    scaled = (np.minimum(np.maximum(values, least), most) - center) / scale
-    scaled[np.isnan(scaled)] = 0
-    return scaled / np.hypot(1, scaled / SOFT_LIMIT)
-
-
-def favoured(logits: Array, thresholds: list[float] | None) -> Array:
-    """Logits whose largest is that of the greatest probability over threshold, as in Spark."""
-    return logits - np.log(np.maximum(thresholds, 1e-300)) if thresholds else logits
-
-
-def missing_label(name: str) -> DataError:
-    return DataError(
-        f'Column {name!r} has a missing label. Drop such rows, or set handleInvalid to "skip".'
-    )
-
-
-def _scaled(column: pa.Array, feature: Spec, dtype: np.dtype) -> Array:
-    name, width = feature["name"], len(feature["center"])
-    values = to_numpy(column, name, np.dtype(np.float64), keep_integers=False)
-    values = values.to_dense() if isinstance(values, SparseBatch) else values
-    if values[0].size != width:
-        raise DataError(f"Column {name!r} has {values[0].size} values a row, not {width}.")
-    scaled = (values.reshape(-1, width) - np.array(feature["center"])).astype(dtype)
-    scaled /= np.array(feature["scale"], dtype)
-    return np.clip(scaled, -MOST_DEVIATIONS, MOST_DEVIATIONS, out=scaled)
+    def _mapped(self, change: Callable[[Column], Column]) -> TableEncoding:
+        *features, label = columns = [change(one) for one in (*self.features, self.label)]
+        is_same = columns == [*self.features, self.label]
+        return self if is_same else self.of(features, label, self.rules)

@@ -13,10 +13,10 @@ from sparktrain.data.columns import Batch, Columns, Table, row_weights
 from sparktrain.inference.dataframes import Totals, scores_of
 from sparktrain.inference.predictor import Predictor
 from sparktrain.objective.objective import Objective
-from sparktrain.runtime.spark.frames.dataframes import collations_of
+from sparktrain.runtime.spark.frames.dataframes import schema_of
 from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
-from sparktrain.tabular.encoding import TableEncoding, joined
-from sparktrain.tabular.predictions import check_types
+from sparktrain.tabular.columns import ClassLabel
+from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
 
 # Beyond both, the labels are more likely spelled otherwise than new.
@@ -48,15 +48,15 @@ def evaluate(
     encoding, label = columns.encoding, columns.label_columns[None]
     assert isinstance(encoding, TableEncoding)
     if is_spark(rows):
-        check_types(rows, encoding, label)
-        encoding = encoding.read_as(collations_of(rows, columns.names))
+        encoding = encoding.for_schema(schema_of(rows), label)
     work = _Evaluation(Totals(predictor, columns, objective), encoding, label)
     reports = summaries(rows, columns.names, work, "evaluating")
     misses = _Misses()
     for report in reports:
         misses.add(_Misses(**report["misses"]))
     if misses.rows > min(max(_FEW_ROWS, _SMALL_SHARE * misses.all_rows), misses.all_rows - 1) >= 0:
-        raise encoding.unknown_labels(label, misses.labels)
+        assert isinstance(encoding.label, ClassLabel)
+        raise encoding.label.unknown_labels(label, misses.labels)
 
     scores = scores_of(objective, [report["totals"] for report in reports])
     encoding.warn_of(UnknownValues.total(report["unknown"] for report in reports))
@@ -88,9 +88,9 @@ class _Evaluation:
         return {"totals": totals, "unknown": asdict(unknown), "misses": asdict(misses)}
 
     def _with_known_labels(self, table: Table, misses: _Misses) -> Table:
-        if self.encoding.classes is None:
+        if not isinstance(self.encoding.label, ClassLabel):
             return table
-        is_new = self.encoding.class_numbers(table[self.label], self.label) < 0
+        is_new = self.encoding.label.class_numbers(table[self.label], self.label) < 0
         weights = self._weights(table)
         weights = is_new | True if weights is None else weights
         labels = list(map(str, pc.filter(table[self.label], is_new).unique().to_pylist()))
@@ -100,7 +100,7 @@ class _Evaluation:
 
     def _batch(self, table: Table, unknown: UnknownValues) -> Batch:
         dtype = self.totals.predictor.dtype
-        inputs = joined(self.encoding.parts(table, dtype, unknown), dtype)
+        inputs = self.encoding.inputs(table, dtype, unknown)
         labels = self.encoding.labels(table[self.label], self.label, dtype)
         return Batch(inputs, labels, self._weights(table))
 

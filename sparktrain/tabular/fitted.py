@@ -13,11 +13,13 @@ from sparktrain.data.in_memory import as_records
 from sparktrain.errors import ConfigurationError
 from sparktrain.inference.dataframes import Totals
 from sparktrain.inference.fitted import FittedNetwork
+from sparktrain.inference.predictor import Predictor
 from sparktrain.tabular import evaluation, importances
+from sparktrain.tabular.columns import ClassLabel
 from sparktrain.tabular.encoding import TableEncoding
-from sparktrain.tabular.objectives import as_predicted, checked_thresholds
+from sparktrain.tabular.members import as_predicted
 from sparktrain.tabular.predictions import with_predictions
-from sparktrain.tabular.records import RecordScorer
+from sparktrain.tabular.records import RecordEncoder
 
 
 class FittedTable(FittedNetwork):
@@ -34,26 +36,27 @@ class FittedTable(FittedNetwork):
 
     def with_table(self, table: TableEncoding, **parts: Any) -> FittedTable:
         """The same weights, behind another encoding of the same inputs."""
-        columns = replace(self.columns, encoding=table, label=table.label["name"])
+        columns = replace(self.columns, encoding=table, label=table.label.name)
         return replace(self, parts=self.parts | parts, columns=columns)
 
     def with_thresholds(self, thresholds: Sequence[float] | None) -> FittedTable:
         """For a classifier. None takes them away."""
         label = self.table.label
-        if thresholds == label.get("thresholds"):
+        assert isinstance(label, ClassLabel)
+        if thresholds == label.thresholds:
             return self
-        checked = None if thresholds is None else checked_thresholds(thresholds, label)
-        table = self.table.changed({label["name"]: {"thresholds": checked}})
-        return self.with_table(table, metrics=as_predicted(self.part("metrics"), table))
+        table = self.table.with_label(label.with_thresholds(thresholds))
+        return self.with_table(table, metrics=as_predicted(self.part("metrics"), table.label))
 
     def outputs(self, x: Any) -> Any:
         x = self.columns.on_clocks(x)
         if (records := as_records(x, self.table.columns)) and len(records) == 1:
-            return self._for_records(records[0])
+            encoder, predictor = self._for_records
+            return predictor(encoder.inputs(records[0]))
         return self.predictor(self.table.in_memory(x, self.dtype))
 
     def predict(self, x: Any) -> Any:
-        return self.table.predictions(self.outputs(x)).to_numpy(zero_copy_only=False)
+        return self.table.label.predictions(self.outputs(x)).to_numpy(zero_copy_only=False)
 
     def probabilities(self, x: Any, select: str | None) -> Array:
         if self.table.classes is None:
@@ -82,5 +85,7 @@ class FittedTable(FittedNetwork):
         return importances.importances(data, Totals(self.predictor, columns, self.objective))
 
     @functools.cached_property
-    def _for_records(self) -> RecordScorer:
-        return RecordScorer(self.table, self.new_predictor(self.columns))
+    def _for_records(self) -> tuple[RecordEncoder, Predictor]:
+        predictor = self.new_predictor(self.columns)
+        predictor.serves = True
+        return RecordEncoder(self.table, self.dtype), predictor

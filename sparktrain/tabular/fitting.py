@@ -21,28 +21,28 @@ from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.runtime.spark.frames.batches import in_bounded_batches, real_rows
 from sparktrain.runtime.spark.frames.dataframes import plain_columns, plain_frame
 from sparktrain.runtime.spark.passes import collect
-from sparktrain.tabular.doubts import SHOWN_CHARACTERS
-from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular.columns.base import ColumnTotals, Count, Summary
 from sparktrain.tabular.roles import KeyedRows
-from sparktrain.tabular.summaries import Count, Summarizer
+from sparktrain.tabular.summaries import Summarizer
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 50_000, 4_000_000
 _SCHEMA = "at int, key string, spelling string, rows long"
 _REPORT = -1  # in place of a column's number
 
 
-def fitted_specs(cluster: Cluster, rows: KeyedRows, summarizer: Summarizer) -> list[Spec]:
-    """The summarizer's specs, with their statistics."""
-    names = [spec["name"] for spec in summarizer.specs]
+def summarize(cluster: Cluster, rows: KeyedRows, summarizer: Summarizer) -> list[Summary]:
+    names = [column.name for column in summarizer.columns]
     frame = plain_frame(rows.frame, names)
     if _is_small(rows, len(names)):
-        return _in_one_task(cluster, frame.coalesce(1), summarizer.of_whole)
-    specs = _counted(cluster, frame, summarizer)
-    width = sum(spec.get("width", 1) for spec in specs if spec["role"] != "sparse")
-    share = min(_SAMPLE_ROWS, _SAMPLE_VALUES / width) / rows.count
-    sampled = map(_as_sampled, specs, plain_columns(rows.frame, names), frame.columns)
-    sample = rows.frame.where(rows.draw(0) < share).select(*sampled).repartition(1)
-    return _in_one_task(cluster, sample, partial(summarizer.sampled, specs))
+        found = _in_one_task(cluster, frame.coalesce(1), summarizer.of_whole)
+    else:
+        totals, counts = _counted(cluster, frame, summarizer)
+        share = min(_SAMPLE_ROWS, _SAMPLE_VALUES / summarizer.sample_width(totals)) / rows.count
+        needed = summarizer.sampled_characters(totals)
+        sampled = map(_as_sampled, needed, plain_columns(rows.frame, names), frame.columns)
+        sample = rows.frame.where(rows.draw(0) < share).select(*sampled).repartition(1)
+        found = _in_one_task(cluster, sample, partial(summarizer.finish, totals, counts))
+    return [Summary.from_json(one, summarizer.rules) for one in found]
 
 
 def _is_small(rows: KeyedRows, columns: int) -> bool:
@@ -51,27 +51,27 @@ def _is_small(rows: KeyedRows, columns: int) -> bool:
     return rows.count <= _SAMPLE_ROWS and values <= _SAMPLE_VALUES
 
 
-def _as_sampled(spec: Spec, column: Column, name: str) -> Column:
-    if spec["role"] in ("sparse", "text", "tags"):
-        return F.lit(0).alias(name)
-    if spec["type"] == "string" and spec["role"] != "class":
-        return F.substring(column, 1, SHOWN_CHARACTERS).alias(name)
-    return F.lit(0).alias(name) if spec["role"] == "ignored" else column
+def _as_sampled(characters: int | None, column: Column, name: str) -> Column:
+    if characters is None:
+        return column
+    return (F.substring(column, 1, characters) if characters else F.lit(0)).alias(name)
 
 
-def _counted(cluster: Cluster, frame: DataFrame, summarizer: Summarizer) -> list[Spec]:
+def _counted(
+    cluster: Cluster, frame: DataFrame, summarizer: Summarizer
+) -> tuple[list[ColumnTotals], list[Count]]:
     found = _run(cluster, frame, partial(_count, summarizer), partial(_most_frequent, summarizer))
     # Equal reports have been merged, and counted as rows are.
     ranges = (json.loads(row.key) for row in found if row.at == _REPORT for _ in range(row.rows))
     counts = [Count(*map(row.__getitem__, Count._fields)) for row in found if row.at != _REPORT]
-    return summarizer.counted(reduce(summarizer.joined, ranges), counts)
+    return reduce(summarizer.merged, ([ColumnTotals(*x) for x in one] for one in ranges)), counts
 
 
 def _count(summarizer: Summarizer, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    ranges: list[Spec] = []
+    ranges: list[ColumnTotals] = []
     for batch in batches:
-        seen = summarizer.ranges(batch.columns)
-        ranges = summarizer.joined(ranges, seen) if ranges else seen
+        seen = summarizer.totals(batch.columns)
+        ranges = summarizer.merged(ranges, seen) if ranges else seen
         yield from (_rows(*counts) for counts in summarizer.counts(batch.columns))
     if ranges:
         yield _report(json.dumps(ranges))
@@ -79,7 +79,7 @@ def _count(summarizer: Summarizer, batches: Iterable[pa.RecordBatch]) -> Iterato
 
 def _most_frequent(summarizer: Summarizer, counts: DataFrame) -> DataFrame:
     is_report = F.col("at") == _REPORT
-    is_label = F.col("at") == len(summarizer.specs) - 1
+    is_label = F.col("at") == len(summarizer.columns) - 1
     limits = zip(summarizer.limits(label=True), summarizer.limits(label=False), strict=True)
     least, most = (F.when(is_label, of_label).otherwise(other) for of_label, other in limits)
     spelled = counts.groupBy("at", "key", "spelling").agg(F.sum("rows").alias("rows"))
@@ -92,17 +92,18 @@ def _most_frequent(summarizer: Summarizer, counts: DataFrame) -> DataFrame:
 
 
 def _in_one_task(
-    cluster: Cluster, frame: DataFrame, summarize: Callable[[list[pa.Array]], list[Spec]]
-) -> list[Spec]:
+    cluster: Cluster, frame: DataFrame, summarize: Callable[[list[pa.Array]], list[Summary]]
+) -> list[Any]:
     (report,) = _run(cluster, frame, partial(_of_all_batches, summarize))
     return list(json.loads(report.key))
 
 
 def _of_all_batches(
-    summarize: Callable[[list[pa.Array]], list[Spec]], batches: Iterable[pa.RecordBatch]
+    summarize: Callable[[list[pa.Array]], list[Summary]], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     table = pa.Table.from_batches(list(batches))
-    yield _report(json.dumps(summarize([column.combine_chunks() for column in table.columns])))
+    found = summarize([column.combine_chunks() for column in table.columns])
+    yield _report(json.dumps([one.to_json() for one in found]))
 
 
 def _run(

@@ -12,10 +12,11 @@ import pyarrow as pa
 from sparktrain.data.columns import Batch, Table, row_weights
 from sparktrain.errors import DataError
 from sparktrain.inference.dataframes import Totals, scores_of
-from sparktrain.runtime.spark.frames.dataframes import collations_of, plain_struct
+from sparktrain.runtime.spark.frames.dataframes import plain_struct, schema_of
 from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
-from sparktrain.tabular.encoding import Parts, TableEncoding, joined
-from sparktrain.tabular.predictions import check_types
+from sparktrain.tabular.columns import ClassLabel
+from sparktrain.tabular.columns.base import Parts
+from sparktrain.tabular.encoding import TableEncoding
 
 MOST_ROWS = 5000
 
@@ -28,10 +29,9 @@ def importances(rows: Any, totals: Totals) -> dict[str, float]:
     if is_spark(rows):
         from pyspark.sql import functions as F
 
-        check_types(rows, encoding, label)
-        encoding = encoding.read_as(collations_of(rows, names))
+        encoding = encoding.for_schema(schema_of(rows), label)
         rows = rows.orderBy(F.xxhash64(plain_struct(rows, names))).limit(MOST_ROWS).coalesce(1)
-    found = dict.fromkeys((feature["name"] for feature in encoding.features), 0.0)
+    found = dict.fromkeys((feature.name for feature in encoding.features), 0.0)
     rises = summaries(rows, names, _Shuffling(totals, encoding, label), "measuring importances")
     if not any(rises):
         raise DataError(
@@ -59,7 +59,7 @@ class _Shuffling:
         weights = row_weights(table[weight], weight) if weight else None
 
         def loss(given: list[Parts]) -> float:
-            batch = Batch(joined(given, dtype), labels, weights)
+            batch = Batch(self.encoding.joined(given, dtype), labels, weights)
             totals = self.totals.of_batches(iter([batch]), tick)
             return scores_of(self.totals.objective, [totals])["loss"]
 
@@ -74,6 +74,6 @@ class _Shuffling:
             return {}
         whole = {name: pa.concat_arrays([x[name] for x in tables]) for name in tables[0]}
         kept = rng.permutation(len(whole[self.label]))
-        if self.encoding.classes is not None:
-            kept = kept[self.encoding.class_numbers(whole[self.label], self.label)[kept] >= 0]
+        if isinstance(label := self.encoding.label, ClassLabel):
+            kept = kept[label.class_numbers(whole[self.label], self.label)[kept] >= 0]
         return {name: x.take(kept[:MOST_ROWS]) for name, x in whole.items() if len(kept)}

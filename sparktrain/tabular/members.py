@@ -15,9 +15,10 @@ from numpy.typing import ArrayLike
 
 from sparktrain import nn
 from sparktrain._util.arrays import Array
-from sparktrain.data.columns import Encoding, FieldName, Inputs, Label, Table
+from sparktrain.data.columns import Encoding, FieldName, Inputs, Table
 from sparktrain.metrics.metric import Metric
-from sparktrain.tabular.encoding import TableEncoding, favoured, joined
+from sparktrain.tabular.columns.labels import Label, favoured
+from sparktrain.tabular.encoding import TableEncoding
 
 FOLD = "sparktrain fold"  # the column: the number of the member that leaves the row out, if any
 
@@ -108,14 +109,30 @@ class WithFolds(Encoding):
         return self._table
 
     def inputs(self, table: Table, dtype: np.dtype) -> Inputs:
-        inputs = joined(self._table.parts(table, dtype), dtype)
+        inputs = self._table.inputs(table, dtype)
         return inputs | {"fold": table[FOLD].to_numpy().astype(np.int64)}
 
-    def own_dtypes(self, table: Table, label: Label) -> dict[FieldName, np.dtype]:
+    def own_dtypes(self, table: Table, label: Any) -> dict[FieldName, np.dtype]:
         return {}
 
     def labels(self, column: Any, name: str, dtype: np.dtype) -> Array:
         return self._table.labels(column, name, dtype)
+
+
+def loss_for(label: Label, members: int, class_weight: Any = None) -> nn.Loss:
+    loss = label.loss(class_weight)
+    return loss if members == 1 else EachMember(loss, label.output_count)
+
+
+def metrics_for(label: Label, most_auc_classes: int) -> list[Metric]:
+    return as_predicted(label.metrics(most_auc_classes), label)
+
+
+def as_predicted(metrics: Sequence[Metric], label: Label) -> list[Metric]:
+    """The same metrics, for any number of members and for the label's present thresholds."""
+    plain = (one.metric if isinstance(one, AsPredicted) else one for one in metrics)
+    thresholds = dict.fromkeys(("accuracy", "f1"), label.thresholds)
+    return [AsPredicted(one, label.output_count, thresholds.get(one.name)) for one in plain]
 
 
 def members_of(network: nn.Module) -> list[nn.Module]:

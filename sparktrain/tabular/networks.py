@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparktrain import nn
-from sparktrain.tabular.encoding import QUANTILE_ROLES, TableEncoding, slot_count
-from sparktrain.tabular.kinds import Spec
-from sparktrain.tabular.layers import Gates, WordBag
-from sparktrain.tabular.piecewise import PiecewiseLinear
+from sparktrain.tabular.columns.numbers import QuantileColumn
+from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.layers import Gates, PiecewiseLinear, WordBag
 
 EMBEDDINGS = "*inputs.categories.*"  # the pattern of their parameters' names
 _DENSE_TABLE_ROWS = 20_000  # up to here every row decays at every step, not only when touched
@@ -63,7 +62,7 @@ def network(encoding: TableEncoding, shape: Shape) -> nn.Module:
     stages: dict[str, nn.Module] = {"inputs": nn.Branches({x.name: x.layer for x in branches})}
     if shape.gate_gain:
         stages["gates"] = Gates(widths, shape.gate_gain)
-    outputs = output_count(encoding)
+    outputs = encoding.label.output_count
     stages["head"] = _head(sum(widths), outputs, shape)
     if shape.has_shortcut and shape.hidden:
         stages["head"] = nn.Residual(stages["head"], nn.Linear(sum(widths), outputs, bias=False))
@@ -73,10 +72,6 @@ def network(encoding: TableEncoding, shape: Shape) -> nn.Module:
 def size(encoding: TableEncoding, shape: Shape) -> int:
     """How many values the `network` learns."""
     return sum(math.prod(one.shape) for one in network(encoding, shape).named_parameters().values())
-
-
-def output_count(encoding: TableEncoding) -> int:
-    return len(encoding.label.get("classes", [0]))
 
 
 def runs(encoding: TableEncoding, shape: Shape) -> dict[Run, int]:
@@ -94,7 +89,7 @@ def head_names(shape: Shape) -> HeadNames:
 
 
 def shape_of(member: nn.Module) -> Shape:
-    """The one that the `network` was made with."""
+    """The shape that the `network` was made with."""
     layers: dict[str, Any] = dict(member.named_modules())
     head = [x for _, x in (layers.get("head.body") or layers["head"]).named_modules()]
     found = {
@@ -104,41 +99,41 @@ def shape_of(member: nn.Module) -> Shape:
     }
     if table := layers.get("inputs.categories.0"):
         found["embedding_width"] = table.weight.shape[1]
-    if (bins := layers.get("inputs.quantiles")) and (given := bins._arguments[0][2:]):
-        found["bin_gain"] = given[0]
+    if bins := layers.get("inputs.quantiles"):
+        found["bin_gain"] = bins.gain
     if bag := layers.get("inputs.words"):
         found |= {"word_width": bag.weight.shape[1], "word_gain": bag.gain}
     if gates := layers.get("gates"):
-        found["gate_gain"] = gates._gain
+        found["gate_gain"] = gates.gain
     return Shape(**found)  # type: ignore[arg-type]
 
 
 def _branches(encoding: TableEncoding, shape: Shape) -> Iterator[_Branch]:
-    if features := encoding.with_role(*QUANTILE_ROLES):
-        bins = [max(len(edges) - 1, 1) for one in features for edges in one["edges"]]
-        gaps = [one["missing"] for one in features for _ in one["edges"]]
-        numbers = _runs("quantiles", features, "edges")
+    if features := encoding.of_role(QuantileColumn):
+        bins = [max(len(edges) - 1, 1) for one in features for edges in one.edges]
+        gaps = [one.missing for one in features for _ in one.edges]
+        numbers = _runs(encoding, "quantiles")
         widths = {run: count + gap for run, count, gap in zip(numbers, bins, gaps, strict=True)}
         yield _Branch("quantiles", PiecewiseLinear(bins, gaps, shape.bin_gain), widths)
-    if numbers := _runs("scaled", encoding.used, "center"):
+    if numbers := _runs(encoding, "scaled"):
         yield _Branch("scaled", nn.Identity(), dict.fromkeys(numbers, 1))
-    if count := sum(one["width"] for one in encoding.with_role("sparse")):
+    if count := sum(encoding.sizes("sparse").values()):
         layer = nn.Linear(count, _SPARSE_WIDTH, bias=False)
         yield _Branch("sparse", layer, {Run("sparse"): _SPARSE_WIDTH})
-    if features := encoding.embedded:
-        rows, width = sum(map(slot_count, features)), shape.embedding_width
+    if slots := encoding.sizes("categories"):
+        rows, width = sum(slots.values()), shape.embedding_width
         sparse = shape.sparse_categories or rows > _DENSE_TABLE_ROWS
         table = nn.Embedding(rows, width, sparse=sparse, std=0.05)
-        widths = {Run("categories", one["name"]): width for one in features}
+        widths = {Run("categories", name): width for name in slots}
         yield _Branch("categories", nn.Sequential(table, nn.Flatten()), widths)
-    if features := encoding.with_role("text", "tags"):
-        rows = sum(one.get("buckets") or slot_count(one) for one in features)
-        width = shape.word_width or int(np.clip(output_count(encoding), *_WORD_WIDTHS))
+    if rows := sum(encoding.sizes("words").values()):
+        width = shape.word_width or int(np.clip(encoding.label.output_count, *_WORD_WIDTHS))
         yield _Branch("words", WordBag(rows, width, shape.word_gain), {Run("words"): width})
 
 
-def _runs(branch: str, features: Sequence[Spec], key: str) -> list[Run]:
-    return [Run(branch, one["name"], at) for one in features for at in range(len(one.get(key, ())))]
+def _runs(encoding: TableEncoding, branch: str) -> list[Run]:
+    sizes = encoding.sizes(branch)
+    return [Run(branch, name, at) for name, size in sizes.items() for at in range(size)]
 
 
 def _head(width: int, outputs: int, shape: Shape) -> nn.Module:

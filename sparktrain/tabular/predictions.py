@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from sparktrain._util.arrays import Array
-from sparktrain.data import kinds
 from sparktrain.data.collation import Collation, char_length
 from sparktrain.data.columns import Encoding, Inputs
 from sparktrain.errors import DataError
@@ -27,9 +26,10 @@ from sparktrain.runtime.spark.frames.dataframes import (
     fields_named,
     quoted,
     require_absent,
+    schema_of,
 )
-from sparktrain.tabular.encoding import TableEncoding, joined
-from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular.columns import ClassLabel, Label
+from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
 
 if TYPE_CHECKING:
@@ -59,12 +59,12 @@ def with_predictions(
     from pyspark.ml.functions import array_to_vector
     from pyspark.sql import functions, types
 
-    label: Spec = {"type": "string"} if classes and logits else {}
+    label: Label = ClassLabel(name="", kind="string" if classes and logits else None)
     if isinstance(encoding, TableEncoding):
         label = encoding.label
-        check_types(frame, encoding)
+        encoding.for_schema(schema_of(frame))
     encoding = encoding.read_as(collations_of(frame, encoding.columns))
-    classifies = logits or "classes" in label
+    classifies = logits or label.classes is not None
     label_types = {
         "string": types.StringType(),
         "boolean": types.BooleanType(),
@@ -72,7 +72,7 @@ def with_predictions(
         "integer": types.LongType(),
         "decimal": types.DecimalType(38),
     }
-    kind = label_types.get(label.get("type", ""), types.DoubleType())
+    kind = label_types.get(label.kind or "", types.DoubleType())
     fields = [types.StructField("prediction", kind)]
     numbers = types.ArrayType(types.DoubleType())
     fields += [types.StructField(name, numbers) for name in ("probability", "raw") if classifies]
@@ -89,12 +89,12 @@ def with_predictions(
             scored = scored.withColumn(
                 name, column if field == "prediction" else array_to_vector(column)
             )
-    if prediction and label.get("type") == "string":
+    if prediction and label.kind == "string":
         scored = scored.withColumn(prediction, _like_label(prediction, frame, predictor, label))
     return scored.drop(_ALL)
 
 
-def _like_label(prediction: str, frame: DataFrame, predictor: Predictor, label: Spec) -> Column:
+def _like_label(prediction: str, frame: DataFrame, predictor: Predictor, label: Label) -> Column:
     """With the collation and the padding of the label in `frame`, so that Spark can compare them.
 
     Without a label there, it has those of training.
@@ -102,9 +102,10 @@ def _like_label(prediction: str, frame: DataFrame, predictor: Predictor, label: 
     from pyspark.sql import functions as F
 
     columns = predictor.collator.columns if predictor.collator else None
-    name = label.get("name") or (columns and columns.label_columns.get(None)) or ""
+    name = label.name or (columns and columns.label_columns.get(None)) or ""
     of_trainer = columns.facts.collations.get(name, ()) if columns else ()
-    text, collation = F.col(quoted(prediction)), Collation(*label.get("collation", of_trainer))
+    text = F.col(quoted(prediction))
+    collation = label.collation if label.name else Collation(*of_trainer)
     if [column.lower() for column in frame.columns].count(name.lower()) == 1:
         (field,) = fields_named(frame, [name])
         text, collation = F.rtrim(text) if collation.padded else text, Collation.of(field)
@@ -112,14 +113,6 @@ def _like_label(prediction: str, frame: DataFrame, predictor: Predictor, label: 
             text = F.when(F.length(text) < length, F.rpad(text, length, " ")).otherwise(text)
     is_collated = collation.name != Collation().name and hasattr(F, "collate")  # from Spark 4
     return F.collate(text, collation.name) if is_collated else text
-
-
-def check_types(frame: DataFrame, encoding: TableEncoding, label: str | None = None) -> None:
-    """On the driver, since a task's error comes late, and buried in Spark's."""
-    specs = [*encoding.used, *[encoding.label] * bool(label)]
-    fields = fields_named(frame, [*encoding.columns, *filter(None, [label])])
-    for spec, field in zip(specs, fields, strict=True):
-        encoding.check_type(spec, kinds.of_spark(field.dataType))
 
 
 @dataclass
@@ -142,9 +135,9 @@ class _Predictions:
         dtype, unknown = self.predictor.dtype, UnknownValues()
         if self.has_warned or not isinstance(self.encoding, TableEncoding):
             return self.encoding.inputs(table, dtype)
-        parts = self.encoding.parts(table, dtype, unknown)
+        inputs = self.encoding.inputs(table, dtype, unknown)
         self.has_warned = self.encoding.warn_of(unknown)
-        return joined(parts, dtype)
+        return inputs
 
     def _columns(self, outputs: Array) -> pa.Array:
         columns = {}
@@ -152,7 +145,7 @@ class _Predictions:
             outputs = centered(as_logits(outputs, self.squashed_by))
             columns = {"probability": list_array(softmax(outputs)), "raw": list_array(outputs)}
         if isinstance(self.encoding, TableEncoding):
-            prediction = self.encoding.predictions(outputs)
+            prediction = self.encoding.label.predictions(outputs)
         elif self.classifies and self.classes:
             prediction = pa.array(self.classes).take(outputs[:, : len(self.classes)].argmax(axis=1))
         elif self.classifies or outputs[0].size == 1:

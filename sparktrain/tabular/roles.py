@@ -10,10 +10,8 @@ from dataclasses import dataclass
 
 from pyspark.sql import Column, DataFrame, Row, Window
 from pyspark.sql import functions as F
-from pyspark.sql.types import ArrayType, StructField
+from pyspark.sql.types import StructField
 
-from sparktrain.data import kinds
-from sparktrain.data.collation import Collation
 from sparktrain.errors import DataError
 from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.runtime.spark.frames.batches import cached, varying_bytes
@@ -24,8 +22,8 @@ from sparktrain.runtime.spark.frames.dataframes import (
     quoted,
 )
 from sparktrain.runtime.spark.passes import run_job, with_restarts
+from sparktrain.tabular.columns import Feature
 from sparktrain.tabular.defaults import LEAST_ROWS_TO_VALIDATE
-from sparktrain.tabular.kinds import Spec
 
 _KEY, _FEATURES_KEY = "sparktrain row key", "sparktrain features key"
 _HAS_GAP = "sparktrain gap"
@@ -33,59 +31,6 @@ _DRAWS = 2**30
 _MOST_PUSHED_COLUMNS = 50
 _MOST_STEPS = 64  # a number with more values is an amount
 _PARTITION_ROWS, _PARTITION_BYTES = 50_000, 32 * 2**20
-
-
-def feature_spec(field: StructField, *, categorical: bool = False, text: bool = False) -> Spec:
-    """Its name, its role and its type."""
-    spec: Spec = {"name": field.name, "type": kinds.of_spark(field.dataType)}
-    if text and spec["type"] != "string":
-        raise DataError(
-            f"Column {field.name!r} is a {field.dataType.simpleString()}, but textCols takes "
-            "strings. Cast it, or leave it out of textCols."
-        )
-    role = "text" if text else _role(field, categorical=categorical)
-    if role == "tags":
-        elements = kinds.of_spark(field.dataType.elementType)  # type: ignore[attr-defined]
-        return spec | {"role": role, "type": elements} | collation_spec(field)
-    if role == "category":
-        spec |= collation_spec(field)
-    if role == "timestamp":
-        spec["zoned"] = field.dataType.typeName() == "timestamp"
-    return spec | {"role": role} | ({"chosen": True} if categorical else {})
-
-
-def collation_spec(field: StructField) -> Spec:
-    """Its "collation", unless that is the binary one."""
-    collation = Collation.of(field).checked(field.name)
-    return {} if collation.is_binary else {"collation": list(collation)}
-
-
-def label_type(field: StructField) -> str:
-    role = _role(field, categorical=False)
-    if role in ("vector", "tags", "timestamp"):
-        raise DataError(
-            f"The label {field.name!r} is a {field.dataType.simpleString()}. Cast it to a string "
-            "or a number."
-        )
-    return kinds.of_spark(field.dataType) if role == "category" else role
-
-
-def _role(field: StructField, *, categorical: bool) -> str:
-    kind = kinds.of_spark(field.dataType)
-    if isinstance(field.dataType, ArrayType):
-        elements = kinds.of_spark(field.dataType.elementType)
-        are_tags = elements == "string" or (categorical and elements == "integer")
-        return "tags" if are_tags else "vector"
-    if kind in ("array", "date", "timestamp"):
-        return "vector" if kind == "array" else kind
-    if kind in ("string", "boolean"):
-        return "category"
-    if kind in (*kinds.NUMBERS, "null"):
-        return "category" if categorical else "number"
-    raise DataError(
-        f"Column {field.name!r} is a {field.dataType.simpleString()}. Make it a number, string, "
-        "boolean, date, timestamp, array or Vector, or leave it out."
-    )
 
 
 def complete_rows(frame: DataFrame, names: Sequence[str]) -> DataFrame:
@@ -128,24 +73,17 @@ class KeyedRows:
         key = F.col(_FEATURES_KEY if copies_alike else _KEY)
         return F.pmod(F.xxhash64(key, F.lit(stream)), F.lit(_DRAWS)) / _DRAWS
 
-    def repeats_by_nature(self, features: Sequence[Spec]) -> bool:
+    def repeats_by_nature(self, features: Sequence[Feature]) -> bool:
         """Whether rows with the same features are many observations, and no copies of one.
 
         That is so if the features allow only a few kinds of row. Each then has to be trained on.
         """
         if self.distinct_features < LEAST_ROWS_TO_VALIDATE:
             return True
-        choices = list(map(_choices, features))
+        choices = [feature.choices for feature in features]
         are_discrete = bool(choices) and math.inf not in choices
         are_few = math.prod(choices) <= self.count or 4 * self.distinct_features <= self.count
         return are_discrete and are_few
-
-
-def _choices(feature: Spec) -> float:
-    """How many values it takes, or infinity if those lie too densely to be learned one by one."""
-    if feature["role"] == "category":
-        return len(feature["values"]) + feature["missing"]
-    return feature["distinct"] if feature.get("distinct", math.inf) <= _MOST_STEPS else math.inf
 
 
 @contextlib.contextmanager

@@ -10,8 +10,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain.tabular.kinds import Spec
-
 _MOST_COLUMNS = 10
 
 
@@ -21,12 +19,14 @@ class UnknownValues:
 
     Attributes:
         values: How many were looked up.
-        unknown: How many of those were not found.
+        expected: How many of those would be unknown at the rate of training.
+        unknown: How many were not found.
         missing: The gaps in a column that had none in training.
         examples: An unknown value, and the known one that it resembles or else the empty text.
     """
 
     values: dict[str, int] = field(default_factory=dict)
+    expected: dict[str, float] = field(default_factory=dict)
     unknown: dict[str, int] = field(default_factory=dict)
     missing: dict[str, int] = field(default_factory=dict)
     examples: dict[str, list[str]] = field(default_factory=dict)
@@ -35,73 +35,71 @@ class UnknownValues:
     def is_notable(self) -> bool:
         return bool(self.unknown or self.missing)
 
-    def count(self, name: str, values: int, strangers: pa.Array, known: pa.Array) -> None:
+    def count(self, name: str, values: int, rare_share: float) -> None:
         _add(self.values, {name: values})
-        if len(strangers):
-            _add(self.unknown, {name: len(strangers)})
-            self._offer(name, _example(strangers.unique(), known))
+        _add(self.expected, {name: values * rare_share})
+
+    def count_unseen(self, name: str, unseen: pa.Array, known: pa.Array) -> None:
+        _add(self.unknown, {name: len(unseen)})
+        self._offer(name, _example(unseen.unique(), known))
 
     def count_missing(self, name: str, count: int) -> None:
         _add(self.missing, {name: count})
 
     @classmethod
     def total(cls, parts: Iterable[Mapping[str, Any]]) -> UnknownValues:
-        """Of several, each as `asdict` gives it."""
+        """Add up several, each as `asdict` gives it."""
         whole = cls()
         for part in parts:
-            for counts in ("values", "unknown", "missing"):
+            for counts in ("values", "expected", "unknown", "missing"):
                 _add(getattr(whole, counts), part[counts])
             for name, example in part["examples"].items():
                 whole._offer(name, example)
         return whole
 
-    def messages(self, features: Sequence[Spec]) -> list[str]:
-        found = [message for feature in features for message in self._of_column(feature)]
+    def messages(self, names: Sequence[str]) -> list[str]:
+        found = [message for name in names for message in self._of_column(name)]
         if (more := len(found) - _MOST_COLUMNS) > 0:
-            return [
-                *found[:_MOST_COLUMNS],
-                f"{more:,} more columns have unknown or missing values.",
-            ]
+            found[_MOST_COLUMNS:] = [f"{more:,} more columns have unknown or missing values."]
         return found
 
-    def _of_column(self, feature: Spec) -> Iterator[str]:
-        name = feature["name"]
-        if name in self.unknown and (self.examples[name][1] or self._exceeds_training(feature)):
-            stranger, alike = self.examples[name]
+    def _of_column(self, name: str) -> Iterator[str]:
+        if name in self.unknown and (self.examples[name][1] or self._exceeds_training(name)):
+            example, alike = self.examples[name]
             share = f"{self.unknown[name]:,} of {self.values[name]:,} values"
             if self.unknown[name] == self.values[name]:
                 opening = f"No value of column {name!r} is known from training"
             else:
                 opening = f"In column {name!r}, {share} are not known from training"
             way_out = f" Training had {alike!r}: if that is meant, spell it so." if alike else ""
-            yield f"{opening}, such as {stranger!r}. They count as rare values.{way_out}"
+            yield f"{opening}, such as {example!r}. They count as rare values.{way_out}"
         if name in self.missing:
             yield (
                 f"Column {name!r} is missing in {self.missing[name]:,} rows, and never was in "
                 "training. Fill it, or train on rows that lack it too."
             )
 
-    def _exceeds_training(self, feature: Spec) -> bool:
+    def _exceeds_training(self, name: str) -> bool:
         """A column of names or ids always has new values. Chance and time add a few more."""
-        expected = feature["rare_share"] * self.values[feature["name"]]
-        return bool(self.unknown[feature["name"]] > 1.25 * expected + 3 * math.sqrt(expected))
+        expected = self.expected[name]
+        return self.unknown[name] > 1.25 * expected + 3 * math.sqrt(expected)
 
     def _offer(self, name: str, example: list[str]) -> None:
-        """One that resembles a known value says more."""
+        """Prefer an example that resembles a known value, since it says more."""
         both = self.examples.get(name, example), example
         self.examples[name] = min(both, key=lambda one: (not one[1], one))
 
 
-def _add(totals: dict[str, int], counts: Mapping[str, int]) -> None:
+def _add(totals: dict[str, Any], counts: Mapping[str, float]) -> None:
     for name, count in counts.items():
         totals[name] = totals.get(name, 0) + count
 
 
-def _example(strangers: pa.Array, known: pa.Array) -> list[str]:
-    strangers = strangers.sort()
-    places = pc.index_in(_skeletons(strangers), _skeletons(known))
+def _example(unseen: pa.Array, known: pa.Array) -> list[str]:
+    unseen = unseen.sort()
+    places = pc.index_in(_skeletons(unseen), _skeletons(known))
     at = max(pc.index(places.is_valid(), True).as_py(), 0)
-    return [strangers[at].as_py()[:80], (known.take(places[at : at + 1])[0].as_py() or "")[:80]]
+    return [unseen[at].as_py()[:80], (known.take(places[at : at + 1])[0].as_py() or "")[:80]]
 
 
 def _skeletons(text: pa.Array) -> pa.Array:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,15 +11,13 @@ from sparktrain import nn
 from sparktrain._util.arrays import Array
 from sparktrain.nn.binding import first_values
 from sparktrain.tabular import networks
-from sparktrain.tabular.encoding import FIRST_KNOWN, TableEncoding, slot_count
-from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular.columns import QuantileColumn, VectorColumn
+from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.layers import fullness, gain_of
 from sparktrain.tabular.members import Members, members_of
 from sparktrain.tabular.networks import Run
-from sparktrain.tabular.piecewise import fullness, gain_of
 
-_ZEROS = -1  # in place of the old row that a new one starts as
-_UNKNOWN_SLOT, _MISSING_SLOT = range(FIRST_KNOWN)
-_CATEGORIES, _WORDS = "inputs.categories.0.weight", "inputs.words.weight"
+_TABLES = {"inputs.categories.0.weight": "categories", "inputs.words.weight": "words"}
 _SPARSE, _GATES = "inputs.sparse.weight", "gates.weight"
 
 
@@ -89,15 +87,13 @@ def _carry_over(
         parts = [columns.get(run, _unused(run, fresh[run])) for run in runs[1]]
         values[first] = np.concatenate(parts, axis=1)
     for name in head.last:
-        values[name] = _for_label(values[name], old.label, new.label)
+        values[name] = old.label.carry_over(values[name], new.label)
     if _GATES in after:
         values[_GATES] = np.array([old_gates.get(run, 0) for run in runs[1]])
     if _SPARSE in after:
         values[_SPARSE] = before[_SPARSE]
-    bagged = (one.with_role("text", "tags") for one in (old, new))
-    tables = {_CATEGORIES: _old_rows(old.embedded, new.embedded), _WORDS: _old_rows(*bagged)}
-    for name in tables.keys() & after.keys():
-        values[name] = _taken(before.get(name, after[name]), tables[name])
+    for name in _TABLES.keys() & after.keys():
+        values[name] = _grown_table(before.get(name, after[name]), old, new, _TABLES[name])
     for name, array in after.items():
         array[...] = values[name]
 
@@ -113,64 +109,43 @@ def _unused(run: Run, fresh: Array) -> Array:
 
 
 def _maps(old: TableEncoding, new: TableEncoding, shape: networks.Shape) -> dict[Run, _Affine]:
-    before, after = ({one["name"]: one for one in x.features} for x in (old, new))
+    """For the runs whose values change their meaning."""
+    grown: dict[str, Any] = {one.name: one for one in new.features}
     maps = {}
-    for run, width in networks.runs(old, shape).items():
-        if run.branch == "quantiles":
-            maps[run] = _of_bins(before[run.column], after[run.column], run.at, shape.bin_gain)
-            continue
-        stretch = 1.0
-        if run.branch == "scaled":
-            then, now = (one[run.column]["scale"][run.at] for one in (before, after))
+    for before in old.of_role(QuantileColumn):
+        for at in range(len(before.edges)):
+            maps[Run("quantiles", before.name, at)] = _of_bins(
+                before, grown[before.name], at, shape
+            )
+    for vector in old.of_role(VectorColumn):
+        for at, (then, now) in enumerate(zip(vector.scale, grown[vector.name].scale, strict=True)):
             stretch = 0 if then == 1 != now else now / then  # nothing was learned of a constant
-        maps[run] = _Affine(stretch * np.eye(width), np.zeros(width))
+            maps[Run("scaled", vector.name, at)] = _Affine(np.array([[stretch]]), np.zeros(1))
     return maps
 
 
-def _of_bins(before: Spec, after: Spec, at: int, gain: float) -> _Affine:
+def _of_bins(
+    before: QuantileColumn, after: QuantileColumn, at: int, shape: networks.Shape
+) -> _Affine:
     """Each new bin adds what the old ones gain between its edges, and a gap counts as it did."""
-    old, new = before["edges"][at], after["edges"][at]
+    old, new, gain = before.edges[at], after.edges[at], shape.bin_gain
     bins = max(len(old) - 1, 1)
-    if (old, before["missing"]) == (new, after["missing"]):
-        return _Affine(np.eye(width := bins + before["missing"]), np.zeros(width))
+    if (old, before.missing) == (new, after.missing):
+        return _Affine(np.eye(width := bins + before.missing), np.zeros(width))
     places = np.interp(new * 2 if len(new) == 1 else new, old, range(len(old)))
-    if after["missing"]:
-        places = np.append(-1 if before["missing"] else (len(old) - 1) / 2, places)
-    outputs = gain_of(bins, gain) * fullness(places, bins, gap=before["missing"])
+    if after.missing:
+        places = np.append(before.gap_place(old), places)
+    outputs = gain_of(bins, gain) * fullness(places, bins, gap=before.missing)
     rises = np.diff(outputs, axis=0).T
     return _Affine(rises / gain_of(max(len(new) - 1, 1), gain), (outputs[0] + outputs[-1]) / 2)
 
 
-def _for_label(array: Array, old: Spec, new: Spec) -> Array:
-    """An output layer's weight or bias."""
-    if "classes" in old:
-        places = {label: at for at, label in enumerate(old["classes"])}
-        return _taken(array, np.array([places.get(label, _ZEROS) for label in new["classes"]]))
-    shift = old["center"] - new["center"] if array.ndim == 1 else 0
-    return np.asarray((array * old["scale"] + shift) / new["scale"])
-
-
-def _taken(table: Array, rows: Array) -> Array:
-    taken = table[rows]
-    taken[rows == _ZEROS] = 0
-    return taken
-
-
-def _old_rows(old: list[Spec], new: list[Spec]) -> Array:
-    """For each row of a table that these features share, the old row that it starts as."""
-    firsts = np.cumsum([0, *map(_row_count, old)])
-    known = {one["name"]: (one, first) for one, first in zip(old, firsts, strict=False)}
-    parts = [np.zeros(0, np.int64)]
-    for after in new:
-        parts.append(rows := np.full(_row_count(after), _ZEROS))
-        if after["name"] in known:
-            before, first = known[after["name"]]
-            rows[:] = first + _UNKNOWN_SLOT
-            rows[: _row_count(before)] = first + np.arange(_row_count(before))
-            if before["role"] == "category" and not before["missing"]:
-                rows[_MISSING_SLOT] = first + _UNKNOWN_SLOT  # which has stood in for it so far
+def _grown_table(table: Array, old: TableEncoding, new: TableEncoding, input_name: str) -> Array:
+    """The embeddings that several features share. Those of a new feature are zeros."""
+    sizes, features = old.sizes(input_name), {one.name: one for one in old.features}
+    own = dict(zip(sizes, np.split(table, np.cumsum([*sizes.values()], dtype=int)), strict=False))
+    parts, width = [], table.shape[1]
+    for name, size in new.sizes(input_name).items():
+        rows = own[name][features[name].old_rows(size)] if name in own else np.zeros((size, width))
+        parts.append(rows)
     return np.concatenate(parts)
-
-
-def _row_count(feature: Spec) -> int:
-    return int(feature.get("buckets") or slot_count(feature))

@@ -13,9 +13,8 @@ from pyspark.sql.types import TimestampType
 import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.model import with_fitted
-from sparktrain.tabular.encoding import TableEncoding
 from tests.offline import model_offline
-from tests.tabular.tables import model_of
+from tests.tabular.tables import edited, model_of
 
 MOMENTS = pd.date_range("2024-01-01", periods=96, freq="h", tz="Asia/Tokyo")
 NOON = MOMENTS[12]
@@ -36,8 +35,7 @@ def collected():
 
 def of_table(**spec):
     model = model_of({"at": pa.array(MOMENTS), "y": MOMENTS.hour < 12}, epochs=2)
-    (feature,), label = model.fitted.table.features, model.fitted.table.label
-    encoding = TableEncoding([feature | spec], label, time_zone="Asia/Tokyo", exact=True)
+    encoding = edited(model.fitted.table, {"at": spec}, time_zone="Asia/Tokyo")
     return with_fitted(model, model.fitted.with_table(encoding)).predict_proba
 
 

@@ -10,7 +10,7 @@ import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.data.time_zones import with_arrow_zone
 from sparktrain.ml import NeuralRegressor
-from sparktrain.tabular import raw
+from sparktrain.tabular.columns import Rules, TimestampColumn
 from tests.problems import bits
 
 OFFSETS = "GMT+8", "GMT-08:00", "UTC+05:30", "UT-3", "+8", "-0330", "+5:45", "+08:0", "+010000"
@@ -42,7 +42,7 @@ def test_each_name_of_a_zone_gives_the_local_time_that_spark_gives(spark):
     rows = spark.sql(f"SELECT explode(array{tuple(zones)}) AS zone")
     for zone, *seconds in rows.selectExpr("zone", *map("unix_seconds({})".format, local)).collect():
         column = pa.array([x * 10**6 for x in SECONDS]).cast(pa.timestamp("us", zone))
-        days = raw.numbers(column, "seen", "timestamp", zone)[:, 0]
+        days = TimestampColumn(name="seen", rules=Rules(zone)).numbers(column)[:, 0]
         np.testing.assert_allclose(days * 86_400, seconds, rtol=0, atol=1e-3, err_msg=zone)
         (moments,) = with_arrow_zone(pa.ListArray.from_arrays([0, 2], column)).to_pylist()
         assert [x.timestamp() + x.utcoffset().total_seconds() for x in moments] == seconds, zone

@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain.model import with_fitted
-from sparktrain.tabular.encoding import TableEncoding
-from tests.tabular.tables import model_of
+from tests.tabular.tables import edited, model_of
 
 _START = datetime.datetime(2019, 12, 20)
 
@@ -64,13 +63,9 @@ def order_model(table=None, **roles):
 
 def as_from_a_file(model):
     """As the command line leaves it: with spellings, and without regard to case."""
-    table = model.fitted.table.changed(
-        {
-            "amount": {"spelling": {"kind": "number", "missing": ["na", "-999"]}},
-            "city": {"spelling": {"kind": "category"}},
-        }
-    )
-    return with_fitted(
-        model,
-        model.fitted.with_table(TableEncoding(table.features, table.label, fold=True, exact=True)),
-    )
+    spellings = {
+        "amount": {"spelling": {"kind": "number", "missing": ["na", "-999"]}},
+        "city": {"spelling": {"kind": "category"}},
+    }
+    table = edited(model.fitted.table, spellings, fold=True)
+    return with_fitted(model, model.fitted.with_table(table))

@@ -19,13 +19,12 @@ from sparktrain.data.keys import KeyRule
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.export.onnx import layers
 from sparktrain.model import with_fitted
-from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.members import Members
 from tests.conftest import ROOT
 from tests.data.ids.views import FEATURES, VIEWS, towers
 from tests.export.orders import as_from_a_file, later_records, order_model, orders
 from tests.offline import model_offline
-from tests.tabular.tables import model_of
+from tests.tabular.tables import edited, model_of
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore:.*(training|rare values)")
@@ -209,7 +208,7 @@ def test_a_word_is_found_in_each_spelling_that_predict_finds(fold, reading, tmp_
     table = model.fitted.table
     model = with_fitted(
         model,
-        model.fitted.with_table(TableEncoding(table.features, table.label, fold=fold, exact=True)),
+        model.fitted.with_table(edited(table, fold=fold)),
     )
     given = spelled_otherwise([*WORDS, *OTHERS])
     rows = {"word": np.array(given, object), "tags": np.array(given[::-1], object)[:, None]}
@@ -244,9 +243,7 @@ def test_what_predict_refuses_is_an_error_there_too(tmp_path):
     table = model.fitted.table
     model = with_fitted(
         model,
-        model.fitted.with_table(
-            TableEncoding(table.features, table.label, strict=True, exact=True)
-        ),
+        model.fitted.with_table(edited(table, strict=True)),
     )
     session = session_of(model, tmp_path)
     assert_close(session.run(None, as_inputs([record], session))[1], model.predict_proba(record))

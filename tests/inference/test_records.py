@@ -12,7 +12,7 @@ from pyspark.sql import Row
 
 import sparktrain as st
 from sparktrain import nn, optim
-from sparktrain.tabular.words import hashed_words
+from sparktrain.tabular.columns.text import hashed_words
 from tests.conftest import ROOT
 from tests.export.orders import as_from_a_file, later_records, order_model
 from tests.offline import model_offline

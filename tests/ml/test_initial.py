@@ -54,7 +54,7 @@ def test_known_shops_are_remembered_and_new_ones_are_learned(spark, tmp_path):
 
 def test_a_model_of_the_release_goes_on(spark):
     old = st.load(path := ROOT / "tests/fixtures/stage-v1")
-    label = old.fitted.table.label["name"]
+    label = old.fitted.table.label.name
     columns = "rand(1) AS x", "if(id % 2 = 0, 'a', 'new') AS kind", "date'2020-01-05' AS day"
     df = spark.range(200).selectExpr(
         *columns, f"if(id % 2 = 0, '{old.classes[0]}', 'third') AS {label}"
@@ -99,7 +99,7 @@ def test_a_checkpoint_of_format_2_goes_on_as_it_began(spark, tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/checkpoint-v2-initial", tmp_path / "run")
     old = st.load(path := ROOT / "tests/fixtures/stage-v1")
     columns = "id / 50 AS x", "if(id % 2 = 0, 'a', 'new') AS kind", "date'2021-01-05' AS day"
-    label = f"if(id % 2 = 0, '{old.classes[0]}', 'third') AS {old.fitted.table.label['name']}"
+    label = f"if(id % 2 = 0, '{old.classes[0]}', 'third') AS {old.fitted.table.label.name}"
     estimator = NeuralClassifier(initial=path, epochs=2, checkpoint=str(tmp_path / "run"))
     history = estimator.fit(spark.range(200).selectExpr(*columns, label)).history
     assert ([one["kind"] for one in history.events], len(history)) == (["resume"], 2)

@@ -15,7 +15,7 @@ from sparktrain.errors import DataError
 from sparktrain.nn import plans
 from sparktrain.nn.binding import TrainableNetwork, bind, first_values
 from sparktrain.nn.module import Context, run_forward
-from sparktrain.tabular.piecewise import PiecewiseLinear
+from sparktrain.tabular.layers import PiecewiseLinear
 from tests.problems import assert_close
 
 FLOAT64 = np.dtype("float64")

@@ -1,5 +1,7 @@
 """Encodings and models of tables in memory, made by the estimators' own parts, with no Spark."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 
@@ -8,7 +10,8 @@ from sparktrain import optim
 from sparktrain.data import kinds
 from sparktrain.data.columns import Columns
 from sparktrain.report.history import History
-from sparktrain.tabular import networks, objectives
+from sparktrain.tabular import members, networks
+from sparktrain.tabular.columns import Column, Rules
 from sparktrain.tabular.defaults import Defaults
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.summaries import Summarizer
@@ -21,40 +24,43 @@ def arrow(table):
     return {name: x if isinstance(x, pa.Array) else pa.array(x) for name, x in table.items()}
 
 
-def fitted_specs(table, *, fold=False, **roles):
+def summaries_of(table, *, fold=False, **roles):
     """The last column is the label. `roles` take the place of those that the types give."""
 
-    def spec(name, column):
+    def unfitted(name, column):
         kind = kinds.of_arrow(column.type)
         role = roles.get(name, "class" if name == list(table)[-1] else ROLES.get(kind, "number"))
         is_label = role in ("class", "target")
         kind = "number" if is_label and kind in kinds.NUMBERS else kind
-        return {"name": name, "role": role, "type": "string" if role == "tags" else kind}
+        stored = {"name": name, "role": role, "type": "string" if role == "tags" else kind}
+        return replace(Column.from_json(stored, Rules()), stored_keys=())
 
     columns = arrow(table)
-    summarizer = Summarizer(
-        specs=[spec(*pair) for pair in columns.items()],
-        defaults=Defaults(len(next(iter(columns.values())))),
-        time_zone="UTC",
-        fold=fold,
-        most_categories=1000,
-    )
-    return summarizer.of_whole(list(columns.values()))
+    defaults = Defaults(len(next(iter(columns.values()))))
+    fresh = [unfitted(*pair) for pair in columns.items()]
+    return Summarizer(fresh, Rules(fold=fold), defaults, 1000).of_whole(list(columns.values()))
 
 
-def encoding_of(table, **roles):
-    *features, label = fitted_specs(table, **roles)
-    return TableEncoding(features, label, exact=True)
+def encoding_of(table, *, fold=False, **roles):
+    *features, label = (one.column for one in summaries_of(table, fold=fold, **roles))
+    return TableEncoding.of(features, label, Rules(fold=fold))
+
+
+def edited(encoding, changes=None, **rules):
+    """A copy with other rules, in which the named columns' JSON has these entries."""
+    columns = [*encoding.features, encoding.label]
+    *features, label = (one.to_json() | (changes or {}).get(one.name, {}) for one in columns)
+    return TableEncoding(features, label, **{"fold": encoding.fold, "exact": True} | rules)
 
 
 def model_of(table, *, class_weight=None, epochs=40, changes=None, **roles):
-    encoding = encoding_of(table, **roles).changed(changes or {})
+    encoding = edited(encoding_of(table, **roles), changes)
     parts = {
         "network": networks.network(encoding, Defaults(100).shape()._replace(hidden=[8])),
-        "loss": objectives.loss_for(encoding, 1, class_weight),
-        "metrics": objectives.metrics_for(encoding, 2),
+        "loss": members.loss_for(encoding.label, 1, class_weight),
+        "metrics": members.metrics_for(encoding.label, 2),
     }
-    spec, label = st.Trainer(**parts, optimizer=optim.Adam(0.02))._spec, encoding.label["name"]
+    spec, label = st.Trainer(**parts, optimizer=optim.Adam(0.02))._spec, encoding.label.name
     options = {"features": encoding, "label": label, "batch_size": 200, "epochs": epochs}
     weights = fit_offline(spec, arrow(table), **options).state.weights
     return st.Model(parts, weights, np.dtype("f4"), Columns(encoding, label, None), History([]))

@@ -11,7 +11,7 @@ import pytest
 
 import sparktrain as st
 from tests.conftest import ROOT
-from tests.tabular.tables import encoding_of, fitted_specs, model_of
+from tests.tabular.tables import encoding_of, model_of, summaries_of
 
 FLOAT = np.dtype("f4")
 DAYS = [datetime.date(2024, 1, 30), datetime.date(2024, 1, 31)]
@@ -136,13 +136,13 @@ def test_labels_keep_their_identity(labels, tmp_path):
 
 
 def test_labels_that_only_folding_merges_are_named():
-    *_, label = fitted_specs({"x": range(30), "y": ["AA", "AA", "aa", "b", "b"] * 6}, fold=True)
-    assert label["classes"] == ["AA", "b"]
-    assert "'AA' and 'aa', which are taken for one class" in label["doubt"]
+    *_, label = summaries_of({"x": range(30), "y": ["AA", "AA", "aa", "b", "b"] * 6}, fold=True)
+    assert label.column.values == ["AA", "b"]
+    assert "'AA' and 'aa', which are taken for one class" in label.warning
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "doubt"),
+    ("name", "values", "warning"),
     [
         ("n", list(range(1, 201)), "looks like a row number"),
         ("shop_id", [n % 40 for n in range(200)], "is named like a code"),
@@ -155,13 +155,13 @@ def test_labels_that_only_folding_merges_are_named():
         ("job", ["cook in a small hotel", "clerk"] * 100, None),
     ],
 )
-def test_a_column_that_may_have_the_wrong_role_is_named(name, values, doubt):
-    feature, _ = fitted_specs({name: values, "y": [0, 1] * 100})
-    if doubt:
-        assert feature["doubt"].startswith(f"Column {name!r}")
-        assert doubt in feature["doubt"]
+def test_a_column_that_may_have_the_wrong_role_is_named(name, values, warning):
+    feature, _ = summaries_of({name: values, "y": [0, 1] * 100})
+    if warning:
+        assert feature.warning.startswith(f"Column {name!r}")
+        assert warning in feature.warning
     else:
-        assert "doubt" not in feature
+        assert feature.warning is None
 
 
 def test_a_stored_model_of_format_2_scores_as_when_it_was_saved():

@@ -8,13 +8,13 @@ import pytest
 
 import sparktrain as st
 from sparktrain import nn, optim
-from sparktrain.tabular import networks, objectives
+from sparktrain.tabular import networks
+from sparktrain.tabular.columns.text import hashed_words
 from sparktrain.tabular.defaults import Defaults
-from sparktrain.tabular.members import FOLD, Members, WithFolds
-from sparktrain.tabular.words import hashed_words
+from sparktrain.tabular.members import FOLD, Members, WithFolds, loss_for
 from tests.offline import fit_offline
 from tests.problems import assert_close
-from tests.tabular.tables import arrow, encoding_of, model_of
+from tests.tabular.tables import arrow, edited, encoding_of, model_of
 
 RNG = np.random.default_rng(0)
 MIXED = {
@@ -25,7 +25,7 @@ MIXED = {
     "y": RNG.choice(["no", "yes", "maybe"], 60).tolist(),
 }
 # Where rare values are common, training hides no category, and so takes the plain gradient.
-ENCODING = encoding_of(MIXED, note="text").changed({"kind": {"rare_share": 1.0}})
+ENCODING = edited(encoding_of(MIXED, note="text"), {"kind": {"rare_share": 1.0}})
 SHAPE = Defaults(60).shape()._replace(hidden=[5], dropout=0)
 
 
@@ -90,7 +90,7 @@ def test_the_gradient_is_the_slope_of_the_loss():
 @pytest.mark.parametrize("workers", [1, 3])
 def test_each_member_trains_as_if_alone_on_the_rows_outside_its_fold(workers):
     folds, members = np.arange(60) % 4, [networks.network(ENCODING, SHAPE) for _ in range(3)]
-    table, loss = arrow(MIXED | {FOLD: folds}), objectives.loss_for(ENCODING, 3)
+    table, loss = arrow(MIXED | {FOLD: folds}), loss_for(ENCODING.label, 3)
     first, together = weights_after(
         Members(members), loss, table, WithFolds(ENCODING), workers=workers
     )
@@ -121,4 +121,4 @@ def test_class_weights_set_the_odds(class_weight, share):
 
 def test_a_class_weight_for_no_class_is_refused():
     with pytest.raises(st.ConfigurationError, match="label 'Yes', but the classes are"):
-        objectives.loss_for(ENCODING, 1, {"Yes": 2})
+        loss_for(ENCODING.label, 1, {"Yes": 2})

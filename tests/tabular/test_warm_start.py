@@ -8,9 +8,10 @@ import pytest
 
 import sparktrain as st
 from sparktrain.ml.initial import Initial
+from sparktrain.tabular.columns import Column
 from sparktrain.tabular.defaults import Defaults
 from sparktrain.tabular.encoding import TableEncoding
-from sparktrain.tabular.widening import NewRowsSummarizer
+from sparktrain.tabular.summaries import Summarizer
 from tests.export.orders import later_records, order_model, orders
 from tests.tabular.tables import arrow, model_of
 
@@ -20,17 +21,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(training|rare values)")
 def widened(model, table, most=1000, **roles):
     """The model from which an estimator would start on this table."""
     table, old = arrow(table), model.fitted.table
-    specs = [
-        {key: one[key] for key in ("name", "role", "type", "spelling") if key in one}
-        | ({"role": roles[one["name"]]} if one["name"] in roles else {})
-        for one in (*old.features, old.label)
+    columns = [
+        Column.from_json({"name": one.name, "role": roles[one.name], "type": one.kind}, old.rules)
+        if one.name in roles and one.role == "ignored"
+        else one.for_new_rows(one.name, one.kind)
+        for one in old.features
     ]
-    specs[-1]["type"] = "string" if table["label"].type == pa.string() else "number"
-    options = {"time_zone": "UTC", "fold": False, "most_categories": 1000}
-    summarizer = NewRowsSummarizer(specs=specs, defaults=Defaults(len(table["label"])), **options)
+    kind = "string" if table["label"].type == pa.string() else "number"
+    columns.append(old.label.for_new_rows("label", kind))
+    summarizer = Summarizer(columns, old.rules, Defaults(len(table["label"])), 1000)
     initial = Initial(model, classifies=old.classes is not None)
     features, label = initial.widened(summarizer.of_whole(list(table.values())), most)
-    return initial.grown(TableEncoding(features, label, exact=True))
+    return initial.grown(TableEncoding.of(features, label, old.rules))
 
 
 def grown(model, most=1000, **columns):
@@ -50,8 +52,8 @@ def test_it_starts_with_the_old_answers_and_has_rows_for_the_new_values(model):
     np.testing.assert_allclose(new.predict_proba(single), model.predict_proba(single), atol=1e-6)
     added = {"city": ["Lima"], "shop": ["9"], "tags": ["x"]}
     for before, after in zip(model.fitted.table.features, new.fitted.table.features, strict=True):
-        if name := before["name"] in added and before["name"]:
-            assert after["values"] == before["values"] + added[name]
+        if name := before.name in added and before.name:
+            assert after.values == before.values + added[name]
         else:
             assert after == before
 
@@ -63,7 +65,7 @@ def test_a_full_column_keeps_its_values(model):
 
 def test_a_new_class_takes_its_place_in_the_order(model):
     new, records = grown(model, label=["lowest", "mid", "mid"]), later_records()
-    assert (new.classes, new.fitted.table.label["counts"]) == (
+    assert (new.classes, new.fitted.table.label.counts) == (
         ["high", "low", "lowest", "mid"],
         [0, 0, 80, 160],
     )
@@ -81,7 +83,7 @@ def test_labels_of_another_type_keep_their_classes_and_add_none():
 
 
 def assert_same_answers(new, old, rows):
-    np.testing.assert_allclose(new._outputs(rows), old._outputs(rows), atol=2e-5)
+    np.testing.assert_allclose(new.fitted.outputs(rows), old.fitted.outputs(rows), atol=2e-5)
 
 
 def are_told_apart(model, table):
@@ -96,11 +98,9 @@ def test_numbers_dates_and_gaps_beyond_the_old_ones_change_no_answer(model):
     new = grown(model, **columns, day=[later.date()] * 3)
     assert_same_answers(new, model, later_records()[:40])
     assert_same_answers(new, model, later_records()[0] | {"count": None, "amount": 1e3})
-    count, at = (
-        next(x for x in new.fitted.table.features if x["name"] == y) for y in ("count", "at")
-    )
-    assert (count["edges"][0][0], count["edges"][0][-1], count["missing"]) == (-40, 90, True)
-    assert at["edges"][0][-1] == pytest.approx(19482 + 5 / 24)
+    count, at = (next(x for x in new.fitted.table.features if x.name == y) for y in ("count", "at"))
+    assert (count.edges[0][0], count.edges[0][-1], count.missing) == (-40, 90, True)
+    assert at.edges[0][-1] == pytest.approx(19482 + 5 / 24)
 
 
 @pytest.mark.parametrize(
@@ -124,12 +124,12 @@ def test_a_column_gets_room_for_what_it_now_holds(then, now, role):
     rows = table(now)
     new = widened(old, rows | {"label": rows["label"] * 3}, x=role)
     np.testing.assert_allclose(new.predict(table(then)), old.predict(table(then)), atol=1e-4)
-    assert new.fitted.table.label["center"] == pytest.approx(3 * old.fitted.table.label["center"])
-    assert new.fitted.table.features[0]["role"] == role
+    assert new.fitted.table.label.center == pytest.approx(3 * old.fitted.table.label.center)
+    assert new.fitted.table.features[0].role == role
     if role != "tags":
         assert are_told_apart(new, {"x": now, "other": [0.0] * len(now)})
     if role == "number":
-        assert len(new.fitted.table.features[0]["edges"][0]) > 2
+        assert len(new.fitted.table.features[0].edges[0]) > 2
 
 
 def test_a_vector_in_other_units_is_refused(model):
@@ -144,7 +144,7 @@ def test_a_code_for_a_missing_number_widens_nothing():
     (feature,) = widened(
         old, table | {"x": np.where(table["x"], table["x"], -999)}
     ).fitted.table.features
-    assert (feature["edges"][0][0], feature["missing"]) == (0, True)
+    assert (feature.edges[0][0], feature.missing) == (0, True)
 
 
 def test_a_year_of_daily_fits_needs_few_bins():
@@ -154,6 +154,6 @@ def test_a_year_of_daily_fits_needs_few_bins():
     model = first = model_of(day(0), epochs=1, label="target")
     for number in range(1, 366):
         model = widened(model, day(number))
-    (edges,) = model.fitted.table.features[0]["edges"]
+    (edges,) = model.fitted.table.features[0].edges
     assert edges[-1] > 365.99 and len(edges) < 256
     np.testing.assert_allclose(model.predict(day(0)), first.predict(day(0)), atol=0.01)

@@ -13,7 +13,7 @@ from sparktrain.errors import DataError
 from sparktrain.files.source import Source
 from sparktrain.model import Model
 from sparktrain.runtime.spark.frames.summaries import is_spark
-from sparktrain.tabular.kinds import Spec
+from sparktrain.tabular.columns.base import Json as Spec
 from sparktrain.tabular.spelling import TYPES, Spelling
 from sparktrain.tabular.text import dates
 from sparktrain.tabular.text.profiles import MISSING, Profile
@@ -24,7 +24,7 @@ _EPOCH = datetime.date(1970, 1, 1)
 def specs_of(model: Model, *, labelled: bool) -> list[Spec]:
     """The columns that it reads. Any other model's are described as a table's would be."""
     if table := model.fitted.table:
-        return [*table.used, table.label] if labelled else table.used
+        return [x.to_json() for x in [*table.used, *[table.label] * labelled]]
     facts, labels = model.fitted.columns.facts, model.fitted.columns.label_columns.values()
     roles = dict.fromkeys(facts.raw, "text")
     roles |= {one.column: "text" for one in model.vocabularies.values()}  # ids stay as they are

@@ -11,8 +11,9 @@ from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError
 from sparktrain.files.source import Source, read
 from sparktrain.model import Model
+from sparktrain.tabular.columns import IgnoredColumn
+from sparktrain.tabular.columns.base import Json as Spec
 from sparktrain.tabular.encoding import TableEncoding
-from sparktrain.tabular.kinds import Spec
 
 
 def as_for_model(
@@ -20,12 +21,14 @@ def as_for_model(
 ) -> tuple[Source, Roles, Conversion]:
     if not (table := model.fitted.table):
         raise ConfigurationError("--initial needs a model of a table, such as `train` makes.")
-    label = table.label | {"name": job.label or table.label["name"]}
+    label = table.label.to_json() | {"name": job.label or table.label.name}
     weight = job.weight or model.fitted.columns.weight or ""
-    specs = [*table.used, label]
+    specs = [*(x.to_json() for x in table.used), label]
     if weight and weight not in table.columns:
         specs.append({"name": weight, "role": "number"})
-    source = read(spark, job, [x["name"] for x in specs], int(table.features[0].get("width", 0)))
+    source = read(
+        spark, job, [x["name"] for x in specs], int(table.features[0].to_json().get("width", 0))
+    )
     task = "regression" if table.classes is None else "classification"
     if job.task not in ("", task):
         raise ConfigurationError(f"--task is {job.task}, but the initial model is for {task}.")
@@ -45,7 +48,7 @@ def _retried(source: Source, job: JobConfig, table: TableEncoding) -> list[Spec]
     kinds = {name.lower(): source.kinds[name] for name in chosen - left_out}
     return [
         one
-        for one in table.with_role("ignored")
+        for one in (x.to_json() for x in table.of_role(IgnoredColumn))
         if (kind := kinds.get(one["name"].lower()))
         if "spelling" in one or kind == one.get("type")
     ]
@@ -53,8 +56,8 @@ def _retried(source: Source, job: JobConfig, table: TableEncoding) -> list[Spec]
 
 def _check_flags(source: Source, job: JobConfig, table: TableEncoding) -> None:
     """A job file that made the initial model may be used again as it is."""
-    roles = {source.find(one["name"]): one["role"] for one in table.used}
-    ignored = {one["name"].lower() for one in table.with_role("ignored")}
+    roles = {source.find(one.name): one.role for one in table.used}
+    ignored = {one["name"].lower() for one in (x.to_json() for x in table.of_role(IgnoredColumn))}
     allowed = {
         "features": set(roles.values()),
         "ignore": {None},
@@ -64,7 +67,7 @@ def _check_flags(source: Source, job: JobConfig, table: TableEncoding) -> None:
     }
     for flag, fitting in allowed.items():
         for name in map(source.find, getattr(job, flag)):
-            is_label = name == source.find(job.label or table.label["name"])
+            is_label = name == source.find(job.label or table.label.name)
             if roles.get(name) not in fitting and not (is_label or name.lower() in ignored):
                 taken = f"takes it for a {roles[name]}" if name in roles else "does not have it"
                 raise ConfigurationError(
@@ -79,7 +82,7 @@ def _name_new_columns(
     known = {
         *conversion.columns,
         *map(source.find, job.ignore),
-        *(x["name"] for x in table.features),
+        *(x.name for x in table.features),
     }
     if not job.features and (new := [name for name in source.kinds if name not in known]):
         say(f"The initial model lacks {some_columns(new)}, so nothing is learned from that.")

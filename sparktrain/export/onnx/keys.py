@@ -110,4 +110,4 @@ def spellings(rule: KeyRule, *, trims: bool, decomposes: bool) -> Spellings:
     def key(text: pa.Array) -> pa.Array:
         return rule.keys(pc.utf8_trim_whitespace(text) if trims else text)
 
-    return Spellings(key, decomposes=decomposes)
+    return Spellings(key, decomposes=decomposes, folds_widths=decomposes and rule.fold)

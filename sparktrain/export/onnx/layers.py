@@ -15,9 +15,8 @@ from sparktrain.export.onnx.torch_modules import torch_module
 from sparktrain.nn.module import Module, run_forward
 from sparktrain.nn.plans import is_as_built
 from sparktrain.pytorch.module import TorchModule
-from sparktrain.tabular.layers import Gates, WordBag
+from sparktrain.tabular.layers import Gates, PiecewiseLinear, WordBag
 from sparktrain.tabular.members import Members, members_of
-from sparktrain.tabular.piecewise import PiecewiseLinear
 
 _MOST_FLOAT_IDS = 2**24
 _PLAIN = {

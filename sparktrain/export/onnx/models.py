@@ -20,7 +20,7 @@ from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.export.onnx.graph import FLOAT, Graph, Value, floats
 from sparktrain.export.onnx.keys import KnownTexts
 from sparktrain.export.onnx.layers import converted
-from sparktrain.export.onnx.tables import table_inputs, table_outputs
+from sparktrain.export.onnx.tables import TableGraph
 from sparktrain.export.onnx.torch_modules import torch_module
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.inference.predictor import Predictor
@@ -53,7 +53,8 @@ def export_onnx(
 
 
 def _graph(fitted: FittedNetwork, method: str | None, example: Any) -> Graph:
-    graph, encoding = Graph(), fitted.columns.encoding
+    graph: Any = TableGraph() if fitted.table else Graph()
+    encoding = fitted.columns.encoding
     if isinstance(encoding, RawEncoding):
         raise ConfigurationError(
             "ONNX can't express collate, which is Python code. Serve the model with predict or "
@@ -70,12 +71,12 @@ def _graph(fitted: FittedNetwork, method: str | None, example: Any) -> Graph:
     weights = {x: floats(w) if w.dtype.kind == "f" else w for x, w in fitted.weights.items()}
     network = bind(fitted.network, Context(FLOAT), weights)
     if fitted.table:
-        inputs = table_inputs(graph, fitted.table)
+        inputs = graph.table_inputs(fitted.table)
     else:
         inputs = _plain_inputs(graph, encoding, _samples(predictor, columns, example))
     outputs = _through(graph, network, inputs, method)
     if fitted.table and method is None:
-        table_outputs(graph, fitted.table, outputs)
+        fitted.table.label.to_onnx(graph, outputs.name)
     else:
         _plain_outputs(graph, outputs, predictor)
     graph.drop_unused()

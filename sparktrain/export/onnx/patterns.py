@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain.export.onnx.graph import Graph, integers
+from sparktrain.tabular.columns.keys import usual_widths
 
 Key = Callable[[pa.Array], pa.Array]
 
@@ -32,10 +33,11 @@ class Spellings:
 
     Args:
         decomposes: Whether an accent may also be a character of its own, or be none.
+        folds_widths: Whether unusual spaces and widths are overlooked too.
     """
 
-    def __init__(self, key: Key, *, decomposes: bool) -> None:
-        self._key, self._decomposes = key, decomposes
+    def __init__(self, key: Key, *, decomposes: bool, folds_widths: bool) -> None:
+        self._key, self._decomposes, self._folds_widths = key, decomposes, folds_widths
         characters = _characters()
         keys = key(characters)
         is_trimmed = pc.equal(keys, "")
@@ -80,6 +82,7 @@ class Spellings:
         return otherwise
 
     def _normal(self, texts: pa.Array) -> pa.Array:
+        texts = usual_widths(texts) if self._folds_widths else texts
         return pc.utf8_normalize(texts, "NFD") if self._decomposes else texts
 
     def _cluster(self, letter: str) -> str:

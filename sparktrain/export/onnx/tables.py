@@ -1,75 +1,67 @@
-"""A table's model in the graph: from raw columns to the network, and from that to labels."""
+"""A table's model in the graph. Each of its columns adds its own operations."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from sparktrain._util.arrays import SparseBatch
-from sparktrain.errors import ConfigurationError
-from sparktrain.export.onnx import table_strings
+from sparktrain.data.keys import KeyRule
 from sparktrain.export.onnx.graph import FLOAT, Bag, Graph, Value, floats, integers
-from sparktrain.export.onnx.table_numbers import Numbers
-from sparktrain.tabular.encoding import QUANTILE_ROLES, TableEncoding, favoured, slot_count
-
-_OF_LABELS = {"number": np.float64, "integer": np.int64, "boolean": np.bool_}
-
-
-def table_inputs(graph: Graph, encoding: TableEncoding) -> dict[str, Any]:
-    """The network's inputs, as `TableEncoding.inputs` makes them."""
-    _check(encoding)
-    numbers, inputs = Numbers(graph, encoding), {}
-
-    def add(name: str, parts: list[str], width: int, dtype: Any = FLOAT) -> None:
-        if parts:
-            inputs[name] = Value(graph.joined(parts), np.zeros((1, width), dtype))
-
-    if features := encoding.with_role(*QUANTILE_ROLES):
-        add("quantiles", [numbers.quantiles()], sum(len(one["edges"]) for one in features))
-    features = [one for one in encoding.used if "center" in one]
-    add("scaled", list(map(numbers.scaled, features)), sum(len(x["center"]) for x in features))
-    features = encoding.with_role("sparse")
-    vectors = [numbers.finite(one["name"], one["width"]) for one in features]
-    add("sparse", [graph.cast(x, FLOAT) for x in vectors], sum(x["width"] for x in features))
-    slots = [
-        numbers.level(one) if "levels" in one else table_strings.category(graph, encoding, one)
-        for one in encoding.embedded
-    ]
-    add("categories", slots, len(slots), np.int64)
-    return inputs | _tags(graph, encoding)
+from sparktrain.export.onnx.keys import KnownTexts, spellings
+from sparktrain.tabular.columns.base import FIRST_KNOWN, INPUTS, UNKNOWN_SLOT
+from sparktrain.tabular.columns.keys import KeyedColumn
+from sparktrain.tabular.encoding import TableEncoding
 
 
-def table_outputs(graph: Graph, encoding: TableEncoding, outputs: Value) -> None:
-    label, op = encoding.label, graph.op
-    if encoding.classes is None:
-        scaled = op("Mul", graph.cast(outputs.name, np.float64), np.array(label["scale"], float))
-        amounts = op("Add", scaled, np.array(label["center"], float))
-        graph.output("prediction", op("Squeeze", amounts, integers(1)), np.float64, [])
-        return
-    dtype: Any = _OF_LABELS.get(label["type"], object)
-    labels = label["classes"] if dtype is object else encoding.classes.to_pylist()
-    classes = np.array(labels, dtype)
-    offsets = floats(favoured(np.zeros(len(classes)), label.get("thresholds")))
-    best = op("ArgMax", op("Add", outputs.name, offsets), axis=1, keepdims=0)
-    graph.output("prediction", op("Gather", classes, best), dtype, [])
-    graph.output("probability", op("Softmax", outputs.name, axis=1), FLOAT, [len(classes)])
+class TableGraph(Graph):
+    """A graph with what a table's columns need."""
 
+    def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
+        """Python's floats become doubles, and its integers int64."""
+        tensors = (one if isinstance(one, str) else np.asarray(one) for one in inputs)
+        return super().op(kind, *tensors, **attributes)
 
-def _tags(graph: Graph, encoding: TableEncoding) -> dict[str, Any]:
-    parts, rows = [], 0
-    for feature in encoding.with_role("tags"):
-        parts.append(table_strings.tags(graph, encoding, feature, rows))
-        rows += slot_count(feature)
-    if not parts:
-        return {}
-    columns, values = (graph.joined(some) for some in zip(*parts, strict=True))
-    return {"words": Bag(columns, values, SparseBatch(integers(1), integers(0), floats([1]), rows))}
-
-
-def _check(encoding: TableEncoding) -> None:
-    if texts := [one["name"] for one in encoding.with_role("text")]:
-        raise ConfigurationError(
-            f"ONNX can't express the hashed words of the text column {texts[0]!r}. Fit without "
-            "that column, or serve the model with predict or MLflow."
+    def known_texts(self, column: KeyedColumn) -> KnownTexts:
+        return KnownTexts(
+            column.name,
+            list(column.values),
+            column.key_rule,
+            lambda texts: column.places(texts) + FIRST_KNOWN,
+            UNKNOWN_SLOT,
+            decomposes=True,
+            is_of_file=column.spelling is not None,
         )
+
+    def where_among(self, text: str, words: Sequence[str], number: int, otherwise: str) -> str:
+        """`number` for a text that is one of the words, whatever its case and its outer spaces."""
+        folded = spellings(KeyRule(fold=True), trims=True, decomposes=False)
+        return folded.found(self, text, folded.patterns(dict.fromkeys(words, number)), otherwise)
+
+    def table_inputs(self, encoding: TableEncoding) -> dict[str, Any]:
+        """The network's inputs, as `TableEncoding.inputs` makes them."""
+        in_order = sorted(encoding.used, key=lambda one: min(map(INPUTS.index, one.sizes)))
+        tensors = {one.name: one.to_onnx(self) for one in in_order}
+        parts = defaultdict(list)
+        for one in encoding.used:
+            for name, tensor in tensors[one.name].items():
+                parts[name].append(tensor)
+        return {name: self._input(encoding, name, parts[name]) for name in INPUTS if name in parts}
+
+    def _input(self, encoding: TableEncoding, name: str, parts: list[Any]) -> Value | Bag:
+        sizes = list(encoding.sizes(name).values())
+        if name == "words":
+            slots, factors = zip(*parts, strict=True)
+            rows = [self.op("Add", one, sum(sizes[:at])) for at, one in enumerate(slots)]
+            sample = SparseBatch(integers(1), integers(0), floats([1]), sum(sizes))
+            return Bag(self.joined(rows), self.joined(factors), sample)
+        joined = self.joined(parts)
+        if name == "categories":
+            joined = self.op("Add", joined, encoding.first_slots)
+            return Value(joined, np.zeros((1, len(sizes)), np.int64))
+        if name == "quantiles":
+            joined = encoding.bins().to_onnx(self, joined)
+        return Value(joined, np.zeros((1, sum(sizes)), FLOAT))

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import math
 import zlib
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain._util.arrays import Array, SparseBatch
+from sparktrain.errors import ConfigurationError
+from sparktrain.tabular.columns.base import ColumnTotals, Feature, Graph, Observed, Parts
+from sparktrain.tabular.unknown import UnknownValues
 
 # Symbols, and the characters of scripts that leave no spaces, are each a word.
 _BY_ITSELF = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Sc}\p{So}!?])"
@@ -18,8 +23,36 @@ _MIXER = np.uint64(0x9E3779B97F4A7C15)
 _SPACINGS: dict[int, str] = {}  # by code point
 
 
-def buckets_for(rows: int) -> int:
-    return int(2 ** np.clip(round(math.log2(16 * rows)), 10, 17))
+@dataclass(frozen=True, kw_only=True)
+class TextColumn(Feature):
+    """A column of free text, whose words are hashed into `buckets`."""
+
+    role = text_kind = "text"
+    _READABLE = ("string",)
+
+    buckets: int = 0
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"words": self.buckets}
+
+    def encode(self, values: pa.Array, dtype: np.dtype, unknown: UnknownValues | None) -> Parts:
+        values = self.read(values)
+        self._note_gaps(values.null_count, None)
+        return {"words": hashed_words(values, self.buckets, dtype)}
+
+    def sampled_characters(self, totals: ColumnTotals) -> int | None:
+        return 0
+
+    def fitted(self, observed: Observed) -> TextColumn:
+        buckets = int(2 ** np.clip(round(math.log2(16 * observed.rows)), 10, 17))
+        return replace(self, missing=observed.totals.gaps > 0, buckets=buckets)
+
+    def to_onnx(self, graph: Graph) -> dict[str, Any]:
+        raise ConfigurationError(
+            f"ONNX can't express the hashed words of the text column {self.name!r}. Fit without "
+            "that column, or serve the model with predict or MLflow."
+        )
 
 
 def hashed_words(text: pa.Array, buckets: int, dtype: np.dtype) -> SparseBatch:

@@ -1,0 +1,35 @@
+"""One class for each role of a table's column, which fits, grows, encodes and exports that role."""
+
+from sparktrain.tabular.columns.base import Column, Feature, IgnoredColumn, Rules
+from sparktrain.tabular.columns.categories import CategoryColumn, TagsColumn
+from sparktrain.tabular.columns.labels import AmountLabel, ClassLabel, Label
+from sparktrain.tabular.columns.numbers import (
+    DateColumn,
+    NumberColumn,
+    QuantileColumn,
+    TimestampColumn,
+)
+from sparktrain.tabular.columns.roles import feature_for, label_for
+from sparktrain.tabular.columns.text import TextColumn
+from sparktrain.tabular.columns.vectors import SparseColumn, VectorColumn
+
+__all__ = [
+    "AmountLabel",
+    "CategoryColumn",
+    "ClassLabel",
+    "Column",
+    "DateColumn",
+    "Feature",
+    "IgnoredColumn",
+    "Label",
+    "NumberColumn",
+    "QuantileColumn",
+    "Rules",
+    "SparseColumn",
+    "TagsColumn",
+    "TextColumn",
+    "TimestampColumn",
+    "VectorColumn",
+    "feature_for",
+    "label_for",
+]
