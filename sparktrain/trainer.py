@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,18 +17,18 @@ from sparktrain.arguments import (
     HISTORY_KEYS,
     check_labels,
     check_optimizer_type,
-    checked_columns,
     checked_loss,
     checked_loss_weights,
     checked_metrics,
-    new_rows,
 )
 from sparktrain.data.collate import Collator, RawBatch
-from sparktrain.data.columns import Features, Label
+from sparktrain.data.columns import Columns, Features, Label
+from sparktrain.data.shards.layout import TRAINING
+from sparktrain.data.shards.stats import DatasetStats
 from sparktrain.errors import ConfigurationError
 from sparktrain.fingerprint.aspects import fingerprint_of
 from sparktrain.fit.copies import own_copy
-from sparktrain.fit.initial import carried_over
+from sparktrain.fit.initial import NewRows, carried_over
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.metrics import Metric
@@ -40,26 +42,31 @@ from sparktrain.report.callbacks import Callback, as_callback
 from sparktrain.report.notebook import NotebookProgress, in_notebook
 from sparktrain.report.progress import ConsoleProgress
 from sparktrain.report.reporter import Reporter
-from sparktrain.runtime.spark import shipping
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.frames import vector_names
-from sparktrain.runtime.spark.frames.padding import require_padding_left_out
-from sparktrain.runtime.staging.staged import Source
+from sparktrain.runtime.frame import frame_of
+from sparktrain.runtime.pickling import serialize
+from sparktrain.runtime.staging.columns import (
+    checked_columns,
+    require_padding_left_out,
+    with_element_names,
+)
+from sparktrain.runtime.staging.staged import StagedRows
 from sparktrain.runtime.vocabularies import Vocabulary
-from sparktrain.storage.checkpoint_format import Fingerprint
 from sparktrain.storage.checkpoints import Checkpoint, CheckpointStore
 from sparktrain.storage.locations import Location
 from sparktrain.strategies.base import FitContext, Strategy
 from sparktrain.strategies.choice import choose_strategy
-from sparktrain.strategies.loop import Fit
+from sparktrain.strategies.loop import Fit, FitCheckpoints
 from sparktrain.triggers import EveryEpoch, MaxEpochs, Trigger
 from sparktrain.worker.buffers import buffer_rules
 
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
-
-
 _MOST_COLLATED_ROWS = 256
+
+
+class _Default(str):
+    """A column's name that the caller didn't give. Staged rows have their own."""
+
+
+_FEATURES, _LABEL = _Default("features"), _Default("label")
 
 
 class Trainer:
@@ -80,6 +87,9 @@ class Trainer:
         clip_value: Limits each element of the mean gradient.
         clip_norm: Limits the norm of the whole mean gradient, after `clip_value`.
         micro_batch_size: The most rows that a replica computes on at once.
+
+    Attributes:
+        spec: The other arguments than `strategy`, checked. It may change in any release.
     """
 
     def __init__(
@@ -104,8 +114,8 @@ class Trainer:
         losses = checked_loss(loss, network)
         for one in optimizer.values() if isinstance(optimizer, Mapping) else [optimizer]:
             check_optimizer_type(one)
-        self._strategy = strategy and instance("strategy", strategy, Strategy, "st.RingAllReduce()")
-        self._spec = TrainingSpec(
+        self.strategy = strategy and instance("strategy", strategy, Strategy, "st.RingAllReduce()")
+        self.spec = TrainingSpec(
             network=network,
             loss=losses,
             optimizer=linked_to(network, optimizer),
@@ -120,24 +130,29 @@ class Trainer:
             clip_norm=None if clip_norm is None else number("clip_norm", clip_norm),
             micro_batch_size=optional_whole("micro_batch_size", micro_batch_size),
         )
-        self._spec.check()
-        for one in self._spec.distinct_optimizers:
+        self.spec.check()
+        for one in self.spec.distinct_optimizers:
             if one.is_foreign:
-                holder_of(self._spec, one)  # raises if there is none
+                holder_of(self.spec, one)  # raises if there is none
+
+    @property
+    def _spec(self) -> TrainingSpec:
+        """`spec` under its earlier name, until the tests use the new one."""
+        return self.spec
 
     def fit(
         self,
-        df: DataFrame,
+        df: Any,
         *,
-        features: Features | Vocabulary | Mapping[str, Any] = "features",
-        label: Label = "label",
+        features: Features | Vocabulary | Mapping[str, Any] = _FEATURES,
+        label: Label = _LABEL,
         weight: str | None = None,
         collate: Callable[[RawBatch], Any] | None = None,
         epochs: int | None = None,
         until: Trigger | None = None,
         batch_size: int = 256,
         drop_last: bool = False,
-        validation: DataFrame | None = None,
+        validation: Any = None,
         validate: Trigger | None = None,
         checkpoint: Checkpoint | Location | None = None,
         initial: Model | None = None,
@@ -147,6 +162,8 @@ class Trainer:
         """Train on `df`, and return the fitted model.
 
         Args:
+            df: A Spark DataFrame; a pandas frame or an Arrow table, for which no JVM starts; or
+                the rows of `stage`, which bring their columns and their validation rows along.
             features: A column, a list of columns joined into one input, or a mapping of named
                 inputs, whose integers stay integers. A `Vocabulary` stands for a column of ids.
             label: A column, a mapping from outputs' names to columns, or None. Strings are classes.
@@ -164,103 +181,222 @@ class Trainer:
                 layers may have grown with a vocabulary or the classes.
             verbose: Whether to show progress.
         """
-        self._spec.check_mapping()
-        cluster = Cluster.of(df)
-        if validation is not None:
-            Cluster.of(validation, "validation")
-        if collate is not None and not callable(collate):
-            raise ConfigurationError(f"collate must be a function of a batch, not {collate!r}.")
-        columns = checked_columns(df, features, label, weight, collates=collate is not None)
-        source = Source(df, validation, columns)
-        source.selected()
-        check_labels(self._spec.objective, df, columns)
-        require_padding_left_out(self._spec.network, df, columns.encoding)
-        spec, collate = _own_copies(self._spec, collate)
+        self.spec.check_mapping()
+        named = {"features": features, "label": label, "weight": weight, "validation": validation}
         if isinstance(checkpoint, str | os.PathLike):
             checkpoint = Checkpoint(checkpoint)
-        if checkpoint is not None:
-            instance("checkpoint", checkpoint, Checkpoint, "'runs/first'")
-        if validate is None:
-            validate = EveryEpoch()
-        schedule = FitSchedule(
-            batch_size=whole("batch_size", batch_size),
-            drop_last=one_of("drop_last", drop_last, (True, False)),
-            until=_stop(epochs, until),
-            validate=instance("validate", validate, Trigger, "triggers.EverySteps(100)"),
-            checkpoint=checkpoint.every if checkpoint else None,
-        )
-        scores = _scores(spec, validated=validation is not None)
-        _check_monitors([*schedule.monitors(), *spec.monitors()], scores)
-        weights = None
+        schedule = _schedule(epochs, until, batch_size, drop_last, validate, checkpoint)
         if initial is not None:
             instance("initial", initial, Model, "st.load(path)")
-            old = initial.fitted.columns, initial.weights
-            columns, weights = carried_over(spec, columns, new_rows(df), *old)
-            source = Source(df, validation, columns)
-        earlier = initial.fitted.parts.get(vector_names.PART, {}) if initial else {}
-        names = vector_names.checked(df, columns.encoding.columns, earlier)
-        snapshot = spec.first_snapshot(weights)
-        shed_first_values(spec.root)
-        # What collate makes of a row may be large, so scoring takes no more at once than training.
-        rows_at_once = min(spec.micro_batch_size or batch_size, batch_size, _MOST_COLLATED_ROWS)
-        collator = Collator(columns, spec.dtype, collate, rows_at_once if collate else None)
-        shipping.serialize(spec)
-        shipping.serialize(collator.for_workers())
-        buffer_rules(spec)  # raises for a buffer that can't be combined
-
         observers = [as_callback(one) for one in callbacks]
-        store = CheckpointStore(checkpoint) if checkpoint else None
         if verbose:
             observers.insert(0, NotebookProgress() if in_notebook() else ConsoleProgress())
-        reporter = Reporter(observers)
-        if isinstance(spec.network, TorchModule) and (idle := spec.network.trained_in_eval()):
-            reporter.notice(
-                f"{idle[0]!r} is in eval() and stays so, without dropout or batch statistics. If "
-                "that isn't meant, call train() on the module first."
+        with _rows_of_fit(self, df, named, collate, initial) as rows:
+            return self._fit_on(rows, schedule, initial, checkpoint, Reporter(observers)).run()
+
+    @contextlib.contextmanager
+    def stage(
+        self,
+        df: Any,
+        *,
+        features: Features | Vocabulary | Mapping[str, Any] = "features",
+        label: Label = "label",
+        weight: str | None = None,
+        collate: Callable[[RawBatch], Any] | None = None,
+        validation: Any = None,
+    ) -> Iterator[StagedRows]:
+        """Read `df` once for many fits: `with trainer.stage(df) as rows: other.fit(rows)`.
+
+        The arguments are those of `fit`. Any trainer with this one's seed and dtype can fit on the
+        rows, until the block ends.
+        """
+        named = {"features": features, "label": label, "weight": weight, "validation": validation}
+        with contextlib.closing(rows_to_stage(self, df, collate=collate, **named)) as rows:
+            _read(rows, self.strategy)
+            yield rows
+
+    def _fit_on(
+        self,
+        rows: StagedRows,
+        schedule: FitSchedule,
+        initial: Model | None,
+        checkpoint: Checkpoint | None,
+        reporter: Reporter,
+    ) -> Fit:
+        """Check all that can be checked before the rows are read, and set the fit up."""
+        frame, columns = rows.frames[0], rows.columns
+        check_labels(self.spec.objective, frame.schema, columns)
+        require_padding_left_out(self.spec.network, frame.schema, columns.encoding)
+        spec, collate = _own_copies(self.spec, rows.collate)
+        scores = _checked_scores(spec, schedule, validated=rows.has_validation)
+        weights = None
+        if initial is not None:
+            new = NewRows(frame.schema.__contains__, partial(_new_labels, rows, self.strategy))
+            columns, weights = carried_over(
+                spec, columns, new, initial.fitted.columns, initial.weights
             )
-        strategy = self._strategy
+        snapshot = spec.first_snapshot(weights)
+        shed_first_values(spec.root)
+        collator = _collator(spec, schedule, with_element_names(frame.schema, columns), collate)
+        serialize(spec)
+        serialize(collator.for_workers())
+        buffer_rules(spec)  # raises for a buffer that can't be combined
+
+        _notice_eval_mode(spec, reporter)
+        runtime, strategy = frame.runtime.notifying(reporter.notice), self.strategy
         if strategy is None:
-            strategy, why = choose_strategy(cluster)
+            strategy, why = choose_strategy(runtime)
             reporter.notice(why)
-        context = FitContext(cluster.notifying(reporter.notice), spec, schedule, frozenset(scores))
-        fingerprint = Fingerprint()
-        if store:
-            given = None if initial is None else initial.weights
-            parts = spec, schedule, strategy, collator, snapshot.state, given
-            fingerprint = fingerprint_of(*parts, validated=validation is not None)
-        fit = Fit(context, strategy, source, snapshot, store, reporter, collator, fingerprint)
-        model = fit.run()
-        model.fitted.parts.update({vector_names.PART: names} if names else {})
-        return model
+        checkpoints = None
+        if checkpoint:
+            parts = spec, schedule, strategy, collator, snapshot.state, initial and initial.weights
+            fingerprint = fingerprint_of(*parts, validated=rows.has_validation)
+            checkpoints = FitCheckpoints(CheckpointStore(checkpoint), fingerprint, schedule)
+        context = FitContext(runtime, spec, schedule, scores)
+        return Fit(context, strategy, rows, collator, snapshot, checkpoints, reporter)
+
+
+def rows_to_stage(
+    trainer: Trainer,
+    df: Any,
+    *,
+    features: Any = "features",
+    label: Label = "label",
+    weight: str | None = None,
+    collate: Callable[[RawBatch], Any] | None = None,
+    validation: Any = None,
+) -> StagedRows:
+    """`Trainer.stage`, but the first fit reads the rows, and the caller closes them."""
+    frames = [frame_of(df), *([] if validation is None else [frame_of(validation, "validation")])]
+    columns = checked_columns(frames[0].schema, features, label, weight, collates=bool(collate))
+    return StagedRows(frames, columns, trainer.spec.seed, trainer.spec.dtype, collate)
+
+
+@contextlib.contextmanager
+def _rows_of_fit(
+    trainer: Trainer, df: Any, named: dict[str, Any], collate: Any, initial: Model | None
+) -> Iterator[StagedRows]:
+    """The rows that the user staged, or else the fit's own. `named` are its arguments for them."""
+    if isinstance(df, StagedRows):
+        _require_suitable(df, trainer.spec, named, collate, initial)
+        yield replace(df, collate=collate or df.collate)
+        return
+    named = {name: str(x) if isinstance(x, _Default) else x for name, x in named.items()}
+    with contextlib.closing(rows_to_stage(trainer, df, collate=collate, **named)) as rows:
+        encoding = rows.columns.encoding
+        encoding = encoding.in_order_of(initial.fitted.columns.encoding) if initial else encoding
+        yield replace(rows, columns=replace(rows.columns, encoding=encoding))
+
+
+def _require_suitable(
+    rows: StagedRows, spec: TrainingSpec, named: dict[str, Any], collate: Any, initial: Model | None
+) -> None:
+    rows.require_open()
+    if (rows.seed, rows.dtype) != (spec.seed, spec.dtype):
+        raise ConfigurationError(
+            f"These rows were staged with seed={rows.seed} and dtype={rows.dtype.name!r}, but this "
+            f"trainer has seed={spec.seed} and dtype={spec.dtype.name!r}. Both decide the order of "
+            "the rows, so stage them again with this trainer."
+        )
+    given = [name for name, x in named.items() if not (x is None or isinstance(x, _Default))]
+    if named["label"] is None:
+        given.append("label")
+    if collate and not rows.collate:
+        given.append("collate")
+    if given:
+        raise ConfigurationError(
+            f"These rows were staged with the columns {rows.columns.names}, so {given[0]}= can't "
+            "be chosen any more. Pass it to stage, and leave it out of fit."
+        )
+    encoding = rows.columns.encoding
+    if initial and (ordered := encoding.in_order_of(initial.fitted.columns.encoding)) != encoding:
+        raise ConfigurationError(
+            f"These rows were staged with the inputs {list(encoding.sources)}, but initial= takes "
+            f"them in the order {list(ordered.sources)}. Stage them in that order."
+        )
+
+
+def _read(rows: StagedRows, strategy: Strategy | None) -> DatasetStats:
+    """Read the rows outside a fit's loop, and return the statistics of the training rows."""
+    runtime = rows.frames[0].runtime
+    workers = (strategy and strategy.workers) or runtime.offered_slots()
+    with runtime.supervised():
+        _, stats = runtime.retrying("reading the data", lambda: rows.read(runtime, workers))
+    return stats[TRAINING]
+
+
+def _new_labels(
+    rows: StagedRows, strategy: Strategy | None, column: str, known: Sequence[str], most: int
+) -> list[str]:
+    spellings = [*known, *_read(rows, strategy).classes.get(column, ())]
+    collation = rows.frames[0].schema[column].collation
+    return [label for label in collation.distinct(spellings) if label not in known][:most]
 
 
 def _own_copies(spec: TrainingSpec, collate: Any) -> tuple[TrainingSpec, Any]:
-    """The model must not change if the user goes on to change what it was made of."""
+    """Copy the user's objects, so that later changes to them don't reach the model."""
+    if collate is not None and not callable(collate):
+        raise ConfigurationError(f"collate must be a function of a batch, not {collate!r}.")
     parts = replace(spec), collate  # a new spec, which has worked out nothing from older parts
     try:
         return own_copy(parts)
     except Exception:
-        shipping.serialize(parts)  # raises, and names what can't be pickled
+        serialize(parts)  # raises, and names what can't be pickled
         raise
 
 
-def _stop(epochs: int | None, until: Trigger | None) -> Trigger:
+def _schedule(
+    epochs: int | None,
+    until: Trigger | None,
+    batch_size: int,
+    drop_last: bool,
+    validate: Trigger | None,
+    checkpoint: Checkpoint | None,
+) -> FitSchedule:
     if until is None:
-        return MaxEpochs(1 if epochs is None else epochs)
-    instance("until", until, Trigger, "triggers.MaxSteps(1000)")
-    return until if epochs is None else MaxEpochs(epochs) | until
+        until = MaxEpochs(1 if epochs is None else epochs)
+    else:
+        instance("until", until, Trigger, "triggers.MaxSteps(1000)")
+        until = until if epochs is None else MaxEpochs(epochs) | until
+    if checkpoint is not None:
+        instance("checkpoint", checkpoint, Checkpoint, "'runs/first'")
+    validate = EveryEpoch() if validate is None else validate
+    return FitSchedule(
+        batch_size=whole("batch_size", batch_size),
+        drop_last=one_of("drop_last", drop_last, (True, False)),
+        until=until,
+        validate=instance("validate", validate, Trigger, "triggers.EverySteps(100)"),
+        checkpoint=checkpoint.every if checkpoint else None,
+    )
 
 
-def _scores(spec: TrainingSpec, *, validated: bool) -> list[str]:
-    scores = spec.objective.names
-    return scores + [f"val_{name}" for name in scores if validated]
-
-
-def _check_monitors(monitors: Sequence[tuple[object, str]], scores: list[str]) -> None:
-    """A trigger that watches a number which never comes would never fire."""
-    for watcher, key in monitors:
+def _checked_scores(
+    spec: TrainingSpec, schedule: FitSchedule, *, validated: bool
+) -> frozenset[str]:
+    """The history's losses and metrics. A trigger that watches another would never fire."""
+    names = spec.objective.names
+    scores = names + [f"val_{name}" for name in names if validated]
+    for watcher, key in [*schedule.monitors(), *spec.monitors()]:
         if key not in (*scores, *HISTORY_KEYS):
             raise ConfigurationError(
                 f"{watcher!r} watches {key!r}, but this fit measures only {scores}. "
                 "Pass validation=, add the metric, or set monitor=."
             )
+    return frozenset(scores)
+
+
+def _collator(
+    spec: TrainingSpec, schedule: FitSchedule, columns: Columns, collate: Any
+) -> Collator:
+    """What `collate` makes of a row may be large, so scoring takes no more rows than training."""
+    batch_size = schedule.batch_size
+    rows_at_once = min(spec.micro_batch_size or batch_size, batch_size, _MOST_COLLATED_ROWS)
+    return Collator(columns, spec.dtype, collate, rows_at_once if collate else None)
+
+
+def _notice_eval_mode(spec: TrainingSpec, reporter: Reporter) -> None:
+    if isinstance(spec.network, TorchModule) and (idle := spec.network.trained_in_eval()):
+        reporter.notice(
+            f"{idle[0]!r} is in eval() and stays so, without dropout or batch statistics. If "
+            "that isn't meant, call train() on the module first."
+        )

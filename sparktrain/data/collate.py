@@ -19,7 +19,7 @@ import pyarrow as pa
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain._util.forks import renew_in_children
 from sparktrain.data.clocks import Clock
-from sparktrain.data.columns import Batch, Columns, Inputs, Labels, by_name, from_names
+from sparktrain.data.columns import Batch, Columns, Input, Labels, Name, Named, by_name, from_names
 from sparktrain.data.facts import class_numbers, known_classes
 from sparktrain.data.id_dropout import IdDropout
 from sparktrain.data.keys import KnownKeys
@@ -93,34 +93,41 @@ class Collator:
     dtype: np.dtype
     function: Callable[[RawBatch], Any] | None = None
     rows_at_once: int | None = None
-    id_dropouts: Mapping[Any, IdDropout] | None = None
+    id_dropouts: Mapping[Name, IdDropout] | None = None
 
     def __call__(self, batch: Batch, stream: tuple[int, ...], *, training: bool = False) -> Batch:
         """`stream` names the batch, for its random numbers.
 
         In training it ends with the place of the batch's first row among all rows of the step.
         """
-        if self._named_dtypes and not training:
-            batch = batch._replace(inputs=self._as_in_training(batch.inputs))
-        if self._changes_nothing and not isinstance(batch.labels, pa.Array | dict):
+        has_types = training or not self._dtypes
+        if has_types and self._changes_nothing and not isinstance(batch.labels, pa.Array | dict):
             return batch
-        batch = batch._replace(labels=self.numbered(batch.labels))
-        if self._widths:
-            batch = batch._replace(inputs=self._padded(batch.inputs))
+        labels = by_name(self.numbered(batch.labels))
+        inputs = {
+            name: self._prepared(name, values, training)
+            for name, values in by_name(batch.inputs).items()
+        }
+
+        def finished(inputs: Named) -> Batch:
+            if not self.function:
+                return Batch(from_names(inputs), from_names(labels), batch.weights)
+            made = self._collated(self.function, inputs, labels, stream, training)
+            return Batch(*map(from_names, self._split(made, labels)), batch.weights, batch.size)
+
         if not (training and self._id_dropouts):
-            return self._finished(batch, stream, training)
-        hidden = self._finished(self._with_ids_hidden(batch, stream), stream, training)
+            return finished(inputs)
+        hidden = finished(self._with_ids_hidden(inputs, stream))
         if not self.columns.made:
             return hidden
         # `collate` may make labels of ids, and those must be the true ones.
-        true = self._finished(batch, stream, training)
-        are_alike = _shapes(true) == _shapes(hidden)
-        return hidden._replace(labels=true.labels) if are_alike else true
+        true = finished(inputs)
+        return hidden._replace(labels=true.labels) if _shapes(true) == _shapes(hidden) else true
 
     def labelled(self, batch: Batch, stream: tuple[int, ...], *, training: bool = False) -> Batch:
         """The same, for a batch whose loss is wanted."""
         batch = self(batch, stream, training=training)
-        for name, column in by_name(self.columns.label).items() if self.columns.made else ():
+        for name, column in self.columns.labels.items() if self.columns.made else ():
             if name not in by_name(batch.labels):
                 raise DataError(
                     f"The label {column!r} is no column, and collate didn't return it either. "
@@ -136,144 +143,117 @@ class Collator:
         return replace(self, columns=columns, id_dropouts=self._id_dropouts)
 
     def numbered(self, labels: Labels) -> Labels:
-        """With class numbers in place of strings, or of what stands for those now."""
+        """Put class numbers in the place of strings, or of what stands for those now."""
         named = by_name(labels)
         for name, values in named.items():
             column = self.columns.label_columns[name]
-            if column in self._known_classes:
-                named[name] = self._class_numbers(values, column)
+            if column in self._classes:
+                if isinstance(values, np.ndarray):
+                    values = pa.array(values if values.ndim == 1 else values.tolist())
+                named[name] = class_numbers(values, column, self._classes[column])
             elif isinstance(values, pa.Array) and is_text(values.type):
                 raise DataError(
                     f"Column {column!r} has strings, but the model's labels are numbers."
                 )
         return from_names(named)
 
-    def _finished(self, batch: Batch, stream: tuple[int, ...], training: bool) -> Batch:
-        if self.function:
-            return self._collated(self.function, batch, stream, training)
-        inputs = by_name(batch.inputs)
-        inputs |= {
-            name: _booleans(inputs[name], name) for name in self._boolean_inputs if name in inputs
-        }
-        return batch._replace(inputs=from_names(inputs))
+    @functools.cached_property
+    def _changes_nothing(self) -> bool:
+        facts = self.columns.facts
+        changes = self.function, facts.booleans, facts.classes, self._widths, self._id_dropouts
+        return not any(changes)
 
     @functools.cached_property
-    def _named_dtypes(self) -> dict[str, np.dtype]:
-        """Of the named inputs that held numbers in training."""
+    def _dtypes(self) -> dict[Name, np.dtype]:
+        """The types of the named inputs that held numbers in training."""
         numbers = (one for one in self.columns.facts.inputs if one.dtype in _NUMBER_TYPES)
         sources = self.columns.encoding.sources
         return {x.name: np.dtype(x.dtype) for x in numbers if x.name and x.name in sources}
 
-    def _as_in_training(self, inputs: Inputs) -> Inputs:
-        """Integers may come as decimals or whole floats now, and those as integers."""
-        named = by_name(inputs)
-        for name in self._named_dtypes.keys() & named.keys():
-            if isinstance(named[name], np.ndarray):
-                named[name] = _of_kind(named[name], self._named_dtypes[name])
-        return from_names(named)
-
     @functools.cached_property
-    def _id_dropouts(self) -> Mapping[Any, IdDropout]:
-        if self.id_dropouts is not None:
-            return self.id_dropouts
-        encoding = self.columns.encoding.for_scoring()
-        return encoding.id_dropouts(has_label=self.columns.label is not None)
-
-    def _with_ids_hidden(self, batch: Batch, stream: tuple[int, ...]) -> Batch:
-        *step, first_place = stream
-        inputs = by_name(batch.inputs)
-        for name, dropout in self._id_dropouts.items():
-            own = *step, zlib.crc32(str(name).encode())
-            inputs[name] = dropout(inputs[name], own, first_place)
-        return batch._replace(inputs=from_names(inputs))
-
-    @functools.cached_property
-    def _boolean_inputs(self) -> list[str]:
-        return [x for x in self.columns.facts.booleans if x in self.columns.encoding.sources]
-
-    @functools.cached_property
-    def _changes_nothing(self) -> bool:
-        changes = self.function, self._boolean_inputs, self._widths, self._id_dropouts
-        return not (any(changes) or self._known_classes)
-
-    @functools.cached_property
-    def _widths(self) -> dict[str | None, int]:
-        """Of the inputs that are made of ids. Only arrays have one above 0."""
+    def _widths(self) -> dict[Name, int]:
+        """The padded widths of the inputs that are made of ids. Single ids have 0."""
         shapes = {one.name: one.shape for one in self.columns.facts.inputs}
         return {name: sum(shapes.get(name, ())) for name in self.columns.encoding.vocabularies}
 
-    def _padded(self, inputs: Inputs) -> Inputs:
-        named = by_name(inputs)
-        for name in self._widths.keys() & named.keys():
-            width, is_array = self._widths[name], isinstance(named[name], pa.Array)
-            if is_array and width:
-                named[name] = padded(named[name], width)
-            elif width and (named[name] == UNKNOWN).all():  # a column of nulls has no type
-                named[name] = np.full((len(named[name]), width), PADDING)
-            elif is_array or width:
-                raise DataError(
-                    f"Column {self.columns.sources('input', name)[0]!r} held "
-                    f"{'arrays of ids' if width else 'single ids'} in training. Give it those."
-                )
-        return from_names(named)
-
     @functools.cached_property
-    def _known_classes(self) -> dict[str, KnownKeys]:
+    def _classes(self) -> dict[str, KnownKeys]:
         facts, read_as = self.columns.facts, self.columns.collations or {}
         return {x: known_classes(x, facts, read_as.get(x)) for x in facts.classes}
 
-    def _class_numbers(self, labels: Array | pa.Array, column: str) -> Array:
-        if isinstance(labels, np.ndarray):
-            labels = pa.array(labels if labels.ndim == 1 else labels.tolist())
-        return class_numbers(labels, column, self._known_classes[column])
+    @functools.cached_property
+    def _id_dropouts(self) -> Mapping[Name, IdDropout]:
+        if self.id_dropouts is not None:
+            return self.id_dropouts
+        encoding = self.columns.encoding.for_scoring()
+        return encoding.id_dropouts(has_label=bool(self.columns.labels))
+
+    def _prepared(self, name: Name, values: Input, training: bool) -> Input:
+        """One input, with the type and the padding that it had in training."""
+        if not training and name in self._dtypes and isinstance(values, np.ndarray):
+            values = _of_kind(values, self._dtypes[name])
+        if name in self._widths:
+            return self._padded(name, values)
+        is_boolean = name in self.columns.facts.booleans and name in self.columns.encoding.sources
+        return _booleans(values, name) if is_boolean and not self.function else values
+
+    def _padded(self, name: Name, ids: Array | pa.Array) -> Array:
+        width, is_array = self._widths[name], isinstance(ids, pa.Array)
+        if is_array == bool(width):
+            return padded(ids, width) if width else ids
+        if width and (ids == UNKNOWN).all():  # a column of nulls has no type
+            return np.full((len(ids), width), PADDING)
+        raise DataError(
+            f"Column {self.columns.sources('input', name)[0]!r} held "
+            f"{'arrays of ids' if width else 'single ids'} in training. Give it those."
+        )
+
+    def _with_ids_hidden(self, inputs: Named, stream: tuple[int, ...]) -> Named:
+        *step, first_place = stream
+        return inputs | {
+            name: dropout(inputs[name], (*step, zlib.crc32(str(name).encode())), first_place)
+            for name, dropout in self._id_dropouts.items()
+        }
 
     def _collated(
         self,
         function: Callable[[RawBatch], Any],
-        raw: Batch,
+        inputs: Named,
+        labels: Named,
         stream: tuple[int, ...],
         training: bool,
-    ) -> Batch:
+    ) -> Named:
+        """Call the user's function, and return the arrays that it made."""
         had_torch = "torch" in sys.modules
-        seeds = np.random.SeedSequence(stream)
-        batch = self._raw_batch(raw, np.random.default_rng(seeds), training)
+        seeds, columns = np.random.SeedSequence(stream), self.columns
+        features = {x: self._plain(v, columns.encoding.sources[x][0]) for x, v in inputs.items()}
+        stored = {columns.labels[x]: self._plain(v, columns.labels[x]) for x, v in labels.items()}
+        batch = RawBatch(features, stored, np.random.default_rng(seeds), training=training)
         with _seeded(seeds.spawn(1)[0]):
             made = function(batch)
         if not had_torch and "torch" in sys.modules:  # it came too late to be seeded
-            return self._collated(function, raw, stream, training)
-
-        arrays = {name: self._array(value, name) for name, value in by_name(made).items()}
-        if not arrays:
+            return self._collated(function, inputs, labels, stream, training)
+        if not (named := by_name(made)):
             raise DataError("collate returned nothing. It must return the network's input.")
-        labels = self._take_labels(arrays, raw)
-        if not arrays:
-            raise DataError("collate returned only labels. It must return the network's input too.")
-        return Batch(from_names(arrays), labels, raw.weights, raw.size)
+        return {name: self._array(value, name) for name, value in named.items()}
 
-    def _raw_batch(self, raw: Batch, rng: np.random.Generator, training: bool) -> RawBatch:
-        sources, even = self.columns.encoding.sources, self.columns.facts.even
-        features = {x: _plain(v, sources[x][0] in even) for x, v in by_name(raw.inputs).items()}
-        for name, (column,) in sources.items():
-            if zone := self.columns.facts.time_zones.get(column):
-                features[name] = Clock(zone).show(features[name])
-        stored = {self.columns.label_columns[name]: x for name, x in by_name(raw.labels).items()}
-        labels = {column: _plain(values, column in even) for column, values in stored.items()}
-        return RawBatch(features, labels, rng, training=training)
+    def _plain(self, values: Input, column: str) -> Any:
+        facts = self.columns.facts
+        plain = _plain(values, column in facts.even)
+        return Clock(facts.time_zones[column]).show(plain) if column in facts.time_zones else plain
 
-    def _take_labels(self, arrays: dict[Any, Array], raw: Batch) -> Labels:
-        """What `collate` returned under a label's name is that label, and no input."""
-        stored, labels = by_name(raw.labels), {}
-        made = {
-            column: arrays.pop(column)
-            for column in by_name(self.columns.label).values()
-            if column in arrays and column not in self.columns.encoding.sources
-        }
-        for name, column in by_name(self.columns.label).items():
-            if column in made:
+    def _split(self, made: Named, stored: Named) -> tuple[Named, Named]:
+        """The inputs and the labels. What `collate` returned under a label's name is that label."""
+        inputs, labels = dict(made), {}
+        for name, column in self.columns.labels.items():
+            if column in made and column not in self.columns.encoding.sources:
                 labels[name] = made[column]
+                inputs.pop(column, None)
             elif name in stored:
                 labels[name] = self._stored_label(stored[name], column)
-        return from_names(labels)
+        if not inputs:
+            raise DataError("collate returned only labels. It must return the network's input too.")
+        return inputs, labels
 
     def _stored_label(self, values: Array | pa.Array, column: str) -> Array:
         if not isinstance(values, pa.Array):
@@ -285,7 +265,7 @@ class Collator:
             )
         return self._array(_plain(values, True), column)
 
-    def _array(self, value: Any, name: str | None) -> Array:
+    def _array(self, value: Any, name: Name) -> Array:
         """Floats get the fit's dtype. Integers and booleans keep their own."""
         what = "collate returned" if name is None else f"For {name!r}, collate returned"
         if isinstance(value, tuple) and name is None:
@@ -313,13 +293,13 @@ def _shapes(batch: Batch) -> dict[Any, tuple[int, ...]]:
     return {name: values.shape for name, values in batch.fields().items()}
 
 
-def _booleans(values: Array, name: str) -> Array:
+def _booleans(values: Any, name: Name) -> Array:
     if ((flags := values.astype(bool)) != values).any():
         raise DataError(f"The input {name!r} held booleans in training, but has other numbers now.")
     return flags
 
 
-def _plain(values: Array | SparseBatch | pa.Array, even: bool) -> Any:
+def _plain(values: Input, even: bool) -> Any:
     """A column as `collate` gets it. It is a copy, which may be changed."""
     if isinstance(values, SparseBatch):
         return values.to_dense()

@@ -8,7 +8,7 @@ import json
 import pkgutil
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -79,6 +79,14 @@ class Collation(NamedTuple):
         distinct = text.dictionary_encode()
         keys = map(_icu_key(f"UNICODE{strength}"), distinct.dictionary.to_pylist())
         return pa.array(list(keys), text.type).take(distinct.indices)
+
+    def distinct(self, spellings: Sequence[str]) -> list[str]:
+        """The first spelling of each key."""
+        firsts: dict[str, str] = {}
+        keys = self.keys(pa.array(spellings, pa.string())).to_pylist()
+        for key, spelling in zip(keys, spellings, strict=True):
+            firsts.setdefault(key, spelling)
+        return list(firsts.values())
 
 
 def char_length(field: Any) -> int | None:

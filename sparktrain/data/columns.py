@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
@@ -18,16 +19,23 @@ from sparktrain.data.collation import Collation
 from sparktrain.data.id_dropout import IdDropout
 from sparktrain.data.in_memory import arrow_column, arrow_columns, as_input, by_columns, is_table
 from sparktrain.data.ragged import is_list, is_text
+from sparktrain.data.schema import Schema
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import ConfigurationError, DataError
 
 Input: TypeAlias = Array | SparseBatch | pa.Array
-Inputs: TypeAlias = Input | dict[str, Input]
-Features: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 Table: TypeAlias = Mapping[str, pa.Array]
+
+# As the user writes them and as a network takes them, a lone input or label has no name.
+Features: TypeAlias = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 Label: TypeAlias = str | Mapping[str, str] | None
+Inputs: TypeAlias = Input | dict[str, Input]
 Labels: TypeAlias = Any  # an array, a dict of them, or None. Until collated, some are in Arrow.
-FieldName: TypeAlias = tuple[Literal["input", "label", "weight"], str | None]
+# In between, `by_name` gives them all one form, in which a lone one is named None. Files and the
+# seeds of hidden ids hold that name.
+Name: TypeAlias = str | None
+Named: TypeAlias = dict[Name, Any]
+FieldName: TypeAlias = tuple[Literal["input", "label", "weight"], Name]
 
 
 class Batch(NamedTuple):
@@ -62,7 +70,7 @@ class Batch(NamedTuple):
 
 
 def by_name(values: Any) -> dict[Any, Any]:
-    """One form for none, one or several inputs or labels. A lone one has the name None."""
+    """One form for none, one or several inputs or labels."""
     if values is None:
         return {}
     return dict(values) if isinstance(values, Mapping) else {None: values}
@@ -96,25 +104,26 @@ class Encoding(Described):
     vocabularies: Mapping[Any, KnownIds] = {}
 
     def __init__(self, features: Features) -> None:
-        named = features if isinstance(features, Mapping) else {None: features}
+        named = by_name(features)
         self.sources: dict[Any, list[str]] = {
-            name: list(columns) if isinstance(columns, list | tuple) else [columns]  # type: ignore[list-item]
+            name: list(columns) if isinstance(columns, list | tuple) else [columns]
             for name, columns in named.items()
         }
         self._joined = {name for name, columns in named.items() if not isinstance(columns, str)}
-        lists = list(self.sources.values())
         names = [*self.columns, *(features if isinstance(features, Mapping) else ())]
-        if not (lists and all(lists) and all(isinstance(name, str) for name in names)):
+        if not (named and all(self.sources.values()) and all(isinstance(x, str) for x in names)):
             raise ConfigurationError(
                 "features must be a column's name, a list of names, or a mapping from input names "
                 f"to either or to a Vocabulary, not {features!r}."
             )
         if type(self) is Encoding:  # what is saved must not follow changes to the user's list
-            own = {
-                name: list(columns) if name in self._joined else columns[0]
-                for name, columns in self.sources.items()
-            }
-            self._arguments = (own.get(None, own),), {}
+            self._arguments = (self.features,), {}
+
+    @property
+    def features(self) -> Any:
+        """Its columns, as `features=` would name them."""
+        sources = self.sources.items()
+        return from_names({name: [*x] if name in self._joined else x[0] for name, x in sources})
 
     @property
     def columns(self) -> list[str]:
@@ -145,6 +154,21 @@ class Encoding(Described):
         }
         return self if ids == self.vocabularies else self.with_vocabularies(ids)
 
+    def on(self, schema: Schema) -> Encoding:
+        """For a frame's columns. Ids of a wrong type raise here, and not late in a task."""
+        for name, known in self.vocabularies.items():
+            field = schema[self.sources[name][0]]
+            known.require_readable(field.id_kind, field.name)
+        return self.read_as(schema.collations(self.columns))
+
+    def in_order_of(self, old: Encoding) -> Encoding:
+        """A torch module or a collate may take named inputs in the order in which they come."""
+        is_in_order = list(old.sources) == list(self.sources)
+        if is_in_order or old.sources.keys() != self.sources.keys():
+            return self
+        is_plain = type(self) in (Encoding, RawEncoding)  # a table's estimator matches its own
+        return self.reading_from({x: self.features[x] for x in old.sources}) if is_plain else self
+
     def id_dropouts(self, *, has_label: bool) -> dict[Any, IdDropout]:
         """For the inputs in which training hides some ids, by name."""
         return {
@@ -158,9 +182,8 @@ class Encoding(Described):
         return {}
 
     def only(self, names: Collection[str]) -> Encoding:
-        """Of named inputs: for some of them."""
-        (features,), _ = self._arguments
-        return self.reading_from({name: x for name, x in features.items() if name in names})
+        """The encoding of some of its named inputs."""
+        return self.reading_from({name: x for name, x in self.features.items() if name in names})
 
     def reading(self, column: str) -> Encoding:
         """For an encoding of one column: the same, of a column by another name."""
@@ -172,7 +195,7 @@ class Encoding(Described):
         if self.vocabularies and not other.sources.keys() <= self.sources.keys():
             raise ConfigurationError(
                 f"This model has vocabularies, so features= must have the form and the names that "
-                f"it had in the fit: {self._arguments[0][0]!r}."
+                f"it had in the fit: {self.features!r}."
             )
         return other
 
@@ -181,15 +204,15 @@ class Encoding(Described):
         return self
 
     def inputs(self, table: Table, dtype: np.dtype) -> Inputs:
-        made = {}
-        for name, columns in self.sources.items():
-            if name in self.vocabularies:
-                made[name] = self.vocabularies[name].numbered(table[columns[0]], columns[0])
-            else:
-                made[name] = self._input(name, table, dtype)
-        return made.get(None, made)
+        return from_names({name: self._made(name, table, dtype) for name in self.sources})
 
-    def _input(self, name: str | None, table: Table, dtype: np.dtype) -> Input:
+    def _made(self, name: Name, table: Table, dtype: np.dtype) -> Input:
+        if name not in self.vocabularies:
+            return self._input(name, table, dtype)
+        (column,) = self.sources[name]
+        return self.vocabularies[name].numbered(table[column], column)
+
+    def _input(self, name: Name, table: Table, dtype: np.dtype) -> Input:
         columns = self.sources[name]
         keep = name is not None and _common_integer_dtype(table, columns) is not None
         parts = [to_numpy(table[one], one, dtype, keep_integers=keep) for one in columns]
@@ -258,7 +281,7 @@ class RawEncoding(Encoding):
                     "List them in features=, and join them in collate."
                 )
         super().__init__(features)
-        self._arguments = (dict(features),), {}
+        self._arguments = (self.features,), {}
 
     def reading_from(self, features: Features) -> Encoding:
         """`collate` knows the columns by their old names, so a list takes those in order."""
@@ -275,7 +298,7 @@ class RawEncoding(Encoding):
     def never_null(self) -> list[str]:
         return []  # that depends on their types, and on collate
 
-    def _input(self, name: str | None, table: Table, dtype: np.dtype) -> Input:
+    def _input(self, name: Name, table: Table, dtype: np.dtype) -> Input:
         (column,) = self.sources[name]
         return _as_it_is(table[column], column, dtype)
 
@@ -299,7 +322,7 @@ class RawEncoding(Encoding):
 class InputFacts(NamedTuple):
     """The type and the shape of one row's input. Arrays of ids are padded to at least that."""
 
-    name: str | None
+    name: Name
     dtype: str
     shape: Sequence[int]
 
@@ -317,6 +340,7 @@ class ColumnFacts:
         collations: Of the columns of string labels, where it is not the binary one.
         time_zones: For each raw column of timestamps, the zone in which `collate` gets them.
         doubles: The inputs, by name or "", whose values vary in digits that float32 lacks.
+        element_names: Those of each Vector's elements, by its column's name in lower case.
     """
 
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -327,10 +351,7 @@ class ColumnFacts:
     collations: Mapping[str, Collation] = field(default_factory=dict)
     time_zones: Mapping[str, str] = field(default_factory=dict)
     doubles: Sequence[str] = ()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Older pickles lack some."""
-        vars(self).update(vars(ColumnFacts()) | state)
+    element_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> ColumnFacts:
@@ -355,17 +376,22 @@ class Columns:
     facts: ColumnFacts = ColumnFacts()
     collations: Mapping[str, Collation] | None = None
 
-    @property
+    @cached_property
+    def labels(self) -> dict[Any, str]:
+        """The column of each label, by its name."""
+        return by_name(self.label)
+
+    @cached_property
     def label_columns(self) -> dict[Any, str]:
-        """As `by_name` has them."""
-        return {name: x for name, x in by_name(self.label).items() if x not in self.made}
+        """The same, for the labels that are read and not made."""
+        return {name: x for name, x in self.labels.items() if x not in self.made}
 
     @property
     def names(self) -> list[str]:
         weight = [] if self.weight is None else [self.weight]
         return list(dict.fromkeys([*self.encoding.columns, *self.label_columns.values(), *weight]))
 
-    def sources(self, role: str, name: str | None) -> list[str]:
+    def sources(self, role: str, name: Name) -> list[str]:
         """The columns of one input or label."""
         return [self.label_columns[name]] if role == "label" else self.encoding.sources[name]
 

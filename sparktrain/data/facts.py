@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -21,18 +21,16 @@ _MOST_PADDING = 256  # so that one very long array widens only its own batch
 _MOST_OFFSET = 2**14  # in multiples of a range, of which float32 then keeps three digits
 
 
-def column_facts(
-    stats: Sequence[DatasetStats], columns: Columns, earlier: Mapping[str, Sequence[str]]
-) -> ColumnFacts:
-    """Of the training rows, and any validation rows. `earlier` classes keep their numbers."""
-    training = stats[0]
-    collations = {**(columns.collations or {}), **columns.facts.collations}
+def column_facts(stats: Sequence[DatasetStats], columns: Columns) -> ColumnFacts:
+    """Conclude from the rows' statistics. Classes that `columns` has already keep their numbers."""
+    training, earlier = stats[0], columns.facts
+    collations = {**(columns.collations or {}), **earlier.collations}
     classes = {
-        column: _distinct(spellings, collations.get(column, Collation()))
+        column: collations.get(column, Collation()).distinct(spellings)
         for column, spellings in training.classes.items()
     }
     labels = columns.label_columns.values()
-    classes |= {x: list(earlier[x]) for x in earlier if x in labels}
+    classes |= {x: list(known) for x, known in earlier.classes.items() if x in labels}
     facts = ColumnFacts(
         classes=classes,
         collations={column: one for column, one in collations.items() if column in classes},
@@ -54,6 +52,7 @@ def column_facts(
             for name, (least, most) in training.ranges.items()
             if needs_doubles(np.asarray(most), np.subtract(most, least)).any()
         ],
+        element_names=earlier.element_names,
     )
     for column, values in classes.items():
         _warn_if_numbers(column, values)
@@ -78,15 +77,6 @@ def class_numbers(labels: pa.Array, column: str, classes: KnownKeys) -> Array:
             "rows."
         )
     return numbers
-
-
-def _distinct(spellings: Sequence[str], collation: Collation) -> list[str]:
-    """The first spelling of each key."""
-    firsts: dict[str, str] = {}
-    keys = collation.keys(pa.array(spellings, pa.string())).to_pylist()
-    for key, spelling in zip(keys, spellings, strict=True):
-        firsts.setdefault(key, spelling)
-    return list(firsts.values())
 
 
 def _time_zones(training: DatasetStats, columns: Columns) -> Iterator[tuple[str, str]]:

@@ -34,6 +34,11 @@ class Field:
     collation: Collation = Collation()  # noqa: RUF009 (it is a tuple)
     element_names: Sequence[str] = ()
 
+    @property
+    def id_kind(self) -> str:
+        """The kind of its ids, if a vocabulary reads it. Only a flat array holds ids."""
+        return "array" if self.is_vector or self.depth > 1 else self.element_kind
+
     def require_readable(self) -> None:
         """Raise unless a task can be given this column."""
         if self.kind == "mixed":

@@ -21,6 +21,7 @@ from sparktrain.data.ragged import is_list, lengths
 from sparktrain.errors import DataError, StorageError
 
 PADDING, UNKNOWN, FIRST_ID = range(3)
+MOST_IDS = 50_000_000
 _TELLING_IDS = 20
 _SETTINGS = b"sparktrain"  # their key in the file's metadata
 
@@ -116,7 +117,7 @@ class KnownIds:
     def extended(self, ids: pa.Array, counts: Array, column: str) -> KnownIds:
         """Those that are new get the next numbers, the most frequent first."""
         is_new = self._places(ids, column) == keys.UNKNOWN
-        new, counts = self._merged(self._as_kept(pc.filter(ids, is_new), column), counts[is_new])
+        new, counts = self.merged(self._as_kept(pc.filter(ids, is_new), column), counts[is_new])
         joined = pa.concat_arrays([self.ids, new])
         order = pc.sort_indices(self._keys(joined)).to_numpy().astype(np.int64)
         # Equally frequent ids are numbered in sorted order, whatever order they came in.
@@ -126,6 +127,16 @@ class KnownIds:
         numbers[: len(self.ids)] = self.numbers.to_numpy()
         numbers[added] = np.arange(len(self), len(self) + len(added))
         return replace(self, ids=joined.take(order), numbers=pa.array(numbers[order]))
+
+    def merged(self, ids: pa.Array, counts: Array) -> tuple[pa.Array, Array]:
+        """The first spelling of each key in binary order, and how often all of them occur."""
+        found = self._keys(ids).dictionary_encode()
+        if len(found.dictionary) == len(ids):
+            return ids, counts
+        order = pc.sort_indices(ids).to_numpy()
+        groups = found.indices.to_numpy()
+        firsts = order[np.unique(groups[order], return_index=True)[1]]
+        return ids.take(firsts), np.bincount(groups, counts)
 
     def begins_with(self, earlier: KnownIds) -> bool:
         """Whether all of the earlier ids have the same numbers here."""
@@ -179,16 +190,6 @@ class KnownIds:
             return integers
         return self._known.spelled(new, column).cast(self.ids.type)
 
-    def _merged(self, ids: pa.Array, counts: Array) -> tuple[pa.Array, Array]:
-        """One of each key, and how often all its spellings occur."""
-        found = self._keys(ids).dictionary_encode()
-        if len(found.dictionary) == len(ids):
-            return ids, counts
-        order = pc.sort_indices(ids).to_numpy()
-        groups = found.indices.to_numpy()
-        firsts = order[np.unique(groups[order], return_index=True)[1]]
-        return ids.take(firsts), np.bincount(groups, counts)
-
     def _keys(self, ids: pa.Array) -> pa.Array:
         return ids if self.are_integers else self.rule.keys(ids)
 
@@ -227,6 +228,14 @@ def _from_json(
         "as_read": as_read and Collation(*as_read),
         "dropout": dropout,
     }
+
+
+def require_few_ids(count: int, column: str) -> None:
+    if count > MOST_IDS:
+        raise DataError(
+            f"Column {column!r} has more than {MOST_IDS:,} ids, which is the most that a "
+            "vocabulary holds. Raise min_count, or hash the ids."
+        )
 
 
 def padded(lists: pa.Array, least_width: int) -> Array:

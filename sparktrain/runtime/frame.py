@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import pyarrow as pa
+
 from sparktrain.data.in_memory import is_table
-from sparktrain.data.schema import Schema
+from sparktrain.data.schema import Field, Schema
+from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import ConfigurationError
+from sparktrain.runtime.base import Partitions, Runtime
 from sparktrain.runtime.frame_batches import Work
 from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.runtime.spark.frames.frame import SparkFrame
@@ -21,7 +25,7 @@ class Frame(Protocol):
         """The Spark DataFrame, or the Arrow table with the types that Spark would give it."""
 
     @property
-    def runtime(self) -> Any: ...
+    def runtime(self) -> Runtime: ...
 
     @property
     def is_local(self) -> bool:
@@ -36,10 +40,19 @@ class Frame(Protocol):
 
     def count(self) -> int: ...
 
+    def partitions(self, columns: Sequence[str]) -> Partitions:
+        """The named columns as the input of `Runtime.map`, whose tasks read it by `as_tables`."""
+
     def map(self, columns: Sequence[str], work: Work, description: str) -> list[Any]:
         """Run `work` on the named columns of each partition, and return its results.
 
         The warnings and the errors of `work` reach the caller. A lost task is run again.
+        """
+
+    def count_ids(self, field: Field, known: KnownIds) -> list[pa.RecordBatch]:
+        """The ids that occur often enough for `known`, and how often, under its collation.
+
+        Of an id's spellings, the first in binary order is given.
         """
 
 

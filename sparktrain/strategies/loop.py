@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from sparktrain._util.logging import swallowed
 from sparktrain.data.collate import Collator
+from sparktrain.data.columns import Columns
 from sparktrain.data.facts import column_facts
 from sparktrain.data.shards.layout import TRAINING, DataLayout
 from sparktrain.data.shards.plan import BatchPlan
@@ -19,24 +18,96 @@ from sparktrain.data.shards.stats import DatasetStats
 from sparktrain.errors import ConfigurationError, DivergenceError
 from sparktrain.fingerprint import aspects
 from sparktrain.fingerprint.comparison import Comparison
+from sparktrain.fit.schedule import FitSchedule
+from sparktrain.fit.spec import TrainingSpec
 from sparktrain.kernels import library
 from sparktrain.model import Model
 from sparktrain.nn.module import keep_fitted
 from sparktrain.report.history import History
 from sparktrain.report.reporter import Reporter
-from sparktrain.runtime.failures import is_cut_off
-from sparktrain.runtime.reports import warn_once
-from sparktrain.runtime.restarts import Restarts
-from sparktrain.runtime.spark.jobs import supervised
-from sparktrain.runtime.staging.staged import Source, Staged
+from sparktrain.runtime.failures import Restarts, is_cut_off
+from sparktrain.runtime.staging.staged import SharedOut, StagedRows
 from sparktrain.runtime.staging.store import ShardedRows
+from sparktrain.runtime.task import warn_once
+from sparktrain.state.progress import FitProgress
 from sparktrain.state.training import Snapshot
+from sparktrain.storage import migrations
 from sparktrain.storage.checkpoint_format import Fingerprint, Saved
 from sparktrain.storage.checkpoints import CheckpointStore
 from sparktrain.strategies.base import Event, FitContext, ProgressUpdate, Staffing, Strategy, Update
 from sparktrain.worker.timing import TimedSnapshot
 
-logger = logging.getLogger(__name__)
+
+class FitCheckpoints:
+    """The checkpoints of one fit: the one that it resumes from, and those that it writes."""
+
+    def __init__(
+        self, store: CheckpointStore, fingerprint: Fingerprint, schedule: FitSchedule
+    ) -> None:
+        self.store, self.fingerprint, self._schedule = store, fingerprint, schedule
+        self._cut = {"batch_size": schedule.batch_size, "drop_last": schedule.drop_last}
+        self._saved_step = 0
+        # A resume is certain, and is told of, only once the rows have been compared too.
+        self._comparison: Comparison | None = None
+        self._events: list[Event] = []
+
+    def resume(self, spec: TrainingSpec, first: Snapshot, reporter: Reporter) -> Snapshot:
+        """The snapshot to start from, which is `first` if there is no checkpoint."""
+        if not (saved := self.store.newest()):
+            return first
+        self._comparison = comparison = Comparison(self.store, saved)
+        comparison.check_start(self.fingerprint, spec, first.state)
+        state = migrations.checkpoint_state(saved.snapshot.state, first.state, spec)
+        snapshot, best_notice = self._schedule.resumed(Snapshot(saved.snapshot.progress, state))
+        self._saved_step = step = snapshot.progress.step
+        message = f"Resuming from the checkpoint of step {step}."
+        if self._schedule.finished(snapshot.progress):
+            comparison.check_finished(self.fingerprint, step)
+        else:
+            snapshot.progress.signature = None  # the loss's code may have changed
+            if changed := comparison.changed_settings(self.fingerprint):
+                message += f" What has changed: {', '.join(one.aspect for one in changed)}."
+        self._events = [Event("resume", message)]
+        if saved.history_loss:
+            damage = f"A file in {self.store.location}/history is damaged or missing"
+            self._events.append(Event("history_loss", f"{damage}. Lost: {saved.history_loss}."))
+            warnings.warn(self._events[-1].message, stacklevel=4)
+        if best_notice:
+            self._events.append(Event("best_restart", best_notice))
+        if saved.cut != self._cut:
+            why = "The batch size or drop_last changed, or the checkpoint's release chose its "
+            why += "batches another way"
+            snapshot, restart = _restart_epoch(snapshot, self._schedule, why)
+            self._events += restart
+        self.fingerprint = aspects.following(self.fingerprint, saved.fingerprint)
+        reporter.resume(len(saved.snapshot.progress.history), saved.events)
+        return snapshot
+
+    def check_rows(
+        self, stats: list[DatasetStats], columns: Columns, progress: FitProgress
+    ) -> list[Event]:
+        """Add the rows to the fingerprint. The first time, return the events of a resume."""
+        self.fingerprint = aspects.with_rows(self.fingerprint, stats, columns.facts.classes)
+        comparison, self._comparison = self._comparison, None
+        if not comparison:
+            return []
+        comparison.check_rows(self.fingerprint)
+        if self._schedule.finished(progress):
+            warnings.warn(
+                f"Nothing was trained: {self.store.location} holds this fit at step "
+                f"{progress.step}, where it is finished already. To go on, raise epochs= or change "
+                "until=.",
+                stacklevel=8,
+            )
+        return self._events
+
+    def write_if_due(self, snapshot: Snapshot, reporter: Reporter) -> None:
+        # A step that diverged delivers the one before once more, with a spoiled optimizer state.
+        is_new = snapshot.progress.step > self._saved_step
+        if is_new and self._schedule.checkpoint_due(snapshot.progress):
+            with reporter.timeline.on_driver("checkpoint"):
+                self.store.write(Saved(snapshot, self.fingerprint, self._cut, reporter.events))
+            self._saved_step = snapshot.progress.step
 
 
 class Fit:
@@ -46,39 +117,29 @@ class Fit:
         self,
         context: FitContext,
         strategy: Strategy,
-        source: Source,
-        snapshot: Snapshot,
-        store: CheckpointStore | None,
-        reporter: Reporter,
+        rows: StagedRows,
         collator: Collator,
-        fingerprint: Fingerprint,
+        snapshot: Snapshot,
+        checkpoints: FitCheckpoints | None,
+        reporter: Reporter,
     ) -> None:
         """The facts in the `collator`'s columns are those of a model that the fit starts from."""
-        self._collator, self._known_classes = collator, collator.columns.facts.classes
-        self._warned: set[str] = set()
-        self._context, self._strategy, self._source = context, strategy, source
-        self._snapshot, self._store, self._reporter = snapshot, store, reporter
-        self._driver = strategy.driver(context)
-        self._fingerprint = fingerprint
-        self._comparison: Comparison | None = None  # with the checkpoint that it resumes from
-        self._resume_events: list[tuple[str, str]] = []
-        self._rows: tuple[int, int] | None = None  # their number and hash, once they are read
-        self._saved_step = 0
-        self._staged: Staged | None = None
-        self._cut: dict[str, int] | None = None
-        self._batch_plan: BatchPlan | None = None
-        self._most_workers = 1
-        self._workers: int | None = None  # until the first attempt has them
+        self._context, self._strategy, self._driver = context, strategy, strategy.driver(context)
+        self._rows, self._collator, self._snapshot = SharedOut(rows), collator, snapshot
+        self._checkpoints, self._reporter = checkpoints, reporter
+        self._layout: DataLayout | None = None  # of the latest attempt
         self._was_cut_off = False
+        self._warned: set[str] = set()
         self._devices: str | None = None
 
     def run(self) -> Model:
         model = None
         try:
-            with supervised(self._context.runtime), contextlib.ExitStack() as stack:
-                if self._store:
-                    stack.enter_context(self._store.locked(self._reporter.notice))
-                    self._resume(self._store)
+            with self._context.runtime.supervised(), contextlib.ExitStack() as stack:
+                stack.callback(self._rows.close)
+                if self._checkpoints:
+                    stack.enter_context(self._checkpoints.store.locked(self._reporter.notice))
+                    self._resume(self._checkpoints)
                 self._train()
             model = self._model()
             return model
@@ -86,197 +147,77 @@ class Fit:
             self._attach_model(error)
             raise
         finally:
-            self._release()
             self._reporter.end(model)
 
-    def _resume(self, store: CheckpointStore) -> None:
-        if not (saved := store.newest()):
-            return
-        self._comparison = comparison = Comparison(store, saved)
-        comparison.check_start(self._fingerprint, self._context.spec, self._snapshot.state)
-        state = self._context.spec.frozen_apart(saved.snapshot.state)  # as format 1 doesn't
-        first = self._snapshot.state  # has what the checkpoint's release didn't store
-        state = replace(
-            state,
-            weights=first.weights | state.weights,
-            best=state.best and first.weights | state.best,
-            frozen=first.frozen | state.frozen,
-        )
-        snapshot = Snapshot(saved.snapshot.progress, state)
-        self._snapshot, best_notice = self._context.schedule.resumed(snapshot)
-        message = f"Resuming from the checkpoint of step {self._step}."
-        if self._context.schedule.finished(self._snapshot.progress):
-            comparison.check_finished(self._fingerprint, self._step)
-        else:
-            self._snapshot.progress.signature = None  # the loss's code may have changed
-            if changed := comparison.changed_settings(self._fingerprint):
-                message += f" What has changed: {', '.join(one.aspect for one in changed)}."
-        self._resume_events = [("resume", message)]
-        if saved.history_loss:
-            damage = f"A file in {store.location}/history is damaged or missing"
-            self._resume_events.append(("history_loss", f"{damage}. Lost: {saved.history_loss}."))
-            warnings.warn(self._resume_events[-1][1], stacklevel=4)
-        if best_notice:
-            self._resume_events.append(("best_restart", best_notice))
-        self._fingerprint = aspects.following(self._fingerprint, saved.fingerprint)
-        if self._fingerprint.first_format < 3:  # such a fit hid no ids, and goes on as it began
+    def _resume(self, checkpoints: FitCheckpoints) -> None:
+        self._snapshot = checkpoints.resume(self._context.spec, self._snapshot, self._reporter)
+        if not migrations.hides_ids(checkpoints.fingerprint.first_format):
             self._collator = replace(self._collator, id_dropouts={})
-        self._saved_step = self._step
-        self._cut = saved.cut
-        self._reporter.resume(len(saved.snapshot.progress.history), saved.events)
 
     def _train(self) -> None:
-        self._most_workers = self._driver.most_workers()
+        most_workers = self._driver.most_workers()
         if self._context.runtime.uses_kernels and not any(library.compiled_files()):
             self._give_up_kernels(library.NOT_BUILT)
         restarts = Restarts(self._context.runtime.settings, "The fit", self._step)
         while True:
             try:
-                self._attempt()
+                data = self._stage(most_workers)
+                collator = self._collator.for_workers()
+                self._driver.train(data, collator, self._snapshot, self._on_update)
             except Exception as error:
                 self._recover(error, restarts)
             else:
                 if self._context.schedule.finished(self._snapshot.progress):
                     return
 
-    def _attempt(self) -> None:
-        data = self._stage()
-        collator = self._collator.for_workers()
-        self._driver.train(data, collator, self._snapshot, self._hear)
-
-    def _hear(self, update: Update) -> None:
-        self._was_cut_off = False
-        if isinstance(update, Event):
-            self._record(*update)
-            return
-        warn_once(update.warnings, self._warned)
-        if isinstance(update, ProgressUpdate):
-            self._announce_devices(update.devices)
-            step, loss, first_entry, entries, *_ = update
-            self._reporter.progress(step, loss, first_entry, entries)
-        else:
-            self._announce_devices(update.snapshot.progress.devices)
-            self._accept(update)
-
-    def _recover(self, error: Exception, restarts: Restarts) -> None:
-        if isinstance(error, library.KernelsUnavailableError):
-            self._give_up_kernels(str(error))
-            return
-        # A worker that has just died can't be reached either, so once is no proof.
-        is_cut_off_again = self._was_cut_off and is_cut_off(error)
-        self._was_cut_off = is_cut_off(error)
-        if is_cut_off_again and (fallback := self._strategy.fallback()):
-            why = f"which needs no links of its own. {error}"
-            self._record("strategy", f"Going on by {fallback.name}, {why}")
-            self._strategy, self._driver = fallback, fallback.driver(self._context)
-            self._driver.most_workers()
-            return
-        restarts.allow(error, self._step)
-        self._record("restart", f"Restarting from step {self._step}. {error}")
-        if isinstance(error, RowsChangedError):
-            self._release()
-
-    def _give_up_kernels(self, why: str) -> None:
-        """The two paths round differently, and all ranks must keep the same weights."""
-        self._context.runtime.uses_kernels = False
-        self._record("kernels", library.fallback_notice(why))
-
-    def _stage(self) -> ShardedRows:
-        context, spec = self._context, self._context.spec
-        if self._staged is None:
-            self._staged = Staged(
-                context.runtime, self._source, self._most_workers, spec.seed, spec.dtype
-            )
+    def _stage(self, most_workers: int) -> ShardedRows:
+        """Read the rows, find workers, and share the rows out among them."""
+        runtime = self._context.runtime
         with self._reporter.timeline.on_driver("reading the data"):
-            if self._batch_plan and context.runtime.slots() == 0:
+            if self._layout and runtime.slots() == 0:
                 # Executors that don't come back are no queue, in which reading would wait for long.
-                self._driver.next_workers(self._batch_plan)
-            stats = self._staged.materialize()
-            self._batch_plan = plan = self._plan(stats[TRAINING])
-            self._learn_facts(stats)
+                self._driver.next_workers(self._layout.plan)
+            stats = self._rows.read(runtime, most_workers)
+            plan = _batch_plan(stats[TRAINING], self._context)
             self._adopt(stats)
             staffing = self._driver.next_workers(plan)
-            layout = DataLayout(stats, plan, staffing.workers)
-            self._announce_workers(layout, staffing)
-            return self._staged.share_out(layout)
-
-    def _plan(self, stats: DatasetStats) -> BatchPlan:
-        schedule = self._context.schedule
-        if schedule.drop_last and stats.rows < schedule.batch_size:
-            raise ConfigurationError(
-                f"drop_last=True leaves nothing to train on: there are {stats.rows} rows, and "
-                f"batch_size is {schedule.batch_size}. Lower it, or leave out drop_last."
-            )
-        seed = self._context.spec.seed
-        return BatchPlan(stats.rows, stats.row_bytes, schedule.batch_size, seed, schedule.drop_last)
+            self._announce(plan, staffing)
+            self._layout = DataLayout(stats, plan, staffing.workers)
+            return self._rows.share_out(runtime, self._layout)
 
     def _adopt(self, stats: list[DatasetStats]) -> None:
-        """Make the snapshot's place in its epoch mean something for these rows."""
-        classes = self._collator.columns.facts.classes
-        self._fingerprint = aspects.with_rows(self._fingerprint, stats, classes)
-        rows = stats[TRAINING].rows, stats[TRAINING].fingerprint
-        schedule = self._context.schedule
-        cut = {"batch_size": schedule.batch_size, "drop_last": schedule.drop_last}
-        if self._rows is None and self._store and self._comparison:
-            self._comparison.check_rows(self._fingerprint)
-            self._announce_resume(self._store)
-        if self._cut is None:
-            self._restart_epoch("The checkpoint's release chose its batches another way")
-        elif cut != self._cut or self._rows not in (None, rows):
-            self._restart_epoch("The batch size, drop_last or the rows changed")
-        self._rows, self._cut = rows, cut
-
-    def _learn_facts(self, stats: list[DatasetStats]) -> None:
-        """Classes keep their numbers from then on, even if the rows are read again."""
-        known = self._known_classes if self._rows is None else self._collator.columns.facts.classes
+        """Learn the columns' facts, and make the place in the epoch hold for these rows."""
         columns = self._collator.columns
-        columns = replace(columns, facts=column_facts(stats, columns, known))
+        columns = replace(columns, facts=column_facts(stats, columns))
         self._collator = replace(self._collator, columns=columns)
+        if self._checkpoints:
+            self._record(*self._checkpoints.check_rows(stats, columns, self._snapshot.progress))
+        if self._layout and not self._layout.stats[TRAINING].has_rows_of(stats[TRAINING]):
+            schedule, why = self._context.schedule, "The rows changed"
+            self._snapshot, restart = _restart_epoch(self._snapshot, schedule, why)
+            self._record(*restart)
 
-    def _announce_resume(self, store: CheckpointStore) -> None:
-        for event in self._resume_events:
-            self._record(*event)
-        if self._context.schedule.finished(self._snapshot.progress):
-            warnings.warn(
-                f"Nothing was trained: {store.location} holds this fit at step {self._step}, where "
-                "it is finished already. To go on, raise epochs= or change until=.",
-                stacklevel=8,
-            )
-
-    def _restart_epoch(self, why: str) -> None:
-        progress = self._snapshot.progress
-        if progress.epoch_step and not self._context.schedule.finished(progress):
-            self._snapshot = self._snapshot.at_epoch_start()
-            self._record(
-                "epoch_restart",
-                f"{why}, so epoch {progress.epoch + 1} starts its rows again. What was learned is "
-                "kept.",
-            )
-
-    def _announce_workers(self, layout: DataLayout, staffing: Staffing) -> None:
-        before, self._workers = self._workers, staffing.workers
-        if before is None:
-            self._announce_start(layout)
-            if staffing.workers < staffing.target:
-                self._record(
-                    "resize",
-                    f"Starting with {staffing.workers} of {staffing.target} workers. The fit grows "
-                    "when task slots come free.",
-                )
-        elif staffing.workers != before:
-            workers = "1 worker" if staffing.workers == 1 else f"{staffing.workers} workers"
-            self._record("resize", f"Going on with {workers} instead of {before}.")
-
-    def _announce_start(self, layout: DataLayout) -> None:
-        spec, schedule = self._context.spec, self._context.schedule
-        plan, workers = layout.plan, layout.workers
+    def _announce(self, plan: BatchPlan, staffing: Staffing) -> None:
+        workers, target = staffing
+        if self._layout:
+            if workers != (before := self._layout.workers):
+                now = "1 worker" if workers == 1 else f"{workers} workers"
+                self._record(Event("resize", f"Going on with {now} instead of {before}."))
+            return
         if (busy := plan.busy_workers(workers)) < workers and plan.rows >= plan.batch_size:
             or_single_rows = "" if plan.drop_last else ", or allow single rows with drop_last=True"
             self._reporter.notice(
                 f"A batch of {plan.batch_size} rows keeps only {busy} of {workers} workers busy. "
                 f"Raise batch_size{or_single_rows}."
             )
-        settings = {
+        self._reporter.start(self._settings(plan, workers))
+        if workers < target:
+            grows = "The fit grows when task slots come free."
+            self._record(Event("resize", f"Starting with {workers} of {target} workers. {grows}"))
+
+    def _settings(self, plan: BatchPlan, workers: int) -> dict[str, Any]:
+        spec, schedule = self._context.spec, self._context.schedule
+        return {
             "strategy": self._strategy.name,
             "workers": workers,
             "rows": plan.rows,
@@ -287,25 +228,56 @@ class Fit:
             "loss": repr(spec.loss),
             "seed": spec.seed,
         }
-        self._reporter.start(settings)
+
+    def _on_update(self, update: TimedSnapshot | ProgressUpdate | Event) -> None:
+        self._was_cut_off = False
+        if isinstance(update, Event):
+            self._record(update)
+            return
+        warn_once(update.warnings, self._warned)
+        if isinstance(update, ProgressUpdate):
+            self._announce_devices(update.devices)
+            self._reporter.progress(update.step, update.loss, update.first_entry, update.entries)
+            return
+        self._snapshot, progress = update.snapshot, update.snapshot.progress
+        self._announce_devices(progress.devices)
+        self._reporter.timeline.add(update.times)
+        if self._checkpoints:
+            self._checkpoints.write_if_due(self._snapshot, self._reporter)
+        self._reporter.progress(progress.step, progress.loss, 0, progress.history)
 
     def _announce_devices(self, devices: str | None) -> None:
         if devices and devices != self._devices:
             self._devices = devices
             self._reporter.notice(devices)
 
-    def _accept(self, update: TimedSnapshot) -> None:
-        self._snapshot = update.snapshot
-        progress = self._snapshot.progress
-        self._reporter.timeline.add(update.times)
-        # A step that diverged delivers the one before once more, with a spoiled optimizer state.
-        is_new = progress.step > self._saved_step
-        if self._store and is_new and self._context.schedule.checkpoint_due(progress):
-            saved = Saved(self._snapshot, self._fingerprint, self._cut, self._reporter.events)
-            with self._reporter.timeline.on_driver("checkpoint"):
-                self._store.write(saved)
-            self._saved_step = progress.step
-        self._reporter.progress(progress.step, progress.loss, 0, progress.history)
+    def _recover(self, error: Exception, restarts: Restarts) -> None:
+        """Get ready for another attempt, or raise."""
+        if isinstance(error, library.KernelsUnavailableError):
+            self._give_up_kernels(str(error))
+            return
+        # A worker that has just died can't be reached either, so once is no proof.
+        is_cut_off_again = self._was_cut_off and is_cut_off(error)
+        self._was_cut_off = is_cut_off(error)
+        if is_cut_off_again and (fallback := self._strategy.fallback()):
+            why = f"which needs no links of its own. {error}"
+            self._record(Event("strategy", f"Going on by {fallback.name}, {why}"))
+            self._strategy, self._driver = fallback, fallback.driver(self._context)
+            self._driver.most_workers()
+            return
+        restarts.allow(error, self._step)
+        self._record(Event("restart", f"Restarting from step {self._step}. {error}"))
+        if isinstance(error, RowsChangedError):
+            self._rows.discard()
+
+    def _give_up_kernels(self, why: str) -> None:
+        """The two paths round differently, and all ranks must keep the same weights."""
+        self._context.runtime.uses_kernels = False
+        self._record(Event("kernels", library.fallback_notice(why)))
+
+    def _record(self, *events: Event) -> None:
+        for kind, message in events:
+            self._reporter.event(kind, self._step, message)
 
     def _attach_model(self, error: BaseException) -> None:
         if self._step or isinstance(error, DivergenceError):
@@ -315,16 +287,6 @@ class Fit:
                 f"Interrupted. The model at step {self._step} is in sys.last_value.model."
             )
 
-    def _record(self, kind: str, message: str) -> None:
-        self._reporter.event(kind, self._step, message)
-
-    def _release(self) -> None:
-        staged, self._staged = self._staged, None
-        if staged:
-            # The session may be gone, and that error came first.
-            with swallowed(logger, "releasing the staged rows", Exception):
-                staged.close()
-
     def _model(self) -> Model:
         spec, final = self._context.spec, self._snapshot.final_weights
         keep_fitted(spec.root, final)
@@ -332,6 +294,7 @@ class Fit:
         parts["metrics"] = spec.metrics if isinstance(spec.metrics, Mapping) else list(spec.metrics)
         optional = {"loss_weights": spec.loss_weights, "collate": self._collator.function}
         parts |= {name: part for name, part in optional.items() if part is not None}
+        parts |= self._rows.staged.model_parts
         weights = {name: final[owner] for name, owner in spec.owners.items()}
         history = History(self._snapshot.progress.history, self._reporter.events)
         columns = self._collator.columns
@@ -349,3 +312,24 @@ class Fit:
     @property
     def _step(self) -> int:
         return self._snapshot.progress.step
+
+
+def _batch_plan(stats: DatasetStats, context: FitContext) -> BatchPlan:
+    batch_size, drop_last = context.schedule.batch_size, context.schedule.drop_last
+    if drop_last and stats.rows < batch_size:
+        raise ConfigurationError(
+            f"drop_last=True leaves nothing to train on: there are {stats.rows} rows, and "
+            f"batch_size is {batch_size}. Lower it, or leave out drop_last."
+        )
+    return BatchPlan(stats.rows, stats.row_bytes, batch_size, context.spec.seed, drop_last)
+
+
+def _restart_epoch(
+    snapshot: Snapshot, schedule: FitSchedule, why: str
+) -> tuple[Snapshot, list[Event]]:
+    """Go back to the start of an epoch whose remaining batches are no longer known."""
+    progress = snapshot.progress
+    if not progress.epoch_step or schedule.finished(progress):
+        return snapshot, []
+    again = f"epoch {progress.epoch + 1} starts its rows again. What was learned is kept."
+    return snapshot.at_epoch_start(), [Event("epoch_restart", f"{why}, so {again}")]

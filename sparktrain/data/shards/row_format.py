@@ -31,14 +31,9 @@ class RowFormat:
     fields: tuple[Field, ...]
     ragged: pa.Schema
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> RowFormat:
-        fields = (Field(*field) for field in data["fields"])
-        ragged = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(data["ragged"])))
-        return cls(tuple(field._replace(shape=tuple(field.shape)) for field in fields), ragged)
-
-    def to_json(self) -> dict[str, Any]:
-        return {"fields": self.fields, "ragged": self.ragged.serialize().to_pybytes().hex()}
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Executors may have another numpy, and another pyarrow."""
+        return _unpickled, (self.fields, self.ragged.serialize().to_pybytes())
 
     @functools.cached_property
     def record(self) -> np.dtype:
@@ -61,3 +56,7 @@ class RowFormat:
     def nominal_record_bytes(self) -> int:
         numbers = sum(math.prod(field.shape) for field in self.fields if field.kind == "dense")
         return numbers * NOMINAL_BYTES
+
+
+def _unpickled(fields: tuple[Field, ...], ragged: bytes) -> RowFormat:
+    return RowFormat(fields, pa.ipc.read_schema(pa.py_buffer(ragged)))

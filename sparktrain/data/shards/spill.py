@@ -65,7 +65,7 @@ def explained_spill(directory: str | None) -> Iterator[None]:
     except OSError as error:
         raise StorageError(
             f"Could not spill rows to {directory or tempfile.gettempdir()}: {error.strerror}. Give "
-            "spark.local.dir more room, or use more executors."
+            "spark.local.dir (without Spark, TMPDIR) more room, or use more executors."
         ) from None
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import math
 import zlib
 from collections.abc import Iterable
@@ -35,16 +34,13 @@ class BucketTotals:
         return cls(np.zeros(buckets, np.int64), np.zeros(buckets, np.int64))
 
     @classmethod
-    def from_text(cls, text: str) -> BucketTotals:
-        numbers = np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i8")
-        return cls(*numbers.reshape(2, -1))
-
-    def to_text(self) -> str:
-        numbers = np.stack([self.rows, self.checksums]).astype("<i8")
-        return base64.b64encode(zlib.compress(numbers.tobytes())).decode()
+    def from_bytes(cls, data: bytes) -> BucketTotals:
+        return cls(*np.frombuffer(zlib.decompress(data), "<i8").reshape(2, -1).copy())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BucketTotals.from_text, (self.to_text(),)  # executors may have another numpy
+        """Executors may have another numpy, and every task reports every bucket."""
+        numbers = np.stack([self.rows, self.checksums]).astype("<i8")
+        return BucketTotals.from_bytes, (zlib.compress(numbers.tobytes()),)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -106,17 +102,6 @@ class DatasetStats:
     def empty(cls, buckets: int) -> DatasetStats:
         return cls(BucketTotals.zeros(buckets))
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> DatasetStats:
-        nested: dict[str, Any] = {
-            "buckets": BucketTotals.from_text(data["buckets"]),
-            "format": RowFormat.from_json(data["format"]),
-        }
-        return cls(**data | nested)
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"buckets": self.buckets.to_text(), "format": self.row_format.to_json()}
-
     @property
     def rows(self) -> int:
         return int(self.buckets.rows.sum())
@@ -134,6 +119,9 @@ class DatasetStats:
         if self.format is None:
             raise DataError("There are no rows.")
         return self.format
+
+    def has_rows_of(self, other: DatasetStats) -> bool:
+        return (self.rows, self.fingerprint) == (other.rows, other.fingerprint)
 
     def include(self, other: DatasetStats, columns: Columns) -> None:
         self.adopt_format(other.format, columns)

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from sparktrain.runtime.base import Partitions
+from sparktrain.runtime.local.runtime import LocalRuntime
 
 from sparktrain.data import kinds
 from sparktrain.data.arrow import VECTOR, is_vector
 from sparktrain.data.columns import Table
 from sparktrain.data.in_memory import arrow_column
-from sparktrain.data.ragged import is_list, lengths
+from sparktrain.data.ragged import is_list, lengths, with_large_offsets
 from sparktrain.data.schema import Field, Schema
 from sparktrain.data.time_zones import arrow_zone, at_wall_clock, machine_zone
+from sparktrain.data.vocabulary import KnownIds, require_few_ids
 from sparktrain.errors import DataError
-from sparktrain.runtime.frame_batches import BATCH_BYTES, Work, slices
+from sparktrain.runtime.frame_batches import BATCH_BYTES, Work, as_tables, on_tables, slices
 
 _BATCH_ROWS = 10_000  # as Spark has by default
 # Spark has no unsigned integers, no halves, and one kind of date.
@@ -36,18 +41,27 @@ class LocalFrame:
 
     Args:
         time_zone: By default the machine's, as in a Spark session.
+        keeps_clocks: Whether timestamps without a zone stay so, as Spark's timestamp_ntz does.
+        runtime: By default one with the settings of the environment.
     """
 
     is_local = True
 
-    def __init__(self, table: Any, time_zone: str | None = None) -> None:
-        self.time_zone = time_zone or machine_zone()
-        self.runtime: Any = None
+    def __init__(
+        self,
+        table: Any,
+        time_zone: str | None = None,
+        *,
+        keeps_clocks: bool = False,
+        runtime: LocalRuntime | None = None,
+    ) -> None:
+        self.time_zone, self.runtime = time_zone or machine_zone(), runtime or LocalRuntime()
+        convert = partial(_as_in_spark, zone=self.time_zone, keeps_clocks=keeps_clocks)
         is_arrow = isinstance(table, pa.Table | pa.RecordBatch)
         named = zip(table.schema.names, table.columns, strict=True) if is_arrow else table.items()
         fields, columns = [], []
         for name, values in named:
-            field, column = _converted(str(name), values, self.time_zone)
+            field, column = _converted(str(name), values, convert)
             fields.append(field)
             columns.append(column)
         self.schema = Schema(fields)
@@ -56,28 +70,53 @@ class LocalFrame:
     def count(self) -> int:
         return len(self.data)
 
+    def partitions(self, columns: Sequence[str]) -> Partitions:
+        """There is one, which the calling thread reads, in batches of the size of Spark's."""
+        return [_Batches(self.data.select([x.name for x in self.schema.readable(columns)]))]
+
     def map(self, columns: Sequence[str], work: Work, description: str) -> list[Any]:
-        return [json.loads(json.dumps(work(self.tables(columns), lambda: None)))]
+        task = partial(on_tables, work, columns)
+        return self.runtime.map(self.partitions(columns), task, description)
 
     def tables(self, columns: Sequence[str]) -> Iterator[Table]:
-        """The named columns, in batches of the size that Spark's have."""
-        selected = self.data.select([field.name for field in self.schema.readable(columns)])
-        starts = range(0, len(selected), _BATCH_ROWS)
-        parts = (part for at in starts for part in slices(selected[at:][:_BATCH_ROWS], BATCH_BYTES))
-        return (dict(zip(columns, map(_joined, x.columns), strict=True)) for x in parts)
+        """What `map` gives to its work."""
+        return as_tables(self.partitions(columns)[0], columns, BATCH_BYTES)
+
+    def count_ids(self, field: Field, known: KnownIds) -> list[pa.RecordBatch]:
+        values = self.data[field.name]
+        values = (pc.list_flatten(values) if field.depth else values).drop_null()
+        if not len(values):
+            return []
+        ids, rows = values.cast(with_large_offsets(values.type)).value_counts().flatten()
+        counts = rows.to_numpy()
+        if field.element_kind == "string":
+            ids, counts = known.merged(ids, counts)
+        kept = counts >= known.min_count
+        require_few_ids(int(kept.sum()), field.name)
+        return [pa.record_batch([pc.filter(ids, kept), counts[kept]], ["id", "rows"])]
 
 
-def _joined(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+@dataclass(frozen=True)
+class _Batches:
+    """A table as a partition, which can be read again."""
+
+    table: pa.Table
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        for start in range(0, len(self.table), _BATCH_ROWS):
+            for part in slices(self.table.slice(start, _BATCH_ROWS), BATCH_BYTES):
+                yield from part.combine_chunks().to_batches()
 
 
-def _converted(name: str, values: Any, zone: str) -> tuple[Field, pa.ChunkedArray]:
+def _converted(
+    name: str, values: Any, convert: Callable[[pa.Array], pa.Array]
+) -> tuple[Field, pa.ChunkedArray]:
     """A column that Arrow can't hold is refused only if it is read."""
     try:
         column = values if isinstance(values, pa.Array | pa.ChunkedArray) else _of_pandas(values)
         chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
         chunks = chunks or [pa.nulls(0, column.type)]
-        column = pa.chunked_array([_as_in_spark(chunk, zone) for chunk in chunks])
+        column = pa.chunked_array(list(map(convert, chunks)))
     except (DataError, pa.ArrowException) as error:
         problem = f"values that no one type of Spark holds ({str(error).split(': ', 1)[-1]})"
         return Field(name, "mixed", problem, "mixed"), pa.chunked_array([pa.nulls(len(values))])
@@ -99,18 +138,20 @@ def _vector(cell: Any) -> tuple[Any, ...] | None:
     return (0, cell.size, cell.indices, cell.values) if is_sparse else (1, None, None, cell.values)
 
 
-def _as_in_spark(column: pa.Array, zone: str) -> pa.Array:
+def _as_in_spark(column: pa.Array, zone: str, keeps_clocks: bool) -> pa.Array:
     kind = column.type
     if pa.types.is_dictionary(kind):
-        return _as_in_spark(column.dictionary_decode(), zone)
+        return _as_in_spark(column.dictionary_decode(), zone, keeps_clocks)
     if is_list(kind):
-        elements = _as_in_spark(flat := column.flatten(), zone)
+        elements = _as_in_spark(flat := column.flatten(), zone, keeps_clocks)
         if elements is flat and not pa.types.is_fixed_size_list(kind):
             return column
         offsets = np.append(0, lengths(column).cumsum())
         return pa.LargeListArray.from_arrays(offsets, elements, mask=column.is_null())
     if pa.types.is_timestamp(kind):
         column = column.cast(pa.timestamp("us", kind.tz), safe=False)
+        if keeps_clocks and not kind.tz:
+            return column
         moments = column if kind.tz else at_wall_clock(column, zone)
         return moments.cast(pa.timestamp("us", arrow_zone(zone)))
     if pa.types.is_float16(kind):  # older versions of Arrow can't cast these
@@ -127,4 +168,4 @@ def _field(name: str, kind: pa.DataType) -> Field:
     while is_list(element):
         element, depth = element.value_type, depth + 1
     kind_names = kinds.of_arrow(kind), str(kind), kinds.of_arrow(element)
-    return Field(name, *kind_names, depth, is_zoned=pa.types.is_timestamp(element))
+    return Field(name, *kind_names, depth, is_zoned=bool(getattr(element, "tz", None)))

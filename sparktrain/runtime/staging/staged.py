@@ -1,121 +1,146 @@
-"""Reading the user's DataFrames once: tasks check and hash the rows, and split them into pieces."""
+"""Reading the user's frames once, for one fit or for many."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
+from sparktrain._util.logging import swallowed
+from sparktrain.data.collate import RawBatch
 from sparktrain.data.columns import Columns
 from sparktrain.data.shards.layout import DataLayout
-from sparktrain.data.shards.splitting import Splitter, bucket_count
+from sparktrain.data.shards.splitting import bucket_count
 from sparktrain.data.shards.stats import DatasetStats
-from sparktrain.runtime.link.heartbeats import ticking
-from sparktrain.runtime.reports import read_reports, report_of
-from sparktrain.runtime.spark import shipping
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.frames.batches import in_bounded_batches, real_rows, slices
-from sparktrain.runtime.spark.frames.dataframes import as_table, plain_frame
-from sparktrain.runtime.staging.in_cache import CacheStore
+from sparktrain.errors import ConfigurationError
+from sparktrain.runtime.base import Runtime
+from sparktrain.runtime.frame import Frame
+from sparktrain.runtime.spark.frames.piece_cache import CacheStore
 from sparktrain.runtime.staging.in_files import FileStore
-from sparktrain.runtime.staging.store import PieceStore, PieceWriter, ShardedRows
+from sparktrain.runtime.staging.store import ShardedRows, SplitTask, Store
 
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
-
-_PARTS = ("training", "validation")
-_TABLE_BYTES = 4 * 2**20  # small integers take eight times their room while they are hashed
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Source:
-    """The data of a fit, as the user gave it."""
+@dataclass
+class _Shared:
+    """What the fits on the same rows share. They may run on several threads."""
 
-    train: DataFrame
-    validation: DataFrame | None
+    store: Store | None = None
+    is_closed: bool = False
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
+@dataclass(frozen=True, eq=False)
+class StagedRows:
+    """A fit's rows and their checked copy on disk, which `Trainer.stage` makes for many fits.
+
+    Attributes:
+        frames: The training rows, and the validation rows if there are any.
+        seed: It orders the rows, as part of their keys.
+        model_parts: What a model that is fitted on these rows keeps, beside its network.
+    """
+
+    frames: Sequence[Frame]
     columns: Columns
-
-    @property
-    def frames(self) -> list[DataFrame]:
-        return [self.train] if self.validation is None else [self.train, self.validation]
-
-    def selected(self) -> list[DataFrame]:
-        return [plain_frame(frame, self.columns.names) for frame in self.frames]
-
-
-class Staged:
-    """A fit's copy of its rows, which any number of workers can share out."""
-
-    def __init__(
-        self, cluster: Cluster, source: Source, most_workers: int, seed: int, dtype: np.dtype
-    ) -> None:
-        self._columns = source.columns
-        self._parts, self._buckets = len(source.frames), bucket_count(most_workers)
-        self._warned: set[str] = set()
-        with ExitStack() as stack:
-            store: PieceStore = FileStore(cluster) if cluster.shares_disk else CacheStore(cluster)
-            stack.callback(store.close)
-            frames = []
-            for part, frame in enumerate(source.selected()):
-                split = SplitTask(
-                    part, source.columns, self._buckets, seed, dtype, store.open_writer
-                )
-                task = stack.enter_context(shipping.task(cluster, split))
-                frames.append(in_bounded_batches(cluster, frame).mapInArrow(task, store.schema))
-            self._written = functools.reduce(lambda one, other: one.union(other), frames)
-            self._store, self._resources = store, stack.pop_all()
-
-    def materialize(self) -> list[DatasetStats]:
-        """Read whatever isn't staged yet, or was lost. Returns the statistics of each part."""
-        rows = self._store.fill(self._written)
-        stats = [DatasetStats.empty(self._buckets) for _ in range(self._parts)]
-        reports = read_reports((row.report for row in rows), self._warned)
-        for row, report in zip(rows, reports, strict=True):
-            if report:
-                part = row.slot // self._buckets
-                stats[part].include(DatasetStats.from_json(report), self._columns)
-        for what, one in zip(_PARTS, stats, strict=False):
-            one.require_rows(what, self._columns)
-        stats[-1].adopt_format(stats[0].format, self._columns)  # raises if their shapes differ
-        return stats
-
-    def share_out(self, layout: DataLayout) -> ShardedRows:
-        return self._store.share_out(layout)
-
-    def close(self) -> None:
-        self._resources.close()
-
-
-@dataclass(frozen=True)
-class SplitTask:
-    """Turns a partition of the user's rows into pieces, and a report."""
-
-    part: int
-    columns: Columns
-    buckets: int
     seed: int
     dtype: np.dtype
-    open_writer: Callable[[int], PieceWriter]
+    collate: Callable[[RawBatch], Any] | None = None
+    model_parts: Mapping[str, Any] = field(default_factory=dict)
+    _shared: _Shared = field(default_factory=_Shared, repr=False)
 
-    def __call__(self, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        from pyspark import TaskContext
+    def __post_init__(self) -> None:
+        if len({frame.is_local for frame in self.frames}) > 1:
+            raise ConfigurationError(
+                "The data and validation must both be Spark DataFrames, or both be in memory. "
+                "Convert one, with spark.createDataFrame or toPandas."
+            )
+        for frame in self.frames:
+            frame.schema.readable(self.columns.names)
 
-        partition = TaskContext.get().partitionId()  # type: ignore[union-attr]
-        # Spark may run the same partition of both parts in one task.
-        writer = self.open_writer(partition * len(_PARTS) + self.part)
-        first_slot = self.part * self.buckets
+    def __repr__(self) -> str:
+        return f"StagedRows({self.columns.names}, seed={self.seed}, dtype={self.dtype.name!r})"
 
-        def split(tick: Callable[[], None]) -> object:
-            splitter = Splitter(self.columns, self.seed, self.dtype, self.buckets)
-            parts = (part for batch in real_rows(batches) for part in slices(batch, _TABLE_BYTES))
-            tables = (as_table(part, self.columns.names) for part in ticking(parts, tick))
-            for bucket, piece in splitter.pieces(tables):
-                writer.add(first_slot + bucket, piece)
-            return splitter.stats.to_json() if splitter.stats.format else None
+    @property
+    def has_validation(self) -> bool:
+        return len(self.frames) > 1
 
-        yield from writer.finish(first_slot, report_of(split, batches))
+    def require_open(self) -> None:
+        if self._shared.is_closed:
+            raise ConfigurationError(
+                "These staged rows were removed at the end of their `with` block. Fit inside the "
+                "block, or stage them again."
+            )
+
+    def read(self, runtime: Runtime, most_workers: int) -> tuple[Store, list[DatasetStats]]:
+        """Read whatever isn't staged yet, or was lost. Each frame gives its statistics."""
+        with self._shared.lock:
+            self.require_open()
+            if self._shared.store is None:
+                buckets = bucket_count(most_workers)
+                split = SplitTask(self.columns, self.seed, self.dtype, buckets)
+                parts = [frame.partitions(self.columns.names) for frame in self.frames]
+                kind: Any = FileStore if runtime.platform.shares_disk else CacheStore
+                self._shared.store = kind(runtime, parts, split)
+            store = self._shared.store
+            stats = store.fill(runtime)
+        for what, one in zip(("training", "validation"), stats, strict=False):
+            one.require_rows(what, self.columns)
+        stats[-1].adopt_format(stats[0].format, self.columns)  # raises if their shapes differ
+        return store, stats
+
+    def discard(self, store: Store | None) -> None:
+        """Have the frames read anew, unless another fit has replaced this copy already."""
+        with self._shared.lock:
+            if store and store is self._shared.store:
+                self._shared.store = None
+                # The session may be gone, and that error came first.
+                with swallowed(logger, "releasing the staged rows", Exception):
+                    store.close()
+
+    def close(self) -> None:
+        with self._shared.lock:
+            self._shared.is_closed = True
+            self.discard(self._shared.store)
+
+
+class SharedOut:
+    """One fit's use of staged rows. What a layout needs is kept until the layout changes."""
+
+    def __init__(self, staged: StagedRows) -> None:
+        self.staged = staged
+        self._store: Store | None = None
+        self._sharded: ShardedRows | None = None
+        self._resources = contextlib.ExitStack()
+
+    def read(self, runtime: Runtime, most_workers: int) -> list[DatasetStats]:
+        try:
+            store, stats = self.staged.read(runtime, most_workers)
+        except Exception:
+            self.close()  # the next try makes a new copy
+            raise
+        if store is not self._store:
+            self.close()
+        self._store = store
+        return stats
+
+    def share_out(self, runtime: Runtime, layout: DataLayout) -> ShardedRows:
+        assert self._store
+        if self._sharded is None or self._sharded.layout != layout:
+            self.close()
+            self._sharded = self._store.share_out(runtime, layout, self._resources)
+        return self._sharded
+
+    def discard(self) -> None:
+        self.close()
+        self.staged.discard(self._store)
+
+    def close(self) -> None:
+        self._sharded = None
+        with swallowed(logger, "releasing the shared-out rows", Exception):
+            self._resources.close()

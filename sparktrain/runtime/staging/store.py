@@ -1,40 +1,60 @@
-"""What staging asks of the place where pieces wait for their workers."""
+"""Where staged pieces wait for their workers. A piece's *slot* is `part * buckets + bucket`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 
+from sparktrain.data.columns import Columns
 from sparktrain.data.shards.layout import DataLayout, Piece
 from sparktrain.data.shards.rows import Rows
 from sparktrain.data.shards.shard import Shard
+from sparktrain.data.shards.splitting import Splitter
+from sparktrain.data.shards.stats import DatasetStats
+from sparktrain.runtime.base import Partitions
+from sparktrain.runtime.frame_batches import as_tables
 from sparktrain.runtime.outbox import scratch_space
+from sparktrain.runtime.task import Task
 
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, Row
-
-# It is given a partition of `ShardedRows.frame`, that partition's rank, and the layout.
-ReadPieces: TypeAlias = Callable[[Iterable[pa.RecordBatch], int, DataLayout], Iterator[Piece]]
+_TABLE_BYTES = 4 * 2**20  # small integers take eight times their room while they are hashed
 
 
-class PieceWriter(Protocol):
-    """A store's side in one task. A piece's *slot* is `part * buckets + bucket`."""
+@dataclass(frozen=True)
+class SplitTask:
+    """Checks and hashes a partition of the user's rows, and splits them into pieces."""
 
-    def add(self, slot: int, piece: Rows) -> None: ...
+    columns: Columns
+    seed: int
+    dtype: np.dtype
+    buckets: int
 
-    def finish(self, slot: int, report: str) -> Iterator[pa.RecordBatch]:
-        """The task's output, which has its report in one row. It is asked for after all input."""
+    def run(self, task: Task, part: int, keep: Callable[[int, Rows], None]) -> DatasetStats:
+        """`keep` is given each piece, after its slot."""
+        splitter = Splitter(self.columns, self.seed, self.dtype, self.buckets)
+        tables = as_tables(task.batches, self.columns.names, _TABLE_BYTES)
+        for bucket, piece in splitter.pieces(tables):
+            keep(part * self.buckets + bucket, piece)
+            task.tick()
+        return splitter.stats
+
+    def total(self, partitions: Iterable[DatasetStats]) -> DatasetStats:
+        stats = DatasetStats.empty(self.buckets)
+        for one in partitions:
+            stats.include(one, self.columns)
+        return stats
 
 
 @dataclass(frozen=True)
 class ShardLoader:
-    """What a worker needs to turn its partition of `ShardedRows.frame` into its shards."""
+    """Turns a worker's partition of `ShardedRows.frame` into its shards."""
 
     layout: DataLayout
-    read_pieces: ReadPieces
+    read_pieces: Callable[[Iterable[pa.RecordBatch], int, DataLayout], Iterator[Piece]]
     memory: int
 
     def __call__(
@@ -44,11 +64,10 @@ class ShardLoader:
         return self.layout.load(rank, pieces, scratch_space(self.memory, rank), on_progress)
 
 
-@dataclass(frozen=True)
-class ShardedRows:
+class ShardedRows(NamedTuple):
     """A fit's rows, ready for its workers. `frame` has one partition for each."""
 
-    frame: DataFrame
+    frame: Partitions
     load: ShardLoader
 
     @property
@@ -56,20 +75,13 @@ class ShardedRows:
         return self.load.layout
 
 
-class PieceStore(Protocol):
-    """A store's side on the driver. Its jobs are ordinary ones, which Spark can retry."""
+class Store(Protocol):
+    """Files, or Spark's cache. Its jobs run on the runtime of the fit that asks for them."""
 
-    @property
-    def schema(self) -> str:
-        """Of the tasks' output."""
+    def fill(self, runtime: Any) -> list[DatasetStats]:
+        """Read the rows whose pieces aren't there, and return the statistics of each part."""
 
-    @property
-    def open_writer(self) -> Callable[[int], PieceWriter]:
-        """It travels to each task, which calls it with a number that no other has."""
-
-    def fill(self, written: DataFrame) -> list[Row]:
-        """Run those of the tasks whose pieces aren't there. Returns each `slot` and `report`."""
-
-    def share_out(self, layout: DataLayout) -> ShardedRows: ...
+    def share_out(self, runtime: Any, layout: DataLayout, resources: ExitStack) -> ShardedRows:
+        """The result is valid until `resources` close."""
 
     def close(self) -> None: ...

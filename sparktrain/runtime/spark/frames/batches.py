@@ -9,23 +9,18 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import pyarrow as pa
-
-from sparktrain._util.arrays import Array
-from sparktrain.runtime.frame_batches import BATCH_BYTES, slices
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.runtime.frame_batches import BATCH_BYTES, FILLED_ROW, real_rows, slices
 from sparktrain.runtime.spark.frames.dataframes import quoted
+from sparktrain.runtime.spark.runtime import SparkRuntime
 
 if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame
     from pyspark.sql.types import DataType
 
-__all__ = ["BATCH_BYTES", "slices"]  # until their users import them from frame_batches
-_ROW = "sparktrain_row"
+__all__ = ["BATCH_BYTES", "real_rows", "slices"]  # until all import them from frame_batches
 _WIDTHS = {"boolean": 1, "byte": 1, "short": 2, "integer": 4, "float": 4, "date": 4, "decimal": 16}
 _FILLER_BYTES_PER_COLUMN = 16  # at the least, since a filler costs a null in every column
 _LEAST_FILLER_BYTES = 128
@@ -36,36 +31,25 @@ _CACHED_BATCH_ROWS = 512
 _session_settings = threading.Lock()
 
 
-def in_bounded_batches(cluster: Cluster, frame: DataFrame) -> DataFrame:
+def in_bounded_batches(runtime: SparkRuntime, frame: DataFrame) -> DataFrame:
     """`frame` as the input of a `mapInArrow` whose function reads it through `real_rows`."""
-    filler_bytes = max(BATCH_BYTES // cluster.arrow_batch_rows, _LEAST_FILLER_BYTES)
+    filler_bytes = max(BATCH_BYTES // runtime.arrow_batch_rows, _LEAST_FILLER_BYTES)
     return _with_fillers(frame, filler_bytes)
 
 
-def real_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """The batches of `in_bounded_batches`, without fillers. None is empty."""
-    for batch in batches:
-        if batch.schema.names == [_ROW]:
-            rows = batch.column(0)
-            kept = np.flatnonzero(rows.is_valid().to_numpy(zero_copy_only=False))
-            batch = pa.RecordBatch.from_struct_array(_taken(rows, kept))
-        if len(batch):
-            yield batch
-
-
-def cached(cluster: Cluster, frame: DataFrame, resources: contextlib.ExitStack) -> DataFrame:
+def cached(runtime: SparkRuntime, frame: DataFrame, resources: contextlib.ExitStack) -> DataFrame:
     """`frame`, on the executors' disks until `resources` close. Its first column is never null."""
     from pyspark.sql import functions
 
     rows = min(_CACHED_BATCH_ROWS, _CACHED_BATCH_BYTES // (8 * len(frame.columns)) + 1)
     padded = _with_fillers(frame, _CACHED_BATCH_BYTES // rows)
     if padded is not frame:
-        padded = padded.select(f"{_ROW}.*")
-    resources.callback(persist(cluster, padded, rows).unpersist)
+        padded = padded.select(f"{FILLED_ROW}.*")
+    resources.callback(persist(runtime, padded, rows).unpersist)
     return padded.where(functions.col(quoted(frame.columns[0])).isNotNull())
 
 
-def persist(cluster: Cluster, frame: DataFrame, batch_rows: int) -> DataFrame:
+def persist(runtime: SparkRuntime, frame: DataFrame, batch_rows: int) -> DataFrame:
     """Cache `frame` on disk, in batches of at most this many rows."""
     from pyspark import StorageLevel
 
@@ -74,13 +58,13 @@ def persist(cluster: Cluster, frame: DataFrame, batch_rows: int) -> DataFrame:
         # Spark switches this off for a cache, and to do so gives it a copy of all the settings.
         "spark.sql.sources.bucketing.autoBucketedScan.enabled": "true",
     }
-    with _session_settings, _temporarily(cluster, settings):
+    with _session_settings, _temporarily(runtime, settings):
         return frame.persist(StorageLevel.DISK_ONLY)
 
 
 @contextlib.contextmanager
-def _temporarily(cluster: Cluster, settings: Mapping[str, str]) -> Iterator[None]:
-    conf = cluster.spark.conf
+def _temporarily(runtime: SparkRuntime, settings: Mapping[str, str]) -> Iterator[None]:
+    conf = runtime.spark.conf
     with contextlib.ExitStack() as undo:
         for name, value in settings.items():
             if (before := conf.get(name)) != value and before is not None:
@@ -108,7 +92,7 @@ def _with_fillers(frame: DataFrame, filler_bytes: int) -> DataFrame:
         return frame
     filler_bytes = max(filler_bytes, _FILLER_BYTES_PER_COLUMN * len(frame.columns))
     fillers = F.array_repeat(F.lit(None), (varying_bytes(frame) / filler_bytes).cast("int"))
-    return frame.select(F.explode(F.concat(F.array(F.struct("*")), fillers)).alias(_ROW))
+    return frame.select(F.explode(F.concat(F.array(F.struct("*")), fillers)).alias(FILLED_ROW))
 
 
 def _width(kind: DataType) -> int | None:
@@ -149,20 +133,3 @@ def _sum(terms: Sequence[Column]) -> Column:
     """As a balanced tree, since Spark walks an expression by recursion."""
     half = len(terms) // 2
     return _sum(terms[:half]) + _sum(terms[half:]) if half else terms[0]
-
-
-def _taken(column: pa.Array, kept: Array) -> pa.Array:
-    """`column.take(kept)`. Fillers hold no elements, so the values of a list needn't be copied."""
-    if len(kept) == len(column):
-        return column
-    if not (pa.types.is_struct(column.type) or pa.types.is_list(column.type)):
-        return column.take(kept)
-    nulls = column.is_null().take(kept)
-    mask = nulls if nulls.true_count else None
-    if pa.types.is_struct(column.type):
-        fields = list(column.type)
-        parts = [_taken(column.field(at), kept) for at in range(len(fields))]
-        return pa.StructArray.from_arrays(parts, fields=fields, mask=mask)
-    offsets = column.offsets.to_numpy()
-    offsets = np.append(offsets[kept], offsets[-1])
-    return pa.ListArray.from_arrays(offsets, column.values, type=column.type, mask=mask)
