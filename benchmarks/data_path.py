@@ -11,7 +11,6 @@ from functools import partial
 from typing import TypeVar
 from unittest import mock
 
-import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
@@ -19,9 +18,7 @@ import sparktrain as st
 from benchmarks import fashion, harness
 from benchmarks.harness import Figures
 from sparktrain import nn, optim, triggers
-from sparktrain.data.columns import Columns, Encoding
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.staging.staged import Source, Staged
+from sparktrain.runtime.base import Platform
 
 T = TypeVar("T")
 STORES = ["files", "cache"]
@@ -41,7 +38,7 @@ def trainer(strategy: st.RingAllReduce | st.DistBelief) -> st.Trainer:
 
 def in_store(store: str, action: Callable[[], T]) -> T:
     """A local Spark stages rows in "files". In the "cache" they go as they do on a cluster."""
-    with mock.patch.object(Cluster, "shares_disk", store == "files"):
+    with mock.patch.object(Platform, "shares_disk", store == "files"):
         return action()
 
 
@@ -106,13 +103,13 @@ def stagings(arguments: argparse.Namespace) -> None:
     with harness.session("local[2]", "1g") as spark:
         spark.conf.set("spark.sparktrain.timeout", "60s")
         frame = noise(spark, 1000, 16_384, 2).cache()
-        source = Source(frame, None, Columns(Encoding("features"), "label"))
+        trainer = st.Trainer(nn.Linear(16_384, 1), loss=nn.MSELoss(), optimizer=optim.SGD())
 
         def stage() -> None:
-            staged = Staged(Cluster(spark), source, 2, 0, np.dtype(np.float32))
-            if staged.materialize()[0].rows != frame.count():
+            with trainer.stage(frame) as rows:
+                _, (stats,) = rows.read(rows.frames[0].runtime, 2)
+            if stats.rows != frame.count():
                 raise SystemExit("A staging lost rows.")
-            staged.close()
 
         stage_in_cache = partial(in_store, "cache", stage)  # only there do rows go back to the JVM
         stage_in_cache()

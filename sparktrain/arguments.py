@@ -2,37 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from sparktrain import nn
 from sparktrain._util.checks import instance, number
-from sparktrain.data.collation import Collation
-from sparktrain.data.columns import Columns, Encoding, Label, RawEncoding, by_name
-from sparktrain.data.kinds import of_spark
+from sparktrain.data.columns import Columns, Encoding, RawEncoding, by_name
+from sparktrain.data.schema import Schema
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.fit.initial import NewRows
 from sparktrain.metrics import Metric
 from sparktrain.nn import Loss, Module
 from sparktrain.objective.objective import Losses, Metrics, Objective
 from sparktrain.optim import Optimizer
 from sparktrain.pytorch.losses.loss import TorchLoss, is_torchs_own
 from sparktrain.pytorch.module import TorchModule, is_torch_module
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.frames.dataframes import (
-    collations_of,
-    fields_named,
-    has_column,
-    quoted,
-    resolve,
-)
-from sparktrain.runtime.spark.jobs import supervised
-from sparktrain.runtime.spark.passes import collect
-from sparktrain.runtime.vocabularies import require_readable_ids, taken_apart
-
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
 
 HISTORY_KEYS = ("epoch", "step", "rows", "loss", "seconds", "rows_per_second")
 _OF_NUMBERS = ("MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss", "PoissonNLLLoss")
@@ -86,48 +69,7 @@ def checked_metrics(metrics: Any, loss: Losses) -> Metrics:
     return checked
 
 
-def checked_columns(
-    df: DataFrame, features: Any, label: Label, weight: str | None, *, collates: bool
-) -> Columns:
-    names = by_name(label).values()
-    if not all(isinstance(name, str) for name in names) or label == {}:
-        raise ConfigurationError(
-            f"label must be a column, a mapping from names to columns, or None, not {label!r}."
-        )
-    label = dict(label) if isinstance(label, Mapping) else label
-    features, vocabularies = taken_apart(features)
-    if collates and None in vocabularies:
-        vocabularies = {features: vocabularies[None]}
-    if collates:
-        features = RawEncoding(features)
-    encoding = features if isinstance(features, Encoding) else Encoding(features)
-    if vocabularies:
-        encoding = encoding.with_vocabularies(vocabularies)
-    require_readable_ids(df, encoding)
-    made = [name for name in names if not has_column(df, name)] if collates else ()
-    if type(encoding) not in _PLAIN:
-        return Columns(encoding, label, weight, made)
-    encoding = encoding.read_as(collations_of(df, encoding.columns))
-    labels = [name for name in names if name not in made]
-    for field in fields_named(df, labels):
-        Collation.of(field).checked(field.name)
-    return Columns(encoding, label, weight, made, collations=collations_of(df, labels))
-
-
-def new_rows(df: DataFrame) -> NewRows:
-    """For a fit that starts from a model."""
-
-    def new_labels(column: str, known: Sequence[str], most: int) -> list[str]:
-        labels = df.select(quoted(resolve(df, column))).toDF("label").dropna()
-        new = labels.where(~labels["label"].isin(list(known))).distinct().limit(most)
-        with supervised(cluster := Cluster.of(df)):
-            rows = collect(cluster, f"finding the new labels of {column!r}", new)
-        return sorted(row.label for row in rows)
-
-    return NewRows(partial(has_column, df), new_labels)
-
-
-def check_labels(objective: Objective, df: DataFrame, columns: Columns) -> None:
+def check_labels(objective: Objective, schema: Schema, columns: Columns) -> None:
     """That each loss and metric which needs a label has one of the right kind."""
     for name, metrics in objective.metrics.items():
         _column_for(name, metrics[0], columns)
@@ -140,10 +82,7 @@ def check_labels(objective: Objective, df: DataFrame, columns: Columns) -> None:
         column = _column_for(name, inner, columns)
         if type(inner).__name__ not in _OF_NUMBERS or type(columns.encoding) not in _PLAIN:
             continue
-        if (
-            column not in columns.made
-            and of_spark(df.schema[resolve(df, column)].dataType) == "string"
-        ):
+        if column not in columns.made and schema[column].kind == "string":
             raise DataError(
                 f"Column {column!r} has strings, which are classes, but {inner!r} takes numbers. "
                 "Cast the column, or use a cross-entropy."

@@ -84,7 +84,7 @@ def datasets(spec, tables, features, weight, workers, schedule, label="label", c
     made = [name for name in by_name(label).values() if name not in tables[0]]
     columns = Columns(features, label, weight, made)
     parts = [staged(one, columns, spec) for one in tables if one]
-    columns = replace(columns, facts=column_facts([stats for stats, _ in parts], columns, {}))
+    columns = replace(columns, facts=column_facts([stats for stats, _ in parts], columns))
     layout, shards = shared_out(
         parts, workers, schedule.batch_size, spec.seed, drop_last=schedule.drop_last
     )

@@ -50,7 +50,7 @@ def carried_over(
     if type(columns.encoding) in (Encoding, RawEncoding):  # a table's estimator matches its own
         _require_same_roles("label", old_columns.label_columns, columns.label_columns)
         old = old_columns.encoding
-        new = _in_order_of(old, columns.encoding)
+        new = columns.encoding.in_order_of(old)
         columns = replace(columns, encoding=new)
         for then, now in _paired_inputs(old, new):
             vocabularies += _vocabulary_growth(old, then, new, now)
@@ -75,14 +75,6 @@ def _require_same_roles(role: str, old: Mapping[Any, str], new: Mapping[Any, str
                 f"The {role} {name!r} reads {new[name]!r}, but in initial= that column was another "
                 f"{role}: it has {dict(old)}. Keep each column in its role, or fit without initial."
             )
-
-
-def _in_order_of(old: Encoding, new: Encoding) -> Encoding:
-    """A torch module or a collate may take named inputs in the order in which they come."""
-    if list(old.sources) == list(new.sources) or old.sources.keys() != new.sources.keys():
-        return new
-    (features,), _ = new._arguments
-    return new.reading_from({name: features[name] for name in old.sources})
 
 
 def _paired_inputs(old: Encoding, new: Encoding) -> list[tuple[Any, Any]]:

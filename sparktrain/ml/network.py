@@ -55,13 +55,13 @@ class NetworkEstimator(BaseEstimator):
     def _fit_by(self, recipe: type[Defaults], dataset: DataFrame) -> NetworkModel:
         features = [field.name for field in self._features(dataset)]
         trainer = copy.copy(self._given())
-        spec = trainer._spec
+        spec = trainer.spec
         if (rate := self.getLearningRate()) is not None:
             spec = replace(spec, optimizer=_at_rate(spec.optimizer, rate))
-        trainer._spec = replace(spec, seed=self.getSeed()) if self.isSet("seed") else spec
+        trainer.spec = replace(spec, seed=self.getSeed()) if self.isSet("seed") else spec
         with self._rows(dataset, features, recipe) as rows:
-            if trainer._strategy is None or any(map(self.isSet, _STRATEGY_PARAMS)):
-                trainer._strategy = self._strategy(Cluster.of(dataset), self._batch_size(rows))
+            if trainer.strategy is None or any(map(self.isSet, _STRATEGY_PARAMS)):
+                trainer.strategy = self._strategy(Cluster.of(dataset), self._batch_size(rows))
             by_copy, initial = rows.repeats_by_nature([]), self._initial_model(dataset)
             draw = rows.draw(1, copies_alike=recipe.keeps_copies_together and not by_copy)
             hold_out = HoldOut(self, rows, features, initial, by_copy=by_copy)
@@ -84,10 +84,10 @@ class NetworkEstimator(BaseEstimator):
         return instance("trainer", self.trainer, Trainer, "st.Trainer(network, ...)")  # type: ignore[return-value]
 
     def _save_files(self, folder: Path) -> None:
-        spec = self._given()._spec
+        spec = self._given().spec
         arguments = {name: getattr(spec, name) for name in spec.__dataclass_fields__}
         arguments = {name: given for name, given in arguments.items() if given is not None}
-        arguments |= {"dtype": spec.dtype.name, "strategy": self._given()._strategy}
+        arguments |= {"dtype": spec.dtype.name, "strategy": self._given().strategy}
         try:
             content, files = {"arguments": as_it_is(arguments, first_values=True)}, {}
             if aliases := ties.aliases(spec.network):

@@ -35,7 +35,6 @@ from sparktrain.storage import migrations
 from sparktrain.storage.checkpoint_format import Fingerprint, Saved
 from sparktrain.storage.checkpoints import CheckpointStore
 from sparktrain.strategies.base import Event, FitContext, ProgressUpdate, Staffing, Strategy, Update
-from sparktrain.worker.timing import TimedSnapshot
 
 
 class FitCheckpoints:
@@ -229,7 +228,7 @@ class Fit:
             "seed": spec.seed,
         }
 
-    def _on_update(self, update: TimedSnapshot | ProgressUpdate | Event) -> None:
+    def _on_update(self, update: Update) -> None:
         self._was_cut_off = False
         if isinstance(update, Event):
             self._record(update)

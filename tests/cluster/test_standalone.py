@@ -10,7 +10,7 @@ import pytest
 
 import sparktrain as st
 from sparktrain.runtime.spark.runtime import SparkRuntime
-from sparktrain.runtime.staging.staged import Staged
+from sparktrain.runtime.staging.staged import StagedRows
 from tests import spies
 from tests.cluster.sessions import HOME
 from tests.cluster.standalone import Standalone, kill_tree, launch, wait_until
@@ -138,15 +138,15 @@ class TestOneApplication:
     def test_an_executor_that_is_lost_while_the_data_is_read(
         self, spark, cluster, configured, monkeypatch
     ):
-        def lose_a_host(staged):
+        def lose_a_host(*arguments):
             if len(cluster.executors()) == 3:
                 kill_tree(cluster.workers[-1])
-            return materialize(staged)
+            return read(*arguments)
 
         cluster.start_worker()
         wait_until(lambda: SparkRuntime(spark).slots() == 6)
-        materialize, recorder = Staged.materialize, Recorder()
-        monkeypatch.setattr(Staged, "materialize", lose_a_host)
+        read, recorder = StagedRows.read, Recorder()
+        monkeypatch.setattr(StagedRows, "read", lose_a_host)
         with configured(slotTimeout="2s"):
             model = self.fit(
                 spark, spies.Identity(), st.RingAllReduce(workers=6), callbacks=[recorder]

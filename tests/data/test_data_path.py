@@ -3,7 +3,6 @@
 import os
 import uuid
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +14,14 @@ import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.data.columns import Columns, Encoding, RawEncoding
 from sparktrain.runtime.base import Platform
-from sparktrain.runtime.outbox import after_input
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.frames.batches import BATCH_BYTES, in_bounded_batches, real_rows
-from sparktrain.runtime.staging.in_cache import CacheStore
-from sparktrain.runtime.staging.staged import SplitTask
+from sparktrain.runtime.frame_batches import BATCH_BYTES, real_rows
+from sparktrain.runtime.spark.frames.batches import in_bounded_batches
+from sparktrain.runtime.spark.frames.piece_cache import write_fragments
+from sparktrain.runtime.spark.runtime import SparkRuntime
+from sparktrain.runtime.staging.store import SplitTask
+from sparktrain.runtime.task import Task
 from sparktrain.strategies.ring.membership import Membership
+from sparktrain.worker.resources import Resources
 from tests.problems import assert_close, classes, mlp
 from tests.runtime.fits import Recorder, frame, trainer
 from tests.spies import Dies, Identity
@@ -161,7 +162,7 @@ def test_batches_are_bounded_in_bytes_whatever_the_rows_hold(spark, value):
             yield pa.record_batch(found, ["nbytes", "ids", "nulls"])
 
     df = spark.range(100, numPartitions=1).selectExpr("id", f"IF(id % 4 = 0, NULL, {value}) AS x")
-    weighed = in_bounded_batches(Cluster(spark), df).mapInArrow(
+    weighed = in_bounded_batches(SparkRuntime(spark), df).mapInArrow(
         weigh, "nbytes long, ids long, nulls long"
     )
     nbytes, ids, nulls = np.array(weighed.collect()).T
@@ -181,19 +182,15 @@ def test_large_rows_of_any_type_pass_through_transform_unchanged(spark, alone):
     np.testing.assert_allclose([row[-1] for row in scored], alone.predict([x[0] for x in rows]))
 
 
-def test_a_task_writes_nothing_until_it_has_read_all(monkeypatch):
+def test_a_task_writes_nothing_until_it_has_read_all():
     """Doing both at once can stall its connection to the JVM."""
-    context = SimpleNamespace(partitionId=int, taskAttemptId=int, getLocalProperty={}.get)
-    monkeypatch.setattr("pyspark.TaskContext.get", lambda: context)
-    split = SplitTask(0, Columns(Encoding("x"), "y"), 32, 0, np.dtype("f4"), CacheStore.open_writer)
-    for task in (split, after_input):
-        values = np.arange(3_000_000.0).reshape(30, -1)
-        batches = (pa.record_batch([x, x], ["c0", "c1"]) for x in values)
-        outputs = task(batches)
-        first = next(outputs)
-        assert next(batches, None) is None
-        sizes = [first.nbytes, *(batch.nbytes for batch in outputs)]
-        assert max(sizes) < BATCH_BYTES < sum(sizes)
+    values = np.arange(3_000_000.0).reshape(30, -1)
+    batches = (pa.record_batch([x, x], ["c0", "c1"]) for x in values)
+    task = Task(0, batches, Resources())
+    write_fragments(SplitTask(Columns(Encoding("x"), "y"), 0, np.dtype("f4"), 32), 0, task)
+    assert next(batches, None) is None
+    sizes = [batch.nbytes for batch in task.output]
+    assert max(sizes) < BATCH_BYTES < sum(sizes)
 
 
 class NotesLoads(Identity):

@@ -123,7 +123,7 @@ def test_mistakes_that_need_no_job(spark):
         trainer().fit(df, label="labels")
     with pytest.raises(st.DataError, match="Column 'both' is a struct"):
         trainer().fit(df.selectExpr("struct(label, weight) as both", "label"), features="both")
-    with pytest.raises(st.ConfigurationError, match="must be a Spark DataFrame, not dict"):
+    with pytest.raises(st.ConfigurationError, match="or an Arrow table, not dict"):
         trainer().fit(classes(3))
 
 

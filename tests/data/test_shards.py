@@ -96,7 +96,7 @@ def test_every_row_comes_back_as_it_was_whatever_the_order_and_the_workers(data)
     for start in range(0, ROWS, 70):  # as several tasks would
         splitter = Splitter(columns, 0, FLOAT32, 64)
         pieces += splitter.pieces([{name: x[start : start + 70] for name, x in shuffled.items()}])
-        total.include(DatasetStats.from_json(splitter.stats.to_json()), columns)
+        total.include(pickle.loads(pickle.dumps(splitter.stats)), columns)
     assert batches((total, pieces), 5) == whole
     assert total.nominal_bytes == staged(table, columns, SPEC)[0].nominal_bytes
     assert batches(staged(table, columns, SimpleNamespace(seed=1, dtype=FLOAT32)), 1) != whole

@@ -33,7 +33,7 @@ def fits(monkeypatch):
                 held_out={y for y, _ in held_out},
             )
         )
-        columns = st.arguments.checked_columns(df, features, label, None, collates=False)
+        columns = st.trainer.rows_to_stage(trainer, df, features=features, label=label).columns
         columns = type(columns)(columns.encoding.for_scoring(), label)
         parts = {"network": spec.network, "loss": spec.loss, "metrics": []}
         weights = spec.first_snapshot().final_weights

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from sparktrain.runtime.base import Partitions
-from sparktrain.runtime.local.runtime import LocalRuntime
 
 from sparktrain.data import kinds
 from sparktrain.data.arrow import VECTOR, is_vector
@@ -22,7 +20,9 @@ from sparktrain.data.schema import Field, Schema
 from sparktrain.data.time_zones import arrow_zone, at_wall_clock, machine_zone
 from sparktrain.data.vocabulary import KnownIds, require_few_ids
 from sparktrain.errors import DataError
+from sparktrain.runtime.base import Partitions
 from sparktrain.runtime.frame_batches import BATCH_BYTES, Work, as_tables, on_tables, slices
+from sparktrain.runtime.local.runtime import LocalRuntime
 
 _BATCH_ROWS = 10_000  # as Spark has by default
 # Spark has no unsigned integers, no halves, and one kind of date.

@@ -21,6 +21,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.runtime.base import Runtime
 from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.spark.frames.piece_cache import CacheStore
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.staging.in_files import FileStore
 from sparktrain.runtime.staging.store import ShardedRows, SplitTask, Store
 
@@ -85,8 +86,10 @@ class StagedRows:
                 buckets = bucket_count(most_workers)
                 split = SplitTask(self.columns, self.seed, self.dtype, buckets)
                 parts = [frame.partitions(self.columns.names) for frame in self.frames]
-                kind: Any = FileStore if runtime.platform.shares_disk else CacheStore
-                self._shared.store = kind(runtime, parts, split)
+                if isinstance(runtime, SparkRuntime) and not runtime.platform.shares_disk:
+                    self._shared.store = CacheStore(runtime, parts, split)
+                else:
+                    self._shared.store = FileStore(runtime, parts, split)
             store = self._shared.store
             stats = store.fill(runtime)
         for what, one in zip(("training", "validation"), stats, strict=False):
