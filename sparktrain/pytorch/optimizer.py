@@ -89,7 +89,7 @@ class BoundOptimizer:
         import torch
 
         module = named_torch_modules(root)[holder_of(spec, described)].bound.module
-        make, self._make_scheduler = functions_of(described, root)
+        make, self._schedule = functions_of(described, root)
         optimizer = self._optimizer = make(module)
         _check_optimizer(optimizer, module)
         ours = {}
@@ -123,12 +123,10 @@ class BoundOptimizer:
         return bool(step_hooks(self._optimizer))
 
     def step(self, step: int, total_steps: int | None) -> None:
-        """With the gradients that the parameters have been given."""
-        if self._make_scheduler:
+        """Step with the gradients that the parameters have been given, and clear those."""
+        if self._schedule:
             if self._scheduler is None:
-                self._scheduler = _make_scheduler(
-                    self._make_scheduler, self._optimizer, total_steps
-                )
+                self._scheduler = _make_scheduler(self._schedule, self._optimizer, total_steps)
             self._optimizer._opt_called = True  # or torch warns that the scheduler goes first
             while self.scheduled < step:
                 self._scheduler.step()
@@ -136,7 +134,6 @@ class BoundOptimizer:
         self.state.step()
         for one in self.parameters.values():
             one.theirs.grad = None
-            one.write_back()
 
     def tree(self) -> dict[str, Any]:
         """With modes, a snapshot's weights are those of `eval()`, so this has the others."""
@@ -157,7 +154,7 @@ class BoundOptimizer:
 def linked_to(
     network: Module, optimizer: Optimizer | Mapping[str, Optimizer]
 ) -> Optimizer | Mapping[str, Optimizer]:
-    """With a copy of each `TorchOptimizer` whose functions hold the user's own module."""
+    """Replace each `TorchOptimizer` whose functions hold the user's module with a linked copy."""
     if isinstance(optimizer, Mapping):
         distinct: dict[int, Any] = {id(x): linked_to(network, x) for x in optimizer.values()}
         return {key: distinct[id(one)] for key, one in optimizer.items()}

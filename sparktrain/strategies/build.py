@@ -13,10 +13,9 @@ from sparktrain.errors import DivergenceError
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.pytorch.device_array import device_zeros, pinned_zeros, upload
 from sparktrain.pytorch.distributed import DistributedReducer
-from sparktrain.pytorch.groups import TorchGroup
 from sparktrain.pytorch.module import replica_attributes, torch_modules
 from sparktrain.pytorch.placement import Placement, find_placement
-from sparktrain.pytorch.update import TorchUpdate, has_torch_update
+from sparktrain.pytorch.update import TorchGroup, has_torch_update
 from sparktrain.state.training import TrainingState
 from sparktrain.worker.buffers import Buffers
 from sparktrain.worker.cache import Cache
@@ -131,9 +130,7 @@ def _groups(
     groups = [dense, *tables, untrained]
     if not has_torch_update(spec):
         return groups
-    buffers, edits = untrained.buffers.views[0], untrained.edits
-    update = TorchUpdate(spec, parameters, buffers, edits, group, **torch_options)
-    return [*groups, TorchGroup(spec, parameters, group, groups, update)]
+    return [*groups, TorchGroup(spec, parameters, group, groups, untrained, **torch_options)]
 
 
 def _whole_gradient_reducer(

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import sys
 import threading
 
 import cloudpickle
@@ -18,7 +19,7 @@ from sparktrain.nn.module import keep_fitted  # noqa: E402
 from sparktrain.worker.reducer import CommConfig  # noqa: E402
 from tests.conftest import ROOT  # noqa: E402
 from tests.offline import dist_belief_offline, fit_offline  # noqa: E402
-from tests.pytorch import awkward  # noqa: E402
+from tests.pytorch import awkward, stored_module  # noqa: E402
 from tests.pytorch.awkward import OPTIMIZERS, PARTS, WIDTH, network  # noqa: E402
 from tests.pytorch.test_torch_optimizer import stored  # noqa: E402
 
@@ -332,8 +333,10 @@ def test_an_optimizer_may_not_change_what_is_trained(make, message):
         fit(trainer_of(network("averaged"), make)._spec, {})
 
 
-def test_a_model_of_format_2_predicts_as_it_did(tmp_path):
+def test_a_model_of_format_2_predicts_as_it_did(tmp_path, monkeypatch):
     """It has TorchScript, a parametrization, half precision, and sums of booleans."""
+    for path in ("tests.backends", "tests.backends.stored_module"):  # as its pickle has them
+        monkeypatch.setitem(sys.modules, path, stored_module)
     folder = ROOT / "tests/fixtures/model-v2-torch"
     given = dict(np.load(folder.with_suffix(".npz")))
     wanted = given.pop("outputs")
