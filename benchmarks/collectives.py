@@ -16,6 +16,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -115,8 +116,10 @@ def libraries(group, gloo, world, shared, length):
 
 def algorithms(group, length):
     x = np.empty(length, np.float32)
-    direct = group.engine._direct("all_reduce", x.dtype, length, engine.PLAIN)
-    contenders = {"direct": (x, partial(direct, x))}
+    with mock.patch.object(engine, "_DIRECT_BYTES", 2**40):  # the layout keeps it apart from "auto"
+        contenders = {
+            "direct": (x, group.engine.prepare("all_reduce", x, engine.OpConfig(layout=1)))
+        }
     for name in (*ALGORITHMS, "auto"):
         options = AllReduceOptions(communication_hint=name)
         contenders[name] = x, partial(group.all_reduce, x, options=options)

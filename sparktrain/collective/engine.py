@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -13,7 +14,13 @@ import numpy as np
 from sparktrain._util.arrays import Array, even_bounds
 from sparktrain.collective import algorithms, bfloat16
 from sparktrain.collective.algorithms import Plan, Topology
-from sparktrain.collective.options import COMBINE, DEFAULT_OPTIONS, AllReduceOptions, Reduction
+from sparktrain.collective.options import (
+    COMBINE,
+    TORCH_HINTS,
+    AllReduceOptions,
+    Reduction,
+    check_reducible,
+)
 from sparktrain.collective.transport.compiled_plan import CompiledPlan
 from sparktrain.collective.transport.headers import SEQUENCE_BYTES, Call
 from sparktrain.collective.transport.links import Payload
@@ -27,7 +34,7 @@ Operation: TypeAlias = Callable[[], object]
 # Up to this many bytes over all ranks, each rank fetches every array and sums them by itself,
 # which takes half the exchanges.
 _DIRECT_BYTES = 128 * 1024
-KEPT_DIRECT = 32  # of these, prepared, for a caller that repeats them
+_KEPT_DIRECT = 32  # of these, prepared, for a caller that repeats them
 _PASS_LENGTH = 512 * 1024  # the elements of each slice in one pass of a large ring
 
 
@@ -35,17 +42,13 @@ class OpConfig(NamedTuple):
     """Everything about an operation but its name and its array."""
 
     reduction: Reduction = Reduction.SUM
-    options: AllReduceOptions = DEFAULT_OPTIONS
     algorithm: str = "auto"
+    timeout: float | None = None
     compressed: bool = False
-    by_placement: bool = True  # whether "auto" may depend on which ranks share a host
     layout: int = 0
     # False is a promise that the array stays as it is until a later operation has finished, so
     # that this one need not wait to hear that peers are done reading it.
     settles: bool = True
-
-
-PLAIN = OpConfig()
 
 
 class Engine:
@@ -54,65 +57,76 @@ class Engine:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.rank, self.size = mesh.topology.rank, mesh.topology.size
+        self._defaults = OpConfig()
+        self._by_placement = True  # whether "auto" may depend on which ranks share a host
         self._sequence = 0
         self._plan = functools.lru_cache(maxsize=1024)(functools.partial(_plan, mesh.topology))
-        self._kept_direct = functools.lru_cache(maxsize=KEPT_DIRECT)(self._direct)
+        self._direct = functools.lru_cache(maxsize=_KEPT_DIRECT)(self._prepare_direct)
         self._background: ThreadPoolExecutor | None = None
         self._background_thread: int | None = None
         self._last_queued: Future[object] | None = None
 
-    def own_slice(self, length: int) -> slice:
-        return slice(length * self.rank // self.size, length * (self.rank + 1) // self.size)
+    def set_up_for_fit(self, options: AllReduceOptions) -> None:
+        """Make `options` the default. Where ranks run must never change the order of a sum."""
+        self._defaults, self._by_placement = _config(options), False
 
-    def all_reduce(self, flat: Array, config: OpConfig = PLAIN) -> None:
-        if small := self.small_all_reducer(flat, config):
-            small(flat)
+    def config(
+        self, options: AllReduceOptions | None = None, reduction: Reduction | str = Reduction.SUM
+    ) -> OpConfig:
+        """The settings of an operation. It first waits for the handles that `options` name."""
+        config = self._defaults
+        if options is not None:
+            if options.communication_hint in TORCH_HINTS:
+                warnings.warn(
+                    f"{options.communication_hint!r} carries only the gradients of a fit. This "
+                    "operation uses 'auto'.",
+                    stacklevel=3,
+                )
+            for handle in options.wait_for:
+                handle.wait()
+            config = _config(options)
+        return config if reduction is config.reduction else _with_reduction(config, reduction)
+
+    def all_reduce(self, flat: Array, config: OpConfig) -> None:
+        if direct := self._direct("all_reduce", flat.dtype, len(flat), config):
+            direct(flat)
         else:
-            self.all_reducer(flat, config)()
+            self.prepare("all_reduce", flat, config)()
 
-    def small_all_reducer(self, flat: Array, config: OpConfig) -> Callable[[Array], object] | None:
-        """For any flat array of this kind, if it is small enough to be copied."""
-        if config.options.wait_for or not self._is_direct(flat, config):
-            return None
-        return self._kept_direct("all_reduce", flat.dtype, len(flat), config)
-
-    def reduce_scatter(self, flat: Array, config: OpConfig = PLAIN) -> None:
-        self.scatterer(flat, config)()
-
-    def all_gather(
-        self, flat: Array, config: OpConfig = PLAIN, bounds: tuple[int, ...] = ()
-    ) -> None:
-        self.gatherer(flat, config, bounds)()
-
-    def reduce(self, flat: Array, root: int, config: OpConfig = PLAIN) -> None:
-        self._prepare("reduce", "tree", flat, config, root=root)()
-
-    def broadcast(self, flat: Array, root: int, config: OpConfig = PLAIN) -> None:
-        self._prepare("broadcast", "tree", flat, config, root=root)()
-
-    def barrier(self, config: OpConfig = PLAIN) -> None:
+    def barrier(self, config: OpConfig) -> None:
         nothing = np.empty(0, np.int64)
-        prepare = self._direct if config.options.wait_for else self._kept_direct
-        prepare("barrier", nothing.dtype, 0, config)(nothing)
+        direct = self._direct("barrier", nothing.dtype, 0, config._replace(algorithm="auto"))
+        assert direct
+        direct(nothing)
 
-    def all_reducer(self, flat: Array, config: OpConfig) -> Operation:
-        if config.compressed:
-            return _in_turn(self.scatterer(flat, config), self.gatherer(flat, config))
-        if self._is_direct(flat, config):
-            return functools.partial(
-                self._direct("all_reduce", flat.dtype, len(flat), config), flat
-            )
-        return self._prepare("all_reduce", self._method(flat, config), flat, config)
+    def prepare(
+        self,
+        operation: str,
+        flat: Array,
+        config: OpConfig,
+        *,
+        root: int = 0,
+        bounds: tuple[int, ...] = (),
+    ) -> Operation:
+        """One of `headers.OPERATIONS` on `flat`, whose slices have these `bounds`, or even ones.
 
-    def scatterer(self, flat: Array, config: OpConfig) -> Operation:
-        """Afterward this rank's slice holds the result, and the rest of `flat` is spent."""
-        return self._prepare("reduce_scatter", self._method(flat, config), flat, config)
-
-    def gatherer(self, flat: Array, config: OpConfig, bounds: tuple[int, ...] = ()) -> Operation:
-        """Fills `flat` with each rank's slice of it."""
-        if config.compressed and self.size == 1:
-            return functools.partial(bfloat16.round_in_place, flat)
-        return self._prepare("all_gather", self._method(flat, config), flat, config, bounds=bounds)
+        After "reduce_scatter" this rank's slice holds the result, and the rest of `flat` is spent.
+        "all_gather" fills `flat` with each rank's slice of it.
+        """
+        if operation == "all_reduce":
+            if direct := self._direct(operation, flat.dtype, len(flat), config):
+                return functools.partial(direct, flat)
+            if config.compressed:
+                halves = [self.prepare(x, flat, config) for x in ("reduce_scatter", "all_gather")]
+                return lambda: [half() for half in halves]
+        if self.size == 1:
+            rounds = config.compressed and operation == "all_gather"
+            return functools.partial(bfloat16.round_in_place, flat) if rounds else self._take_turn
+        method = "tree" if operation in ("reduce", "broadcast") else config.algorithm
+        if method == "auto":
+            topology = self.mesh.topology
+            method = algorithms.choose(flat.nbytes, topology, by_placement=self._by_placement)
+        return self._bind(operation, method, flat, len(flat), config, root, bounds)
 
     def in_background(self, work: Callable[[], T]) -> Future[T]:
         """Queue `work`. Operations run in the order of their calls, queued or not."""
@@ -129,37 +143,27 @@ class Engine:
                 self.mesh.interrupt(CollectiveError(f"{type(error).__name__}: {error}"))
             self._background.shutdown(cancel_futures=error is not None)
         self.mesh.close(error)
-        self._kept_direct.cache_clear()  # they hold shared memory
+        self._direct.cache_clear()  # they hold shared memory
 
-    def _named(self, config: OpConfig) -> str:
-        hint = config.options.communication_hint
-        return hint if hint in algorithms.ALGORITHMS else config.algorithm
-
-    def _method(self, flat: Array, config: OpConfig) -> str:
-        if (named := self._named(config)) != "auto":
-            return named
-        return algorithms.choose(flat.nbytes, self.mesh.topology, by_placement=config.by_placement)
-
-    def _is_direct(self, flat: Array, config: OpConfig) -> bool:
-        is_small = flat.nbytes * self.size <= _DIRECT_BYTES
-        return is_small and not config.compressed and self._named(config) == "auto"
-
-    def _direct(
+    def _prepare_direct(
         self, operation: str, dtype: np.dtype, length: int, config: OpConfig
-    ) -> Callable[[Array], object]:
-        """For any flat array of this kind."""
+    ) -> Callable[[Array], object] | None:
+        """The direct way to reduce any flat array of this kind, or None if that is not the way."""
+        check_reducible(dtype, config.reduction)
+        is_small = length * dtype.itemsize * self.size <= _DIRECT_BYTES
+        if not is_small or config.compressed or config.algorithm != "auto":
+            return None
         if self.size == 1:
-            return lambda flat: self._take_turn(config)
+            return lambda flat: self._last_queued and self._take_turn()
         table = np.empty((self.size, length), dtype)
-        gather = self._prepare(operation, "direct", table.reshape(-1), config, length=length)
+        gather = self._bind(operation, "direct", table.reshape(-1), length, config)
         own = table[self.rank]
         first, second, *others = table
         combine = COMBINE[config.reduction]
-        waits = config.options.wait_for
 
         def run(flat: Array) -> None:
-            if self._last_queued or waits:
-                self._take_turn(config)
+            if self._last_queued:  # it may be using the same table, or still writing `flat`
+                self._take_turn()
             own[...] = flat
             gather()
             combine(first, second, out=flat)
@@ -168,31 +172,27 @@ class Engine:
 
         return run
 
-    def _take_turn(self, config: OpConfig) -> bool:
-        """Wait for whatever must come first. True on the caller's thread, false in background."""
-        for handle in config.options.wait_for:
-            handle.wait()
-        if self._background and threading.get_ident() == self._background_thread:
+    def _take_turn(self) -> bool:
+        """Wait for what is queued. True on the caller's thread, and false in the background."""
+        if threading.get_ident() == self._background_thread:
             return False
         if self._last_queued:
             queued, self._last_queued = self._last_queued, None
             queued.result()
         return True
 
-    def _prepare(
+    def _bind(
         self,
         operation: str,
         method: str,
         flat: Array,
+        length: int,
         config: OpConfig,
-        *,
         root: int = 0,
         bounds: tuple[int, ...] = (),
-        length: int | None = None,
     ) -> Operation:
-        if self.size == 1:
-            return functools.partial(self._take_turn, config)
-        kind = flat.dtype.kind.encode(), flat.itemsize, len(flat) if length is None else length
+        """`length` is that of the caller's array, for the ranks to compare."""
+        kind = flat.dtype.kind.encode(), flat.itemsize, length
         call = Call(
             0, operation, method, config.reduction, config.compressed, *kind, root, config.layout
         )
@@ -200,28 +200,29 @@ class Engine:
         payload = Payload(flat, config.compressed, config.settles, *self.mesh.locate(flat))
         plan = self._plan(operation, method, len(flat), root, bounds)
         combine = COMBINE[config.reduction]
-        timeout = config.options.timeout_seconds
-
         way: Plan | CompiledPlan = plan
 
         def run() -> None:
             nonlocal way
-            foreground = self._take_turn(config)
+            foreground = self._background is None or self._take_turn()
             if payload.call and way is plan and self.mesh.links:  # its second run
                 way = CompiledPlan(plan, payload, self.mesh.links)
             self._sequence += 1
             payload.call = self._sequence.to_bytes(SEQUENCE_BYTES, "little") + unnumbered
-            self.mesh.run(way, payload, combine, timeout, spin=foreground)
+            self.mesh.run(way, payload, combine, config.timeout, spin=foreground)
 
         return run
 
 
-def _in_turn(*operations: Operation) -> Operation:
-    def run() -> None:
-        for operation in operations:
-            operation()
+def _config(options: AllReduceOptions) -> OpConfig:
+    hint = options.communication_hint
+    algorithm = hint if hint in algorithms.ALGORITHMS else "auto"
+    return OpConfig(algorithm=algorithm, timeout=options.timeout_seconds)
 
-    return run
+
+@functools.lru_cache(maxsize=_KEPT_DIRECT)  # this takes as long as a small all-reduce
+def _with_reduction(config: OpConfig, reduction: Reduction | str) -> OpConfig:
+    return config._replace(reduction=Reduction(reduction))  # type: ignore[arg-type]
 
 
 def _plan(

@@ -93,6 +93,3 @@ class AllReduceOptions(Described):
             instance("Each of wait_for", handle, Handle, "group.all_reduce_async(x)")
         object.__setattr__(self, "communication_hint", hint)
         object.__setattr__(self, "wait_for", tuple(self.wait_for))
-
-
-DEFAULT_OPTIONS = AllReduceOptions()

@@ -41,8 +41,7 @@ def build_cache(
     in_rounds: bool = False,
 ) -> Cache:
     """All ranks call it. `label_columns` are for messages, and `in_rounds` is for DistBelief."""
-    # Where Spark places ranks must not change the order of a sum, or a fit's bits would vary.
-    group = group.with_defaults(comm.options, by_placement=False)
+    group.engine.set_up_for_fit(comm.options)
     placement = find_placement(spec, comm, group, resources)
     home = placement.home
     parameters = FlatParameters(spec, group.zeros if home is None else partial(device_zeros, home))

@@ -48,9 +48,6 @@ class ParameterEdits:
         name = self._names_by_id[id(value)]
         return name in self._ever or name in self.lasting
 
-    def lasting_values(self) -> list[Array]:
-        return [self._values[name] for name in self.lasting]
-
     def terms(self, share: float) -> dict[str, SparseRows]:
         """For each changed element, its new value times `share`, and `share`. They add up."""
         found = {}

@@ -48,12 +48,13 @@ class CommConfig:
 
 def summer(group: Group) -> SumOverRanks:
     """A function that sums numbers over the ranks. After it, no peer is reading our buffers."""
+    engine = group.engine
     prepared: dict[int, tuple[Array, Operation]] = {}
 
     def sum_over_ranks(numbers: Sequence[float]) -> list[float]:
         if len(numbers) not in prepared:
             array = np.empty(len(numbers))
-            prepared[len(numbers)] = array, group.engine.all_reducer(array, group.op_config())
+            prepared[len(numbers)] = array, engine.prepare("all_reduce", array, engine.config())
         array, all_reduce = prepared[len(numbers)]
         array[:] = numbers
         all_reduce()

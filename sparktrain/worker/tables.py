@@ -10,7 +10,7 @@ import numpy as np
 
 from sparktrain._util.arrays import SparseRows, all_below, stayed_finite
 from sparktrain.collective import Group
-from sparktrain.collective.cross_tower.sparse import sum_sparse
+from sparktrain.collective.cross_tower.values import sum_sparse
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.optim.fused import bind_fused_rows
 from sparktrain.optim.optimizer import Slots, Step, fresh_state
@@ -31,7 +31,7 @@ class ReplicatedTables(ReplicatedGroup):
 
     def __init__(self, spec: TrainingSpec, parameters: FlatParameters, ranks: Group) -> None:
         super().__init__(ranks)
-        self._optimizers, self._parameters, self._ranks = spec.optimizers, parameters, ranks
+        self._optimizers, self._parameters, self._engine = spec.optimizers, parameters, ranks.engine
         self._tables = {name: parameters.views[name] for name in spec.tables}
         self._slots = {x: fresh_state(spec.optimizers[x], self._tables[x]) for x in spec.tables}
         self._kernels = {
@@ -57,7 +57,7 @@ class ReplicatedTables(ReplicatedGroup):
         """Each sum has a row once, and the rows in rising order."""
         self._rows_before = {}
         parts = [[part for one in replicas for part in x.parts(one.tables)] for x in self._stacks]
-        totals = sum_sparse(self._ranks.engine, parts, self._ranks.op_config())
+        totals = sum_sparse(self._engine, parts, self._engine.config())
         sums: dict[str, SparseRows] = {}
         for stack, total in zip(self._stacks, totals, strict=True):
             sums |= stack.split(total)

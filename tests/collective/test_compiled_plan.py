@@ -39,7 +39,7 @@ def test_repeats_have_the_bits_of_single_calls(endings, size, algorithm, length,
             group.zeros(length, "float32"),
             OpConfig(algorithm=algorithm, settles=False),
         )
-        again = group.engine.all_reducer(shared, config)
+        again = group.engine.prepare("all_reduce", shared, config)
         for turn in range(5):
             shared[:] = plain = np.random.default_rng([turn, group.rank]).random(length, "float32")
             time.sleep(0.3 * (turn == 3 and group.rank == 1))  # the others leave the plan
@@ -57,7 +57,7 @@ def test_repeats_have_the_bits_of_single_calls(endings, size, algorithm, length,
 def test_a_fault_in_a_repeat_is_named(endings, fault, hosts):
     def work(group):
         group.engine.mesh._has_own_core = True
-        again = group.engine.all_reducer(np.ones(4), OpConfig())
+        again = group.engine.prepare("all_reduce", np.ones(4), OpConfig())
         for _ in range(3):
             again()
         if group.rank == 0:

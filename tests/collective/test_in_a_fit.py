@@ -143,13 +143,13 @@ def test_placement_changes_no_bit_of_buffers_or_of_metrics():
 
 
 def test_the_options_reach_every_collective_of_a_fit(monkeypatch):
-    options, seen, prepare = st.AllReduceOptions(timeout_seconds=77), [], Engine._prepare
+    options, seen, bind = st.AllReduceOptions(timeout_seconds=77), [], Engine._bind
 
-    def noting(self, operation, method, flat, config, **others):
-        seen.append((operation, config.options))
-        return prepare(self, operation, method, flat, config, **others)
+    def noting(self, operation, method, flat, length, config, *others):
+        seen.append((operation, config.timeout))
+        return bind(self, operation, method, flat, length, config, *others)
 
-    monkeypatch.setattr(Engine, "_prepare", noting)
+    monkeypatch.setattr(Engine, "_bind", noting)
     fit_with_everything(comm=CommConfig(options=options))
     assert {name for name, _ in seen} >= {"all_gather", "all_reduce", "barrier", "reduce_scatter"}
-    assert {given for _, given in seen} == {options}
+    assert {given for _, given in seen} == {77}

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sparktrain._util.arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows, even_bounds
 from sparktrain._util.checks import instance
 from sparktrain.collective.algorithms import Span
 from sparktrain.collective.bfloat16 import check_compression
 from sparktrain.collective.cross_tower.packers import BucketByBytes, Packer, concatenated
-from sparktrain.collective.cross_tower.sharded import ShardedAllReduce
-from sparktrain.collective.cross_tower.sparse import sum_sparse
 from sparktrain.collective.cross_tower.values import (
     Device,
     Mirrored,
@@ -23,8 +22,9 @@ from sparktrain.collective.cross_tower.values import (
     Value,
     as_value,
     describe,
+    sum_sparse,
 )
-from sparktrain.collective.engine import OpConfig
+from sparktrain.collective.engine import Engine, OpConfig
 from sparktrain.collective.group import Group, checksum
 from sparktrain.collective.options import (
     COMBINE,
@@ -38,6 +38,7 @@ from sparktrain.errors import ConfigurationError
 Spread: TypeAlias = PerDevice | ArrayLike | SparseRows
 Destination: TypeAlias = Device | Iterable[Device] | Mirrored | None
 Devices: TypeAlias = tuple[Device, ...]
+_Dense: TypeAlias = dict[int, PerDevice]  # the dense values of a batch, by their place in it
 
 
 class CrossTowerOps(ABC):
@@ -73,7 +74,7 @@ class CrossTowerOps(ABC):
         `in_place` gives up the first replica's arrays as working space. If they lie end to end in
         one buffer, nothing is then copied, and the results are views of it.
         """
-        config = self.group.op_config(options, reduction)
+        config = self.group.engine.config(options, reduction)
         values, destinations = [], []
         for value, destination in pairs:
             values.append(value if isinstance(value, PerDevice) else PerDevice([value]))
@@ -81,8 +82,18 @@ class CrossTowerOps(ABC):
             _check(values[-1].values[0], config.reduction)
         layout = [(len(value.values), describe(value.values[0])) for value in values]
         config = config._replace(layout=checksum((layout, destinations)))
-        results = self._batch_reduce(config, values, destinations, in_place)
-        return [self._mirror(*pair) for pair in zip(results, destinations, strict=True)]
+        parts = [[x for x in value.values if isinstance(x, SparseRows)] for value in values]
+        sparse = iter(sum_sparse(self.group.engine, [some for some in parts if some], config))
+        arrays = {at: value for at, value in enumerate(values) if not parts[at]}
+        dense = self._reduce_dense(config, arrays, destinations, in_place)
+        results = []
+        for at, value in enumerate(values):
+            total = next(sparse) if parts[at] else dense[at]
+            if config.reduction is Reduction.MEAN:
+                numbers = total.rows if isinstance(total, SparseRows) else total
+                numbers /= self.group.size * len(value.values)
+            results.append(self._mirror(total, destinations[at]))
+        return results
 
     def broadcast(
         self,
@@ -100,42 +111,16 @@ class CrossTowerOps(ABC):
         devices = self._devices(destination, len(spread))
         if isinstance(first, SparseRows):
             keep = slice(None if self.group.rank == 0 else 0)
-            own = SparseRows(first.indices[keep], first.rows[keep])
-            result: Value = self._gather(own, self.group.op_config(options))
-        else:
-            result = self.group.broadcast(first.copy(), options=options)
-        return self._mirror(result, devices)
+            own = first.indices[keep], first.rows[keep]
+            gathered = SparseRows(*(self.group.all_gather(x, options=options) for x in own))
+            return self._mirror(gathered, devices)
+        return self._mirror(self.group.broadcast(first.copy(), options=options), devices)
 
     @abstractmethod
-    def _batch_reduce(
-        self, config: OpConfig, values: list[PerDevice], destinations: list[Devices], in_place: bool
-    ) -> list[Value]: ...
-
-    def _through_one_device(self, config: OpConfig, value: PerDevice, devices: Devices) -> Value:
-        if isinstance(value.values[0], SparseRows):
-            return self._reduce_sparse(config, [value])[0]
-        engine, root = self.group.engine, devices[0].rank
-        result = _combine_replicas(config.reduction, value, in_place=False).copy()
-        engine.reduce(result.reshape(-1), root, config)
-        if devices[-1].rank != root:
-            engine.broadcast(result.reshape(-1), root, config)
-        return self._finish(config, result, value)
-
-    def _reduce_sparse(self, config: OpConfig, values: Sequence[PerDevice]) -> list[SparseRows]:
-        parts = [[part for part in one.values if isinstance(part, SparseRows)] for one in values]
-        sums = sum_sparse(self.group.engine, parts, config)
-        for total, value in zip(sums, values, strict=True):
-            self._finish(config, total.rows, value)
-        return sums
-
-    def _gather(self, value: SparseRows, config: OpConfig) -> SparseRows:
-        gather = self.group._all_gather
-        return SparseRows(gather(value.indices, config), gather(value.rows, config))
-
-    def _finish(self, config: OpConfig, total: Array, value: PerDevice) -> Array:
-        if config.reduction is Reduction.MEAN:
-            total /= self.group.size * len(value.values)
-        return total
+    def _reduce_dense(
+        self, config: OpConfig, values: _Dense, destinations: list[Devices], in_place: bool
+    ) -> dict[int, Array]:
+        """The combined `values`, not yet divided."""
 
     def _devices(self, destination: Destination, replicas: int) -> Devices:
         if destination is None:
@@ -161,11 +146,10 @@ class CrossTowerOps(ABC):
 class SingleDeviceReduceCrossTowerOps(CrossTowerOps):
     """Reduces each value to the first device of its destination, and broadcasts from there."""
 
-    def _batch_reduce(
-        self, config: OpConfig, values: list[PerDevice], destinations: list[Devices], in_place: bool
-    ) -> list[Value]:
-        pairs = zip(values, destinations, strict=True)
-        return [self._through_one_device(config, *pair) for pair in pairs]
+    def _reduce_dense(
+        self, config: OpConfig, values: _Dense, destinations: list[Devices], in_place: bool
+    ) -> dict[int, Array]:
+        return _through_one_device(self.group.engine, config, values, destinations)
 
 
 class AllReduceCrossTowerOps(CrossTowerOps):
@@ -210,42 +194,85 @@ class AllReduceCrossTowerOps(CrossTowerOps):
         `gradient` and `weights` are flat buffers, each with arrays of `sizes` laid end to end.
         """
         # A step sums its loss before it writes to either buffer again, so no half need settle.
-        config = self.group.op_config()._replace(settles=False)
+        config = self.group.engine.config()._replace(settles=False)
         packs, config = self._packed(gradient, sizes, config)
         return ShardedAllReduce(self.group.engine, gradient, weights, packs, config)
 
-    def _batch_reduce(
-        self, config: OpConfig, values: list[PerDevice], destinations: list[Devices], in_place: bool
-    ) -> list[Value]:
+    def _reduce_dense(
+        self, config: OpConfig, values: _Dense, destinations: list[Devices], in_place: bool
+    ) -> dict[int, Array]:
         if len(set(destinations)) > 1:
-            pairs = zip(values, destinations, strict=True)
-            return [self._through_one_device(config, *pair) for pair in pairs]
-        sparse = {at: x for at, x in enumerate(values) if isinstance(x.values[0], SparseRows)}
-        sums = self._reduce_sparse(config, list(sparse.values()))
-        results: dict[int, Value] = dict(zip(sparse, sums, strict=True))
+            return _through_one_device(self.group.engine, config, values, destinations)
         by_dtype: dict[np.dtype, dict[int, Array]] = {}
-        for at, value in enumerate(values):
-            if at not in sparse:
-                local = _combine_replicas(config.reduction, value, in_place=in_place)
-                by_dtype.setdefault(local.dtype, {})[at] = local
+        for at, value in values.items():
+            local = _combine_replicas(config.reduction, value, in_place=in_place)
+            by_dtype.setdefault(local.dtype, {})[at] = local
+        totals = {}
         for arrays in by_dtype.values():
             flat = concatenated(list(arrays.values()), borrow=in_place)
             packs, packed = self._packed(flat, [array.size for array in arrays.values()], config)
             for start, stop in packs:
                 self.group.engine.all_reduce(flat[start:stop], packed)
             for at, array in arrays.items():
-                total = flat[: array.size].reshape(array.shape)
-                flat = flat[array.size :]
-                results[at] = self._finish(config, total, values[at])
-        return [results[at] for at in range(len(values))]
+                totals[at], flat = flat[: array.size].reshape(array.shape), flat[array.size :]
+        return totals
 
     def _packed(
         self, flat: Array, sizes: Sequence[int], config: OpConfig
     ) -> tuple[list[Span], OpConfig]:
         """The packs of `flat`, and `config` with this object's algorithm and compression."""
         compressed = bool(self.compression) and flat.dtype.kind == "f" and flat.itemsize > 2
-        config = config._replace(algorithm=self.algorithm, compressed=compressed)
+        algorithm = (
+            self.algorithm if config.algorithm == "auto" else config.algorithm
+        )  # a hint wins
+        config = config._replace(algorithm=algorithm, compressed=compressed)
         return self.packer.cut(sizes, flat.itemsize), config
+
+
+class ShardedAllReduce:
+    """Reduce-scatters a gradient, and all-gathers the weights, as in BigDL and ZeRO.
+
+    After `reduce_scatter`, this rank's `owned` spans of the gradient hold the sums. It updates
+    the same spans of the weights, and `all_gather` gives them to all ranks.
+
+    Peers may still be reading a buffer when a half returns. It may be written again once any
+    later operation of the group has finished.
+    """
+
+    def __init__(
+        self, engine: Engine, gradient: Array, weights: Array, packs: list[Span], config: OpConfig
+    ) -> None:
+        self.packs, self.compressed, self._engine = packs, config.compressed, engine
+        self.owned = self.owned_by(engine.rank)
+        self._scatters = [engine.prepare("reduce_scatter", gradient[a:b], config) for a, b in packs]
+        self._gathers = [engine.prepare("all_gather", weights[a:b], config) for a, b in packs]
+        self._started: list[Future[object]] = []
+
+    def owned_by(self, rank: int) -> list[Span]:
+        """The rank's slice of each pack."""
+        spans = []
+        for start, stop in self.packs:
+            edges = even_bounds(stop - start, self._engine.size)
+            spans.append((start + edges[rank], start + edges[rank + 1]))
+        return spans
+
+    def start_from(self, final_from: int) -> None:
+        """Begin, in the background, the next packs that lie wholly at or after `final_from`."""
+        for at in range(len(self._started), len(self.packs)):
+            if self.packs[at][0] < final_from:
+                return
+            self._started.append(self._engine.in_background(self._scatters[at]))
+
+    def reduce_scatter(self) -> None:
+        started, self._started = self._started, []
+        for future in started:
+            future.result()
+        for scatter in self._scatters[len(started) :]:
+            scatter()
+
+    def all_gather(self) -> None:
+        for gather in self._gathers:
+            gather()
 
 
 def check_packer(packer: Packer | None) -> Packer:
@@ -260,6 +287,19 @@ def _check(value: Value, reduction: Reduction) -> None:
             f"Sparse values take SUM or MEAN, not {reduction.name}, which would depend on the rows "
             "that are left out. Make the value dense."
         )
+
+
+def _through_one_device(
+    engine: Engine, config: OpConfig, values: _Dense, destinations: list[Devices]
+) -> dict[int, Array]:
+    totals = {}
+    for at, value in values.items():
+        root = destinations[at][0].rank
+        total = totals[at] = _combine_replicas(config.reduction, value, in_place=False).copy()
+        engine.prepare("reduce", total.reshape(-1), config, root=root)()
+        if destinations[at][-1].rank != root:
+            engine.prepare("broadcast", total.reshape(-1), config, root=root)()
+    return totals
 
 
 def _combine_replicas(reduction: Reduction, value: PerDevice, *, in_place: bool) -> Array:

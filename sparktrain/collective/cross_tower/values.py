@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sparktrain._util.arrays import Array, SparseRows
+from sparktrain.collective.engine import Engine, OpConfig
+from sparktrain.collective.options import Reduction
 from sparktrain.errors import ConfigurationError
+from sparktrain.kernels.rows import merge_rows
 
 Value: TypeAlias = Array | SparseRows
+_ID = np.dtype(np.int64)
 
 
 class Device(NamedTuple):
@@ -62,3 +68,37 @@ def describe(value: Value) -> str:
 
 def _name(array: Array) -> str:
     return f"{array.dtype.kind}{array.itemsize}"  # str(dtype) is slow
+
+
+def sum_sparse(
+    engine: Engine, values: Sequence[Sequence[SparseRows]], config: OpConfig
+) -> list[SparseRows]:
+    """Sum any number of sparse values over all ranks, in two operations.
+
+    Each value has a part for each replica. Its rows have one shape and dtype on all ranks.
+    """
+    own = [merge_rows(parts) for parts in values]
+    if engine.size == 1 or not own:
+        return own
+    counts = np.zeros((engine.size, len(own)), np.int64)
+    counts[engine.rank] = [len(one.indices) for one in own]
+    engine.all_reduce(counts.ravel(), config._replace(reduction=Reduction.SUM))
+
+    # Rank after rank, and in that value after value: the indices, and then the rows.
+    row_bytes = [one.rows.itemsize * math.prod(one.rows.shape[1:]) for one in own]
+    sizes = counts * (np.array(row_bytes) + _ID.itemsize)
+    edges = list(itertools.accumulate(sizes.ravel().tolist(), initial=0))
+    packed = np.empty(edges[-1], np.uint8)
+
+    def part(rank: int, at: int) -> SparseRows:
+        start, count, like = edges[rank * len(own) + at], counts.item(rank, at), own[at].rows
+        indices = np.ndarray(count, _ID, packed, start)
+        rows = np.ndarray((count, *like.shape[1:]), like.dtype, packed, start + indices.nbytes)
+        return SparseRows(indices, rows)
+
+    parts = [[part(rank, at) for rank in range(engine.size)] for at in range(len(own))]
+    for by_rank, one in zip(parts, own, strict=True):
+        by_rank[engine.rank].indices[:] = one.indices
+        by_rank[engine.rank].rows[:] = one.rows
+    engine.prepare("all_gather", packed, config, bounds=tuple(edges[:: len(own)]))()
+    return [merge_rows(by_rank) for by_rank in parts]

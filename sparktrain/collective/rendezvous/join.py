@@ -12,18 +12,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from sparktrain._util.arrays import Array
 from sparktrain._util.logging import swallowed
 from sparktrain.collective.algorithms import Topology
 from sparktrain.collective.group import Endpoint, Group
 from sparktrain.collective.rendezvous import addresses
 from sparktrain.collective.rendezvous.connections import Listener, dial
-from sparktrain.collective.rendezvous.mailboxes import swap_mailboxes
 from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.collective.transport import shared_memory
 from sparktrain.collective.transport.alarms import Alarms
-from sparktrain.collective.transport.links import STAGING_SLOTS, SharedMemoryLink, SocketLink
+from sparktrain.collective.transport.links import (
+    INLINE_BYTES,
+    STAGING_SLOTS,
+    SharedMemoryLink,
+    SocketLink,
+)
 from sparktrain.collective.transport.mesh import Mesh
 from sparktrain.errors import CollectiveError, CollectiveTimeoutError
+from sparktrain.kernels import library
+from sparktrain.kernels.mailbox import CONTENTS_AT
 
 logger = logging.getLogger(__name__)
 
@@ -176,7 +183,7 @@ def _mesh(
     links: dict[int, SocketLink] = {}
     data = {peer: sockets[peer, _DATA] for peer in topology.peers()}
     local = {peer: sock for peer, sock in data.items() if sock.family == socket.AF_UNIX}
-    mailboxes = swap_mailboxes(rank, local, settings.timeout)
+    mailboxes = _swap_mailboxes(rank, local, settings.timeout)
     for peer, sock in data.items():
         if peer in local:
             links[peer] = link = SharedMemoryLink(sock, rank, peer, segment, regions)
@@ -195,3 +202,33 @@ def _mesh(
         timeout=settings.timeout,
         has_own_core=crowd <= (cores or 1),
     )
+
+
+def _swap_mailboxes(
+    rank: int, sockets: dict[int, socket.socket], timeout: float
+) -> dict[int, tuple[Array, Array]]:
+    """Our inbox in shared memory and the peer's, by peer. Without both, a pair uses its socket."""
+    inboxes, pairs = {}, {}
+    try:
+        for peer, sock in sockets.items():
+            sock.settimeout(timeout or None)
+            inboxes[peer] = inbox = _new_inbox()
+            socket.send_fds(sock, [b"m"], [inbox.descriptor] if inbox else [])
+        for peer, sock in sockets.items():
+            _, descriptors, _, _ = socket.recv_fds(sock, 1, 1)
+            for descriptor in descriptors:
+                if inbox := inboxes[peer]:
+                    pairs[peer] = inbox.bytes, shared_memory.map_for_writing(descriptor)
+                os.close(descriptor)
+    except OSError as error:
+        raise CollectiveError(
+            f"Rank {rank} lost rank {peer} while they were connecting: {error}.", rank=peer
+        ) from None
+    return pairs
+
+
+def _new_inbox() -> shared_memory.Region | None:
+    if library.active():
+        with swallowed(logger, "allocating a mailbox", OSError):
+            return shared_memory.Region(CONTENTS_AT + INLINE_BYTES)
+    return None
