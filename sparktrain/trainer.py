@@ -13,14 +13,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from sparktrain._util.checks import instance, number, one_of, optional_whole, whole
-from sparktrain.arguments import (
-    HISTORY_KEYS,
-    check_labels,
-    check_optimizer_type,
-    checked_loss,
-    checked_loss_weights,
-    checked_metrics,
-)
 from sparktrain.data.collate import Collator, RawBatch
 from sparktrain.data.columns import Columns, Features, Label
 from sparktrain.data.shards.layout import TRAINING
@@ -30,12 +22,19 @@ from sparktrain.fingerprint.aspects import fingerprint_of
 from sparktrain.fit.copies import own_copy
 from sparktrain.fit.initial import NewRows, carried_over
 from sparktrain.fit.schedule import FitSchedule
-from sparktrain.fit.spec import TrainingSpec
+from sparktrain.fit.spec import TrainingSpec, check_optimizer_type
 from sparktrain.metrics import Metric
 from sparktrain.model import Model
 from sparktrain.nn import Loss, Module
 from sparktrain.nn.module import shed_first_values
+from sparktrain.objective.checks import (
+    HISTORY_KEYS,
+    check_labels,
+    checked_loss_weights,
+    checked_metrics,
+)
 from sparktrain.optim import Optimizer
+from sparktrain.pytorch.losses.loss import checked_loss
 from sparktrain.pytorch.module import TorchModule, is_torch_module
 from sparktrain.pytorch.optimizer import holder_of, linked_to
 from sparktrain.report.callbacks import Callback, as_callback

@@ -111,7 +111,7 @@ def outline_of(spec: TrainingSpec) -> dict[str, Tree]:
         if spec.owners[name] in spec.optimizers
     )
     losses = (
-        type(loss).__name__ if name is None else f"{name}: {type(loss).__name__}"
+        f"{name}: {type(loss).__name__}" if name else type(loss).__name__
         for name, loss in spec.objective.losses.items()
     )
     return {

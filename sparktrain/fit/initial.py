@@ -9,19 +9,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparktrain import nn
 from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Columns, Encoding, RawEncoding
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.binding import stream_for
+from sparktrain.objective.terms import unwrapped
 from sparktrain.optim.checking import require_keeps_weights
 
 Growth: TypeAlias = tuple[int, int]  # the length of an axis, then and now
 
-# Layers by the names of their classes, which are alike in `sparktrain.nn` and in torch.
-_OWN_PACKAGES = "sparktrain.", "torch.nn."
-_COLUMN_BY_COLUMN = "Identity", "Flatten", "Dropout", "BatchNorm1d", "LayerNorm"
 _OF_CLASSES = "CrossEntropyLoss", "NLLLoss"
 
 
@@ -46,7 +43,7 @@ def carried_over(
     """The fit's columns and its first weights, with which it answers as the old model does."""
     for optimizer in spec.distinct_optimizers:
         require_keeps_weights(optimizer)
-    weights, vocabularies = dict(old_weights), []
+    vocabularies = []
     if type(columns.encoding) in (Encoding, RawEncoding):  # a table's estimator matches its own
         _require_same_roles("label", old_columns.label_columns, columns.label_columns)
         old = old_columns.encoding
@@ -54,16 +51,13 @@ def carried_over(
         columns = replace(columns, encoding=new)
         for then, now in _paired_inputs(old, new):
             vocabularies += _vocabulary_growth(old, then, new, now)
-            if order := _new_order(old.sources[then], new.sources[now], now, rows):
-                axes = _column_axes(spec.network, "", now, list(new.sources))
-                weights |= _reordered(spec, weights, axes, order, old.sources[then])
+            _require_same_columns(old.sources[then], new.sources[now], now, rows)
     facts = old_columns.facts_for(columns)
-    shapes = _shapes(spec, weights)
-    of_ids = {*vocabularies, *_grown_tables(spec, shapes, weights, vocabularies)}
-    outputs = _grown_outputs(spec, shapes, weights, of_ids, facts.classes)
+    shapes = _shapes(spec, old_weights)
+    of_ids = {*vocabularies, *_grown_tables(spec, shapes, old_weights, vocabularies)}
+    outputs = _grown_outputs(spec, shapes, old_weights, of_ids, facts.classes)
     classes = _with_new_classes(facts.classes, outputs, of_ids, rows)
-    adopted = {name: _adopted(spec, name, weights.get(name)) for name in spec.parameters}
-    adopted |= {name: _adopted(spec, name, weights.get(name)) for name in spec.buffers}
+    adopted = {x: _adopted(spec, x, old_weights.get(x)) for x in (*spec.parameters, *spec.buffers)}
     return replace(columns, facts=replace(facts, classes=classes)), adopted
 
 
@@ -118,68 +112,21 @@ def _vocabulary_growth(old: Encoding, then: Any, new: Encoding, now: Any) -> lis
     return [(len(before), len(after))]
 
 
-def _new_order(old: list[str], new: list[str], name: str | None, rows: NewRows) -> list[int] | None:
-    """For each column of an input, its old place. None if all are where they were."""
+def _require_same_columns(old: list[str], new: list[str], name: str | None, rows: NewRows) -> None:
+    """Weights follow an input's columns by their places. A lone column may have been renamed."""
     before, after = ([column.lower() for column in one] for one in (old, new))  # as Spark does
     is_renamed = len(old) == len(new) == 1 and (name is not None or not rows.has_column(old[0]))
     if before == after or is_renamed:
-        return None
-    if sorted(before) != sorted(after):
+        return
+    if sorted(before) == sorted(after):
         raise ConfigurationError(
-            f"Columns are matched by name, but initial= read {old[:20]} where this fit reads "
-            f"{new[:20]}. Give them the names that they had, or fit without initial."
+            f"initial= read the columns in the order {old[:20]}, and its weights follow them. List "
+            "them in that order."
         )
-    return [before.index(column) for column in after]
-
-
-def _reordered(
-    spec: TrainingSpec,
-    weights: Mapping[str, Array],
-    axes: Iterator[tuple[str, int]],
-    order: list[int],
-    old: list[str],
-) -> dict[str, Array]:
-    """The weights that have a value for each of an input's columns, in the columns' new order."""
-    changed = {}
-    for key, axis in axes:
-        is_own = key in weights and list(spec.owners.values()).count(spec.owners.get(key, "")) == 1
-        if not is_own or weights[key].shape[axis:] != (len(order),):
-            raise ConfigurationError(
-                f"initial= read the columns in the order {old[:20]}, and this network's weights "
-                "can't be put in another. List them in that order."
-            )
-        changed[key] = weights[key].take(order, axis)
-    return changed
-
-
-def _column_axes(
-    layer: Any, prefix: str, name: str | None, inputs: list[str]
-) -> Iterator[tuple[str, int]]:
-    """Each array that follows an input's columns, with that axis. "" stands for an unknown one."""
-    layer = layer.blueprint.module if _kind(layer) == "TorchModule" else layer
-    if _kind(layer) == "Linear":
-        yield f"{prefix}weight", 1
-    elif isinstance(layer, nn.Branches) and _kind(layer):
-        for key, branch in layer._children.items():
-            if name is None or key == name:
-                yield from _column_axes(branch, f"{prefix}{key}.", None, inputs)
-            elif key not in inputs and name in branch._inputs_used(inputs):
-                yield from _column_axes(branch, f"{prefix}{key}.", name, inputs)
-    elif _kind(layer) == "Sequential":
-        for key, one in (getattr(layer, "_children", None) or layer._modules).items():
-            if _kind(one) not in _COLUMN_BY_COLUMN:
-                yield from _column_axes(one, f"{prefix}{key}.", name, inputs)
-                return
-            arrays = {**dict(one.named_parameters()), **dict(one.named_buffers())}
-            yield from ((f"{prefix}{key}.{x}", 0) for x in arrays if x != "num_batches_tracked")
-        yield "", 0
-    else:
-        yield "", 0
-
-
-def _kind(layer: object) -> str | None:
-    """A subclass may do anything."""
-    return type(layer).__name__ if type(layer).__module__.startswith(_OWN_PACKAGES) else None
+    raise ConfigurationError(
+        f"Columns are matched by name, but initial= read {old[:20]} where this fit reads "
+        f"{new[:20]}. Give them the names that they had, or fit without initial."
+    )
 
 
 def _shapes(spec: TrainingSpec, old: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
@@ -210,7 +157,7 @@ def _grown_outputs(
     classes: Mapping[str, Sequence[str]],
 ) -> set[Growth]:
     """How layers may have grown for new classes. It raises for a change that has no reason."""
-    losses = (getattr(one, "_function", one) for one in spec.objective.losses.values())
+    losses = map(unwrapped, spec.objective.losses.values())
     numbers_classes = not classes and any(type(one).__name__ in _OF_CLASSES for one in losses)
     outputs = set()
     for name, shape in shapes.items():

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparktrain._util.arrays import Array
+from sparktrain._util.checks import instance
 from sparktrain._util.position import TrainingPosition
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.names import chosen_by, listed, optimizer_keys
@@ -269,6 +270,15 @@ class TrainingSpec:
     def _named_as_frozen(self) -> set[str]:
         names = [*self.root.named_parameters(), *self._other_names]
         return {name for key in self.frozen for name in chosen_by(key, names, "frozen")}
+
+
+def check_optimizer_type(optimizer: object) -> None:
+    if hasattr(optimizer, "param_groups"):
+        raise ConfigurationError(
+            "Each worker makes a torch optimizer of its own, so pass a function that makes one: "
+            "st.TorchOptimizer(lambda module: torch.optim.AdamW(module.parameters()))."
+        )
+    instance("optimizer", optimizer, Optimizer, "optim.Adam(1e-3)")
 
 
 def _joined(prefix: str, name: str) -> str:

@@ -32,6 +32,7 @@ from sparktrain.errors import DataError
 from sparktrain.inference.invalid_rows import Compute, NullIfInvalid
 from sparktrain.inference.lazy_warnings import with_warnings_relayed
 from sparktrain.inference.predictor import Predictor
+from sparktrain.objective import totals
 from sparktrain.objective.gathering import chunk_count
 from sparktrain.objective.objective import Objective
 from sparktrain.objective.outputs import selected_output
@@ -180,7 +181,8 @@ def scores_of(objective: Objective, reports: Sequence[Any]) -> dict[str, float]:
     """Of the results of `Totals`."""
     if not (some := list(filter(None, reports))):
         raise DataError("The DataFrame to evaluate has no rows. Check the filters that made it.")
-    return objective.results_of(some)
+    parts = (totals.Totals.from_array(np.array(one)) for one in some)
+    return objective.results(sum(parts, objective.zeros()))
 
 
 def predict_in_task(predictor: Predictor, inputs: Inputs) -> Iterator[Any]:

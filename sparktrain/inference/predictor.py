@@ -15,11 +15,11 @@ from sparktrain.data.collate import Collator
 from sparktrain.data.columns import Batch, Inputs, row_count
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.nn.binding import bind
-from sparktrain.nn.module import Context, Module, run_forward
+from sparktrain.nn.module import Context, Module
 from sparktrain.nn.plans import can_plan
 from sparktrain.objective.objective import Objective, OutputSignature
 from sparktrain.objective.outputs import with_row_axis
-from sparktrain.objective.passes import ForwardPass, TorchPass, forward_pass
+from sparktrain.objective.runner import runner_for
 from sparktrain.objective.scorer import Scorer
 from sparktrain.pytorch.module import TorchModule, gpu_for, torch_modules
 from sparktrain.worker.edits import ParameterEdits
@@ -100,7 +100,7 @@ class Predictor:
         threads: int,
         gpu: GpuOffer,
     ) -> Any:
-        """Of the loss and the metrics, as JSON for `Objective.results_of`."""
+        """Of the loss and the metrics, as JSON for `scores_of`."""
         root = objective.joined_to(self.network)
         context = Context(self.dtype, threads=threads, gpu=gpu_for(root, gpu))
         bound = _Bound(root, self.weights, context)
@@ -115,7 +115,7 @@ class Predictor:
             bound.roll_back()
             on_batch()
 
-        return scorer.report(batches, after_batch)
+        return scorer.validate(batches, after_batch).to_array().tolist()
 
     def _batches(self, rows: Batch, collate: Callable[..., Batch] | None) -> Iterator[Batch]:
         """Rows as the network takes them, some at a time."""
@@ -130,7 +130,8 @@ class Predictor:
 
     def _outputs(self, bound: _Bound, batch: Batch) -> Any:
         try:
-            forward = _run(bound.module, batch.inputs, self.method)
+            runner, method = bound.runner, self.method
+            forward = runner.call(method, batch.inputs) if method else runner.forward(batch.inputs)
             outputs = forward.outputs
             if batch.size == 1:
                 known = self.signature.shapes if self.signature and self.method is None else {}
@@ -162,6 +163,7 @@ class _Bound:
         self._values = weights
         context.edits = self._edits = ParameterEdits(weights)
         self.module = bind(network, context, weights)
+        self.runner = runner_for(self.module)
 
     def roll_back(self) -> None:
         for name in (*self._edits.names, *self._buffers):
@@ -188,20 +190,6 @@ def _check_method(network: Module, method: str) -> None:
         raise ConfigurationError(
             f"The network has no method or submodule {method!r}. Print it to see its submodules."
         )
-
-
-def _run(network: Module, inputs: Any, method: str | None) -> ForwardPass:
-    if method is None:
-        return forward_pass(network, inputs)
-    if isinstance(network, TorchModule):
-        return TorchPass(
-            run_forward(network, inputs, lambda x: network.bound.run(x, method)), network
-        )
-    if (part := dict(network.named_modules()).get(method)) is None:
-        return ForwardPass(run_forward(network, inputs, getattr(network, method)))
-    if isinstance(inputs, dict):  # a branch takes the input that has its name
-        inputs = next((inputs[x] for x in method.split(".") if x in inputs), inputs)
-    return ForwardPass(run_forward(part, inputs))
 
 
 def _by_rows(outputs: Any) -> Any:

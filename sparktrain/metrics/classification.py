@@ -10,26 +10,19 @@ from numpy.typing import ArrayLike
 from sparktrain._util.arrays import Array
 from sparktrain._util.checks import one_of
 from sparktrain.errors import DataError
-from sparktrain.metrics.metric import Metric
-from sparktrain.nn.labels import check_classes, class_numbers
+from sparktrain.metrics.metric import ClassMetric
+from sparktrain.nn.labels import class_numbers
 
 
-class Accuracy(Metric):
+class Accuracy(ClassMetric):
     """The share of rows whose largest output is the label. A single output is a binary logit."""
-
-    _of_classes = True
 
     def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
         return weights @ (predicted_classes(outputs) == class_numbers(labels)), weights.sum()
 
-    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
-        check_classes(labels, max((*output_shape, 2)), "Accuracy")
 
-
-class _Counted(Metric):
+class _Counted(ClassMetric):
     """A ratio of each class's right, predicted and actual rows. An undefined one counts as 0."""
-
-    _of_classes = True
 
     def __init__(self, *, average: str | None = None) -> None:
         self.average = one_of("average", average, (None, "binary", "macro", "micro", "weighted"))
@@ -54,10 +47,9 @@ class _Counted(Metric):
         return float(shares @ (right / np.where(out_of, out_of, 1)) / (shares.sum() or 1))
 
     def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
-        classes = max((*output_shape, 2))
-        if self.average == "binary" and classes > 2:
+        if self.average == "binary" and (classes := max((*output_shape, 2))) > 2:
             raise DataError(f"there are {classes} classes, so {self!r} needs another average=.")
-        check_classes(labels, classes, type(self).__name__)
+        super().check(labels, output_shape)
 
     def _out_of(self, predicted: Array, actual: Array) -> Array:
         raise NotImplementedError

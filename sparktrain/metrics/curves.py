@@ -9,15 +9,13 @@ import numpy as np
 
 from sparktrain._util.arrays import Array
 from sparktrain._util.checks import whole
-from sparktrain.metrics.metric import Metric
+from sparktrain.metrics.metric import ClassMetric
 from sparktrain.metrics.summaries import ScoreCounts
-from sparktrain.nn.labels import check_classes, class_numbers
+from sparktrain.nn.labels import class_numbers
 
 
-class _Curve(Metric):
+class _Curve(ClassMetric):
     """Only the order of the scores matters. More classes are one against the rest, averaged."""
-
-    _of_classes = True
 
     def __init__(self, *, bins: int = 4096) -> None:
         self.bins = whole("bins", bins, 2)
@@ -36,9 +34,6 @@ class _Curve(Metric):
             if negative.any() and positive.any()
         ]
         return float(np.mean(areas)) if areas else math.nan
-
-    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
-        check_classes(labels, max((*output_shape, 2)), type(self).__name__)
 
     def _area(self, negative: Array, positive: Array) -> float:
         raise NotImplementedError

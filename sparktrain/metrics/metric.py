@@ -8,12 +8,11 @@ from typing import Any
 
 from sparktrain._util.arrays import Array
 from sparktrain._util.described import Described
+from sparktrain.nn.labels import check_classes
 
 
 class Metric(Described):
     """The base of metrics. A subclass defines `totals`, and `result` unless it is a mean."""
-
-    _of_classes = False  # whether it takes logits and a class, and so takes tokens as rows
 
     @cached_property
     def name(self) -> str:
@@ -36,3 +35,10 @@ class Metric(Described):
 
     def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
         """Raise `st.DataError` if labels don't suit outputs with this shape a row."""
+
+
+class ClassMetric(Metric):
+    """It takes logits and a class for each row, and so is given tokens as rows."""
+
+    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
+        check_classes(labels, max((*output_shape, 2)), type(self).__name__)

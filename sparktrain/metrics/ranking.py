@@ -10,17 +10,16 @@ from numpy.typing import ArrayLike
 from sparktrain._util.arrays import Array
 from sparktrain._util.checks import whole
 from sparktrain.errors import DataError
-from sparktrain.metrics.metric import Metric
+from sparktrain.metrics.metric import ClassMetric
 from sparktrain.nn.labels import check_classes, check_targets, class_numbers
 
 
-class _Ranking(Metric):
+class _Ranking(ClassMetric):
     """A label is the number of the one relevant candidate, or a relevance for each.
 
     A negative relevance marks padding, which takes no place. A row of padding alone doesn't count.
     """
 
-    _of_classes = True
     _prefix: str
 
     def __init__(self, k: int = 10) -> None:

@@ -32,15 +32,6 @@ class Summary(ABC):
     def to_array(self) -> Array:
         """What the class's `from_array` reads."""
 
-    @property
-    @abstractmethod
-    def sums_size(self) -> int:
-        """How many plain sums stand for such a summary in checkpoints of formats 1 and 2."""
-
-    @abstractmethod
-    def from_sums(self, sums: Array) -> Summary:
-        """A summary like this one, of those sums."""
-
 
 @dataclass(frozen=True, eq=False)
 class Moments(Summary):
@@ -83,15 +74,6 @@ class Moments(Summary):
     @classmethod
     def from_array(cls, array: Array) -> Moments:
         return cls(float(array[0]), *array[1:].reshape(4, -1))
-
-    @property
-    def sums_size(self) -> int:
-        return 1 + 3 * len(self.origin)
-
-    def from_sums(self, sums: Array) -> Moments:
-        weight, (errors, labels, squares) = float(sums[0]), sums[1:].reshape(3, -1)
-        mean = labels / (weight or 1)
-        return Moments(weight, mean, 0 * mean, np.maximum(squares - labels * mean, 0), errors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,24 +119,8 @@ class ScoreCounts(Summary):
         return cls.of(bins, *array[2:].reshape(3, curves, len(array[2:]) // (3 * curves)))
 
     @property
-    def sums_size(self) -> int:
-        return 2 * self._curve_count * self.bins
-
-    def from_sums(self, sums: Array) -> ScoreCounts:
-        """Those are histograms, with bins that are even in asinh(score / 0.05) from -8 to 8."""
-        negative, positive = sums.reshape(-1, 2, self.bins).swapaxes(0, 1)
-        centers = 0.05 * np.sinh(16 * (np.arange(self.bins) + 0.5) / self.bins - 8)
-        return ScoreCounts.of(
-            self.bins, np.broadcast_to(centers, negative.shape), negative, positive
-        )
-
-    @property
-    def _curve_count(self) -> int:
-        return int(self.pieces[0].shape[1])
-
-    @property
     def _bins_of_a_curve(self) -> int:
-        return max(self.bins // self._curve_count, min(self.bins, _FEWEST_BINS))
+        return max(self.bins // int(self.pieces[0].shape[1]), min(self.bins, _FEWEST_BINS))
 
     def _compact(self) -> Array:
         bins = self._bins_of_a_curve

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.objective.objective import OutputSignature
 from sparktrain.objective.outputs import IGNORED
 from sparktrain.objective.passes import ForwardPass
-from sparktrain.objective.terms import EXACT_FORM, NOTHING, LossInputs, Part, Term
+from sparktrain.objective.terms import EXACT_FORM, LossInputs, Term, Value
 
 # Outside training, a loss of the whole batch is given about this much at once.
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 32 * 2**20
@@ -38,82 +37,174 @@ class Piece(NamedTuple):
     rows: int
 
     @classmethod
-    def of(cls, term: Term, judged: LossInputs) -> Piece:
-        outputs = trees.mapped(judged.forward.array, term.viewed(judged.outputs))
+    def of(cls, term: Term, given: LossInputs) -> Piece:
+        outputs = trees.mapped(given.forward.array, term.select(given.outputs))
         # A built-in layer may write its next outputs into the same array.
-        return cls(trees.mapped(np.array, outputs), judged.labels, judged.weights, judged.rows)
+        return cls(trees.mapped(np.array, outputs), given.labels, given.weights, given.rows)
 
     @property
     def nbytes(self) -> int:
         return sum(leaf.nbytes for leaf in trees.leaves(self))
 
-    def judged(self, batch_rows: int, device: Any) -> LossInputs:
-        forward = ForwardPass(self.outputs, device=device)
+    def as_inputs(self, batch_rows: int, device: Any) -> LossInputs:
+        forward = ForwardPass(self.outputs, device)
         labels = dict(self.labels) if isinstance(self.labels, dict) else self.labels
         return LossInputs(forward, self.outputs, labels, self.weights, self.rows, batch_rows)
 
 
-class _Joined(NamedTuple):
-    """Several pieces' arrays as one."""
+class _Leaf:
+    """One output or label, as each piece has it.
 
-    array: Array
-    own: Callable[[Array, int], Array]  # from its gradient and a piece's number, that piece's
-    is_unknown: bool = False  # the parts don't tell what one pass would have returned
+    Attributes:
+        axis: That of its rows, or None if it has none.
+        is_known: Whether the pieces tell what one forward pass would have returned.
+    """
+
+    def __init__(self, arrays: Sequence[Array], rows: Sequence[int]) -> None:
+        self.arrays, self._fractions = arrays, np.divide(rows, sum(rows)).tolist()
+        self.axis, self.is_known = _row_axis(arrays, rows), True
+        shapes = np.array([array.shape for array in arrays], int)
+        self._room = (shapes.max(axis=0) - shapes) * (self.axis is not None)
+        if self.axis is not None:
+            self.lengths = shapes[:, self.axis].tolist()
+            self._room[:, self.axis] = 0
+
+    def is_short(self, part: int) -> bool:
+        return bool(self._room[part].any())
+
+    def padded(self, part: int, padding: int) -> Array:
+        """One piece's array, as long in all but its rows as the longest."""
+        array, room = self.arrays[part], [(0, more) for more in self._room[part]]
+        filler = np.array(padding).astype(array.dtype)
+        return np.pad(array, room, constant_values=filler) if self.is_short(part) else array
+
+    def joined(self, padding: int) -> Array:
+        """What is unknown becomes NaN, which reaches the loss only if that depends on it."""
+        first = self.arrays[0]
+        if not self.is_known:
+            return np.full(first.shape, np.nan, np.result_type(first, np.float32))
+        if self.axis is not None:
+            parts = [self.padded(part, padding) for part in range(len(self.arrays))]
+            return np.concatenate(parts, self.axis)
+        if _are_equal(self.arrays):
+            return first
+        return np.asarray(np.average(self.arrays, axis=0, weights=self._fractions), first.dtype)
+
+    def own_gradient(self, part: int, gradient: Array) -> Array:
+        """One piece's, from that of `joined`."""
+        if not self.is_known:
+            return np.zeros_like(self.arrays[part])
+        if self.axis is None:
+            return np.asarray(gradient * self._fractions[part])
+        place = [slice(length) for length in self.arrays[part].shape]
+        place[self.axis] = slice(sum(self.lengths[:part]), sum(self.lengths[: part + 1]))
+        return gradient[tuple(place)]
 
 
-@dataclass(frozen=True)
-class Share:
-    """A piece's share of a whole."""
+class WholeBatch:
+    """A term's value on some pieces. Outside training, `batch_rows` is 0 and it has no gradient."""
 
-    whole: Piece
-    fraction: float
-    total: float
-    count: float
-    gradients: Sequence[Array]  # of the whole's total, for the leaves of this piece's outputs
+    def __init__(self, term: Term, pieces: Sequence[Piece], batch_rows: int, device: Any) -> None:
+        self._term, self._pieces, self._device = term, pieces, device
+        self._labels = _leaves(pieces, [piece.labels for piece in pieces])
+        self._outputs = _leaves(pieces, [piece.outputs for piece in pieces])
+        unknown = self._mark_unknown()
+        padding = self._neutral_padding()
+        weights = [piece.weights for piece in pieces if piece.weights is not None]
+        self._whole = Piece(
+            trees.with_leaves(pieces[0].outputs, [one.joined(0) for one in self._outputs]),
+            trees.with_leaves(pieces[0].labels, [one.joined(padding) for one in self._labels]),
+            np.concatenate(weights) if weights else None,
+            sum(piece.rows for piece in pieces),
+        )
+        given = self._whole.as_inputs(batch_rows, device)
+        self.total, self.count, descend, _ = term.value(given)
+        if unknown and not math.isfinite(self.total):
+            raise ConfigurationError(
+                f"The loss needs the outputs of the whole batch, but {unknown[0] or 'the output'!r}"
+                " is computed on each part of it, and has no axis of rows to join them by. Have the"
+                f" network return a value for each row, and combine those in the loss. {EXACT_FORM}"
+            )
+        if batch_rows:
+            descend(1.0)
+            self._gradients = trees.leaves(given.forward.gradients())
 
-    def part(self, term: Term, judged: LossInputs) -> Part:
-        forward, total = judged.forward, self.total
+    def value(self, part: int, given: LossInputs) -> Value:
+        """One piece's fraction of the whole, with the gradient for that piece's own outputs."""
+        term, forward, fraction = self._term, given.forward, given.rows / self._whole.rows
         direct = None
-        if term.has_parameters:
-            again = self.whole.judged(judged.batch_rows, forward.device)
-            direct = term.part(again)
-            total = direct.total * self.fraction
+        if term.has_parameters:  # those of this replica, which the outputs' gradient misses
+            again = self._whole.as_inputs(given.batch_rows, forward.device)
+            direct = term.value(again)
 
         def descend(factor: float) -> None:
-            leaves = trees.leaves(term.viewed(judged.outputs))
-            for leaf, gradient in zip(leaves, self.gradients, strict=True):
-                if gradient.dtype.kind == "f":
-                    forward.add_gradient(leaf, gradient * gradient.dtype.type(factor))
+            leaves = trees.leaves(term.select(given.outputs))
+            for leaf, output, gradient in zip(leaves, self._outputs, self._gradients, strict=True):
+                if output.arrays[part].dtype.kind == "f":
+                    own = output.own_gradient(part, gradient)
+                    forward.add_gradient(leaf, own * own.dtype.type(factor))
             if direct:
-                direct.descend(factor * self.fraction)
+                direct.descend(factor * fraction)
                 forward.scalars += again.forward.scalars
 
-        return Part(total, self.count, descend)
+        return Value((direct or self).total * fraction, self.count * fraction, descend)
 
+    def _mark_unknown(self) -> list[str]:
+        """Returns the names of the outputs that can't be joined."""
+        if len({repr(trees.mapped(lambda _: None, one.outputs)) for one in self._pieces}) > 1:
+            raise ConfigurationError(
+                "The loss needs the outputs of the whole batch, but those of its parts differ in "
+                "their names or in plain numbers. Have the network return the same for each. "
+                f"{EXACT_FORM}"
+            )
+        # An output has the parts' rows, or the packed tokens that a label has too.
+        lengths = [list(map(len, one.arrays)) for one in self._labels if one.arrays[0].ndim]
+        lengths.append([piece.rows for piece in self._pieces])
+        names = [name for name, _ in trees.named_leaves(self._pieces[0].outputs)]
+        means = self._term.form.get("means", names)
+        for name, output in zip(names, self._outputs, strict=True):
+            if output.axis is None:
+                output.is_known = name in means or _are_equal(output.arrays)
+            else:
+                output.is_known = output.lengths in lengths
+        for label in self._labels:
+            label.is_known = label.axis is not None or _are_equal(label.arrays)
+        return [name for name, one in zip(names, self._outputs, strict=True) if not one.is_known]
 
-def shares(term: Term, pieces: Sequence[Piece], batch_rows: int, device: Any) -> list[Share]:
-    """Outside training, where `batch_rows` is 0, they have no gradients."""
-    whole, joined = _whole(pieces, _neutral_padding(term, pieces, device), term.form.get("means"))
-    judged = whole.judged(batch_rows, device)
-    part = term.part(judged)
-    named = zip(trees.named_leaves(whole.outputs), joined, strict=True)
-    unknown = [name for (name, _), one in named if one.is_unknown]
-    if unknown and not math.isfinite(part.total):
+    def _neutral_padding(self) -> int:
+        """The label to pad shorter parts with, which must not change their loss."""
+        leaves, parts = [*self._outputs, *self._labels], range(len(self._pieces))
+        if not (short := [part for part in parts if any(x.is_short(part) for x in leaves)]):
+            return 0
+        for padding in self._paddings():
+            with contextlib.suppress(IndexError, RuntimeError, ValueError):  # no such class
+                before = [self._mean(self._pieces[part]) for part in short]
+                after = [self._mean(self._padded(part, padding)) for part in short]
+                if np.allclose(after, before, 1e-4, 1e-7, equal_nan=True):  # NaN is a divergence
+                    return padding
         raise ConfigurationError(
-            f"The loss needs the outputs of the whole batch, but {unknown[0] or 'the output'!r} is "
-            "computed on each part of it, and has no axis of rows to join them by. Have the "
-            f"network return a value for each row, and combine those in the loss. {EXACT_FORM}"
+            "The loss needs the whole batch, but its parts are padded to different lengths, and "
+            "the loss changes with the padding. Have collate pad to one length, or have the loss "
+            f"leave the padding out. {EXACT_FORM}"
         )
-    gradients = []
-    if batch_rows:
-        part.descend(1.0)
-        gradients = list(zip(joined, trees.leaves(judged.forward.gradients()), strict=True))
-    found = []
-    for number, piece in enumerate(pieces):
-        fraction = piece.rows / whole.rows
-        own = [one.own(gradient, number) for one, gradient in gradients]
-        found.append(Share(whole, fraction, part.total * fraction, part.count * fraction, own))
-    return found
+
+    def _paddings(self) -> list[int]:
+        """The loss's own `ignore_index`, or else the usual ones and that which ends most rows."""
+        if self._term.ignored_label != IGNORED:
+            return [self._term.ignored_label]
+        ends = [x[:, -1].ravel() for label in self._labels for x in label.arrays if x.ndim > 1]
+        values, counts = np.unique(np.concatenate([[IGNORED], *ends]), return_counts=True)
+        return list(dict.fromkeys([IGNORED, int(values[counts.argmax()]), 0, -1]))
+
+    def _padded(self, part: int, padding: int) -> Piece:
+        piece = self._pieces[part]
+        outputs = trees.with_leaves(piece.outputs, [x.padded(part, 0) for x in self._outputs])
+        labels = trees.with_leaves(piece.labels, [x.padded(part, padding) for x in self._labels])
+        return Piece(outputs, labels, None, piece.rows)
+
+    def _mean(self, piece: Piece) -> float:
+        value = self._term.value(piece._replace(weights=None).as_inputs(piece.rows, self._device))
+        return value.total / value.count if value.count else 0.0
 
 
 class Chunks:
@@ -125,21 +216,19 @@ class Chunks:
         self._filling: list[Piece] = []
         self._rows = self._bytes = 0
 
-    def add(self, judged: LossInputs) -> Part:
+    def add(self, given: LossInputs) -> Value:
         """The value of a chunk that this completes, if it does."""
-        return self._value(self._add(Piece.of(self._term, judged)), judged.forward.device)
+        return self._value([self._add(Piece.of(self._term, given))], given.forward.device)
 
-    def rest(self, device: Any, group: Group | None) -> Part:
+    def rest(self, device: Any, group: Group | None) -> Value:
         """All ranks call it. They pool their rest, or chunks would shrink with their number."""
-        pieces = self._full + self._filling
+        pieces = self._take()
         if group is None or group.size == 1:
-            return self._value(pieces, device)
+            return self._value([pieces], device)
         if sum(all_gather_trees(group, sum(one.nbytes for one in pieces))) > _MOST_POOLED_BYTES:
-            return self._value(pieces, device)
-        pool, everyone = Chunks(self._term), all_gather_trees(group, pieces)
-        chunks = [pool._add(Piece(*piece)) for own in everyone for piece in own]
-        chunks = [*filter(None, chunks), pool._full + pool._filling]
-        return _sum([self._value(chunk, device) for chunk in chunks[group.rank :: group.size]])
+            return self._value([pieces], device)
+        chunks = [self._add(Piece(*x)) for own in all_gather_trees(group, pieces) for x in own]
+        return self._value([*filter(None, chunks), self._take()][group.rank :: group.size], device)
 
     def _add(self, piece: Piece) -> list[Piece]:
         """A full chunk is let go only once the next is full, since a rest would join it."""
@@ -152,8 +241,14 @@ class Chunks:
         self._rows = self._bytes = 0
         return ready
 
-    def _value(self, pieces: Sequence[Piece], device: Any) -> Part:
-        return _sum(shares(self._term, pieces, 0, device) if pieces else [])
+    def _take(self) -> list[Piece]:
+        pieces, self._full, self._filling = self._full + self._filling, [], []
+        self._rows = self._bytes = 0
+        return pieces
+
+    def _value(self, chunks: Sequence[Sequence[Piece]], device: Any) -> Value:
+        wholes = [WholeBatch(self._term, pieces, 0, device) for pieces in chunks if pieces]
+        return Value(sum(one.total for one in wholes), sum(one.count for one in wholes))
 
 
 def chunk_count(rows: int, signature: OutputSignature | None, dtype: np.dtype) -> int:
@@ -163,48 +258,14 @@ def chunk_count(rows: int, signature: OutputSignature | None, dtype: np.dtype) -
     return max(rows // _CHUNK_ROWS, rows * row_bytes // _CHUNK_BYTES, 1)
 
 
-def _sum(parts: Sequence[Part | Share]) -> Part:
-    return replace(NOTHING, total=sum(x.total for x in parts), count=sum(x.count for x in parts))
-
-
-def _whole(
-    pieces: Sequence[Piece], padding: int, means: Sequence[str] | None
-) -> tuple[Piece, list[_Joined]]:
-    """`means` names the outputs that are means over rows. Format 2 took every number for one."""
-    if len({repr(trees.mapped(lambda _: None, piece.outputs)) for piece in pieces}) > 1:
-        raise ConfigurationError(
-            "The loss needs the outputs of the whole batch, but those of its parts differ in their "
-            f"names or in plain numbers. Have the network return the same for each. {EXACT_FORM}"
-        )
-    rows = [piece.rows for piece in pieces]
-    by_label = _by_leaf([piece.labels for piece in pieces])
-    labels = [_join(arrays, _row_axis(arrays, rows), padding) for arrays in by_label]
-    outputs = []
-    names = [name for name, _ in trees.named_leaves(pieces[0].outputs)]
-    for name, arrays in zip(names, _by_leaf([piece.outputs for piece in pieces]), strict=True):
-        axis = _row_axis(arrays, rows)
-        if len(pieces) == 1 or (axis is not None and _has_rows(arrays, axis, rows, by_label)):
-            outputs.append(_join(arrays, axis, 0))
-        elif axis is None and (means is None or name in means or _are_equal(arrays)):
-            outputs.append(_averaged(arrays, np.divide(rows, sum(rows)).tolist()))
-        else:
-            outputs.append(_unknown(arrays))
-    weights = [piece.weights for piece in pieces if piece.weights is not None]
-    whole = Piece(
-        trees.with_leaves(pieces[0].outputs, [one.array for one in outputs]),
-        trees.with_leaves(pieces[0].labels, [one.array for one in labels]),
-        np.concatenate(weights) if weights else None,
-        sum(rows),
-    )
-    return whole, outputs
-
-
-def _by_leaf(given: Sequence[Any]) -> list[tuple[Array, ...]]:
-    leaves = [trees.leaves(tree) for tree in given]
-    if len({tuple(leaf.ndim for leaf in own) for own in leaves}) > 1:
-        shapes = [[leaf.shape for leaf in own] for own in leaves]
+def _leaves(pieces: Sequence[Piece], given: Sequence[Any]) -> list[_Leaf]:
+    """`given` has a tree for each piece."""
+    by_piece = [trees.leaves(tree) for tree in given]
+    if len({tuple(leaf.ndim for leaf in own) for own in by_piece}) > 1:
+        shapes = [[leaf.shape for leaf in own] for own in by_piece]
         raise DataError(f"The parts of a batch can't be joined: they have {shapes}. {EXACT_FORM}")
-    return list(zip(*leaves, strict=True))
+    rows = [piece.rows for piece in pieces]
+    return [_Leaf(arrays, rows) for arrays in zip(*by_piece, strict=True)]
 
 
 def _row_axis(arrays: Sequence[Array], rows: Sequence[int]) -> int | None:
@@ -217,98 +278,5 @@ def _row_axis(arrays: Sequence[Array], rows: Sequence[int]) -> int | None:
     return 0 if arrays[0].ndim else None  # tokens that are packed end to end
 
 
-def _has_rows(
-    arrays: Sequence[Array], axis: int, rows: Sequence[int], labels: Sequence[Sequence[Array]]
-) -> bool:
-    """Whether that axis has the parts' rows, or the packed tokens that a label has too."""
-    lengths = [array.shape[axis] for array in arrays]
-    return lengths in (rows, *([len(x) for x in label] for label in labels if label[0].ndim))
-
-
 def _are_equal(arrays: Sequence[Array]) -> bool:
-    return all(np.array_equal(array, arrays[0]) for array in arrays)
-
-
-def _join(arrays: Sequence[Array], axis: int | None, padding: int) -> _Joined:
-    if len(arrays) == 1 or (axis is None and _are_equal(arrays)):
-        return _Joined(arrays[0], lambda gradient, number: gradient)
-    if axis is None:
-        return _unknown(arrays)
-
-    edges = np.cumsum([0, *(array.shape[axis] for array in arrays)])
-    shape = np.max([array.shape for array in arrays], axis=0)
-    shape[axis] = edges[-1]
-    joined = np.full(shape, np.array(padding).astype(arrays[0].dtype))
-    places = []
-    for start, array in zip(edges, arrays, strict=False):
-        place = [slice(length) for length in array.shape]
-        place[axis] = slice(start, start + array.shape[axis])
-        places.append(tuple(place))
-        joined[places[-1]] = array
-    return _Joined(joined, lambda gradient, number: gradient[places[number]])
-
-
-def _averaged(arrays: Sequence[Array], fractions: Sequence[float]) -> _Joined:
-    mean = arrays[0]
-    if not _are_equal(arrays):
-        mean = np.asarray(np.average(arrays, axis=0, weights=fractions), mean.dtype)
-    return _Joined(mean, lambda gradient, number: np.asarray(gradient * fractions[number]))
-
-
-def _unknown(arrays: Sequence[Array]) -> _Joined:
-    """NaN, which reaches the loss only if that depends on it."""
-    stand_in = np.full(arrays[0].shape, np.nan, np.result_type(arrays[0], np.float32))
-    return _Joined(stand_in, lambda gradient, number: np.zeros_like(arrays[number]), True)
-
-
-def _neutral_padding(term: Term, pieces: Sequence[Piece], device: Any) -> int:
-    """The label to pad shorter parts with, which must not change their loss."""
-    rows = [piece.rows for piece in pieces]
-    leaves = _by_leaf([(piece.outputs, piece.labels) for piece in pieces])
-    axes = [_row_axis(arrays, rows) for arrays in leaves]
-    longest = [np.max([array.shape for array in arrays], axis=0) for arrays in leaves]
-
-    def padded(number: int, label: int) -> Piece | None:
-        """None if the piece has the greatest lengths already."""
-        piece, arrays, grew = pieces[number], [], False
-        outputs = len(trees.leaves(piece.outputs))
-        for at, (own, axis) in enumerate(zip(leaves, axes, strict=True)):
-            array = own[number]
-            room = longest[at] - array.shape
-            if axis is not None and np.delete(room, axis).any():
-                room[axis], grew = 0, True
-                value = np.array(0 if at < outputs else label).astype(array.dtype)
-                array = np.pad(array, [(0, more) for more in room], constant_values=value)
-            arrays.append(array)
-        new_outputs, new_labels = trees.with_leaves((piece.outputs, piece.labels), arrays)
-        return Piece(new_outputs, new_labels, None, piece.rows) if grew else None
-
-    def mean(piece: Piece) -> float:
-        part = term.part(piece._replace(weights=None).judged(piece.rows, device))
-        return part.total / part.count if part.count else 0.0
-
-    def is_neutral(label: int) -> bool:
-        longer = ((piece, padded(at, label)) for at, piece in enumerate(pieces))
-        before, after = np.transpose([(mean(old), mean(new)) for old, new in longer if new])
-        return np.allclose(after, before, 1e-4, 1e-7, equal_nan=True)  # NaN is a divergence
-
-    if not any(padded(at, 0) for at in range(len(pieces))):
-        return 0
-    for label in _padding_labels(term, pieces):
-        with contextlib.suppress(IndexError, RuntimeError, ValueError):  # no class has that number
-            if is_neutral(label):
-                return label
-    raise ConfigurationError(
-        "The loss needs the whole batch, but its parts are padded to different lengths, and the "
-        "loss changes with the padding. Have collate pad to one length, or have the loss leave "
-        f"the padding out. {EXACT_FORM}"
-    )
-
-
-def _padding_labels(term: Term, pieces: Sequence[Piece]) -> list[int]:
-    """The loss's own `ignore_index`, or else the usual ones and that which most rows end with."""
-    if term.form.get("ignored", IGNORED) != IGNORED:
-        return [term.ignored_label]
-    ends = [x[:, -1].ravel() for one in pieces for x in trees.leaves(one.labels) if x.ndim > 1]
-    values, counts = np.unique(np.concatenate([[IGNORED], *ends]), return_counts=True)
-    return list(dict.fromkeys([IGNORED, int(values[counts.argmax()]), 0, -1]))
+    return all(np.array_equal(array, arrays[0]) for array in arrays[1:])

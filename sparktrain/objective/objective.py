@@ -13,6 +13,7 @@ from sparktrain.metrics.metric import Metric
 from sparktrain.nn.in_batch import InBatchSoftmaxLoss
 from sparktrain.nn.losses import Loss
 from sparktrain.nn.module import Module
+from sparktrain.objective.terms import TermLoss
 from sparktrain.objective.totals import Totals
 
 Losses: TypeAlias = Loss | Mapping[str, Loss]
@@ -29,13 +30,15 @@ class SplitBatchError(Exception):
 class OutputSignature:
     """What a fit learns from its first batch, since a network is never run on a made-up one.
 
+    Models and checkpoints store it under the names of its fields.
+
     Attributes:
         shapes: Of each output in that batch, by its name. A lone output has the name "".
         probabilities: The outputs that are no logits, each with "sigmoid" or "softmax".
         class_axis: Where outputs for tokens have their classes, if their shape doesn't tell.
         forms: For each term, what its loss is given and what it returns.
-        judged_shapes: For each term and then each group of metrics, that of a row's outputs.
-        metric_sizes: Unused. Models and checkpoints of format 2 have it.
+        judged_shapes: For each term and then each group of metrics, the shape of a row's outputs.
+        metric_sizes: Only `storage.migrations` reads it.
     """
 
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -50,46 +53,47 @@ class Objective:
     """The weighted sum of one or more *terms*, each the total of a loss over a count.
 
     The totals are the loss and its weight, then each term's total and count if they have names,
-    and then each metric's own. A lone loss, or a plain list of metrics, has the name None.
+    and then each metric's own.
+
+    Attributes:
+        losses: By the name of their output and label. A lone loss has the name "".
+        metrics: Likewise.
     """
 
     def __init__(
         self, loss: Losses, metrics: Metrics = (), weights: Mapping[str, float] | None = None
     ) -> None:
         self.has_terms = isinstance(loss, Mapping)
-        self.losses: dict[Any, Loss] = dict(loss) if isinstance(loss, Mapping) else {None: loss}
+        self.losses = dict(loss) if isinstance(loss, Mapping) else {"": loss}
         self.weights = [(weights or {}).get(name, 1.0) for name in self.losses]
-        groups = dict(metrics) if isinstance(metrics, Mapping) else {None: metrics}
-        self.metrics: dict[Any, Sequence[Metric]] = {name: x for name, x in groups.items() if x}
+        groups = metrics if isinstance(metrics, Mapping) else {"": metrics}
+        self.metrics = {name: group for name, group in groups.items() if group}
+
+    @property
+    def all_metrics(self) -> list[Metric]:
+        return [metric for group in self.metrics.values() for metric in group]
 
     @property
     def metric_names(self) -> list[str]:
-        return [
-            metric.name if group is None else f"{group}_{metric.name}"
-            for group, metrics in self.metrics.items()
-            for metric in metrics
-        ]
+        named = ((name, metric) for name, group in self.metrics.items() for metric in group)
+        return [f"{name}_{metric.name}" if name else metric.name for name, metric in named]
 
     @property
     def names(self) -> list[str]:
         """Its keys in the history."""
-        terms = [f"{name}_loss" for name in self.losses if self.has_terms]
-        return ["loss", *terms, *self.metric_names]
+        return ["loss", *(f"{name}_loss" for name in self.losses if name), *self.metric_names]
 
     def joined_to(self, network: Module) -> Module:
         """`network`, with any parameters that the losses have of their own."""
-        held = {name: loss._state for name, loss in self.losses.items() if loss._state}
-        return NetworkAndLosses(network, held) if held else network
+        named = self.losses.items()
+        states = {name: x.state for name, x in named if isinstance(x, TermLoss) and x.state}
+        return NetworkAndLosses(network, states) if states else network
 
     def couples_rows(self, signature: OutputSignature | None) -> bool:
         """Whether a loss is given the outputs of many forward passes at once."""
         forms = signature.forms if signature else ()
         gathers = (form.get("returns", "pair") != "pair" for form in forms)
         return any(gathers) or any(isinstance(x, InBatchSoftmaxLoss) for x in self.losses.values())
-
-    def results_of(self, reports: Sequence[Any]) -> dict[str, float]:
-        """Of several workers' `Scorer.report`."""
-        return self.results(sum((Totals.from_array(np.array(x)) for x in reports), self.zeros()))
 
     def zeros(self) -> Totals:
         return Totals(np.zeros(FIRST_TERM + 2 * len(self.losses) * self.has_terms))
@@ -98,23 +102,20 @@ class Objective:
         losses = totals.losses
         if self.has_terms:
             terms = [_mean(*pair) for pair in losses[FIRST_TERM:].reshape(-1, 2)]
-            values = [float(np.nansum(np.multiply(self.weights, terms))), *terms]
-            if not np.isfinite(losses).all():
-                values[0] = math.nan
+            weighted = float(np.nansum(np.multiply(self.weights, terms)))
+            values = [weighted if np.isfinite(losses).all() else math.nan, *terms]
         else:
             values = [_mean(losses[LOSS], losses[WEIGHT])]
-        metrics = [metric for group in self.metrics.values() for metric in group]
-        parts: Sequence[Any] = totals.metrics
         with np.errstate(invalid="ignore", divide="ignore"):
-            values += [float(x.result(part)) for x, part in zip(metrics, parts, strict=False)]
-        values += [math.nan] * (len(metrics) - len(parts))  # there were no rows
-        return dict(zip(self.names, values, strict=True))
+            measured = zip(self.all_metrics, totals.metrics, strict=False)  # none without rows
+            values += [float(metric.result(own)) for metric, own in measured]
+        return dict.fromkeys(self.names, math.nan) | dict(zip(self.names, values, strict=False))
 
 
 class NetworkAndLosses(Module):
     """Gives the losses' own parameters names beside the network's, which begin with "loss"."""
 
-    def __init__(self, network: Module, states: Mapping[Any, Module]) -> None:
+    def __init__(self, network: Module, states: Mapping[str, Module]) -> None:
         self.network, self.states = network, dict(states)
 
     def backward(self, grad: Any) -> None:
@@ -125,7 +126,7 @@ class NetworkAndLosses(Module):
     def named_modules(self, prefix: str = "") -> Any:
         yield from self.network.named_modules(prefix)
         for name, state in self.states.items():
-            yield from state.named_modules("loss" if name is None else f"loss.{name}")
+            yield from state.named_modules(f"loss.{name}" if name else "loss")
 
     def _mark_first(self) -> None:
         self.network._mark_first()

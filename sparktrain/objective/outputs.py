@@ -36,9 +36,9 @@ def required_main_output(outputs: Any, user: object) -> Any:
     return found
 
 
-def output_named(outputs: Any, name: str | None, names: Sequence[str | None]) -> Any:
+def output_named(outputs: Any, name: str, names: Sequence[str]) -> Any:
     """The output for one of `names`. A plain tuple's are taken by number, or else in order."""
-    if name is None or trees.is_leaf(outputs):
+    if not name or trees.is_leaf(outputs):
         return outputs
     members = trees.members(outputs) or {}
     found = dict(trees.named_leaves(outputs)) | {str(key): x for key, x in members.items()}
@@ -64,9 +64,21 @@ def selected_output(outputs: Any, select: str | None) -> Any:
     return found
 
 
-def label_named(labels: Any, name: str | None) -> Any:
+def label_named(labels: Any, name: str) -> Any:
     """A lone label serves every output."""
-    return labels.get(name) if name is not None and isinstance(labels, dict) else labels
+    return labels.get(name) if name and isinstance(labels, dict) else labels
+
+
+def column_named(columns: Mapping[Any, str], name: str) -> str | None:
+    """That label's column, among the labels' columns by name."""
+    return next((column for own, column in columns.items() if not own or own == name), None)
+
+
+def no_row_axis(length: int, rows: int) -> DataError:
+    return DataError(
+        f"weight= gives each of {rows} rows a weight, but the outputs' first axis has length "
+        f"{length}. Keep the rows on that axis, or weigh them in the loss."
+    )
 
 
 def with_row_axis(outputs: Any, shapes: Mapping[str, Sequence[int]]) -> Any:
@@ -93,10 +105,10 @@ def as_logits(outputs: Array, squashed_by: str | None) -> Array:
     """Undo the "sigmoid" or the "softmax" that made probabilities of them, if one did."""
     if squashed_by is None:
         return outputs
-    shares = outputs.astype(np.float64)
-    logits = np.log(np.maximum(shares, 1e-300))
+    chances = outputs.astype(np.float64)
+    logits = np.log(np.maximum(chances, 1e-300))
     if squashed_by == "sigmoid" or outputs[0].size == 1:
-        logits -= np.log(np.maximum(1 - shares, 1e-300))
+        logits -= np.log(np.maximum(1 - chances, 1e-300))
     return np.asarray(logits)
 
 

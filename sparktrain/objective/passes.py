@@ -9,14 +9,6 @@ import numpy as np
 
 from sparktrain._util import trees
 from sparktrain._util.arrays import Array
-from sparktrain.nn import Sequential, Sigmoid
-from sparktrain.nn.containers import Branches
-from sparktrain.nn.module import Module, run_forward
-from sparktrain.objective.objective import NetworkAndLosses
-from sparktrain.pytorch.bound import weighted_sum
-from sparktrain.pytorch.module import TorchModule
-
-_RESHAPING = ("Squeeze", "Unsqueeze", "View", "UnsafeView", "Reshape", "Select", "ToCopy", "Clamp")
 
 
 class ForwardPass:
@@ -25,15 +17,16 @@ class ForwardPass:
     Attributes:
         outputs: A tree, of whose leaves the methods take one.
         returned: The same, before any axis that `squeeze()` took was put back.
+        device: Where a loss of torch computes.
+        scalars: Tensors of torch, whose gradients are to be added.
     """
 
-    def __init__(self, outputs: Any, network: Module | None = None, device: Any = "cpu") -> None:
+    def __init__(self, outputs: Any, device: Any = "cpu") -> None:
         self.outputs = self.returned = outputs
         self.device = device
-        self._network = network
+        self.scalars: list[Any] = []
         self._gradients: dict[int, Array] = {}
         self._tensors: dict[int, Any] = {}
-        self.scalars: list[Any] = []  # of torch, whose gradients are to be added
 
     def array(self, leaf: Any) -> Array:
         array: Array = leaf
@@ -51,10 +44,6 @@ class ForwardPass:
     def add_gradient(self, leaf: Any, gradient: Array) -> None:
         before = self._gradients.get(id(leaf))
         self._gradients[id(leaf)] = gradient if before is None else before + gradient
-
-    def add(self, scalar: Any) -> None:
-        if scalar.requires_grad:
-            self.scalars.append(scalar)
 
     def gradients(self, *, of_parameters: bool = False) -> Any:
         """Those of the outputs. `of_parameters` also leaves those of a torch loss's own."""
@@ -79,59 +68,6 @@ class ForwardPass:
     def backward(self, through: Callable[[Any], object]) -> None:
         through(self.gradients(of_parameters=True))
 
-    def squashed_by(self, name: str, leaf: Any) -> str | None:
-        """ "sigmoid" or "softmax", if that is what made this output."""
-        layer, path = self._network, name.split(".")
-        while isinstance(layer, Sequential | Branches):
-            if isinstance(layer, Sequential):
-                layer = list(layer._children.values())[-1]
-            elif layer.join is None and path:
-                layer = layer._children.get(path.pop(0))
-            else:
-                return None
-        if isinstance(layer, TorchModule):
-            return _squashed_by(layer.bound.outputs)
-        return "sigmoid" if isinstance(layer, Sigmoid) else None
-
-
-class TorchPass(ForwardPass):
-    """Outputs in torch, whose graph goes on into the loss."""
-
-    def __init__(self, outputs: Any, network: TorchModule) -> None:
-        super().__init__(outputs, network, network.bound.device)
-        self._dtype = network.bound.dtype
-
-    def array(self, leaf: Any) -> Array:
-        return np.array(self.tensor(leaf).numpy(force=True))
-
-    def tensor(self, leaf: Any) -> Any:
-        return leaf.to(self._dtype) if leaf.is_floating_point() else leaf
-
-    def add_gradient(self, leaf: Any, gradient: Array) -> None:
-        if leaf.requires_grad:
-            self.scalars.append(weighted_sum(self.tensor(leaf), gradient))
-
-    def backward(self, through: Callable[[Any], object]) -> None:
-        through(sum(self.scalars[1:], self.scalars[0]) if self.scalars else None)
-
-    def squashed_by(self, name: str, leaf: Any) -> str | None:
-        return _squashed_by(leaf)
-
-
-def forward_pass(root: Module, inputs: Any) -> ForwardPass:
-    """Run a bound network, or a `NetworkAndLosses`."""
-    network, device = root, "cpu"
-    if isinstance(root, NetworkAndLosses):
-        network = root.network
-        for state in root.states.values():
-            device = state.bound.prepare()
-    if type(network).forward is TorchModule.forward and isinstance(network, TorchModule):
-        return TorchPass(run_forward(network, inputs, network.bound.run), network)
-    return ForwardPass(run_forward(network, inputs), network, device)
-
-
-def _squashed_by(tensor: Any) -> str | None:
-    node = getattr(tensor, "grad_fn", None)
-    while node and type(node).__name__.startswith(_RESHAPING):
-        node = node.next_functions[0][0]
-    return {"SigmoidBackward0": "sigmoid", "SoftmaxBackward0": "softmax"}.get(type(node).__name__)
+    def may_be_of_the_batch(self, number: Any) -> bool:
+        """Whether an output with no axis, from a single row, may be a mean or a sum over rows."""
+        return False

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from sparktrain._util.arrays import Array
+from sparktrain._util.arrays import Array, shared_ones
+from sparktrain.metrics.metric import ClassMetric, Metric
 from sparktrain.metrics.summaries import Moments, ScoreCounts, Summary
+from sparktrain.objective.outputs import as_logits, class_axis, no_row_axis
 
 MetricTotals: TypeAlias = Array | Summary
 
 _KINDS: list[Any] = [np.ndarray, ScoreCounts, Moments]  # checkpoints hold their places
-_MARK = -math.inf  # begins an array that describes its own parts, as no total in training is
+_MARK = -math.inf  # begins an array of totals, and tells it from those of older checkpoints
+_FLOAT64 = np.dtype(np.float64)
 
 
 class Totals:
@@ -31,9 +35,8 @@ class Totals:
         self.losses, self.metrics = np.zeros(0) if losses is None else losses, metrics
 
     def __add__(self, other: Totals) -> Totals:
-        if len(self.losses) != len(other.losses):
-            shorter, longer = sorted((self, other), key=lambda one: len(one.losses))
-            return longer._cut_like(shorter) + shorter if shorter.metrics else longer._with(shorter)
+        if not (len(self.losses) and len(other.losses)):
+            return self if len(self.losses) else other
         metrics: Any = self.metrics or other.metrics
         if self.metrics and other.metrics:
             pairs: Any = zip(self.metrics, other.metrics, strict=True)
@@ -57,9 +60,6 @@ class Totals:
 
     @staticmethod
     def from_array(array: Array) -> Totals:
-        """Checkpoints of formats 1 and 2 have only the numbers. Those wait in `losses`, uncut."""
-        if array[0] != _MARK:
-            return Totals(array)
         parts, at = [], 1
         while at < len(array):
             kind, length = _KINDS[int(array[at])], int(array[at + 1])
@@ -68,20 +68,67 @@ class Totals:
             at += 2 + length
         return Totals(parts[0], parts[1:])
 
-    def _with(self, shorter: Totals) -> Totals:
-        room = len(self.losses) - len(shorter.losses)
-        return Totals(self.losses + np.pad(shorter.losses, (0, room)), self.metrics)
 
-    def _cut_like(self, model: Totals) -> Totals:
-        """Uncut numbers, as the parts that new totals show them to have."""
-        losses, rest = np.split(self.losses, [len(model.losses)])
-        metrics: list[MetricTotals] = []
-        for part in model.metrics:
-            numbers, rest = np.split(
-                rest, [part.sums_size if isinstance(part, Summary) else len(part)]
-            )
-            metrics.append(part.from_sums(numbers) if isinstance(part, Summary) else numbers)
-        return Totals(losses, metrics)
+@dataclass(frozen=True)
+class MetricGroup:
+    """The metrics of one output. Those of classes get logits, and each token as a row."""
+
+    metrics: Sequence[Metric]
+    ignored_label: int
+    usual_class_axis: int
+
+    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
+        for metric in self.metrics:
+            if not _takes_classes(metric, labels, output_shape):
+                metric.check(labels, output_shape)
+            elif (axis := self._class_axis(labels, output_shape)) is None:
+                metric.check(np.where(labels == self.ignored_label, 0, labels), output_shape)
+            else:
+                classes = output_shape[0 if axis == 1 else -1]
+                metric.check(labels[labels != self.ignored_label], (classes,))
+
+    def totals(
+        self, outputs: Array, labels: Array, weights: Array | None, squashed_by: str | None
+    ) -> list[MetricTotals]:
+        if weights is None:
+            weights = shared_ones(len(outputs), _FLOAT64)
+        elif len(weights) != len(outputs):
+            raise no_row_axis(len(outputs), len(weights))
+        plain, of_classes = (outputs, labels, weights), None
+        parts = []
+        for metric in self.metrics:
+            given = plain
+            if _takes_classes(metric, labels, outputs.shape[1:]):
+                given = of_classes = of_classes or self._of_classes(*plain, squashed_by)
+            parts.append(metric_totals(metric.totals(*given)))
+        return parts
+
+    def _of_classes(
+        self, outputs: Array, labels: Array, weights: Array, squashed_by: str | None
+    ) -> tuple[Array, Array, Array]:
+        if (axis := self._class_axis(labels, outputs.shape[1:])) is not None:
+            outputs = np.moveaxis(outputs, axis, -1).reshape(labels.size, -1)
+            weights, labels = weights.repeat(labels[0].size), labels.reshape(-1)
+        if labels.size == len(labels) and (ignored := labels.ravel() == self.ignored_label).any():
+            weights, labels = weights * ~ignored, np.where(ignored, 0, labels.ravel())
+        return as_logits(outputs, squashed_by), labels, weights
+
+    def _class_axis(self, labels: Array, output_shape: tuple[int, ...]) -> int | None:
+        """None unless a row has a label for each of its tokens."""
+        tokens = labels.shape[1:]
+        fits = tokens and tokens in (output_shape[1:], output_shape[:-1])
+        if not fits or output_shape in ((), (1,)):
+            return None
+        return class_axis(output_shape, tokens) or self.usual_class_axis
+
+
+def _takes_classes(metric: Metric, labels: Array, output_shape: tuple[int, ...]) -> bool:
+    """A ranking may have a relevance for each output in place of a class."""
+    size = math.prod(labels.shape[1:])
+    is_tokens = output_shape == (*labels.shape[1:], 1)
+    return isinstance(metric, ClassMetric) and (
+        size == 1 or size != math.prod(output_shape) or is_tokens
+    )
 
 
 def metric_totals(returned: Any) -> MetricTotals:

@@ -16,11 +16,18 @@ import types
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from sparktrain._util.arrays import Array
 from sparktrain.fit.spec import TrainingSpec
+from sparktrain.metrics import PRAUC, R2, ROCAUC, Metric
+from sparktrain.metrics.summaries import Moments, ScoreCounts
+from sparktrain.objective.objective import Objective
+from sparktrain.objective.totals import MetricTotals, Totals
 from sparktrain.pytorch.losses.loss import ModelLoss, TorchLoss
 from sparktrain.pytorch.module import is_torch_module, torch_modules
 from sparktrain.state.progress import UNRECORDED
-from sparktrain.state.training import TrainingState
+from sparktrain.state.training import Snapshot, TrainingState
 
 _OUTLINE = ("network", "loss", "optimizer", "list of metrics", "dtype", "seed", "training data")
 _CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"
@@ -58,6 +65,35 @@ def checkpoint_state(
         best=state.best and first.weights | state.best,
         frozen=first.frozen | state.frozen,
     )
+
+
+def checkpoint_totals(snapshot: Snapshot, objective: Objective) -> Array | None:
+    """Formats 1 and 2 hold the totals of the losses and the metrics as plain sums, end to end.
+
+    Format 1 doesn't say where those of several metrics end, so they count from the resume on.
+    """
+    stored, signature = snapshot.state.totals, snapshot.progress.signature
+    if stored is None or stored[0] == -np.inf:
+        return stored
+    losses, rest = np.split(stored, [len(objective.zeros().losses)])
+    sizes, metrics = signature.metric_sizes if signature else [len(rest)], objective.all_metrics
+    if len(sizes) != len(metrics) or not rest.any():
+        return Totals(losses).to_array()
+    sums = np.split(rest, np.cumsum(sizes)[:-1])
+    return Totals(losses, list(map(_metric_totals, metrics, sums))).to_array()
+
+
+def _metric_totals(metric: Metric, sums: Array) -> MetricTotals:
+    if type(metric).totals is R2.totals:
+        weight, (errors, labels, squares) = float(sums[0]), sums[1:].reshape(3, -1)
+        mean = labels / (weight or 1)
+        return Moments(weight, mean, 0 * mean, np.maximum(squares - labels * mean, 0), errors)
+    if isinstance(metric, ROCAUC | PRAUC) and type(metric).totals is ROCAUC.totals:
+        # Histograms, with bins that are even in asinh(score / 0.05) from -8 to 8.
+        negative, positive = sums.reshape(-1, 2, bins := metric.bins).swapaxes(0, 1)
+        centers = 0.05 * np.sinh(16 * (np.arange(bins) + 0.5) / bins - 8)
+        return ScoreCounts.of(bins, np.broadcast_to(centers, negative.shape), negative, positive)
+    return sums
 
 
 def hides_ids(first_format: int) -> bool:

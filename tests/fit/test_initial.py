@@ -44,33 +44,6 @@ def going_on(old, spec, columns, present=("a", "b", "c"), labels=()):
     return model_of(spec, *carried_over(spec, columns, rows, old.fitted.columns, old.weights))
 
 
-def stack(kit):
-    return kit.Sequential(kit.BatchNorm1d(3), kit.Linear(3, 3), kit.Tanh(), kit.Linear(3, 1))
-
-
-@pytest.mark.parametrize(
-    "network",
-    [
-        lambda: nn.Linear(3, 3),
-        lambda: stack(nn),
-        lambda: stack(torch.nn),
-        lambda: nn.Branches({"wide": nn.Linear(3, 1), "deep": stack(nn)}, join="sum"),
-    ],
-)
-def test_columns_in_another_order_keep_their_weights(network):
-    old = model_of(spec_of(network()), columns_of(["a", "b", "c"]))
-    new = going_on(old, spec_of(network()), columns_of(["C", "a", "b"]))
-    np.testing.assert_allclose(new.predict(X[:, [2, 0, 1]]), old.predict(X), atol=1e-12)
-
-
-def test_only_the_branch_of_a_named_input_follows_its_columns():
-    spec = spec_of(nn.Branches({"p": nn.Linear(2, 1), "q": nn.Linear(2, 1)}))
-    old = model_of(spec, columns_of({"p": ["a", "b"], "q": ["b", "c"]}))
-    new = going_on(old, spec, columns_of({"q": ["c", "b"], "p": ["a", "b"]}))
-    table = dict(zip("abc", X.T, strict=True))
-    np.testing.assert_allclose(new.predict(table), old.predict(table), atol=1e-12)
-
-
 class Difference(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -114,12 +87,6 @@ def test_columns_that_cannot_be_matched_are_refused(then, now, message):
     spec = spec_of(Difference())
     with pytest.raises(st.ConfigurationError, match=message):
         going_on(model_of(spec, then), spec, now)
-
-
-def test_a_vector_among_the_columns_cannot_be_moved():
-    spec = spec_of(nn.Linear(3, 1))
-    with pytest.raises(st.ConfigurationError, match="List them in that order"):
-        going_on(model_of(spec, columns_of(["a", "b"])), spec, columns_of(["b", "a"]))
 
 
 class Catalogue(torch.nn.Module):

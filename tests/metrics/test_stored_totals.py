@@ -11,6 +11,7 @@ import pytest
 import sparktrain as st
 from sparktrain import metrics, nn, optim, triggers
 from sparktrain.fit.schedule import FitSchedule
+from sparktrain.storage.migrations import checkpoint_totals
 from tests.offline import dist_belief_offline, fit_offline
 
 # What a checkpoint of format 2 holds after three steps of `fitted`.
@@ -20,17 +21,20 @@ TABLE = {"features": X, "label": (X + np.cos(np.arange(200.0) * 7) > 0).astype(i
 FITS = [fit_offline, functools.partial(dist_belief_offline, local_steps=1)]
 
 
-def fitted(fit, **options):
+def spec():
     chosen = [metrics.R2(), metrics.ROCAUC(bins=128), metrics.Accuracy()]
-    trainer = st.Trainer(
+    return st.Trainer(
         nn.Linear(1, 1),
         loss=nn.MSELoss(),
         optimizer=optim.SGD(0.1),
         metrics=chosen,
         dtype="float64",
-    )
+    )._spec
+
+
+def fitted(fit, **options):
     schedule = FitSchedule(batch_size=40, until=triggers.MaxSteps(5))
-    return fit(trainer._spec, TABLE, schedule=schedule, **options)
+    return fit(spec(), TABLE, schedule=schedule, **options)
 
 
 @pytest.mark.parametrize("of_format_2", [False, True])
@@ -40,6 +44,9 @@ def test_the_totals_of_a_snapshot_count(fit, of_format_2):
     if of_format_2:
         stored = np.array(json.loads(FORMAT_2.read_text()))
         start = replace(start, state=replace(start.state, totals=stored))
+        start.progress.signature = replace(start.progress.signature, metric_sizes=[4, 256, 2])
+        migrated = checkpoint_totals(start, spec().objective)
+        start = replace(start, state=replace(start.state, totals=migrated))
     (wanted,) = fitted(fit_offline).progress.history
     (entry,) = fitted(fit, start=start, workers=2).progress.history
     assert [entry["r2"], entry["accuracy"]] == pytest.approx([wanted["r2"], wanted["accuracy"]])

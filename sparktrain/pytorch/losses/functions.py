@@ -19,20 +19,20 @@ from __future__ import annotations
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from sparktrain._util import trees
-from sparktrain._util.arrays import Array
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.objective.outputs import main_output
-from sparktrain.objective.terms import EXACT_FORM, NOTHING, LossInputs, Part, Term, no_row_axis
+from sparktrain.objective.terms import EXACT_FORM, NOTHING, LossInputs, Term, Value
 from sparktrain.pytorch.losses import weighing
+from sparktrain.pytorch.losses.graphs import other_sources, reduction_over_rows
 from sparktrain.pytorch.losses.labels import LabelFitter, class_numbers
-from sparktrain.pytorch.losses.reductions import other_sources, reduction_over_rows
+from sparktrain.pytorch.losses.terms import value_of, weighted
 from sparktrain.pytorch.module import is_torch_module
 
 
@@ -40,35 +40,31 @@ class FunctionTerm(Term):
     """A function or a loss module, of the outputs and the labels."""
 
     def __init__(
-        self, function: Any, *, has_parameters: bool = False, has_state: bool = False
+        self, function: Any, has_parameters: bool, prepare: Callable[[], Any] | None = None
     ) -> None:
-        self._function, self.has_parameters, self._has_state = function, has_parameters, has_state
+        self._function, self.has_parameters, self.prepare = function, has_parameters, prepare
         self._seen: dict[str, Any] = {}
         self._rewind: Callable[[], None] | None = None
+        self._obstacle: str | None = None  # to giving it other rows than those of one forward pass
 
     def begin_step(self) -> None:
         self._rewind = None
 
-    @property
-    def couples_rows(self) -> bool:
-        return self.form.get("returns", "pair") != "pair" and not self._obstacle
+    def adopt(self, form: Mapping[str, Any]) -> None:
+        self.form, self._obstacle = form, None
+        if form["view"] == "live":
+            self._obstacle = "the network returns an object that is no tensor, tuple or dict"
+        elif form.get("reads_activations"):
+            self._obstacle = "it reads a tensor that the network computed but didn't return"
+        self.couples_rows = form["returns"] != "pair" and not self._obstacle
 
-    @property
-    def _obstacle(self) -> str | None:
-        """Why the function can't be given other rows than those of one forward pass."""
-        if self.form["view"] == "live":
-            return "the network returns an object that is no tensor, tuple or dict"
-        if self.form.get("reads_activations"):
-            return "it reads a tensor that the network computed but didn't return"
-        return None
-
-    def infer_signature(self, judged: LossInputs) -> dict[str, Any]:
+    def infer_form(self, given: LossInputs) -> dict[str, Any]:
         import torch
 
-        self.form = {"view": _view_of(judged.outputs)}
-        outputs, labels = self._arguments(judged)
+        self.form = {"view": _view_of(given.outputs)}
+        outputs, labels = self._arguments(given)
         numbers = {name: leaf for name, leaf in trees.named_leaves(outputs) if not leaf.ndim}
-        means = [x for x in numbers if reduction_over_rows(numbers[x], judged.rows) == "mean"]
+        means = [x for x in numbers if reduction_over_rows(numbers[x], given.rows) == "mean"]
         rewind = _way_back(self._function)
         with torch.enable_grad(), torch.random.fork_rng(devices=[]):
             if self.form["view"] != "live":
@@ -76,10 +72,10 @@ class FunctionTerm(Term):
             began = (torch.zeros((), requires_grad=True) + 0).grad_fn
             result = self._call(outputs, labels)
         rewind()
-        returned: dict[str, Any] = {"returns": _kind_of(result, judged.rows)}
+        returned: dict[str, Any] = {"returns": _kind_of(result, given.rows)}
         if returned["returns"] == "pair":
             returned["by_row"] = result[0].ndim > 0 and np.ndim(result[1]) > 0
-        elif not result.ndim and reduction_over_rows(result, judged.rows) == "sum":
+        elif not result.ndim and reduction_over_rows(result, given.rows) == "sum":
             returned["returns"] = "sum"
         if self.form["view"] != "live":
             parameters, returned["reads_activations"] = other_sources(result, outputs, began)
@@ -87,61 +83,63 @@ class FunctionTerm(Term):
                 _warn_of_untrained(parameters[0])
         return {**self.form, **returned, **self._seen, "means": means}
 
-    def viewed(self, outputs: Any) -> Any:
+    def select(self, outputs: Any) -> Any:
         if self.form["view"] != "main":
             return outputs
         others = {x: one for x, one in (trees.members(outputs) or {}).items() if trees.is_leaf(one)}
         return trees.Named(others, logits=main_output(outputs))
 
-    def part(self, judged: LossInputs) -> Part:
-        outputs, labels = self._arguments(judged)
+    def value(self, given: LossInputs) -> Value:
+        outputs, labels = self._arguments(given)
         if self.form["returns"] == "pair":
-            return self._pair(judged, outputs, labels)
-        if self._obstacle and judged.rows < judged.batch_rows:
+            return self._pair(given, outputs, labels)
+        if self._obstacle and given.rows < given.batch_rows:
             raise ConfigurationError(
                 f"The loss needs the whole batch, which can't be gathered: {self._obstacle}. Have "
                 f"the network return the tensors that the loss needs. {EXACT_FORM}"
             )
-        if judged.weights is not None and not judged.weights.any():
+        if given.weights is not None and not given.weights.any():
             return NOTHING
-        if self._has_state and judged.batch_rows:
+        if self.prepare and given.batch_rows:
             # Each part of a step gives it the whole batch again, and only one call may count.
             self._rewind = self._rewind or _way_back(self._function)
             self._rewind()
-        result = self._result(outputs, labels, judged.rows)
-        if _kind_of(result, judged.rows) == "rows":
-            losses = result.reshape(judged.rows, -1).mean(1)
-            return part_of(judged, by_row(losses, judged.weights).sum(), judged.weight)
-        return self._number(judged, result.reshape(()), outputs, labels)
+        result = self._result(outputs, labels, given.rows)
+        if _kind_of(result, given.rows) == "rows":
+            losses = result.reshape(given.rows, -1).mean(1)
+            return value_of(given, weighted(losses, given.weights).sum(), given.weight, True)
+        return self._number(given, result.reshape(()), outputs, labels)
 
-    def _pair(self, judged: LossInputs, outputs: Any, labels: Any) -> Part:
+    def _pair(self, given: LossInputs, outputs: Any, labels: Any) -> Value:
         import torch
 
-        if judged.weights is None or self.form["by_row"]:
-            total, count = self._result(outputs, labels, judged.rows)
-            counts = by_row(torch.as_tensor(count).double(), judged.weights)
-            total, count = by_row(total, judged.weights).sum(), counts.sum().item()
+        if given.weights is None or self.form["by_row"]:
+            total, count = self._result(outputs, labels, given.rows)
+            counts = weighted(torch.as_tensor(count).double(), given.weights)
+            total, count = weighted(total, given.weights).sum(), counts.sum().item()
         else:
             self._require_rows_apart()
             total = count = 0
-            for weight, rows in weighing.groups_of(judged.weights):
-                own_outputs, own_labels = weighing.rows_of((outputs, labels), rows, judged.rows)
+            for weight, rows in weighing.groups_of(given.weights):
+                own_outputs, own_labels = weighing.rows_of((outputs, labels), rows, given.rows)
                 own_total, own_count = self._result(own_outputs, own_labels, len(rows))
                 total += weight * own_total.sum()
                 count += weight * torch.as_tensor(own_count).sum().item()
-        return part_of(judged, total, count, counts_rows=False) if count else NOTHING
+        return value_of(given, total, count, False) if count else NOTHING
 
-    def _number(self, judged: LossInputs, value: Any, outputs: Any, labels: Any) -> Part:
+    def _number(self, given: LossInputs, value: Any, outputs: Any, labels: Any) -> Value:
         is_sum = self.form["returns"] == "sum"
-        if judged.weights is not None and (judged.weights != 1).any():
+        if given.weights is not None and (given.weights != 1).any():
             self._require_rows_apart()
-            value, is_sum = weighing.weighted_value(self._value, (outputs, labels), judged.weights)
+            value, is_sum = weighing.weighted_value(
+                self._call_for_number, (outputs, labels), given.weights
+            )
         if not value.isfinite() and self._is_mean_of_nothing(outputs, labels):
             return NOTHING
         if is_sum:
-            return part_of(judged, value, judged.count_of_a_sum, counts_rows=judged.weights is None)
-        count = self._count(judged)
-        return part_of(judged, value * count, count)
+            return value_of(given, value, given.count_of_a_sum, given.weights is None)
+        count = self._count(given)
+        return value_of(given, value * count, count, True)
 
     def _require_rows_apart(self) -> None:
         if self._obstacle:
@@ -150,13 +148,13 @@ class FunctionTerm(Term):
                 "Have the loss return (total, count) with a value for each row in both."
             )
 
-    def _count(self, judged: LossInputs) -> float:
+    def _count(self, given: LossInputs) -> float:
         """Weighs this value against those of other batches. A mean over tokens then stays one."""
-        labels = judged.labels
+        labels = given.labels
         if "ignored" not in self.form or not isinstance(labels, np.ndarray):
-            return judged.weight
+            return given.weight
         counted = (labels != self.ignored_label).reshape(len(labels), -1).sum(axis=1)
-        return float(counted.sum() if judged.weights is None else judged.weights @ counted) or 1.0
+        return float(counted.sum() if given.weights is None else given.weights @ counted) or 1.0
 
     def _is_mean_of_nothing(self, outputs: Any, labels: Any) -> bool:
         """A mean over no token is NaN, with a gradient of zero. A divergence has NaN in both."""
@@ -164,27 +162,29 @@ class FunctionTerm(Term):
             return False
         if not all(leaf.isfinite().all() for leaf in trees.leaves(outputs)):
             return False
-        value, gradient = weighing.value_and_gradients(lambda x: self._value(x, labels), outputs)
+        value, gradient = weighing.value_and_gradients(
+            lambda x: self._call_for_number(x, labels), outputs
+        )
         return math.isnan(value) and not any(one.any() for one in gradient)
 
-    def _arguments(self, judged: LossInputs) -> tuple[Any, Any]:
+    def _arguments(self, given: LossInputs) -> tuple[Any, Any]:
         """The outputs and the labels, as tensors."""
         import torch
 
-        outputs, device = self.viewed(judged.outputs), judged.forward.device
+        outputs, device = self.select(given.outputs), given.forward.device
         if self.form["view"] != "live":
-            outputs = trees.mapped(judged.forward.tensor, outputs)
+            outputs = trees.mapped(given.forward.tensor, outputs)
         if not self.has_parameters and is_torch_module(self._function) and trees.leaves(outputs):
             self._function.to(device, _dtype(outputs))  # its constants, such as class weights
-        labels = [torch.tensor(label, device=device) for label in trees.leaves(judged.labels)]
+        labels = [torch.tensor(label, device=device) for label in trees.leaves(given.labels)]
         for at, (axes, kind) in enumerate(self.form.get("changes", ())):
             label = labels[at].unsqueeze(-1) if axes > 0 else labels[at]
             label = label.squeeze(-1) if axes < 0 else label
             label = label.to(_dtype(outputs)) if kind == "float" else label
             labels[at] = class_numbers(label) if kind == "long" else label
-        return outputs, trees.with_leaves(judged.labels, labels)
+        return outputs, trees.with_leaves(given.labels, labels)
 
-    def _value(self, outputs: Any, labels: Any) -> Any:
+    def _call_for_number(self, outputs: Any, labels: Any) -> Any:
         return self._call(outputs, labels).reshape(())
 
     def _result(self, outputs: Any, labels: Any, rows: int) -> Any:
@@ -205,22 +205,6 @@ class FunctionTerm(Term):
         if labels is None and not _takes_two(function):
             return fitter.call(function, outputs)
         return fitter.call(function, outputs, labels)
-
-
-def part_of(judged: LossInputs, total: Any, count: float, *, counts_rows: bool = True) -> Part:
-    def descend(factor: float) -> None:
-        judged.forward.add(total * factor)
-
-    return Part(total.item(), float(count), descend, counts_rows)
-
-
-def by_row(losses: Any, weights: Array | None) -> Any:
-    """`losses`, each row's times its weight."""
-    if weights is None:
-        return losses
-    if len(losses) != len(weights):
-        raise no_row_axis(len(losses), len(weights))
-    return losses * losses.new_tensor(weights).reshape(-1, *[1] * (losses.ndim - 1))
 
 
 def _kind_of(result: Any, rows: int) -> str:

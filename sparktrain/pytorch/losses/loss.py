@@ -1,20 +1,32 @@
-"""Losses in torch, as a user names them. `terms` has how a replica evaluates them."""
+"""Losses in torch, as a user names them. Each makes the term that a replica evaluates."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from sparktrain._util.arrays import Array
+from sparktrain._util.checks import instance
 from sparktrain._util.user_code import instructions, users_methods
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.nn.labels import check_classes
 from sparktrain.nn.losses import Loss
 from sparktrain.nn.module import Module
+from sparktrain.objective.objective import Losses
+from sparktrain.objective.terms import ArrayTerm, Term, TermLoss
 from sparktrain.pytorch import links
+from sparktrain.pytorch.losses.functions import FunctionTerm
+from sparktrain.pytorch.losses.terms import (
+    ModelTerm,
+    StandardTerm,
+    counts_labels,
+    fitted_labels,
+    is_torchs_own,
+    label_weights,
+)
 from sparktrain.pytorch.module import TorchModule, is_torch_module
 from sparktrain.pytorch.template import Template
 
@@ -30,7 +42,7 @@ _CLASSES_OF_FUNCTIONS = {
 }
 
 
-class TorchLoss(Loss):
+class TorchLoss(TermLoss):
     """A loss of torch, or any function of tensors. `Trainer` wraps one in this by itself.
 
     A function takes the outputs and the labels. It returns one loss per row, a pair of a total
@@ -38,6 +50,7 @@ class TorchLoss(Loss):
     """
 
     _linked: links.Linked | None = None  # in place of a function that uses the network itself
+    _state: TorchModule | None = None  # in place of a module that has state
     _shown: str  # the function as it was given, once `_linked` or `_state` has taken its place
 
     def __init__(self, function: Any) -> None:
@@ -64,13 +77,14 @@ class TorchLoss(Loss):
 
         function, given = self._function, torch.tensor(outputs, requires_grad=True)
         if reduction := getattr(function, "reduction", None):
-            function = copy_of(function)
+            function = _copy_of(function)
             function.reduction = "none"
         if is_torch_module(function):
             function.to("cpu", given.dtype)
         wanted = torch.tensor(labels)
+        wanted = fitted_labels(function, given, wanted) if is_torchs_own(function) else wanted
         with torch.enable_grad():
-            losses = function(given, fitted_labels(function, given, wanted))
+            losses = function(given, wanted)
             if losses.ndim and len(losses) != len(given):
                 raise DataError(f"{function!r} must give one loss per row, or their mean.")
             losses = losses.reshape(len(given), -1) if losses.ndim else losses.expand(len(given), 1)
@@ -88,9 +102,31 @@ class TorchLoss(Loss):
         probabilities = labels.ndim > 1 and labels.dtype.kind == "f"
         if not counts_labels(function) or function.reduction != "mean" or probabilities:
             return None
-        return np.asarray(label_shares(function, labels).reshape(len(labels), -1).mean(axis=1))
+        return np.asarray(label_weights(function, labels).mean(axis=1))
 
-    def _for_network(self, network: Module) -> Loss:
+    @property
+    def state(self) -> TorchModule | None:
+        return self._state
+
+    @property
+    def wrapped(self) -> Any:
+        return self if self._function is None else self._function
+
+    def function_for(self, network: Module) -> Any:
+        """The user's function, in which any reference to their network leads to `network`."""
+        return links.loads(self._linked, network) if self._linked else self._function
+
+    def make_term(self, network: Module, state: Any) -> Term:
+        if type(self).__call__ is not TorchLoss.__call__:
+            return ArrayTerm(self)
+        if state:
+            return FunctionTerm(state.bound.module, True, state.bound.prepare)
+        if self._linked:
+            return FunctionTerm(self.function_for(network), True)
+        function = _copy_of(self._function) if is_torch_module(self._function) else self._function
+        return StandardTerm(function) if is_torchs_own(function) else FunctionTerm(function, False)
+
+    def for_network(self, network: Module) -> Loss:
         if self._linked or self._state or type(self).__call__ is not TorchLoss.__call__:
             return self
         own, function = copy.copy(self), self._function
@@ -110,7 +146,7 @@ class TorchLoss(Loss):
         return own
 
 
-class ModelLoss(Loss):
+class ModelLoss(TermLoss):
     """The loss that a torch module computes itself: it returns it, or something with `loss`.
 
     Args:
@@ -123,10 +159,32 @@ class ModelLoss(Loss):
             raise ConfigurationError(f"count must be a function of the inputs, not {count!r}.")
         self.count = count
 
-    def _for_network(self, network: Module) -> Loss:
+    def for_network(self, network: Module) -> Loss:
         if not isinstance(network, TorchModule):
             raise ConfigurationError("ModelLoss needs a torch module that computes its own loss.")
         return self
+
+    def make_term(self, network: Module, state: Any) -> Term:
+        return ModelTerm(self.count)
+
+
+def checked_loss(loss: Any, network: Module) -> Losses:
+    """The `loss` of a trainer, with torch's losses and plain functions wrapped in `TorchLoss`."""
+    if not isinstance(loss, Mapping):
+        return _one_loss(loss, network)
+    if not (loss and all(isinstance(name, str) and name for name in loss)):
+        raise ConfigurationError(f"loss must map outputs' names to losses, not {loss!r}.")
+    return {name: _one_loss(one, network) for name, one in loss.items()}
+
+
+def _one_loss(loss: Any, network: Module) -> Loss:
+    is_function = callable(loss) and not isinstance(loss, Loss | type)
+    of_torch = is_torch_module(loss) or getattr(loss, "__module__", "") == "torch.nn.functional"
+    if of_torch or (is_function and isinstance(network, TorchModule)):
+        loss = TorchLoss(loss)
+    example = "st.TorchLoss(function)" if is_function else "nn.CrossEntropyLoss()"
+    checked: Loss = instance("loss", loss, Loss, example)
+    return checked.for_network(network) if isinstance(checked, TermLoss) else checked
 
 
 def _may_change(function: Any) -> bool:
@@ -139,36 +197,6 @@ def _may_change(function: Any) -> bool:
     return assigns or any(layer._buffers for layer in layers)
 
 
-def copy_of(function: Any) -> Any:
+def _copy_of(function: Any) -> Any:
     """A loss module that may be changed and moved, with its hooks and closures."""
     return Template.of(function, {}).build({}) if is_torch_module(function) else copy.copy(function)
-
-
-def is_torchs_own(function: Any) -> bool:
-    return type(function).__module__ == "torch.nn.modules.loss"
-
-
-def counts_labels(function: Any) -> bool:
-    """Whether its mean is over the weights of the classes that are not ignored."""
-    return is_torchs_own(function) and type(function).__name__ in ("CrossEntropyLoss", "NLLLoss")
-
-
-def label_shares(function: Any, labels: Array) -> Array:
-    """What each label adds to the denominator of a loss that `counts_labels`."""
-    classes = labels.astype(np.int64)
-    shares = (classes != function.ignore_index).astype(np.float64)
-    if function.weight is not None:
-        shares *= function.weight.numpy(force=True)[np.where(shares, classes, 0)]
-    return shares
-
-
-def fitted_labels(function: Any, outputs: Any, labels: Any) -> Any:
-    """For one of torch's own losses, in the type and shape that it wants."""
-    if not is_torchs_own(function):
-        return labels
-    alike, name = labels.numel() == outputs.numel(), type(function).__name__
-    if name == "MultiLabelMarginLoss":
-        return labels.long()
-    if name == "MultiMarginLoss" or (counts_labels(function) and not alike):
-        return (labels.squeeze(-1) if labels.ndim == outputs.ndim else labels).long()
-    return labels.to(outputs.dtype).reshape(outputs.shape) if alike else labels

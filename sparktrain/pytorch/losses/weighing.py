@@ -40,7 +40,7 @@ def weighted_value(
 ) -> tuple[Any, bool]:
     """The weighted mean or sum that `value` of the outputs and labels stands for, and if a sum.
 
-    A mean hides what it divides by, such as class weights or tokens. But a group's share of that
+    A mean hides what it divides by, such as class weights or tokens. But a group's fraction of that
     is the ratio of its gradient within the batch to its gradient alone. Every batch is checked, so
     a function that is neither a mean nor a sum is refused.
     """
@@ -63,17 +63,17 @@ def weighted_value(
     )
     in_whole, in_group = _by_row(within, edges[-1]), _by_row(alone, edges[-1])
 
-    def explains(shares: Array) -> bool:
-        error = in_whole - shares.repeat(np.diff(edges))[:, None] * in_group
-        terms = (shares * numbers)[counted]
+    def explains(fractions: Array) -> bool:
+        error = in_whole - fractions.repeat(np.diff(edges))[:, None] * in_group
+        terms = (fractions * numbers)[counted]
         is_close = abs(terms.sum() - whole) <= 1e-3 * np.abs(terms).sum()
         return bool(is_close and np.vdot(error, error) <= 1e-6 * np.vdot(in_whole, in_whole))
 
     factors = np.array([group.weight for group in groups])
-    shares = _shares(in_whole, in_group, spans, counted)
-    is_mean = math.isclose(shares.sum(), 1, rel_tol=1e-3) and explains(shares)
+    fractions = _fractions(in_whole, in_group, spans, counted)
+    is_mean = math.isclose(fractions.sum(), 1, rel_tol=1e-3) and explains(fractions)
     if is_mean:
-        factors = factors * shares / (factors @ shares)
+        factors = factors * fractions / (factors @ fractions)
     elif not explains(np.ones(len(groups))):
         raise ConfigurationError(
             "weight= can't weigh the rows of this loss, which is neither a mean nor a sum over "
@@ -118,14 +118,14 @@ def _by_row(gradients: list[Array], rows: int) -> Array:
     return np.concatenate([np.empty((rows, 0)), *own], axis=1, dtype=np.float64)
 
 
-def _shares(within: Array, alone: Array, spans: list[Array], counted: Array) -> Array:
-    shares = np.zeros(len(spans))
+def _fractions(within: Array, alone: Array, spans: list[Array], counted: Array) -> Array:
+    fractions = np.zeros(len(spans))
     flat = np.zeros(len(spans))  # the rows of each group that has no gradient to tell by
     for at, span in enumerate(spans):
         if norm := np.vdot(alone[span], alone[span]):
-            shares[at] = np.vdot(within[span], alone[span]) / norm
+            fractions[at] = np.vdot(within[span], alone[span]) / norm
         elif counted[at]:
             flat[at] = len(span)
     if flat.any():
-        shares += flat / flat.sum() * max(1 - shares.sum(), 0)
-    return shares
+        fractions += flat / flat.sum() * max(1 - fractions.sum(), 0)
+    return fractions

@@ -9,10 +9,19 @@ from sparktrain._util import trees
 _OF_LOSSES = {1: "mean", 2: "sum"}  # torch's codes for `reduction=`
 _ADDING = ("AddBackward", "SubBackward", "RsubBackward", "NegBackward", "ToCopyBackward")
 _SCALING = ("MulBackward", "DivBackward")
+_RESHAPING = ("Squeeze", "Unsqueeze", "View", "UnsafeView", "Reshape", "Select", "ToCopy", "Clamp")
+
+
+def squashed_by(tensor: Any) -> str | None:
+    """The function that made probabilities of it, if one did."""
+    node = getattr(tensor, "grad_fn", None)
+    while node and type(node).__name__.startswith(_RESHAPING):
+        node = node.next_functions[0][0]
+    return {"SigmoidBackward0": "sigmoid", "SoftmaxBackward0": "softmax"}.get(type(node).__name__)
 
 
 def reduction_over_rows(number: Any, rows: int) -> str | None:
-    """ "mean" or "sum" where the graph proves it, and otherwise None."""
+    """Returns "mean" or "sum" where the graph proves it, and otherwise None."""
     return _reduction(getattr(number, "grad_fn", None), rows)
 
 

@@ -1,0 +1,94 @@
+"""Checking an objective, and its labels' columns, before any job starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from sparktrain._util.checks import instance, number
+from sparktrain.data.columns import Columns, Encoding, RawEncoding, by_name
+from sparktrain.data.schema import Schema
+from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.metrics import Metric
+from sparktrain.nn import InBatchSoftmaxLoss, Loss
+from sparktrain.objective.objective import Losses, Metrics, Objective
+from sparktrain.objective.outputs import column_named
+from sparktrain.objective.terms import unwrapped
+
+HISTORY_KEYS = ("epoch", "step", "rows", "loss", "seconds", "rows_per_second")
+_STANDARD = (Loss.__module__, "torch.nn.modules.loss")  # whose losses all take a label
+_OF_NUMBERS = ("MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss", "PoissonNLLLoss")
+
+
+def checked_loss_weights(weights: Any, loss: Losses) -> dict[str, float] | None:
+    if weights is None:
+        return None
+    names = list(loss) if isinstance(loss, Mapping) else []
+    for name in instance("loss_weights", weights, Mapping, '{"spend": 5}'):
+        if name not in names:
+            raise ConfigurationError(
+                f"loss_weights names {name!r}, but the named losses are {names}. Pass "
+                "loss={name: ...} with the same names."
+            )
+    return {name: number(f"The weight of {name!r}", one) for name, one in weights.items()}
+
+
+def checked_metrics(metrics: Any, loss: Losses) -> Metrics:
+    def checked(group: Any) -> tuple[Metric, ...]:
+        instance("metrics", group, (list, tuple), "[metrics.Accuracy()]")
+        return tuple(instance("A metric", one, Metric, "metrics.Accuracy()") for one in group)
+
+    is_named = isinstance(metrics, Mapping)
+    found: Metrics = {x: checked(metrics[x]) for x in metrics} if is_named else checked(metrics)
+    objective, taken = Objective(loss, found), [*HISTORY_KEYS, *Objective(loss).names]
+    for name, metric in zip(objective.metric_names, objective.all_metrics, strict=True):
+        if name in taken:
+            raise ConfigurationError(
+                f"The history already has a {name!r}. Give {metric!r} another name."
+            )
+        taken.append(name)
+    return found
+
+
+def check_labels(objective: Objective, schema: Schema, columns: Columns) -> None:
+    """Check that each loss and metric which needs a label has one of the right kind."""
+    for name, metrics in objective.metrics.items():
+        _column_for(name, metrics[0], columns)
+    for name, loss in objective.losses.items():
+        loss = unwrapped(loss)
+        if isinstance(loss, InBatchSoftmaxLoss) and loss.correct_popularity:
+            _column_for(name, loss, columns)
+        elif isinstance(loss, InBatchSoftmaxLoss):
+            if columns.label is not None and not (objective.has_terms or objective.metrics):
+                raise ConfigurationError(
+                    f"{loss!r} takes every row for a match, and reads no label. Keep only the rows "
+                    "that match, and pass label=None."
+                )
+        elif type(loss).__module__ in _STANDARD:
+            _check_kind(loss, _column_for(name, loss, columns), schema, columns)
+
+
+def _check_kind(loss: object, column: str, schema: Schema, columns: Columns) -> None:
+    # A table's encoding reads its label in its own way, and `collate` may make one.
+    is_as_given = type(columns.encoding) in (Encoding, RawEncoding) and column not in columns.made
+    if type(loss).__name__ in _OF_NUMBERS and is_as_given and schema[column].kind == "string":
+        raise DataError(
+            f"Column {column!r} has strings, which are classes, but {loss!r} takes numbers. Cast "
+            "the column, or use a cross-entropy."
+        )
+
+
+def _column_for(name: str, user: object, columns: Columns) -> str:
+    labels = by_name(columns.label)
+    if found := column_named(labels, name):
+        return found
+    if not labels:
+        raise ConfigurationError(
+            f"{user!r} needs a label, but label=None. Name a column, or use st.ModelLoss."
+        )
+    if not name:
+        raise ConfigurationError(
+            f"{user!r} takes one label, but there are {list(labels)}. Say which is meant, as in "
+            "loss={name: ...} and metrics={name: [...]}."
+        )
+    raise ConfigurationError(f"{user!r} is for {name!r}, but label= has only {list(labels)}.")
