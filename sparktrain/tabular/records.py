@@ -17,7 +17,7 @@ from sparktrain.tabular.columns.numbers import NumberColumn, QuantileColumn, sof
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
 
-_MOST_REMEMBERED, _LARGEST_REMEMBERED = 100_000, 200  # values, and the bytes of one
+_MOST_REMEMBERED, _MOST_BYTES = 100_000, 200  # values, and the size of one
 _MOST_EXAMINED = 10
 _PLAIN_VALUES = str, int, float, bool, type(None)
 
@@ -83,13 +83,13 @@ class RecordEncoder:
         name, value = feature.name, record[feature.name]
         if name in self._number_at:
             return feature.level_slot(numbers[self._number_at[name]])
-        key = name, type(value), value
-        is_plain = type(value) in _PLAIN_VALUES and sys.getsizeof(value) <= _LARGEST_REMEMBERED
-        if is_plain and key in self._slots:
-            return self._slots[key]
+        key, is_plain = (name, type(value), value), type(value) in _PLAIN_VALUES
+        if is_plain and (slot := self._slots.get(key)) is not None:
+            return slot
         slot = int(np.asarray(self._encode(feature, value, unknown)["categories"])[0, 0])
         has_warning = name in unknown.unknown or name in unknown.missing
-        if is_plain and value == value and not has_warning and len(self._slots) < _MOST_REMEMBERED:
+        has_room = len(self._slots) < _MOST_REMEMBERED and sys.getsizeof(value) <= _MOST_BYTES
+        if is_plain and value == value and has_room and not has_warning:
             self._slots[key] = slot
         return slot
 

@@ -171,6 +171,7 @@ WORDS = [
     *("S\u00e3o Jos\u00e9", "\u0130zmir", "\u041e\u041e\u041e \u0420\u0443\u0439", "Kiel"),
     *("\u039f\u0394\u039f\u03a3", "Stra\u00dfe", "Vi\u1ec7t", "\uc11c\uc6b8", "\u30ac\u30b9"),
     *("caf\u00e9", "cafe\u0301", "a.b|[c]\\", "007", "-1.50", "0", "1", "1.0"),
+    *("a b", "a\u00a0b", "\uff32io"),
 ]
 OTHERS = ["7", "+07.0", "-1.5", "-.0", "01", "\u212aiel", "Vi\u00ea\u0323t", "axb", " N/A\t", " "]
 
@@ -185,6 +186,8 @@ def spelled_otherwise(words):
         "\u00a0{}\t ".format,
         "{}x".format,
         "{}  ".format,
+        lambda word: word.translate({32: 0x3000} | {x: x + 0xFEE0 for x in range(33, 127)}),
+        lambda word: word.replace(" ", "\u00a0").replace("\u30ac", "\uff76\uff9e"),
     )
     changed = [change(word) for word in words for change in changes]
     forms = (unicodedata.normalize(form, x) for form in ("NFC", "NFD") for x in changed)
@@ -203,7 +206,7 @@ READINGS = {
 @pytest.mark.parametrize("fold", [False, True])
 def test_a_word_is_found_in_each_spelling_that_predict_finds(fold, reading, tmp_path):
     words = [*WORDS, None] * 3
-    rows = {"word": words, "tags": [[x] for x in words], "label": np.arange(len(words)) % 18.0}
+    rows = {"word": words, "tags": [[x] for x in words], "label": np.arange(len(words)) % 21.0}
     model = model_of(rows, label="target", changes={"word": READINGS[reading]})
     table = model.fitted.table
     model = with_fitted(
