@@ -1,26 +1,22 @@
 """What a command is asked to do: a TOML job file, with flags laid over it."""
 
+# ruff: noqa: RUF009 (`flag` makes a field)
 from __future__ import annotations
 
 import codecs
 import difflib
 import sys
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
 from sparktrain._util.checks import number, one_of, whole
 from sparktrain.errors import ConfigurationError
-from sparktrain.files.options import ReadOptions
+from sparktrain.files.options import FORMATS, TableOptions, flag
 from sparktrain.storage.locations import has_scheme
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-FORMATS = ("csv", "tsv", "parquet", "jsonl", "libsvm", "table")
+_ONLY_FLAGS = {"config", "model", "method", "trust", "json", "verbose"}
 _CHOICES = {
     "task": ("classification", "regression"),
     "format": FORMATS,
@@ -33,7 +29,7 @@ _NETWORK_PARAMS = {
     "max_categories": "maxCategories",
     "members": "members",
 }
-_KINDS = {
+_KIND_NAMES = {
     str: "text",
     int: "a whole number",
     float: "a number",
@@ -44,58 +40,56 @@ _KINDS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobConfig(ReadOptions):
+class JobConfig(TableOptions):
     """All that a command is told. Empty and zero mean "not given"."""
 
-    out: str = ""
-    overwrite: bool = False
-    master: str = ""
-    label: str = ""
-    task: str = ""
-    features: list[str] = field(default_factory=list)
-    ignore: list[str] = field(default_factory=list)
-    categorical: list[str] = field(default_factory=list)
-    numeric: list[str] = field(default_factory=list)
-    text: list[str] = field(default_factory=list)
-    case_sensitive: bool = False
-    weight: str = ""
-    class_weight: Any = ""  # "balanced", or a dict of weights by label
-    metric: str = ""
-    thresholds: list[float] = field(default_factory=list)
-    skip_unlabelled: bool = False
-    validation_fraction: float = -1.0
-    epochs: int = 0
+    model: str = flag("", "A saved model's folder.")
+    out: str = flag("", "Where to write. For predictions, a name like x.parquet sets the format.")
+    overwrite: bool = flag(False, "Replace our earlier output at --out.")
+    config: str = flag("", "A TOML job file. Flags override it.")
+    master: str = flag("", "Spark's master, or sc://host for Spark Connect.")
+    case_sensitive: bool = flag(False, "Keep Aa and aa apart.")
+    class_weight: Any = flag("", "balanced, or by label: yes=5,no=1.")
+    metric: str = flag("", "What picks the best epoch: roc_auc, mae, ...")
+    thresholds: list[float] = flag([], "One for each class, in order: 0.8,0.2.")
+    validation_fraction: float = flag(-1.0, "The share held out.")
+    epochs: int = flag(0, "The most passes over the rows.")
+    batch_size: int = flag(0, "The rows of one step.")
+    workers: int = flag(0, "By default, by the data and the cluster.")
+    seed: int = flag(0, "The same seed gives the same model.")
+    checkpoint: str = flag("", "A folder to checkpoint to and resume from.")
+    initial: str = flag("", "A saved model to go on from.")
+    tensorboard: str = flag("", "A folder for TensorBoard's curves.")
+    method: str = flag("", "A part of the network, such as one tower.")
+    trust: bool = flag(False, "Run the code that the model's author saved in it.")
+    json: bool = flag(False, "Print one JSON object on standard output.")
+    verbose: bool = flag(False, "Show Spark's log and ours, and stack traces.")
     patience: int = 0
-    batch_size: int = 0
-    workers: int = 0
-    seed: int = 0
-    checkpoint: str = ""
-    initial: str = ""
-    tensorboard: str = ""
     network: dict[str, Any] = field(default_factory=dict)
     optimizer: dict[str, Any] = field(default_factory=dict)
     strategy: dict[str, Any] = field(default_factory=dict)
     spark: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: Path | None, **flags: Any) -> JobConfig:
-        values = _read(config) if config else {}
-        _check_keys(values, [one.name for one in fields(cls)], str(config))
-        kinds = {name: get_origin(hint) or hint for name, hint in get_type_hints(cls).items()}
+    def of(cls, config: Path | str | None = None, **flags: Any) -> JobConfig:
+        values = _read(Path(config)) if config else {}
+        _check_keys(values, KINDS.keys() - _ONLY_FLAGS, str(config))
         for name, value in flags.items():
             if value is not None and value is not False:
-                listed = kinds[name] is list
+                listed = KINDS[name] is list
                 values[name] = [one.strip() for one in value.split(",")] if listed else value
         for name, value in values.items():
-            if kinds[name] not in (Any, type(value)) and (type(value), kinds[name]) != (int, float):
-                raise ConfigurationError(f"{name} must be {_KINDS[kinds[name]]}, not {value!r}.")
+            if KINDS[name] not in (Any, type(value)) and (type(value), KINDS[name]) != (int, float):
+                kind = _KIND_NAMES[KINDS[name]]
+                raise ConfigurationError(f"{name} must be {kind}, not {value!r}.")
             values[name] = _checked(name, value)
         _check_keys(values.get("network", {}), _NETWORK_PARAMS, f"[network] of {config}")
         return cls(**values)
 
-    def require(self, **ways: str) -> None:
-        for name, way in ways.items():
+    def require(self, *names: str) -> None:
+        for name in names:
             if not getattr(self, name):
+                way = "the data's path" if name == "data" else f"--{name}"
                 raise ConfigurationError(f"Give {way}, or `{name}` in a job file.")
 
     def settings(self) -> dict[str, str]:
@@ -111,7 +105,7 @@ class JobConfig(ReadOptions):
         return found
 
     def params(self) -> dict[str, Any]:
-        """For an estimator."""
+        """The estimator's Params."""
         given: dict[str, Any] = {
             "epochs": self.epochs,
             "patience": self.patience,
@@ -128,9 +122,14 @@ class JobConfig(ReadOptions):
             given |= {section: options.pop("name", None), f"{section}Options": options}
         params = {name: value for name, value in given.items() if value}
         params |= {_NETWORK_PARAMS[key]: value for key, value in self.network.items()}
+        if self.case_sensitive or not self.initial:  # or else it is the initial model's
+            params["caseSensitive"] = self.case_sensitive
         if self.validation_fraction >= 0:
             params["validationFraction"] = self.validation_fraction
         return params
+
+
+KINDS = {name: get_origin(hint) or hint for name, hint in get_type_hints(JobConfig).items()}
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -191,6 +190,11 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 
 def _read(config: Path) -> dict[str, Any]:
+    # The doctor's tasks import this module, and executors may lack tomli.
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
     try:
         values: dict[str, Any] = tomllib.loads(config.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:

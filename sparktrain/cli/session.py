@@ -15,12 +15,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sparktrain._util.logging import swallowed
+from sparktrain.cli.job import JobConfig
 from sparktrain.errors import ClusterError
-from sparktrain.runtime.spark.cluster import Cluster
-from sparktrain.runtime.spark.jobs import supervised
+from sparktrain.files.on_spark import SparkReader
+from sparktrain.runtime.frame import is_spark
+from sparktrain.runtime.spark.runtime import SparkRuntime
 
 if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
+    from pyspark.sql import DataFrame, SparkSession
 
 logger = logging.getLogger(__name__)
 
@@ -31,17 +33,6 @@ _FOR_READING = {
     "spark.sql.codegen.maxFields": "24",
     "spark.sql.legacy.javaCharsets": "true",
 }
-
-# With little to compute, the JVM's optimizing compiler and concurrent collector take more of the
-# cores than they give back. Naming a collector would clash with one that the user names.
-_FOR_FEW_ROWS = {
-    "spark.driver.defaultJavaOptions": (
-        "-XX:+IgnoreUnrecognizedVMOptions -XX:+NeverActAsServerClassMachine "
-        "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m"
-    ),
-    "spark.sql.codegen.wholeStage": "false",
-    "spark.ui.enabled": "false",
-}
 _SIGNS_OF_A_CLUSTER = "PYSPARK_GATEWAY_PORT", "SPARK_REMOTE", "HADOOP_CONF_DIR"
 
 
@@ -49,56 +40,42 @@ class LazySpark:
     """A session that starts when it is first needed, since its JVM takes seconds.
 
     Attributes:
-        resources: What is to be given back when the command ends. The session is among them.
+        is_elsewhere: Whether a path with no scheme may mean another file system than this one.
+        is_wanted: Whether Spark is to do the work even for a small file. A cluster's manager
+            counts a job that never starts its session as failed.
     """
 
-    def __init__(
-        self,
-        master: str,
-        settings: Mapping[str, str],
-        resources: contextlib.ExitStack,
-        *,
-        log: bool,
-    ) -> None:
-        self._master, self._settings, self._log = master, settings, log
-        self.resources = resources
-
-    @property
-    def is_elsewhere(self) -> bool:
-        """Whether a path with no scheme may mean another file system than this machine's."""
-        master = self._master or self._settings.get("spark.master", "local")
-        if not master.startswith("local") or "spark.hadoop.fs.defaultFS" in self._settings:
-            return True
-        return any(map(os.environ.get, _SIGNS_OF_A_CLUSTER))
+    def __init__(self, job: JobConfig, resources: contextlib.ExitStack) -> None:
+        self._job, self._resources, settings = job, resources, job.settings()
+        self.reader = SparkReader(lambda: self.session, resources)
+        self.is_elsewhere = (
+            not (job.master or settings.get("spark.master", "local")).startswith("local")
+            or "spark.hadoop.fs.defaultFS" in settings
+            or any(map(os.environ.get, _SIGNS_OF_A_CLUSTER))
+        )
+        is_dist_belief = str(job.strategy.get("name")).lower() == "distbelief"
+        self.is_wanted = bool(self.is_elsewhere or job.master or settings or is_dist_belief)
 
     @cached_property
     def session(self) -> SparkSession:
-        return self.resources.enter_context(session(self._master, self._settings, log=self._log))
+        from pyspark.sql import SparkSession
 
-    @cached_property
-    def cluster(self) -> Cluster:
-        return Cluster(self.session)
-
-    def expect_few_rows(self) -> None:
-        """A local session that has not started yet will start sooner, and work more slowly."""
-        if not self.is_elsewhere:
-            self._settings = {**_FOR_FEW_ROWS, **self._settings}
-
-    def configure(self, settings: Mapping[str, str]) -> None:
-        """Until the command ends."""
-        self.resources.enter_context(configured(self.session, settings))
-
-
-@contextlib.contextmanager
-def configured(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        for name, value in settings.items():
-            if (before := spark.conf.get(name, None)) is None:
-                undo.callback(spark.conf.unset, name)
-            else:
-                undo.callback(spark.conf.set, name, before)
+        job, spark = self._job, SparkSession.getActiveSession()
+        if not spark:
+            spark = _start(job.master, job.settings(), log=job.verbose)
+            self._resources.callback(_stop, spark)
+        for name, value in _FOR_READING.items():
             spark.conf.set(name, value)
-        yield
+        if not job.verbose:
+            for name in ("DataFrameQueryContextLogger", "SQLQueryContextLogger"):
+                logging.getLogger(name).disabled = True
+            # Py4J logs a traceback for each call to a JVM that has died, and on the root logger.
+            logging.getLogger().addHandler(logging.NullHandler())
+        self._resources.enter_context(SparkRuntime(spark).supervised())
+        return spark
+
+    def frame_of(self, rows: Any) -> DataFrame:
+        return rows if is_spark(rows) else self.reader.frame_of(rows)
 
 
 def java_version() -> str:
@@ -115,35 +92,16 @@ def java_version() -> str:
     return found[1] if (found := re.search(r'version "(.+?)"', done.stderr)) else "unknown"
 
 
-@contextlib.contextmanager
-def session(
-    master: str | None, settings: Mapping[str, Any], *, log: bool
-) -> Iterator[SparkSession]:
-    from pyspark.sql import SparkSession
-
-    running = SparkSession.getActiveSession()
-    spark = running or _start(master, settings, log=log)
-    for name in () if log else ("DataFrameQueryContextLogger", "SQLQueryContextLogger"):
-        logging.getLogger(name).disabled = True
-    for name, value in _FOR_READING.items():
-        spark.conf.set(name, value)
-    if not log:
-        # Py4J logs a traceback for each call to a JVM that has died, and on the root logger.
-        logging.getLogger().addHandler(logging.NullHandler())
-    try:
-        with supervised(Cluster(spark)):
-            yield spark
-    finally:
-        if not running:
-            with swallowed(logger, "stopping Spark, which may have died", Exception):
-                spark.stop()
+def _stop(spark: SparkSession) -> None:
+    with swallowed(logger, "stopping Spark, which may have died", Exception):
+        spark.stop()
 
 
-def _start(master: str | None, settings: Mapping[str, Any], *, log: bool) -> SparkSession:
+def _start(master: str, settings: Mapping[str, Any], *, log: bool) -> SparkSession:
     from pyspark.sql import SparkSession
 
     builder = SparkSession.builder.appName("sparktrain")
-    if master and master.startswith("sc://"):
+    if master.startswith("sc://"):
         return builder.remote(master).config(map=dict(settings)).getOrCreate()
     ours = {
         "spark.ui.showConsoleProgress": "false",

@@ -1,1 +1,1 @@
-"""From a command's data to rows: an Arrow table if the files are small, or else a DataFrame."""
+"""Files as columns: reading them, finding out what their text means, and writing predictions."""

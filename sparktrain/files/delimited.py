@@ -1,216 +1,297 @@
-"""CSV and TSV as people save them, as batches of text columns, on the driver or in a task."""
+"""CSV and TSV as batches of text columns, on the driver or in a task.
+
+Arrow parses the rows. We find the separator and the header, and keep from Arrow what it would
+misread in silence: a quote that is never closed, and spaces before a quote.
+"""
 
 from __future__ import annotations
 
 import csv
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from sparktrain.errors import DataError
-from sparktrain.files.formulas import unguarded
-from sparktrain.files.layout import HEAD_LINES, Layout, find_layout, split
-from sparktrain.files.lines import decoded_lines
-from sparktrain.files.names import folded, no_column
-from sparktrain.files.options import ReadOptions
+from sparktrain.files.folders import partition_values
+from sparktrain.files.options import TableOptions, folded, no_column, require_distinct
+from sparktrain.files.text import CHUNK_BYTES, MOST_LINE_BYTES, lines_of, unguarded
 
 Say = Callable[[str], None]
-_BATCH_CHARACTERS = 4 * 2**20
+HEAD_LINES = 200
+_MOST_TITLES = 20
+_SEPARATORS = ",;\t|"
+_SPACES = " "  # as a separator, any run of spaces and tabs
+_INSIDE_QUOTES = r'[^"]*(?:""[^"]*)*'
+
+
+class Layout(NamedTuple):
+    """What a file's first lines say of it.
+
+    Attributes:
+        names: One for each cell of a row. It is empty for a column that is empty throughout.
+        titles: The number of lines above the header.
+        start: The number of lines above the first row of data.
+        named: How many of the columns that were looked for are among the `names`.
+        regularity: The share of the first rows that have a cell for each name.
+    """
+
+    separator: str
+    names: list[str]
+    titles: int
+    start: int
+    named: int
+    regularity: float
 
 
 @dataclass(frozen=True)
 class Delimited:
-    """The reader of a table whose columns are those of its `first` file."""
+    """The reader of a table that has the columns of its `first` file."""
 
-    given: ReadOptions
+    given: TableOptions
     first: str
     layout: Layout
 
     @classmethod
     def of(
-        cls, files: Iterable[tuple[str, Iterable[bytes]]], given: ReadOptions, wanted: Sequence[str]
+        cls,
+        files: Iterable[tuple[str, Iterable[bytes]]],
+        given: TableOptions,
+        wanted: Sequence[str],
     ) -> Delimited:
-        """It needs the start of each of the `files`, until one has a row."""
+        """It reads the start of each of the `files`, until one has a row."""
         for file, chunks in files:
-            head = list(itertools.islice(decoded_lines(chunks, given.encoding, file), HEAD_LINES))
-            if not (layout := find_layout(head, given, wanted, file)):
-                continue
-            if not layout.named:
-                hint = (
-                    f"Its first line is {layout.names[:20]}. If it has no header, give --columns."
-                )
-                raise no_column(file, wanted[0], layout.names, hint)
-            return cls(given, file, layout)
+            head = _head(lines_of(chunks, given.encoding, file))
+            in_folders = set(map(folded, partition_values(file, given.data)))
+            in_file = [name for name in wanted if folded(name) not in in_folders]
+            if layout := _find_layout(file, head, given, in_file):
+                return cls(given, file, layout)
         raise DataError(f"{given.data} has no rows.")
 
     @property
     def names(self) -> list[str]:
-        return _filled(self.layout.names)
-
-    @property
-    def unnamed(self) -> list[str]:
-        return [name for name, own in zip(self.names, self.layout.names, strict=True) if not own]
-
-    @property
-    def schema(self) -> pa.Schema:
-        return pa.schema([(name, pa.string()) for name in self.names])
+        return self._names_in(self.first, self.layout)
 
     def batches(self, file: str, chunks: Iterable[bytes], say: Say) -> Iterator[pa.RecordBatch]:
-        """One file's rows, by its own header. An empty cell is null."""
-        lines = decoded_lines(chunks, self.given.encoding, file)
-        head = list(itertools.islice(lines, HEAD_LINES))
-        if not (layout := self._layout_of(file, head, say)):
-            return
-        for cells in layout.above:
-            title = layout.delimiter.join(cells).rstrip(layout.delimiter)
+        """Read one file's rows, by its own header. An empty cell is null."""
+        lines = lines_of(chunks, self.given.encoding, file)
+        head, layout = _head(lines), self.layout
+        if file != self.first:
+            if not (own := _find_layout(file, head, self.given, list(filter(None, layout.names)))):
+                return
+            layout = own
+        theirs, names = self._names_in(file, layout), self.names
+        for name in sorted(set(map(folded, theirs)) ^ set(map(folded, names))):
+            raise DataError(
+                f"Only one of {self.first} and {file} has the column {name!r}. Give all files of a "
+                "folder the same columns, or move one away."
+            )
+        for title in filter(None, (x.strip().rstrip(_SEPARATORS) for x in head[: layout.titles])):
             say(f"Skipped a line above the data: {title[:80]!r}")
-        rows = _Rows(file, layout, say).of(itertools.chain(head, lines))
-        for cells in _in_batches(rows):
-            yield self._batch(file, layout, cells)
+        for block in _blocks(_records(file, head, lines, layout, say)):
+            in_folders = partition_values(file, self.given.data).items()
+            columns = {folded(x): pa.array([y] * len(block), pa.string()) for x, y in in_folders}
+            columns |= zip(map(folded, layout.names), _parse(file, block, layout), strict=True)
+            yield pa.record_batch([columns[folded(name)] for name in names], names)
 
-    def _layout_of(self, file: str, head: list[str], say: Say) -> Layout | None:
-        if file == self.first:
-            return self.layout
-        ours = {folded(name): name for name in self.layout.names if name}
-        if not (layout := find_layout(head, self.given, ours, file)):
-            return None
-        if not layout.named:
-            start = next(filter(str.strip, head)).strip()[:80]
-            say(
-                f"{file} has no header, so it is taken to have the columns of {self.first}. Its "
-                f"first row is {start!r}."
-            )
-            return Layout(self.layout.delimiter, self.layout.names, [], False, 0, 0)
-        theirs = {folded(name): name for name in layout.names if name}
-        for key in sorted(ours.keys() ^ theirs.keys()):
-            raise self._differing(file, (ours | theirs)[key])
-        return layout
+    def _names_in(self, file: str, layout: Layout) -> list[str]:
+        own = set(map(folded, layout.names))
+        in_folders = (x for x in partition_values(file, self.given.data) if folded(x) not in own)
+        return [*filter(None, layout.names), *in_folders]
 
-    def _batch(self, file: str, layout: Layout, cells: list[str]) -> pa.RecordBatch:
-        flat, width = unguarded(pa.array(cells, pa.string())), len(layout.names)
-        flat, starts = pc.if_else(pc.equal(flat, ""), None, flat), np.arange(0, len(flat), width)
-        found = {folded(x): flat.take(starts + at) for at, x in enumerate(_filled(layout.names))}
-        empty = pa.nulls(len(starts), pa.string())
-        columns = [found.pop(folded(name), empty) for name in self.names]
-        for name, column in found.items():
-            if column.null_count < len(column):
-                raise self._differing(file, name)
-        return pa.record_batch(columns, self.names)
 
-    def _differing(self, file: str, name: str) -> DataError:
-        return DataError(
-            f"Only one of {self.first} and {file} has the column {name!r}. Give all files of a "
-            "folder the same columns, or move one away."
+def _head(lines: Iterator[str]) -> list[str]:
+    return [line.lstrip("\ufeff") for line in itertools.islice(lines, HEAD_LINES)]
+
+
+def _find_layout(
+    file: str, head: list[str], given: TableOptions, wanted: Sequence[str]
+) -> Layout | None:
+    """Choose the separator whose header names most of `wanted`. No rows give None."""
+    layouts = [_layout(head, one, given.columns, wanted) for one in given.delimiter or _SEPARATORS]
+    if not all(layouts):
+        return None
+    best = max(filter(None, layouts), key=lambda x: (x.named, x.regularity, len(x.names)))
+    # Most files have spaces inside their values, so spaces separate only if nothing else does.
+    if not (given.delimiter or best.named):
+        aligned = _layout(head, _SPACES, given.columns, wanted)
+        if aligned and aligned.named and not set("".join(aligned.names)) & set(_SEPARATORS):
+            best = aligned if aligned.regularity >= 0.9 else best
+    if given.columns and not best.named:
+        raise DataError(
+            f"--columns has {len(given.columns)} names, but the rows of {file} have "
+            f"{len(best.names)} values."
         )
+    if wanted and not best.named:
+        hint = f"Its first line is {best.names[:20]}. If it has no header, give --columns."
+        raise no_column(file, wanted[0], best.names, hint)
+    require_distinct(best.names, "Rename one, or give --columns.")
+    return best
 
 
-class _Rows:
-    """Gives the cells of each row of data in one file, and the characters that they took."""
+def _layout(
+    head: list[str], separator: str, columns: list[str], wanted: Sequence[str]
+) -> Layout | None:
+    """The header is the first of the lines that name most of `wanted`, and are no title."""
+    csv.field_size_limit(MOST_LINE_BYTES)
+    lines = map(_with_plain_spaces, head) if separator == _SPACES else head
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    records = [([cell.strip() for cell in cells], reader.line_num) for cells in reader]
+    if not (rows := [cells for cells, _ in records if any(cells)]):
+        return None
+    spelled = {folded(name): name for name in columns or wanted}
+    width = Counter(map(len, reversed(rows))).most_common(1)[0][0]  # titles come first
 
-    def __init__(self, file: str, layout: Layout, say: Say) -> None:
-        self._file, self._layout, self._say = file, layout, say
-        self._record: list[str] = []  # the lines of the row at hand
-        self._number = 1  # of the first of those
-        self._has_doubted = False
-        self._keys = list(map(folded, layout.names))
-        # A header such as 0,1 can't be told from a row.
-        is_distinct = len(self._keys) > 1 and any(map(str.isalpha, "".join(self._keys)))
-        self._starts_of_header = set(self._keys) if is_distinct else set()
-        self._titles = set(map(_signature, layout.above))
+    def promise(cells: list[str]) -> tuple[int, bool, bool]:
+        # A title is narrower than the table, or has been padded with empty cells.
+        is_filled = 2 * sum(map(bool, cells)) > min(width, 4)
+        named = len(spelled.keys() & map(folded, cells))
+        is_header = not columns or 2 * named > len(columns)
+        return named * is_header, is_filled, len(cells) >= width
 
-    def of(self, lines: Iterable[str]) -> Iterator[tuple[list[str], int]]:
-        layout, order = self._layout, None
-        width, skipped = len(layout.names), len(layout.above) + layout.has_header
-        for cells in itertools.islice(self._records(lines), skipped, None):
-            # Files that were joined end to end repeat their titles and their header.
-            if self._titles and _signature(cells) in self._titles:
-                continue
-            if len(cells) != width:
-                raise self._problem(
-                    f"doesn't have {width} values like the others. Correct it, or put quotes "
-                    "around a value that holds the separator."
+    header = max(rows[:_MOST_TITLES], key=promise)
+    at = next(at for at, (cells, _) in enumerate(records) if cells is header)
+    titles, start, named = records[at - 1][1] if at else 0, records[at][1], promise(header)[0]
+    if columns and not named:
+        start = titles
+    below = [cells for cells, end in records if any(cells) and end > start] or [header]
+    width = Counter(map(len, below)).most_common(1)[0][0]
+    names = unguarded(pa.array(header, pa.string())).to_pylist()
+    if columns:
+        # A header with these very names may have them in another order.
+        names = [spelled.get(folded(x), "") for x in names] if named == len(columns) else columns
+        is_whole = len(columns) <= width and not any(any(x[len(names) :]) for x in below[:1])
+        names, named = (names, len(columns)) if is_whole else (header, 0)
+    # A separator may end the header and not the rows, or the rows and not the header.
+    if not any(any(cells[min(width, len(names)) :]) for cells in (names, *below)):
+        names = [*names, *[""] * width][:width]
+    regularity = sum(len(cells) == len(names) for cells in below) / len(below)
+    return Layout(separator, _filled(names, below), titles, start, named, round(regularity, 1))
+
+
+def _filled(names: list[str], rows: list[list[str]]) -> list[str]:
+    """Make up a name for each column that has values and none, such as the index of pandas."""
+    filled = list(names)
+    for at, name in enumerate(names):
+        if not name and any(any(cells[at : at + 1]) for cells in rows):
+            filled[at] = f"column_{at + 1}"
+            while filled[at] in map(folded, names):
+                filled[at] += "_"
+    return filled
+
+
+def _with_plain_spaces(line: str) -> str:
+    return line.strip().replace("\t", " ") + "\n"
+
+
+class _Record(NamedTuple):
+    """The text of one row, and the number of its first line."""
+
+    number: int
+    text: str
+
+    def error(self, file: str, problem: str) -> DataError:
+        line = self.text.strip().splitlines()[0][:200]
+        return DataError(f"In {file}:{self.number}, the line {line!r} {problem}")
+
+
+def _records(
+    file: str, head: list[str], rest: Iterable[str], layout: Layout, say: Say
+) -> Iterator[_Record]:
+    """Give the rows of data, without the spaces that follow a separator."""
+    separator, lines = layout.separator, itertools.chain(head[layout.start :], rest)
+    between = re.escape(separator)
+    quotes = re.compile(f'(?:^|{between}) *"{_INSIDE_QUOTES}("?)')  # the group is the closing one
+    padded = re.compile(f'(^|{between}) *("{_INSIDE_QUOTES}")?')
+    well_closed = re.compile(rf'{_INSIDE_QUOTES}("\s*($|{between})|$)')
+    # Files that were joined end to end repeat their titles and their header.
+    has_words = len(layout.names) > 1 and any(map(str.isalpha, "".join(layout.names)))
+    repeated = {line.strip() for line in head[: layout.start if has_words else layout.titles]}
+    numbered, has_warned = enumerate(lines, layout.start + 1), False
+    for number, line in numbered:
+        if not line.strip(f'{separator}" \t\r\n\ufeff') and line.count('"') % 2 == 0:
+            continue
+        if line.lstrip("\ufeff").strip() in repeated:
+            continue
+        parts, size = [_with_plain_spaces(line) if separator == _SPACES else line], 0
+        is_open = '"' in line and "" in quotes.findall(parts[0])
+        while is_open:
+            _, line = next(numbered, (0, ""))
+            size += len(line)
+            if not (line and well_closed.match(line)) or size > MOST_LINE_BYTES:
+                raise _Record(number, parts[0]).error(
+                    file,
+                    "opens a quote that is not closed, so the rows after it would be read as one "
+                    'value. Close it, or write a quote inside a value as "".',
                 )
-            if header := self._as_header(cells):
-                order = None if header == self._keys else list(map(header.index, self._keys))
-                continue
-            yield [cells[at] for at in order] if order else cells, sum(map(len, self._record))
-
-    def _records(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        """Those that aren't blank."""
-
-        def remembered() -> Iterator[str]:
-            # A quote that is still open at the end takes in the added line, which shows it.
-            for line in itertools.chain(lines, ["\n"]):
-                self._record.append(line)
-                yield line
-
-        try:
-            for cells in split(remembered(), self._layout.delimiter):
-                if len(self._record) > 1:
-                    self._check_quotes()
-                if any(map(str.strip, cells)):
-                    yield cells
-                self._number += len(self._record)
-                self._record.clear()
-        except csv.Error:
-            raise self._problem(
-                "opens a quote that is not closed, so the rows after it would be read as one "
-                'value. Close it, or write a quote inside a value as "".'
-            ) from None
-
-    def _check_quotes(self) -> None:
-        """Parse a row of several lines strictly. Within one line, a stray quote costs no row."""
-        delimiter = self._layout.delimiter
-        padding = re.compile(rf'" +(?={re.escape(delimiter)}|\s*$)')
-        next(split((padding.sub('"', line) for line in self._record), delimiter, strict=True))
-        separators = min(line.count(delimiter) for line in self._record)
-        if separators >= len(self._keys) - 1 > 0 and not self._has_doubted:
-            self._has_doubted = True
-            self._say(
-                f"In {self._file}, a quoted value from the line {self._record[0].strip()[:200]!r} "
-                "on holds lines that look like rows. Check it."
-            )
-
-    def _as_header(self, cells: list[str]) -> list[str] | None:
-        if folded(cells[0].lstrip("\ufeff")) not in self._starts_of_header:
-            return None
-        keys = [folded(cell.lstrip("\ufeff")) for cell in cells]
-        return keys if sorted(keys) == sorted(self._keys) else None
-
-    def _problem(self, text: str) -> DataError:
-        line = self._record[0].strip()[:200]
-        return DataError(f"In {self._file}:{self._number}, the line {line!r} {text}")
+            parts.append(line)
+            is_open = "" in quotes.findall(f'"{line}')
+        if len(parts) > 1 and not has_warned:
+            has_warned = min(x.count(separator) for x in parts) >= len(layout.names) - 1 > 0
+            if has_warned:
+                say(
+                    f"In {file}, a quoted value from the line {parts[0].strip()[:200]!r} on holds "
+                    "lines that look like rows. Check it."
+                )
+        text = "".join(parts)
+        if text[0] == " " or f"{separator} " in text:
+            text = padded.sub(r"\1\2", text)
+        yield _Record(number, text)
 
 
-def _in_batches(rows: Iterable[tuple[list[str], int]]) -> Iterator[list[str]]:
-    """The cells of many rows, one after another."""
-    batch: list[str] = []
-    size = 0
-    for cells, characters in rows:
-        batch += cells
-        size += characters
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+def _blocks(records: Iterable[_Record]) -> Iterator[list[_Record]]:
+    block, size = [], 0
+    for record in records:
+        block.append(record)
+        if (size := size + len(record.text)) >= CHUNK_BYTES:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
 
 
-def _filled(names: list[str]) -> list[str]:
-    taken = set(map(folded, names))
+def _parse(file: str, block: list[_Record], layout: Layout) -> list[pa.Array]:
+    """Give a column for each of the layout's names."""
+    data, places = "".join(x.text for x in block).encode(), list(map(str, range(len(layout.names))))
+    invalid: list[pyarrow.csv.InvalidRow] = []
 
-    def made_up(at: int) -> str:
-        candidates = (f"column_{at + 1}" + "_" * extra for extra in itertools.count())
-        return next(name for name in candidates if name not in taken)
+    def note(row: pyarrow.csv.InvalidRow) -> str:
+        invalid.append(row)
+        return "skip"
 
-    own = unguarded(pa.array(names, pa.string())).to_pylist()
-    return [name or made_up(at) for at, name in enumerate(own)]
-
-
-def _signature(cells: list[str]) -> tuple[str, ...]:
-    return tuple(filter(None, map(str.strip, cells)))
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=places),
+        pyarrow.csv.ParseOptions(
+            delimiter=layout.separator, newlines_in_values=True, invalid_row_handler=note
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(places, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+        ),
+    )
+    if invalid:
+        raise block[invalid[0].number - 1].error(
+            file,
+            f"doesn't have {len(places)} values like the others. Correct it, or put quotes around "
+            "a value that holds the separator.",
+        )
+    columns = [unguarded(column.combine_chunks()) for column in table.columns]
+    for name, column in zip(layout.names, columns, strict=True):
+        if not name and (at := pc.index(column.is_valid(), True).as_py()) >= 0:
+            raise block[at].error(file, "has a value in a column with no name. Name it.")
+    # Two values, such as home and away, may well be the names of their columns. More are not.
+    keys = sorted(map(folded, layout.names))
+    if len(keys) > 2 and any(map(str.isalpha, "".join(keys))):
+        first = pc.utf8_lower(pc.utf8_trim(columns[0], " \ufeff"))
+        for at in pc.indices_nonzero(pc.is_in(first, pa.array(keys))).to_pylist():
+            if sorted(folded((x[at].as_py() or "").lstrip("\ufeff")) for x in columns) == keys:
+                raise block[at].error(file, "is another header. Put each table in its own file.")
+    return columns

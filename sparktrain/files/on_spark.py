@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import json
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
@@ -14,30 +16,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain.errors import DataError
-from sparktrain.files.delimited import Delimited, Say
-from sparktrain.files.json_objects import not_an_object
-from sparktrain.files.layout import HEAD_LINES
-from sparktrain.files.options import ReadOptions
-from sparktrain.runtime.failures import failure_report, read_report
-from sparktrain.runtime.link.heartbeats import beating, ticking
-from sparktrain.runtime.outbox import after_input
-from sparktrain.runtime.spark import shipping
-from sparktrain.runtime.spark.frames.batches import (
-    BATCH_BYTES,
-    cached,
-    in_bounded_batches,
-    real_rows,
-    slices,
-)
+from sparktrain.files import folders
+from sparktrain.files.delimited import HEAD_LINES, Delimited
+from sparktrain.files.options import TableOptions, say
+from sparktrain.files.text import not_an_object
+from sparktrain.runtime.frame_batches import BATCH_BYTES, slices
+from sparktrain.runtime.outbox import held
+from sparktrain.runtime.spark.frames.batches import cached, in_bounded_batches, real_rows
 from sparktrain.runtime.spark.frames.dataframes import quoted
-from sparktrain.runtime.spark.passes import collect
+from sparktrain.runtime.spark.runtime import SparkRuntime
+from sparktrain.runtime.task import Task, read_reports
 from sparktrain.storage.locations import escaped
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
+    from pyspark.sql import DataFrame, SparkSession
     from pyspark.sql.types import StructType
-
-    from sparktrain.cli.session import LazySpark
 
 _BROKEN = "sparktrain broken line"
 _MOST_NOTICES = 20
@@ -47,55 +40,116 @@ _WHOLE_FILES = dict.fromkeys(
 )
 
 
-def read_delimited(
-    spark: LazySpark, path: str, given: ReadOptions, wanted: Sequence[str], say: Say
-) -> tuple[DataFrame, Delimited]:
-    from pyspark.sql import functions as F
+@dataclass(frozen=True)
+class SparkReader:
+    """Makes DataFrames that last until `resources` close. `session` is called only when needed."""
 
-    def lines(path: str) -> DataFrame:
-        text = spark.session.read.text(path, lineSep="\n")  # which leaves the bytes as they are
-        return text.select(F.input_file_name(), F.col("value").cast("binary"))
+    session: Callable[[], SparkSession]
+    resources: contextlib.ExitStack
 
-    def head(file: str) -> list[bytes]:
-        return [b"\n".join(row[1] for row in lines(escaped(file)).head(HEAD_LINES))]
+    def format_of(self, given: TableOptions) -> str:
+        """Find the format of what is not on this machine, or refuse it."""
+        data, is_name = given.data, re.fullmatch(r"\w+(\.\w+){0,2}", given.data)
+        named = given.format or folders.format_of_files(data, [data], "")
+        if named == "table" or (not named and is_name and self.session().catalog.tableExists(data)):
+            return "table"
+        from pyspark.errors import AnalysisException
 
-    spark.configure(_WHOLE_FILES)
-    cluster, every_line = spark.cluster, lines(path)
-    files = sorted(map(unquote, every_line.inputFiles()))
-    reader = Delimited.of(((file, head(file)) for file in files), given, wanted)
-    task = spark.resources.enter_context(shipping.task(cluster, _Parsing(reader)))
-    schema = ", ".join(f"c{at} string" for at in range(len(reader.names) + 1))
-    parsed = in_bounded_batches(cluster, every_line).mapInArrow(task, schema)
-    parsed = cached(cluster, parsed, spark.resources)
-    reports = collect(cluster, "reading", parsed.where("c0 != ''").select("c0").distinct())
-    notices = sorted({notice for (report,) in reports for notice in read_report(report)})
-    for notice in notices[:_MOST_NOTICES]:
-        say(notice)
-    return parsed.where("c0 = ''").drop("c0").toDF(*reader.names), reader
+        with contextlib.suppress(AnalysisException):  # there is no log
+            folders.refuse_logged_table(data, self._files(f"{data.rstrip('/')}/{folders.LOGS}"))
+        return named or folders.format_of_files(data, self._files(data))
+
+    def read(
+        self, path: str, given: TableOptions, wanted: Sequence[str], width: int
+    ) -> tuple[DataFrame, TableOptions]:
+        """Give the rows, and the options with what was found out."""
+        if given.format == "table":
+            return self.session().table(path), given
+        if given.format in ("csv", "tsv"):
+            return self._read_delimited(path, given, wanted)
+        # Spark looks either for partitions or for other subfolders, and skips the rest in silence.
+        files = self._files(path)
+        outside = [file for file in files if not folders.partition_values(file, given.data)]
+        if (is_partitioned := len(outside) < len(files)) and outside:
+            raise DataError(f"{outside[0]} is outside the partitions of its folder. Move it in.")
+        reader = self.session().read.options(recursiveFileLookup=not is_partitioned)
+        if given.format == "jsonl":
+            options = {"columnNameOfCorruptRecord": _BROKEN, "encoding": given.encoding}
+            frame = reader.options(lineSep="\n", **options).json(path).cache()
+            self.resources.callback(frame.unpersist)
+        else:
+            reader = reader.options(numFeatures=width) if width else reader
+            frame = reader.format(given.format).load(path)
+        if _BROKEN in frame.columns:
+            for (line,) in frame.select(quoted(_BROKEN)).dropna().head(1):
+                way_out = "In a large or remote file, write each object on one line"
+                raise not_an_object(given.data, line, way_out)
+        return frame, given
+
+    def frame_of(self, table: pa.Table) -> DataFrame:
+        """Let one task carry the rows, since only Spark 4 takes an Arrow table as it is."""
+        plain = table.rename_columns(plain_names(table.num_columns)).combine_chunks()
+        stream, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
+        with pa.ipc.new_stream(stream, plain.schema, options=options) as writer:
+            for batch in plain.to_batches():
+                for part in slices(batch, BATCH_BYTES):
+                    writer.write_batch(part)
+        carrying = partial(_carry, stream.getvalue().to_pybytes())
+        task = self.resources.enter_context(SparkRuntime(self.session()).shipped(carrying))
+        one_row = self.session().range(1, numPartitions=1)
+        return one_row.mapInArrow(task, spark_schema(plain.schema)).toDF(*table.column_names)
+
+    def _files(self, path: str) -> list[str]:
+        reader = self.session().read.format("binaryFile").options(recursiveFileLookup=True)
+        return sorted(map(unquote, reader.load(path).inputFiles()))
+
+    def _read_delimited(
+        self, path: str, given: TableOptions, wanted: Sequence[str]
+    ) -> tuple[DataFrame, TableOptions]:
+        from pyspark.sql import functions as F
+
+        def lines(path: str) -> DataFrame:  # with their bytes as they are
+            text = self.session().read.text(path, lineSep="\n", recursiveFileLookup=True)
+            return text.select(F.input_file_name(), F.col("value").cast("binary"))
+
+        def head(file: str) -> list[bytes]:
+            return [b"\n".join(row[1] for row in lines(escaped(file)).head(HEAD_LINES))]
+
+        self.resources.enter_context(configured(self.session(), _WHOLE_FILES))
+        runtime, every_line = SparkRuntime(self.session()), lines(path)
+        files = sorted(map(unquote, every_line.inputFiles()))
+        reader = Delimited.of(((file, head(file)) for file in files), given, wanted)
+        places = plain_names(len(reader.names))
+        schema, work = (
+            pa.schema(dict.fromkeys(places, pa.string())),
+            partial(_parse, reader, places),
+        )
+        parsing = runtime.lazy_map(in_bounded_batches(runtime, every_line), work, schema)
+        parsed = self.resources.enter_context(parsing).select(F.lit(1).alias("present"), "*")
+        parsed = cached(runtime, parsed, self.resources)
+        reports = runtime.collect("reading", parsed.select("report").dropna())
+        notices = {notice for some in read_reports(x.report for x in reports) for notice in some}
+        for notice in sorted(notices)[:_MOST_NOTICES]:
+            say(notice)
+        frame = parsed.where("report IS NULL").select(places).toDF(*reader.names)
+        return frame, replace(given, delimiter=reader.layout.separator)
 
 
-def read_json(spark: LazySpark, path: str, given: ReadOptions) -> DataFrame:
-    options = {"columnNameOfCorruptRecord": _BROKEN, "encoding": given.encoding, "lineSep": "\n"}
-    frame = spark.session.read.options(**options).json(path).cache()
-    spark.resources.callback(frame.unpersist)
-    broken = frame.select(quoted(_BROKEN)).dropna().head(1) if _BROKEN in frame.columns else []
-    for (line,) in broken:
-        way_out = "In a large or remote file, write each object on one line."
-        raise DataError(f"{not_an_object(given.data, line)}. {way_out}")
-    return frame
+@contextlib.contextmanager
+def configured(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for name, value in settings.items():
+            if (before := spark.conf.get(name, None)) is None:
+                undo.callback(spark.conf.unset, name)
+            else:
+                undo.callback(spark.conf.set, name, before)
+            spark.conf.set(name, value)
+        yield
 
 
-def as_frame(spark: LazySpark, table: pa.Table) -> DataFrame:
-    """By one task that carries the rows: only Spark 4 takes an Arrow table as it is."""
-    plain = table.rename_columns([f"c{at}" for at in range(table.num_columns)]).combine_chunks()
-    stream, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
-    with pa.ipc.new_stream(stream, plain.schema, options=options) as writer:
-        for batch in plain.to_batches():
-            for part in slices(batch, BATCH_BYTES):
-                writer.write_batch(part)
-    carrying = shipping.task(spark.cluster, _Carrying(stream.getvalue().to_pybytes()))
-    task, one_row = spark.resources.enter_context(carrying), spark.session.range(1, numPartitions=1)
-    return one_row.mapInArrow(task, spark_schema(plain.schema)).toDF(*table.column_names)
+def plain_names(count: int) -> list[str]:
+    """Spark parses the names of a task's columns, so the user's don't pass through one."""
+    return [f"c{at}" for at in range(count)]
 
 
 def spark_schema(schema: pa.Schema) -> StructType:
@@ -107,47 +161,25 @@ def spark_schema(schema: pa.Schema) -> StructType:
     return StructType(list(map(StructField, schema.names, kinds)))
 
 
-@dataclass(frozen=True)
-class _Carrying:
-    """The task that gives the batches of an Arrow stream."""
-
-    stream: bytes
-
-    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for _ in batches:
-            yield from pa.ipc.open_stream(self.stream)
+def _carry(stream: bytes, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for _ in batches:
+        yield from pa.ipc.open_stream(stream)
 
 
-@dataclass(frozen=True)
-class _Parsing:
-    """The task that turns whole files' lines into rows.
+def _parse(reader: Delimited, places: list[str], task: Task) -> list[str]:
+    """Turn the lines of whole files into rows, and return the notices."""
+    notices: list[str] = []
 
-    Its first column is empty for a row of data. The last row has the notices there, or the error.
-    """
-
-    reader: Delimited
-
-    def __call__(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        notices: list[str] = []
-        try:
-            with beating() as tick:
-                yield from after_input(self._rows(ticking(real_rows(batches), tick), notices))
-            report = json.dumps(notices)
-        except Exception as error:
-            report = failure_report(error)
-        for _ in batches:
-            pass
-        yield _numbered([pa.array([report]), *[pa.nulls(1, pa.string())] * len(self.reader.names)])
-
-    def _rows(
-        self, batches: Iterable[pa.RecordBatch], notices: list[str]
-    ) -> Iterator[pa.RecordBatch]:
-        pieces = itertools.chain.from_iterable(map(_by_file, batches))
+    def rows() -> Iterator[pa.RecordBatch]:
+        pieces = itertools.chain.from_iterable(map(_by_file, real_rows(task.batches)))
         for file, of_file in itertools.groupby(pieces, lambda piece: piece[0]):
             # A line feed goes only between lines, since in UTF-16 it is half a character.
             chunks = (b"\n" + x if at else x for at, (_, x) in enumerate(of_file))
-            for batch in self.reader.batches(file, chunks, notices.append):
-                yield _numbered([pa.repeat("", len(batch)), *batch.columns])
+            for batch in reader.batches(file, chunks, notices.append):
+                yield pa.record_batch(batch.columns, places)
+
+    task.output = held(rows())
+    return notices
 
 
 def _by_file(batch: pa.RecordBatch) -> Iterator[tuple[str, bytes]]:
@@ -155,7 +187,3 @@ def _by_file(batch: pa.RecordBatch) -> Iterator[tuple[str, bytes]]:
     changes = np.flatnonzero(pc.not_equal(files[1:], files[:-1])) + 1
     for start, stop in itertools.pairwise([0, *changes.tolist(), len(files)]):
         yield unquote(files[start].as_py()), b"\n".join(lines[start:stop].to_pylist())
-
-
-def _numbered(columns: list[pa.Array]) -> pa.RecordBatch:
-    return pa.record_batch(columns, [f"c{at}" for at in range(len(columns))])

@@ -1,8 +1,7 @@
-"""A command's table, in each format."""
+"""A command's table, in each format: an Arrow table if its files are small, or else a DataFrame."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,23 +10,15 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
-from sparktrain.cli.notices import say
-from sparktrain.cli.session import LazySpark
-from sparktrain.data import kinds
 from sparktrain.errors import DataError
-from sparktrain.files import on_spark, paths
+from sparktrain.files import folders, text
 from sparktrain.files.delimited import Delimited
-from sparktrain.files.json_objects import read_json
-from sparktrain.files.limits import check_text_file
-from sparktrain.files.lines import chunks_of
-from sparktrain.files.names import folded, no_column
-from sparktrain.files.options import ReadOptions
-from sparktrain.runtime.spark.frames.dataframes import quoted
-from sparktrain.runtime.spark.frames.summaries import is_spark
-from sparktrain.storage.locations import escaped
+from sparktrain.files.on_spark import SparkReader
+from sparktrain.files.options import TableOptions, folded, no_column, say
+from sparktrain.runtime.frame import frame_of
+from sparktrain.storage.locations import escaped, local_path
 
 Rows: TypeAlias = Any  # an Arrow table, or a DataFrame
-_OF_OUR_READERS = "csv", "tsv", "jsonl"
 
 
 @dataclass(frozen=True)
@@ -35,86 +26,78 @@ class Source:
     """Rows as they are in the file, with the options that were given or found out."""
 
     rows: Rows
-    options: ReadOptions
+    options: TableOptions
 
     @cached_property
     def kinds(self) -> dict[str, str]:
         """Each column's type."""
-        of_type = kinds.of_spark if is_spark(self.rows) else kinds.of_arrow
-        attribute = "dataType" if is_spark(self.rows) else "type"
-        return {field.name: of_type(getattr(field, attribute)) for field in self.rows.schema}
+        return {field.name: field.kind for field in frame_of(self.rows).schema}
 
     @property
     def has_types(self) -> bool:
         """Whether a string in it was meant as a string."""
-        return self.options.format not in _OF_OUR_READERS
+        return self.options.format not in ("csv", "tsv", "jsonl")
 
     def find(self, name: str) -> str:
         """The column that `name` means, whatever its letter case and spacing."""
         if name in self.kinds:
             return name
-        if folded(name) in self._spelled:
-            return self._spelled[folded(name)]
+        for column in self.kinds:
+            if folded(column) == folded(name):
+                return column
         names = list(self.kinds)
         raise no_column(self.options.data, name, names, f"It has {names[:30]}.")
 
-    def on(self, spark: LazySpark) -> Source:
-        """With the rows in a DataFrame."""
-        if is_spark(self.rows):
-            return self
-        return replace(self, rows=on_spark.as_frame(spark, self.rows))
 
-    @cached_property
-    def _spelled(self) -> dict[str, str]:
-        return {folded(name): name for name in self.kinds}
-
-
-def read(spark: LazySpark, given: ReadOptions, wanted: Sequence[str], width: int = 0) -> Source:
+def read(spark: SparkReader, given: TableOptions, wanted: Sequence[str], width: int = 0) -> Source:
     """`wanted` are columns that a header should have. `width` is that of libsvm's vectors."""
-    local = None if given.format == "table" else paths.on_this_machine(given.data)
-    if not local:
-        given = replace(given, format=given.format or _remote_format(spark, given.data))
-        return _by_spark(spark, given.data, given, wanted, width)
-    if not (files := paths.files_in(local)):
+    location = local_path(given.data)
+    if given.format == "table" or not (location and Path(location).exists()):
+        given = replace(given, format=spark.format_of(given))
+        return Source(*spark.read(given.data, given, wanted, width))
+    if not (files := folders.files_in(path := Path(location).absolute())):
         raise DataError(f"{given.data} has no rows.")
-    given = replace(given, format=given.format or paths.format_of_parts([local, *files]))
+    given = replace(given, format=given.format or folders.format_of_files(given.data, files))
     for file in files if given.format != "parquet" else ():
-        check_text_file(file, is_json=given.format == "jsonl")
-    if given.format in _OF_OUR_READERS and paths.suits_driver(local, files):
-        spark.expect_few_rows()
-        return _by_driver(files, given, wanted)
-    path = escaped(paths.reachable(local, files, spark.resources))
-    return _by_spark(spark, path, given, wanted, width)
+        text.check_limits(file, is_json=given.format == "jsonl")
+    if folders.suit_driver(files) and (source := _read_here(path, files, given, wanted)):
+        return source
+    reachable = escaped(folders.reachable(path, files, spark.resources))
+    return Source(*spark.read(reachable, given, wanted, width))
 
 
-def _by_driver(files: list[Path], given: ReadOptions, wanted: Sequence[str]) -> Source:
-    if given.format == "jsonl":
-        return Source(read_json(files, given.encoding), given)
-    reader = Delimited.of(((str(file), chunks_of(file)) for file in files), given, wanted)
-    batches = [x for file in files for x in reader.batches(str(file), chunks_of(file), say)]
-    table = pa.Table.from_batches(batches, reader.schema)
-    unused = [name for name in reader.unnamed if table[name].null_count == len(table)]
-    return Source(table.drop_columns(unused), replace(given, delimiter=reader.layout.delimiter))
-
-
-def _by_spark(
-    spark: LazySpark, path: str, given: ReadOptions, wanted: Sequence[str], width: int
-) -> Source:
+def _read_here(
+    path: Path, files: list[Path], given: TableOptions, wanted: Sequence[str]
+) -> Source | None:
+    """Give None for what only Spark knows the meaning of."""
     if given.format in ("csv", "tsv"):
-        frame, reader = on_spark.read_delimited(spark, path, given, wanted, say)
-        unused = [name for name in reader.unnamed if frame.select(quoted(name)).dropna().isEmpty()]
-        return Source(frame.drop(*unused), replace(given, delimiter=reader.layout.delimiter))
+        reader = Delimited.of(((str(x), text.chunks_of(x)) for x in files), given, wanted)
+        batches = (x for one in files for x in reader.batches(str(one), text.chunks_of(one), say))
+        table = pa.Table.from_batches(batches, pa.schema(dict.fromkeys(reader.names, pa.string())))
+        return Source(table, replace(given, delimiter=reader.layout.separator))
+    # Spark infers the types of partition columns, and keeps a log of the files that a stream wrote.
+    is_partitioned = any(folders.partition_values(str(file), given.data) for file in files)
+    if is_partitioned or (path / "_spark_metadata").exists():
+        return None
     if given.format == "jsonl":
-        return Source(on_spark.read_json(spark, path, given), given)
-    if given.format == "table":
-        return Source(spark.session.table(path), given)
-    options = {"numFeatures": width} if width and given.format == "libsvm" else {}
-    return Source(spark.session.read.format(given.format).options(**options).load(path), given)
+        return Source(text.read_json(files, given.encoding), given)
+    table = _read_parquet(files) if given.format == "parquet" else None
+    return None if table is None else Source(table, given)
 
 
-def _remote_format(spark: LazySpark, data: str) -> str:
-    if named := paths.format_of(data):
-        return named
-    if re.fullmatch(r"\w+(\.\w+){0,2}", data) and spark.session.catalog.tableExists(data):
-        return "table"
-    return paths.format_of_parts(spark.session.read.format("binaryFile").load(data).inputFiles())
+def _read_parquet(files: list[Path]) -> pa.Table | None:
+    import pyarrow.parquet as pq
+
+    tables = []
+    for file in files:
+        try:
+            tables.append(pq.ParquetFile(file).read())
+        except (OSError, pa.ArrowException) as error:
+            raise DataError(f"Could not read {file} as Parquet: {error}") from None
+    # Arrow overlooks what Spark notes of Vectors, collations and the zones of timestamps.
+    noted = (tables[0].schema.metadata or {}).get(b"org.apache.spark.sql.parquet.row.metadata", b"")
+    if any(word in noted for word in (b'"udt"', b"__COLLATIONS", b'"timestamp"', b"char(")):
+        return None
+    if any(table.schema != tables[0].schema for table in tables):
+        return None
+    return pa.concat_tables(tables).replace_schema_metadata()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,8 +13,12 @@ import pyarrow.compute as pc
 from sparktrain.data.ragged import is_text
 from sparktrain.errors import DataError
 from sparktrain.tabular.text import dates, numbers
-from sparktrain.tabular.text.profiles import MISSING, NO_AMOUNT, Profile, present
 
+MISSING = "na", "n/a", "#n/a", "?", "nan", "null"
+# These are missing among numbers and dates, but values in a category.
+NO_AMOUNT = "none", "-", "--", "\u2013", "\u2014"
+# Five words, or as much of a script that leaves no spaces.
+WORDY = r"(\S+\s+){4}\S|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{10}"
 TYPES = {
     "number": pa.float64(),
     "time": pa.float64(),
@@ -115,19 +120,24 @@ class Spelling:
         return pc.if_else(is_code, None, values)
 
 
+def present(text: pa.Array, missing: Sequence[str]) -> pa.Array:
+    """Trim the values, and make null what is empty or one of the lower-case words in `missing`."""
+    text = pc.utf8_trim_whitespace(text.cast(pa.string()))
+    return pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(["", *missing])), None, text)
+
+
 def guess_kind(text: pa.Array) -> str | None:
     """Which of "number", "date" and "timestamp" all present values look like, if any.
 
     Codes such as 02134 are no numbers.
     """
-    if not is_text(text.type):
+    if not (is_text(text.type) and len(text := present(text, MISSING + NO_AMOUNT).drop_null())):
         return None
-    profile = Profile.of(text)
-    if profile.all_are("number") and not profile["code"]:
-        return "number"
-    if profile.all_are("date") and not profile["impossible"]:
-        return "timestamp" if profile["timed"] else "date"
-    return None
+    if numbers.resemble_numbers(bare := numbers.bare(text)).all():
+        return None if numbers.matches(bare, numbers.CODE).any() else "number"
+    if pc.coalesce(*(dates.parse(text, order) for order in dates.ORDERS)).null_count:
+        return None
+    return "timestamp" if numbers.matches(text, dates.WITH_TIME).any() else "date"
 
 
 def _refuse(name: str, text: pa.Array, is_bad: pa.Array, problem: str) -> None:

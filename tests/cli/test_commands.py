@@ -115,7 +115,7 @@ def test_spark_scores_as_the_driver_does(command, folder, trained, monkeypatch):
     (folder / "gap.csv").write_text(text.replace("0002,2,a,No", '0002,"2,0",c,Yes'))
     words = "evaluate {0}/model {0}/gap.csv --json --skip-unlabelled"
     by_driver = command(words)
-    monkeypatch.setattr("sparktrain.files.paths.MOST_DRIVER_BYTES", 0)
+    monkeypatch.setattr("sparktrain.files.folders.MOST_DRIVER_BYTES", 0)
     by_spark = command(words)
     assert json.loads(by_spark.stdout) == pytest.approx(json.loads(by_driver.stdout))
     assert json.loads(by_spark.stdout)["rows"] == 299
@@ -217,7 +217,7 @@ def test_a_large_file_with_every_flag_for_tables(spark, command, folder, monkeyp
         f"{n % 4}.{n:03},5;{n % 24}:00;word{n % 4} {n};{n};{labels[n % 4]}" for n in range(200)
     ]
     (folder / "wide.csv").write_text("\n".join(["sum;at;note;row;y", *lines]).replace("\n0.", "\n"))
-    monkeypatch.setattr("sparktrain.files.paths.MOST_DRIVER_BYTES", 0)
+    monkeypatch.setattr("sparktrain.files.folders.MOST_DRIVER_BYTES", 0)
     flags = "--text note --case-sensitive --class-weight NA=2,Aa=1 --thresholds 1,1,1,2"
     result = command(
         f"train {{0}}/wide.csv --label y {flags} --metric accuracy --tensorboard {{0}}/curves "

@@ -11,11 +11,10 @@ import pyspark
 import pytest
 from pyspark.sql import SparkSession
 
-from sparktrain.cli.checks import paths, pythons, settings
-from sparktrain.cli.checks.findings import Findings
-from sparktrain.cli.checks.pythons import Python
+from sparktrain.cli import doctor, pythons
 from sparktrain.cli.doctor import examine
-from sparktrain.runtime.spark.cluster import Cluster
+from sparktrain.cli.pythons import Findings, Python
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from tests.conftest import ROOT
 
 
@@ -121,7 +120,7 @@ def test_a_core_setting_that_came_too_late_is_a_note(session, findings, monkeypa
     monkeypatch.setattr(SparkSession, "_instantiatedSession", session)
     late = {"spark.dynamicAllocation.enabled": "true", "spark.task.cpus": "1"}  # 1 is in force
     assert SparkSession.builder.config(map=late).getOrCreate() is session
-    settings.check_core_settings(findings, Cluster(session))
+    doctor.check_core_settings(findings, SparkRuntime(session))
     assert findings.facts["ignored_settings"] == {
         "spark.dynamicAllocation.enabled": {"session": "true", "context": "false"}
     }
@@ -132,7 +131,7 @@ def test_a_core_setting_that_came_too_late_is_a_note(session, findings, monkeypa
 @pytest.mark.parametrize(("zone", "problems"), [("PST", 0), ("GMT+8", 0), ("SystemV/EST5", 1)])
 def test_a_time_zone_is_tried_on_executors(session, findings, zone, problems):
     session.conf.set("spark.sql.session.timeZone", zone)
-    settings.check_time_zone(findings, Cluster(session), tasks=1)
+    doctor.check_time_zone(findings, SparkRuntime(session), tasks=1)
     assert len(findings.problems) == problems
     assert all(f"time zone, {zone}:" in problem for problem in findings.problems)
 
@@ -140,29 +139,29 @@ def test_a_time_zone_is_tried_on_executors(session, findings, zone, problems):
 def test_a_default_file_system_that_is_not_the_drivers_disk(session, findings, tmp_path):
     session.conf.set("fs.defaultFS", "viewfs://site/")
     session.conf.set("fs.viewfs.mounttable.site.link./user", tmp_path.as_uri())
-    paths.check_default_folders(findings, Cluster(session))
+    doctor.check_default_folders(findings, SparkRuntime(session))
     assert findings.facts["spark_folder"].startswith("viewfs://site/user/")
     (note,) = findings.notes
     assert findings.facts["spark_folder"] in note
     assert note.startswith("model.save and checkpoint= will refuse a path with no scheme.")
 
-    paths.check_shared_folder(findings, [replace(having(), sees_marker=False)])
+    doctor.check_shared_folder(findings, [replace(having(), sees_marker=False)])
     assert (findings.facts["shared_folder"], findings.notes) == (False, [note])
 
 
 def test_a_default_file_system_that_does_not_open_is_a_note(session, findings):
     session.conf.set("fs.defaultFS", "unheard://of/")
-    paths.check_default_folders(findings, Cluster(session))
+    doctor.check_default_folders(findings, SparkRuntime(session))
     assert findings.facts["spark_folder"] is None
     assert ["unheard" in note for note in findings.notes] == [True]
 
 
 def test_executors_that_do_not_see_the_drivers_folder(session, findings):
-    with paths.marker(findings) as marker:
+    with doctor.marker_file(findings) as marker:
         assert os.path.exists(marker)
     (row,) = pythons.descriptions(session, 1, marker).collect()  # the file is gone by now
-    paths.check_default_folders(findings, Cluster(session))
-    paths.check_shared_folder(findings, [Python.of(row.text)])
+    doctor.check_default_folders(findings, SparkRuntime(session))
+    doctor.check_shared_folder(findings, [Python.of(row.text)])
     assert findings.facts["shared_folder"] is False
     assert ["does not see the driver's folder" in note for note in findings.notes] == [True]
 

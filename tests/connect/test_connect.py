@@ -4,8 +4,7 @@ from pyspark.ml import Pipeline, PipelineModel
 
 import sparktrain as st
 from sparktrain import metrics, nn, optim
-from sparktrain.cli.job import JobConfig
-from sparktrain.cli.output import Output
+from sparktrain.files.output import SparkOutput
 from sparktrain.ml import NeuralClassifier
 from sparktrain.nn.binding import first_values
 from sparktrain.runtime.spark.runtime import SparkRuntime
@@ -69,19 +68,23 @@ def test_an_estimator_in_a_pipeline_saves_and_loads(spark, tmp_path):
 
 
 def test_predictions_replace_only_earlier_ones(spark, tmp_path):
-    job = JobConfig(out=str(out := tmp_path / "scored here"), overwrite=True)
+    path = str(out := tmp_path / "scored here")
     for count in (3, 5):
-        Output(spark, job).write(spark.range(count).selectExpr("id AS prediction"), "parquet")
-    assert spark.read.parquet(job.out).count() == 5
+        SparkOutput(spark, path, overwrite=True).write(
+            spark.range(count).selectExpr("id AS prediction"), "parquet"
+        )
+    assert spark.read.parquet(path).count() == 5
     with pytest.raises(Exception, match="on purpose"):
         failing = spark.range(1).selectExpr("string(raise_error('on purpose')) AS prediction")
-        Output(spark, job).write(failing, "parquet")
-    assert spark.read.parquet(job.out).count() == 5
+        SparkOutput(spark, path, overwrite=True).write(failing, "parquet")
+    assert spark.read.parquet(path).count() == 5
     (out / "notes.txt").write_text("mine")
     with pytest.raises(st.StorageError, match=r"also holds notes\.txt"):
-        Output(spark, job).write(spark.range(1).selectExpr("id AS prediction"), "parquet")
+        SparkOutput(spark, path, overwrite=True).write(
+            spark.range(1).selectExpr("id AS prediction"), "parquet"
+        )
     with pytest.raises(st.StorageError, match="is a file"):
-        Output(spark, JobConfig(out=str(out / "notes.txt"), overwrite=True))
+        SparkOutput(spark, str(out / "notes.txt"), overwrite=True)
     assert (out / "notes.txt").read_text() == "mine"
 
 

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sparktrain as st
-from tests.cli.files import rows, written
+from tests.files.reading import opened, rows, written
 
 CLEAN = """net.price,the `name`,sold on,label
 1234.5,"a ""big"", one",2024-01-31,yes
@@ -43,9 +43,6 @@ VARIANTS = {
     "a separator after the header alone": CLEAN.replace("label\n", "label,\n"),
     "a separator after each row alone": CLEAN.replace("yes\n", "yes,\n").replace("no\n", "no,\n"),
     "joined files": CLEAN.replace("yes\n", "yes\n\ufeff" + CLEAN.splitlines()[0] + "\n"),
-    "joined files in two orders": CLEAN.replace(
-        "-0.25,,2023-12-01,no", "label,sold on,the `name`,net.price\nno,2023-12-01,,-0.25"
-    ),
     "decimal commas": separated(";").replace("1234.5", "1.234,5").replace("0.25", "0,25"),
     "full-width digits": CLEAN.replace("1234.5", "\uff11\uff12\uff13\uff14\uff0e\uff15"),
     "tabs": separated("\t"),
@@ -112,6 +109,8 @@ def test_times_of_day(tmp_path):
         ("a,b\n31/1/2024,x\n1/31/2024,x\n", "mixes date orders"),
         ('a,b\n1,x\n2,"cut of', "data.csv:3, the line '2,\"cut of' opens a quote"),
         ("\n\n", "has no rows"),
+        ("a,b,c\n1,x,y\nc,B,a\ny,x,2\n", "data.csv:3, the line 'c,B,a' is another header"),
+        ("a,b,\n" + "1,x,\n" * 300 + "1,x,y\n", "data.csv:302.* a column with no name"),
     ],
 )
 def test_what_is_ambiguous_or_broken_is_named(tmp_path, text, message):
@@ -210,7 +209,7 @@ def test_each_file_of_a_folder_is_read_by_its_own_header(by_either, tmp_path, ca
         "0.csv": "",
         "1.csv": 'a,b,c,\n1,"p\r\n\r\nč",q,\n',
         "2.csv": "Sales\nC;A;B\ns;2;r",
-        "3.csv": "3,t,u,\n",
+        "sub/3.csv": "a,b,c\n3,t,u\n",
     }
     for name, text in parts.items():
         written(tmp_path, text, "utf-16", name)
@@ -219,8 +218,65 @@ def test_each_file_of_a_folder_is_read_by_its_own_header(by_either, tmp_path, ca
     found = rows(tmp_path, ["a", "b", "c"], encoding="utf-16", features=None)
     assert sorted(found) == [(1, "p\r\n\r\nč", "q"), (2, "r", "s"), (3, "t", "u"), (4, "v", "w")]
     said = capsys.readouterr().err
-    assert "3.csv has no header" in said
     assert "Skipped a line above the data: 'Sales'" in said
     written(tmp_path, "a,b,d\n5,x,y\n", "utf-16", "5.csv")
     with pytest.raises(st.DataError, match=r"1\.csv and .*5\.csv has the column 'c'"):
         rows(tmp_path, ["a", "b", "c"], encoding="utf-16")
+    written(tmp_path, "5,x,y\n", "utf-16", "5.csv")
+    with pytest.raises(st.DataError, match=r"5\.csv has no column 'a'.*--columns"):
+        rows(tmp_path, ["a", "b", "c"], encoding="utf-16")
+
+
+def test_a_row_may_have_the_names_of_its_two_columns(tmp_path):
+    path = written(tmp_path, "home,away\nred,blue\naway,home\nred,blue\n")
+    assert rows(path, ["home", "away"]) == [("red", "blue"), ("away", "home"), ("red", "blue")]
+
+
+def test_a_column_with_no_name_gets_one(tmp_path):
+    with opened(written(tmp_path, ",a,b,\n0,x,y,\n"), ["a", "b"]) as source:
+        assert source.rows.to_pylist() == [{"column_1": "0", "a": "x", "b": "y"}]
+
+
+def test_the_names_of_folders_are_columns(by_either, tmp_path):
+    table = tmp_path / "above=1" / "table"
+    written(table, "a\n1\n", name="year=2023/kind=x%2Fy/part.csv")
+    written(table, "a\n2\n", name="year=2024/kind=__HIVE_DEFAULT_PARTITION__/_part.csv")
+    written(table, "a\n3\n", name="_temporary/part.csv")
+    found = rows(table, ["a", "year", "kind"], features=None)
+    assert sorted(found) == [(1, 2023, "x/y"), (2, 2024, None)]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_a_folder_means_all_of_its_rows(by_either, tmp_path, suffix):
+    def write(name, a):
+        path = written(tmp_path, json.dumps({"a": a}), name=f"{name}.{suffix}")
+        if suffix == "parquet":
+            pq.write_table(pa.table({"a": [a]}), path)
+
+    for a, name in enumerate(["plain/0", "plain/sub/1", "parts/k=5/2", "parts/k=6/3"]):
+        write(name, a)
+    assert sorted(rows(tmp_path / "plain", ["a"], task="regression")) == [(0,), (1,)]
+    if by_either == "spark":
+        assert sorted(rows(tmp_path / "parts", ["k", "a"], task="regression")) == [(5, 2), (6, 3)]
+        write("parts/4", 4)
+        with pytest.raises(st.DataError, match=r"4\.\w+ is outside the partitions"):
+            rows(tmp_path / "parts", ["a"])
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("_delta_log/00000.json", "Delta"),
+        (".hoodie/hoodie.properties", "Hudi"),
+        ("metadata/v1.metadata.json", "Iceberg"),
+        ("book.XLSX", "spreadsheet"),
+        ("rows.csv.zip", "archive"),
+        ("part-0.snappy.orc", "ORC"),
+    ],
+)
+def test_a_format_that_we_would_misread_is_refused_by_name(by_either, tmp_path, name, message):
+    written(tmp_path, "a,b\n1,x\n", name="table/k=1/part.csv")
+    written(tmp_path, "{}", name=f"table/{name}")
+    pattern = "tabl[e]" if by_either == "spark" else "table"  # which only Spark can list
+    with pytest.raises(st.DataError, match=message):
+        rows(tmp_path / pattern, ["a", "b"])

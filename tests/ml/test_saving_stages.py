@@ -10,8 +10,7 @@ import pytest
 from py4j.java_gateway import JavaMember
 
 import sparktrain as st
-from sparktrain.cli.job import JobConfig
-from sparktrain.cli.output import LocalOutput, Output
+from sparktrain.files.output import LocalOutput, SparkOutput
 from sparktrain.ml import NeuralClassificationModel, NeuralClassifier
 from tests.conftest import ROOT
 from tests.problems import bits
@@ -82,10 +81,12 @@ def test_a_stage_that_was_overwritten_stays_readable(stage):
 
 
 def test_predictions_stay_private(spark, tmp_path):
-    job = JobConfig(out=str(tmp_path), overwrite=True)
-    LocalOutput(job).write(pa.table({"prediction": [1]}), "parquet")
+    out = str(tmp_path)
+    LocalOutput(out, overwrite=True).write(pa.table({"prediction": [1]}), "parquet")
     make_private(tmp_path)
-    Output(spark, job).write(spark.range(3).selectExpr("id AS prediction"), "parquet")
+    SparkOutput(spark, out, overwrite=True).write(
+        spark.range(3).selectExpr("id AS prediction"), "parquet"
+    )
     assert modes_in(tmp_path) == {0o700, 0o600}
-    LocalOutput(job).write(pa.table({"prediction": [1]}), "parquet")
+    LocalOutput(out, overwrite=True).write(pa.table({"prediction": [1]}), "parquet")
     assert modes_in(tmp_path) == {0o700, 0o600}

@@ -30,8 +30,7 @@ from sparktrain.tabular.columns.base import (
 )
 from sparktrain.tabular.columns.keys import KeyedColumn
 from sparktrain.tabular.columns.text import as_sets
-from sparktrain.tabular.spelling import guess_kind
-from sparktrain.tabular.text.profiles import WORDY
+from sparktrain.tabular.spelling import WORDY, guess_kind
 from sparktrain.tabular.unknown import UnknownValues
 
 _FEW_VALUES = 20  # so few numbers are learned as well as categories

@@ -1,1 +1,1 @@
-"""Reading tables from text files, with only numpy and pyarrow, on the driver or in a task."""
+"""Parsing numbers and dates as people write them, with only numpy and pyarrow."""

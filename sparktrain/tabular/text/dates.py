@@ -16,13 +16,21 @@ ORDERS = "dmy", "mdy"
 SEPARATORS = "-/."
 SHORT_YEARS = range(1960, 2060)  # those that two digits stand for
 WITH_TIME = r"(?i)[ t]\d\d?[:.]\d\d|\dt\d{4}"
+# A month, or else a name such as that of the season 2011-12.
+TWO_NUMBERS = r"^\d+[-/]\d+$"
 
 _MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
 _MONTH = rf"({'|'.join(_MONTHS)})[a-z.]*"
+_MONTH_NUMBER = "(0[1-9]|1[0-2])"
 _DAY = r"(\d\d?)(?:st|nd|rd|th|\.)?"
 _YEAR = r"(\d{4}|\d\d)"
 _REWRITES = (
     (r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z.]*,? ", ""),
+    # A month stands for its first day. Aug-62 is how spreadsheets write one, but Aug 12 is a day.
+    (rf"^{_MONTH}(?:[-/]|,? ?')(\d\d)$", r"\2|\1|1"),
+    (rf"^{_MONTH},?[-/ ]?(\d{{4}})$", r"\2|\1|1"),
+    (rf"^(\d{{4}})[-/]{_MONTH_NUMBER}$", r"\1|\2|1"),
+    (rf"^{_MONTH_NUMBER}[-/](\d{{4}})$", r"\2|\1|1"),
     (r"^(\d{4})(\d\d)(\d\d)t(\d\d)(\d\d)(\d\d)", r"\1|\2|\3 \4:\5:\6"),
     (r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)", r"\1|\2|\3"),
     (rf"^{_DAY}[- /]?{_MONTH},?[- /]?{_YEAR}", r"\3|\2|\1"),

@@ -6,11 +6,11 @@ from datetime import date
 import pytest
 
 import sparktrain as st
-from sparktrain.cli.columns.conversion import Conversion
-from sparktrain.cli.columns.roles import choose_roles
-from sparktrain.cli.columns.unlabelled import labelled_rows
-from sparktrain.cli.notices import in_flag_words
-from tests.cli.files import opened, roles, rows, scored_rows, stored_specs, written
+from sparktrain.cli.app import in_flag_words
+from sparktrain.files.conversion import labelled_rows
+from sparktrain.files.roles import choose_roles
+from sparktrain.tabular.columns import CategoryColumn, ClassLabel, DateColumn, NumberColumn
+from tests.files.reading import opened, roles, rows, scored_rows, stored_columns, written
 
 
 def table(tmp_path, name="data.csv", **columns):
@@ -22,8 +22,8 @@ def table(tmp_path, name="data.csv", **columns):
 def rescored(tmp_path, trained, scored, **flags):
     """The first of the `scored` columns, as a model of the `trained` ones reads it."""
     labels = "|".join("y" * len(trained["a"].split("|")))
-    specs = stored_specs(table(tmp_path, **trained, y=labels), [*trained, "y"])[:-1]
-    return [row[0] for row in scored_rows(table(tmp_path, "new.csv", **scored), specs, **flags)]
+    known = stored_columns(table(tmp_path, **trained, y=labels), [*trained, "y"])[:-1]
+    return [row[0] for row in scored_rows(table(tmp_path, "new.csv", **scored), known, **flags)]
 
 
 @pytest.mark.parametrize(
@@ -82,33 +82,33 @@ def test_what_training_does_not_settle_is_refused_until_a_flag_does(
 
 def test_the_words_for_missing_are_stored(tmp_path):
     path = table(tmp_path, a="1|-999|unknown", y="p|q|r")
-    specs = stored_specs(path, ["a", "y"], missing="-999,unknown")
+    known = stored_columns(path, ["a", "y"], missing="-999,unknown")
     again = table(tmp_path, a="UNKNOWN|-999.00|2", y="unknown|p|p")
-    assert scored_rows(again, specs) == [(None, None), (None, "p"), (2, "p")]
+    assert scored_rows(again, known) == [(None, None), (None, "p"), (2, "p")]
 
 
 def test_only_a_time_with_an_offset_depends_on_the_stored_zone(tmp_path):
-    specs = stored_specs(table(tmp_path, a="2024-01-31 18:00", y="p"), ["a", "y"])[:1]
+    known = stored_columns(table(tmp_path, a="2024-01-31 18:00", y="p"), ["a", "y"])[:1]
     path = table(tmp_path, a="2024-01-31 18:00|2024-01-31T23:00:00Z")
     assert (
-        scored_rows(path, specs, "America/New_York") == [(datetime.datetime(2024, 1, 31, 18),)] * 2
+        scored_rows(path, known, "America/New_York") == [(datetime.datetime(2024, 1, 31, 18),)] * 2
     )
 
 
 def test_a_year_that_has_lost_its_century_is_refused(tmp_path):
-    spec = {"name": "a", "role": "date", "edges": [[-8000, 10_000]]}
+    spec = DateColumn(name="a", edges=[[-8000, 10_000]])
     with pytest.raises(st.DataError, match=r"either century.*1948 to 1997"):
         scored_rows(table(tmp_path, a="1/31/55"), [spec])
 
 
 def test_a_model_that_stores_no_spelling_reads_by_the_file_alone(tmp_path):
-    specs = [
-        {"name": "a", "role": "number"},
-        {"name": "b", "role": "category", "values": ["NA", "EU"]},
-        {"name": "y", "role": "class", "type": "number", "classes": ["0", "1"]},
+    known = [
+        NumberColumn(name="a"),
+        CategoryColumn(name="b", values=["NA", "EU"]),
+        ClassLabel(name="y", kind="number", values=["0", "1"]),
     ]
     path = written(tmp_path, 'A,b,y\n"4,500",NA,1.0\n?,?,0\n')
-    assert scored_rows(path, specs) == [(4500, "NA", 1), (None, None, 0)]
+    assert scored_rows(path, known) == [(4500, "NA", 1), (None, None, 0)]
 
 
 @pytest.mark.parametrize(
@@ -138,10 +138,10 @@ def test_labels_keep_their_identity(tmp_path, capsys, labels, flags, task, expec
 
 
 def test_rows_with_no_label_are_shown_with_the_way_out(tmp_path):
-    with opened(table(tmp_path, a="1|2", y="p|null"), ["a", "y"]) as (source, job):
-        conversion = Conversion({"a": "a", "y": "y"}, choose_roles(source, job).spellings, "UTC")
+    with opened(table(tmp_path, a="1|2", y="p|null"), ["a", "y"]) as source:
+        conversion = choose_roles(source, "UTC").conversion
         with pytest.raises(st.DataError, match=r"\[2.0, None\].*'null' is a class, train with"):
-            labelled_rows(source, conversion, ["y"], job)
+            labelled_rows(source, conversion, ["y"])
 
 
 def test_codes_and_free_text_get_their_roles_unless_a_flag_says_otherwise(tmp_path, capsys):
@@ -160,9 +160,29 @@ def test_codes_and_free_text_get_their_roles_unless_a_flag_says_otherwise(tmp_pa
     assert "look like free text" in said
     chosen = roles(path, list(columns), numeric="count", categorical="note", text="answer")
     assert (chosen.categorical, chosen.text) == (["zip", "note"], ["answer"])
-    assert chosen.spellings["count"].kind == "number"
+    assert chosen.conversion.spellings["count"].kind == "number"
 
 
 def test_advice_names_flags_and_leaves_the_users_own_text():
     message = "Column 'textCols' has Spark's \"it's textCols\". List it in textCols."
     assert in_flag_words(message) == message.replace("in textCols", "in --text")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("$56.7M|$930K|$1.2B|$12|($4.5m)|-$2bn", [56.7e6, 930e3, 1.2e9, 12, -4.5e6, -2e9]),
+        ("56,7 M€|930 k€|€1,5 Mio.|£3 million", [56.7e6, 930e3, 1.5e6, 3e6]),
+        ("950|1.2K|3.4M|10k", [950, 1200, 3.4e6, 1e4]),
+        ("Aug-62|jan-05|Sep/99", [date(1962, 8, 1), date(2005, 1, 1), date(1999, 9, 1)]),
+        ("1962-08|1962/09|10/1962", [date(1962, 8, 1), date(1962, 9, 1), date(1962, 10, 1)]),
+        ("August 1962|Sept. 1962|Oct '62", [date(1962, month, 1) for month in (8, 9, 10)]),
+        ("5m|10m|20m", None),
+        ("1B|2B|3B|SS", None),
+        ("2010-11|2011-12|2012-13", None),
+        ("Aug 12|Aug 13", None),
+    ],
+)
+def test_amounts_and_months_are_read_as_meant_and_names_stay_names(tmp_path, text, expected):
+    path = table(tmp_path, a=text, y="|".join("p" * len(text.split("|"))))
+    assert [a for a, _ in rows(path, ["a", "y"])] == (expected or text.split("|"))

@@ -6,15 +6,37 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
-
-from sparktrain.cli.checks.findings import Findings, cause_of
 from sparktrain.runtime.spark.versions import driver_problems
 
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
 NEEDED_ON_EXECUTORS = {"numpy": "1.26", "pyarrow": "14"}
+
+
+@dataclass
+class Findings:
+    """What the checks have found so far.
+
+    Attributes:
+        facts: By their keys in the JSON report.
+        problems: What makes a fit fail or go wrong.
+        notes: What may surprise, though a fit can run.
+    """
+
+    facts: dict[str, Any] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def cause_of(error: BaseException) -> str:
+    """The last error that a Python or Java traceback names, as one line."""
+    named = re.findall(r"(?:Error|Exception): (.*\S)", str(error))
+    lines = named[-1:] or str(error).strip().splitlines() or [type(error).__name__]
+    return lines[0][:400].rstrip(".")
 
 
 @dataclass(frozen=True)
@@ -49,6 +71,8 @@ class Python:
 
 def descriptions(spark: SparkSession, tasks: int, marker: str | None) -> DataFrame:
     """A row for `Python.of` from each task. It needs neither Arrow nor sparktrain on executors."""
+    from pyspark.sql import functions as F
+
     describe = F.udf(_describer(marker), "string", useArrow=False)
     return spark.range(tasks, numPartitions=tasks).select(describe("id").alias("text"))
 

@@ -1,1 +1,0 @@
-"""What `sparktrain doctor` looks at, beyond slots and links."""
