@@ -50,12 +50,16 @@ def users_methods(kind: type) -> dict[str, types.FunctionType]:
     return {name: x for name, x in members.items() if name != "__init__" and _is_users_function(x)}
 
 
-def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Those of the code, and of all the functions inside it."""
-    yield from dis.get_instructions(code)
+def blocks(code: types.CodeType) -> Iterator[types.CodeType]:
+    """The code, and that of all the functions inside it."""
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from instructions(constant)
+            yield from blocks(constant)
+
+
+def instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    return (one for block in blocks(code) for one in dis.get_instructions(block))
 
 
 def cells(function: types.FunctionType) -> dict[str, types.CellType]:

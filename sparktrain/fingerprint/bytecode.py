@@ -1,26 +1,32 @@
-"""What a function's compiled code does, reads and changes."""
+"""What a function's compiled code does, reads and changes. Checkpoints hold digests of these."""
 
 from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Iterator, Sequence
-from types import CodeType
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
+
+from sparktrain._util.user_code import blocks, is_users_module, package_path
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _FILLING_METHODS = ("add", "append", "extend", "setdefault", "update")
+# The methods that a fit calls. What they write is state, and no setting.
+_RUN_METHODS = ("__call__", "backward", "fires", "forward", "rate", "totals", "update")
 
 
-class Step(NamedTuple):
+class _Step(NamedTuple):
     """`.key`, or `[key]`."""
 
     key: Any
     is_attribute: bool
 
 
-class Uses(NamedTuple):
+class _Uses(NamedTuple):
     """What a function does with names, also in the functions inside it.
 
     Attributes:
@@ -32,7 +38,7 @@ class Uses(NamedTuple):
         imports: The modules that it imports, each with the names that it may take of them.
     """
 
-    reads: list[tuple[str, list[Step]]]
+    reads: list[tuple[str, list[_Step]]]
     assigned: set[str]
     assigned_attributes: set[str]
     read_attributes: set[str]
@@ -51,10 +57,54 @@ def as_text(value: Any) -> str:
     return f"({', '.join(map(as_text, value))})" if isinstance(value, tuple) else repr(value)
 
 
+def values_read(code: CodeType, scope: Mapping[str, Any]) -> dict[str, Any]:
+    """What the code reads of `scope`, and of the user's own modules that it imports as it runs.
+
+    Of `args.width` that is the width, and not all the other arguments.
+    """
+    uses, found = _uses(code), {}
+    for name, steps in uses.reads:
+        if name not in scope or name in uses.assigned or name.startswith("__"):
+            continue
+        if name in uses.filled and _is_collection(scope[name]):
+            continue
+        value = scope[name]
+        for key, is_attribute in steps:
+            if isinstance(value, ModuleType) and not is_users_module(value.__name__):
+                break
+            inside = getattr(value, "__dict__", None) if is_attribute else value
+            if type(inside) is not dict or key not in inside:
+                break
+            name, value = f"{name}.{key}", inside[key]
+        found[name] = value
+    for path, names in uses.imports:
+        if path and package_path(path) and is_users_module(path):
+            members = vars(importlib.import_module(path))
+            found |= {f"{path}.{name}": members[name] for name in names if name in members}
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def state_test(kind: type) -> Callable[[str, Any], bool]:
+    """A function that tells, by an attribute's name and value, whether a fit's calls write it."""
+    own = [vars(base) for base in kind.__mro__ if is_users_module(base.__module__)]
+    methods = [inspect.unwrap(x[name]) for x in own for name in _RUN_METHODS if name in x]
+    uses = [_uses(one.__code__) for one in methods if inspect.isfunction(one)]
+
+    def is_state(name: str, value: Any) -> bool:
+        is_filled = "cache" in name or any(name in one.filled for one in uses)
+        writers = [one for one in uses if name in one.assigned_attributes]
+        if type(value) is float and any(name in one.read_attributes for one in writers):
+            return False  # where it starts matters, as for a temperature that is annealed
+        return bool(writers) or (is_filled and _is_collection(value))
+
+    return is_state
+
+
 @functools.lru_cache(maxsize=1024)
-def uses(code: CodeType) -> Uses:
-    found = Uses([], set(), set(), set(), set(), [])
-    for block in _blocks(code):
+def _uses(code: CodeType) -> _Uses:
+    found = _Uses([], set(), set(), set(), set(), [])
+    for block in blocks(code):
         instructions = _instructions(block)
         for at, one in enumerate(instructions):
             following = instructions[at + 1 : at + 9]
@@ -74,12 +124,8 @@ def uses(code: CodeType) -> Uses:
     return found
 
 
-def _blocks(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of all the functions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _blocks(constant)
+def _is_collection(value: Any) -> bool:
+    return isinstance(value, dict | list | set)
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
@@ -93,13 +139,13 @@ def _operand(code: CodeType, one: dis.Instruction) -> tuple[str, Any]:
     return one.opname, one.argval if one.opcode in dis.hasname else one.arg
 
 
-def _steps(following: Sequence[dis.Instruction]) -> Iterator[Step]:
+def _steps(following: Sequence[dis.Instruction]) -> Iterator[_Step]:
     match following:
         case [first, *rest] if first.opname in _ATTRIBUTES:
-            yield Step(first.argval, is_attribute=True)
+            yield _Step(first.argval, is_attribute=True)
             yield from _steps(rest)
         case [key, lookup, *rest] if key.opname == "LOAD_CONST" and _is_subscript(lookup):
-            yield Step(key.argval, is_attribute=False)
+            yield _Step(key.argval, is_attribute=False)
             yield from _steps(rest)
 
 

@@ -10,7 +10,6 @@ import copyreg
 import dataclasses
 import functools
 import hashlib
-import importlib
 import inspect
 import json
 import logging
@@ -19,7 +18,7 @@ import random
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,8 +46,6 @@ _CACHED_FUNCTION = type(functools.cache(len))
 _SPARK = ("py4j", "pyspark")
 _SPARKS_VALUES = ("pyspark.ml.linalg", "pyspark.sql.types")
 _KNOWN_BY_TYPE = (random.Random, np.random.Generator, np.random.RandomState, logging.Logger)
-# The methods that a fit calls. What they write is state, and no setting.
-_RUN_METHODS = ("__call__", "backward", "fires", "forward", "rate", "totals", "update")
 _BOOKKEEPING = {
     *("_abc_impl", "_arguments", "_context", "_folded"),
     *("_compiled_call_impl", "dynamo_ctx"),  # of torch.compile
@@ -196,13 +193,13 @@ class Describer:
         defaults = user_code.defaults(function)
         tree: dict[str, Tree] = {"(code)": f"[{digest(bytecode.as_text(code))}] in {_PYTHON}"}
         tree |= {"(defaults)": self(defaults)} if defaults else {}
-        read = dict(_variables(code, function.__globals__ | closure)) | dict(_imported(code))
-        return tree | self._each(read)
+        return tree | self._each(bytecode.values_read(code, function.__globals__ | closure))
 
     def _class(self, kind: type, *, is_called: bool = False) -> Tree:
         """What a constructor has made of an instance shows in that, so its code doesn't count."""
         libraries = [base for base in kind.__mro__ if not is_users_module(base.__module__)]
-        is_state, left_out = _written_by(kind), ["__repr__", *([] if is_called else ["__init__"])]
+        is_state = bytecode.state_test(kind)
+        left_out = ["__repr__", *([] if is_called else ["__init__"])]
         members = {
             f"{base.__name__}.{name}": member
             for base in kind.__mro__
@@ -356,36 +353,9 @@ def _bounded(tree: Tree) -> Tree:
     return tree if len(json.dumps(tree)) <= _MOST_CHARACTERS else folded(tree)
 
 
-def _variables(code: types.CodeType, scope: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What the code reads. Of `args.width` that is the width, and not all the other arguments."""
-    uses = bytecode.uses(code)
-    for name, steps in uses.reads:
-        if name not in scope or name in uses.assigned or name.startswith("__"):
-            continue
-        if name in uses.filled and _is_collection(scope[name]):
-            continue
-        value = scope[name]
-        for key, is_attribute in steps:
-            if isinstance(value, types.ModuleType) and not is_users_module(value.__name__):
-                break
-            inside = getattr(value, "__dict__", None) if is_attribute else value
-            if type(inside) is not dict or key not in inside:
-                break
-            name, value = f"{name}.{key}", inside[key]
-        yield name, value
-
-
-def _imported(code: types.CodeType) -> Iterator[tuple[str, Any]]:
-    """What the code may take of the user's own modules that it imports as it runs."""
-    for path, names in bytecode.uses(code).imports:
-        if path and user_code.package_path(path) and is_users_module(path):
-            members = vars(importlib.import_module(path))
-            yield from ((f"{path}.{name}", members[name]) for name in names if name in members)
-
-
 def _settings(kind: type, attributes: Mapping[str, Any]) -> dict[str, Any]:
     """An object's attributes, without those that it gathers by being used."""
-    is_state = _written_by(kind)
+    is_state = bytecode.state_test(kind)
     return {
         name: value
         for name, value in attributes.items()
@@ -406,22 +376,6 @@ def _portable(attributes: Mapping[Any, Any]) -> dict[str, Any]:
     }
 
 
-@functools.lru_cache(maxsize=256)
-def _written_by(kind: type) -> Callable[[str, Any], bool]:
-    own = [vars(base) for base in kind.__mro__ if is_users_module(base.__module__)]
-    methods = [inspect.unwrap(x[name]) for x in own for name in _RUN_METHODS if name in x]
-    uses = [bytecode.uses(one.__code__) for one in methods if inspect.isfunction(one)]
-
-    def is_state(name: str, value: Any) -> bool:
-        is_filled = "cache" in name or any(name in one.filled for one in uses)
-        writers = [one for one in uses if name in one.assigned_attributes]
-        if type(value) is float and any(name in one.read_attributes for one in writers):
-            return False  # where it starts matters, as for a temperature that is annealed
-        return bool(writers) or (is_filled and _is_collection(value))
-
-    return is_state
-
-
 def _hooks(hooks: Any) -> list[Any]:
     """Their keys count all the hooks of the process."""
     return list(hooks.values()) if isinstance(hooks, dict) else [len(hooks)] * bool(hooks)
@@ -433,10 +387,6 @@ def _package(kind: type) -> str:
 
 def _are_plain(items: Iterable[Any]) -> bool:
     return set(map(type, items)) <= _PLAIN
-
-
-def _is_collection(value: Any) -> bool:
-    return isinstance(value, dict | list | set)
 
 
 def _is_empty(value: Any) -> bool:

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import builtins
 import copy
-import dis
 import functools
 import gc
 import io
@@ -355,7 +354,7 @@ def _own_class(instance: Any) -> Any:
 
 def _submodules(function: types.FunctionType) -> list[types.ModuleType]:
     """Those that it names as attributes. Another process may not have imported them."""
-    names = {x.argval for x in user_code.instructions(function.__code__) if x.opcode in dis.hasname}
+    names = {name for code in user_code.blocks(function.__code__) for name in code.co_names}
     used = {**user_code.used_globals(function), **user_code.parts(function)}.values()
     found = [one for one in used if isinstance(one, types.ModuleType)]
     for package in found:  # which grows

@@ -1,6 +1,9 @@
 """A torch module gives what plain PyTorch gives: after a fit, a resume, and a save and load."""
 
 import copy
+import functools
+import io
+import pickle
 import random
 import sys
 import threading
@@ -16,6 +19,7 @@ from sparktrain import optim, triggers  # noqa: E402
 from sparktrain.data.columns import Columns, Encoding  # noqa: E402
 from sparktrain.fit.schedule import FitSchedule  # noqa: E402
 from sparktrain.nn.module import keep_fitted  # noqa: E402
+from sparktrain.pytorch import links  # noqa: E402
 from sparktrain.worker.reducer import CommConfig  # noqa: E402
 from tests.conftest import ROOT  # noqa: E402
 from tests.offline import dist_belief_offline, fit_offline  # noqa: E402
@@ -331,6 +335,17 @@ def adding(module):
 def test_an_optimizer_may_not_change_what_is_trained(make, message):
     with pytest.raises(st.ConfigurationError, match=message):
         fit(trainer_of(network("averaged"), make)._spec, {})
+
+
+def test_a_linked_function_of_format_2_gets_this_copy_of_the_network():
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, obj):
+            return ("", "bias") if obj is layer.bias else None
+
+    layer, file = awkward.linear(), io.BytesIO()
+    Pickler(file).dump(functools.partial(torch.add, layer.bias))
+    wrapped = st.TorchModule(layer)
+    assert links.loads(file.getvalue(), wrapped).args[0] is wrapped.blueprint.module.bias
 
 
 def test_a_model_of_format_2_predicts_as_it_did(tmp_path, monkeypatch):

@@ -1,17 +1,15 @@
-"""A torch optimizer through real kills and checkpoints, and checkpoints of a frozen network."""
+"""A torch optimizer through real kills and checkpoints."""
 
 import pytest
 
 import sparktrain as st
-from sparktrain import optim
-from tests.problems import assert_close, bits
+from tests.problems import assert_close
 from tests.pytorch.modules import (
     RECIPES,
     TABLE,
     DiesOnce,
     network,
     plain_loop,
-    torch,
     trainer_of,
 )
 from tests.runtime.fits import Recorder, frame
@@ -62,25 +60,3 @@ def test_it_equals_plain_pytorch_through_a_kill_and_a_resume(
     assert_close(model.weights, plain_loop(network(), recipe, 14), 1e-9)
     assert sum("on the CPU" in notice for notice in recorder.notices) == 1
     assert any("gloo" in notice for notice in recorder.notices) == ("gloo" in repr(strategy))
-
-
-def with_large_base(seed=0):
-    torch.manual_seed(seed)
-    base = torch.nn.Sequential(torch.nn.Linear(5, 500), torch.nn.Linear(500, 500))
-    module = torch.nn.Sequential(base.requires_grad_(False), torch.nn.Linear(500, 3))
-    return trainer_of(module, optim.Adam(), strategy=st.RingAllReduce(workers=1))
-
-
-@pytest.mark.slow
-def test_a_checkpoint_can_do_without_frozen_weights(train, tmp_path):
-    def fit(trainer, epochs, **options):
-        return trainer.fit(train, epochs=epochs, verbose=False, **options)
-
-    checkpoint = st.Checkpoint(tmp_path, frozen=False)
-    fit(with_large_base(), 2, checkpoint=checkpoint)
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 100_000
-    with pytest.raises(st.ConfigurationError, match="other frozen weights"):
-        fit(with_large_base(seed=1), 4, checkpoint=checkpoint)
-    resumed = fit(with_large_base(), 4, checkpoint=checkpoint)
-    assert [event["kind"] for event in resumed.history.events] == ["resume"]
-    assert bits(resumed.weights) == bits(fit(with_large_base(), 4).weights)

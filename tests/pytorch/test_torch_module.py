@@ -3,6 +3,7 @@ import pickle
 import threading
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import sparktrain as st
@@ -35,6 +36,7 @@ class Awkward(torch.nn.Module):
 
 
 TABLE = classes(50) | {"ids": np.arange(50) % 6}
+ROWS = pa.table(TABLE | {"features": list(TABLE["features"])})
 FEATURES = {"ids": "ids", "numbers": "features"}
 DENSE = ("first", "twin", "unused", "head")
 
@@ -82,10 +84,19 @@ def test_it_matches_single_process_torch(device):
     assert bits(arrays(module)) == bits(before)
 
 
-def test_both_strategies_save_and_load(spark, strategy, tmp_path):
-    rows = zip(*(TABLE[name].tolist() for name in ("features", "ids", "label")), strict=True)
-    df, module = spark.createDataFrame(rows, ["features", "ids", "label"]), Awkward().double()
-    model = awkward_trainer(module, strategy=strategy(workers=2)).fit(
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        pytest.param(None, id="without Spark"),
+        pytest.param(st.RingAllReduce(workers=2), id="ring", marks=pytest.mark.slow),
+        pytest.param(st.DistBelief(workers=2, local_steps=1), id="DistBelief"),
+    ],
+)
+def test_it_is_saved_and_loaded(strategy, request, tmp_path):
+    df, module = ROWS, Awkward().double()
+    if strategy:
+        df = request.getfixturevalue("spark").createDataFrame(ROWS.to_pylist())
+    model = awkward_trainer(module, strategy=strategy).fit(
         df, features=FEATURES, epochs=3, verbose=False
     )
     expected = trained_alone(module, 3)
@@ -172,3 +183,24 @@ def test_replicas_take_turns_only_if_forward_changes_their_shared_weights(edits)
     fit_offline(spec, TABLE, epochs=3, comm=CommConfig(replicas=2))
     at_once = [name.startswith("sparktrain-replica") for name in threads]
     assert at_once == [False] * 2 + [not edits] * 4
+
+
+def with_large_base(seed=0):
+    torch.manual_seed(seed)
+    base = torch.nn.Sequential(torch.nn.Linear(5, 500), torch.nn.Linear(500, 500))
+    module = torch.nn.Sequential(base.requires_grad_(False), torch.nn.Linear(500, 3))
+    return st.Trainer(module, loss=nn.CrossEntropyLoss(), optimizer=optim.Adam())
+
+
+def test_a_checkpoint_can_do_without_frozen_weights(tmp_path):
+    def fit(trainer, epochs, **options):
+        return trainer.fit(ROWS, epochs=epochs, verbose=False, **options)
+
+    checkpoint = st.Checkpoint(tmp_path, frozen=False)
+    fit(with_large_base(), 2, checkpoint=checkpoint)
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 100_000
+    with pytest.raises(st.ConfigurationError, match="other frozen weights"):
+        fit(with_large_base(seed=1), 4, checkpoint=checkpoint)
+    resumed = fit(with_large_base(), 4, checkpoint=checkpoint)
+    assert [event["kind"] for event in resumed.history.events] == ["resume"]
+    assert bits(resumed.weights) == bits(fit(with_large_base(), 4).weights)

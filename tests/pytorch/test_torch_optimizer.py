@@ -204,6 +204,30 @@ def test_a_sparse_table_an_unused_layer_and_two_optimizers(dense, device):
     assert_close(fitted.final_weights, arrays_of(module), 1e-9)
 
 
+def test_a_hook_of_one_optimizer_may_assign_to_the_weights_of_another(device):
+    def first(module):
+        return torch.optim.SGD(module[0].parameters(), 0.1)
+
+    def second(module):
+        def shrink(*_):
+            module[0].weight.data = 0.9 * module[0].weight.data
+
+        optimizer = torch.optim.SGD(module[1:].parameters(), 0.1)
+        optimizer.register_step_post_hook(shrink)
+        return optimizer
+
+    module = network()
+    spec = spec_of({"0": st.TorchOptimizer(first), "*": st.TorchOptimizer(second)}, module)
+    fitted, optimizers = fit_offline(spec, TABLE, epochs=4), (first(module), second(module))
+    for _ in range(4):
+        module.zero_grad()
+        outputs = module(torch.tensor(TABLE["features"]))
+        torch.nn.functional.cross_entropy(outputs, torch.tensor(TABLE["label"])).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_close(fitted.final_weights, arrays_of(module), 1e-9)
+
+
 class Tempered(torch.nn.Module):
     def __init__(self):
         super().__init__()
