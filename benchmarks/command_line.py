@@ -1,4 +1,4 @@
-"""What the commands cost beside a bare Spark session: `python -m benchmarks.command_line`."""
+"""What `train` takes beside the start of Spark: `python -m benchmarks.command_line`."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ import numpy as np
 from benchmarks import harness
 from benchmarks.harness import Figures
 
-ROWS, COLUMNS, FEW_ROWS = 3000, 80, 300
+ROWS, COLUMNS = 3000, 80
 BARE_SESSION = """
 from pyspark.sql import SparkSession
 spark = SparkSession.builder.master("local[2]").getOrCreate()
-spark.range(10).mapInArrow(lambda batches: batches, "id long").collect()
+spark.range(10, numPartitions=1).mapInArrow(lambda batches: batches, "id long").collect()
 spark.stop()
 """
 
@@ -55,58 +55,23 @@ def timed(*words: object) -> Figures:
     return {"seconds": time.perf_counter() - began}
 
 
-def command(*words: object) -> Figures:
-    return timed("-m", "sparktrain", *words, "--master", "local[2]", "--overwrite")
-
-
-def train(data: Path) -> Figures:
-    return command("train", data, "--label", "y", "--epochs", 5, "--out", data.with_suffix(""))
-
-
-def predict(data: Path) -> Figures:
-    return command("predict", data.with_suffix(""), data, "--out", data.with_name("scored"))
-
-
-def beside_a_bare_session(folder: Path, runs: int) -> None:
-    data = write_table(folder / "table.csv", ROWS, COLUMNS)
-    contenders = {
-        "a bare session with one mapInArrow": partial(timed, "-c", BARE_SESSION),
-        "train --epochs 5": partial(train, data),
-        "predict": partial(predict, data),
-    }
-    seconds = {name: x["seconds"] for name, x in harness.alternate(contenders, runs).items()}
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    runs = parser.parse_args().runs
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_table(Path(folder, "table.csv"), ROWS, COLUMNS)
+        flags = "--label", "y", "--epochs", 5, "--out", Path(folder, "model"), "--overwrite"
+        contenders = {
+            "starting Spark and running one Python task": partial(timed, "-c", BARE_SESSION),
+            "train --epochs 5": partial(timed, "-m", "sparktrain", "train", data, *flags),
+        }
+        seconds = {name: x["seconds"] for name, x in harness.alternate(contenders, runs).items()}
     bare = next(iter(seconds.values()))
     harness.print_table(
-        (f"{ROWS:,} rows of {COLUMNS} columns", "seconds", "times the bare session"),
+        (f"{ROWS:,} rows of {COLUMNS} columns", "seconds", "times Spark's start"),
         [(name, f"{taken:.1f}", f"{taken / bare:.2f}") for name, taken in seconds.items()],
     )
-
-
-def by_width(folder: Path, runs: int) -> None:
-    files = {n: write_table(folder / f"{n}.csv", FEW_ROWS, n) for n in (100, 1000)}
-    contenders = {
-        f"{work.__name__} {columns}": partial(work, data)
-        for columns, data in files.items()
-        for work in (train, predict)
-    }
-    seconds = {name: x["seconds"] for name, x in harness.alternate(contenders, runs).items()}
-    pairs = {name: [seconds[f"{name} {n}"] for n in files] for name in ("train", "predict")}
-    harness.print_table(
-        (f"{FEW_ROWS} rows", "100 columns, seconds", "1,000 columns, seconds", "ratio"),
-        [(name, f"{x:.1f}", f"{y:.1f}", f"{y / x:.1f}") for name, (x, y) in pairs.items()],
-    )
-
-
-def main() -> None:
-    parts = {"session": beside_a_bare_session, "width": by_width}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--runs", type=int, default=5)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        for name, measure in parts.items():
-            if arguments.only in (None, name):
-                measure(Path(folder), arguments.runs)
 
 
 if __name__ == "__main__":
