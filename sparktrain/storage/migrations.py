@@ -51,20 +51,20 @@ def checkpoint_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest
 
 
-def checkpoint_state(
-    stored: TrainingState, first: TrainingState, spec: TrainingSpec
-) -> TrainingState:
-    """A checkpoint's state, with the fit's `first` values of all that it didn't store.
+def checkpoint_snapshot(stored: Snapshot, first: TrainingState, spec: TrainingSpec) -> Snapshot:
+    """A checkpoint's snapshot, with the fit's `first` values of all that it didn't store.
 
     Format 1 has the frozen weights among the others, and lacks a loss's own parameters.
     """
-    state = spec.frozen_apart(stored)
-    return replace(
+    state = spec.frozen_apart(stored.state)
+    state = replace(
         state,
         weights=first.weights | state.weights,
         best=state.best and first.weights | state.best,
         frozen=first.frozen | state.frozen,
+        totals=checkpoint_totals(stored, spec.objective),
     )
+    return Snapshot(stored.progress, state)
 
 
 def checkpoint_totals(snapshot: Snapshot, objective: Objective) -> Array | None:

@@ -56,9 +56,8 @@ class FitCheckpoints:
             return first
         self._comparison = comparison = Comparison(self.store, saved)
         comparison.check_start(self.fingerprint, spec, first.state)
-        state = migrations.checkpoint_state(saved.snapshot.state, first.state, spec)
-        state = replace(state, totals=migrations.checkpoint_totals(saved.snapshot, spec.objective))
-        snapshot, best_notice = self._schedule.resumed(Snapshot(saved.snapshot.progress, state))
+        snapshot = migrations.checkpoint_snapshot(saved.snapshot, first.state, spec)
+        snapshot, best_notice = self._schedule.resumed(snapshot)
         self._saved_step = step = snapshot.progress.step
         message = f"Resuming from the checkpoint of step {step}."
         if self._schedule.finished(snapshot.progress):

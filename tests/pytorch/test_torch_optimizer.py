@@ -9,6 +9,7 @@ import pytest
 import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.fit.schedule import FitSchedule
+from sparktrain.storage import migrations
 from sparktrain.storage.checkpoint_format import Fingerprint, Saved
 from sparktrain.storage.checkpoints import CheckpointStore
 from sparktrain.worker.reducer import CommConfig
@@ -56,7 +57,9 @@ def test_it_equals_plain_pytorch_and_resumes_on_other_workers(recipe, workers, d
 def test_a_stored_checkpoint_of_format_2_resumes(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/checkpoint-v2-torch", tmp_path / "run")
     start, recipe = CheckpointStore(st.Checkpoint(tmp_path / "run")).newest(), RECIPES["AdamW"]
-    resumed = fit_offline(spec_of(recipe), TABLE, epochs=12, start=start.snapshot)
+    spec = spec_of(recipe)
+    start = migrations.checkpoint_snapshot(start.snapshot, spec.first_snapshot().state, spec)
+    resumed = fit_offline(spec, TABLE, epochs=12, start=start)
     assert_close(resumed.final_weights, plain_loop(network(), recipe, 12), 1e-9)
 
 
