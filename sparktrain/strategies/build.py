@@ -24,10 +24,10 @@ from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.groups import ParameterGroup, check_finite, update_groups
 from sparktrain.worker.layout import FlatParameters
 from sparktrain.worker.reducer import CommConfig, Reducer, RingReducer, WholeGradientReducer
+from sparktrain.worker.replicas import Replicas
 from sparktrain.worker.resources import Resources
 from sparktrain.worker.step import StepSums
 from sparktrain.worker.tables import ReplicatedTables
-from sparktrain.worker.threads import ThreadedReplicas
 from sparktrain.worker.untrained import Untrained
 
 
@@ -47,7 +47,7 @@ def build_cache(
     parameters = FlatParameters(spec, group.zeros if home is None else partial(device_zeros, home))
     buffers = Buffers(spec, group, comm.replicas, None if home is None else partial(upload, home))
     edits = ParameterEdits(parameters.views)
-    replicas = ThreadedReplicas(
+    replicas = Replicas(
         spec,
         label_columns or {},
         group,

@@ -17,8 +17,8 @@ from sparktrain.worker.feeder import StepBatches
 from sparktrain.worker.groups import ParameterGroup, check_finite, update_groups
 from sparktrain.worker.layout import FlatParameters
 from sparktrain.worker.reducer import Reducer, summer
+from sparktrain.worker.replicas import Replicas
 from sparktrain.worker.step import BatchesOf, LocalGradient, StepOptions, StepSums
-from sparktrain.worker.threads import ThreadedReplicas
 from sparktrain.worker.timing import Stopwatch
 from sparktrain.worker.untrained import Untrained
 
@@ -43,7 +43,7 @@ class Cache:
         parameters: FlatParameters,
         parameter_groups: Sequence[ParameterGroup],
         untrained: Untrained,
-        replicas: ThreadedReplicas,
+        replicas: Replicas,
         reducer: Reducer,
         devices: str | None,
     ) -> None:

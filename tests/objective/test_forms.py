@@ -274,7 +274,7 @@ def test_means_and_sums_are_exact_on_more_validation_rows_than_one_call_takes(lo
 
 
 def test_a_costly_gather_is_told_of(monkeypatch):
-    monkeypatch.setattr("sparktrain.worker.threads._COSTLY_BYTES", 100)
+    monkeypatch.setattr("sparktrain.worker.replicas._COSTLY_BYTES", 100)
     told = []
     monkeypatch.setattr("warnings.warn", lambda message, **_: told.append(message))
     assert_exact(WHOLE["Cox"], workers=2)

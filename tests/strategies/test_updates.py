@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 
 import sparktrain as st
+from sparktrain.objective.totals import Totals
 from sparktrain.strategies.distbelief.updates import (
     RoundUpdates,
     Term,
@@ -18,7 +19,7 @@ TERMS = [1e16, 1.0, -1e16, 3.0]  # their sum depends on the order
 
 def update(rank, size=1):
     terms = {KEY: np.full(size, TERMS[rank])}
-    return WorkerUpdate(1, rank, rows=2, weight=0.5, terms=terms)
+    return WorkerUpdate(1, rank, rows=2, totals=Totals(np.full(2, 0.5)), terms=terms)
 
 
 def test_any_order_of_arrival_gives_the_sum_in_rank_order():

@@ -129,11 +129,12 @@ class LocalRound:
                 break
             finished += 1
 
-        update.weight = update.totals.item(WEIGHT)
         update.late = finished < spec.steps
         update.seconds = (time.perf_counter() - began) * spec.steps / max(finished, 1)
         if update.rows:
-            share = (update.rows if spec.sends_gradient else update.weight) * self._scale
+            share = (
+                update.rows if spec.sends_gradient else update.totals.item(WEIGHT)
+            ) * self._scale
             learned = self._gradient(local) if spec.sends_gradient else self._changes(share)
             update.terms = learned | self._edits(share) | self._buffers(share)
         self._cache.discard()

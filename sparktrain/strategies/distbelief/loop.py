@@ -7,12 +7,12 @@ import math
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Protocol
+from typing import NamedTuple, Protocol
 
 from sparktrain.fit.schedule import FitSchedule, Scores
 from sparktrain.objective.objective import LOSS, OutputSignature
 from sparktrain.objective.totals import Totals
-from sparktrain.optim.optimizer import scheduled_rate
+from sparktrain.optim.optimizer import Optimizer, scheduled_rate
 from sparktrain.state.progress import Work
 from sparktrain.state.training import Snapshot, TrainingState
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
@@ -20,11 +20,8 @@ from sparktrain.strategies.distbelief.mirroring import MirroredState
 from sparktrain.strategies.distbelief.parameter_server import ParameterServer
 from sparktrain.strategies.distbelief.task import RoundTask
 from sparktrain.strategies.distbelief.updates import RoundSum
-from sparktrain.strategies.stragglers import Deadline
+from sparktrain.strategies.stragglers import Deadline, DropStragglers
 from sparktrain.worker.timing import PhaseTimes, TimedSnapshot
-
-if TYPE_CHECKING:
-    from sparktrain.strategies.distbelief.strategy import DistBelief
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +31,17 @@ _ALONE = (
     "rows. So one worker takes all the steps, which is exact but slow. To use all workers, train "
     "with RingAllReduce, or with a single loss that returns (total, count)."
 )
+
+
+class DownpourOptions(NamedTuple):
+    """The options of `DistBelief` that shape its rounds."""
+
+    local_steps: int
+    outer_optimizer: Optimizer | None
+    staleness: int
+    warm_start_steps: int
+    compression: str | None
+    stragglers: DropStragglers | None
 
 
 class RoundScheduler(Protocol):
@@ -80,7 +88,7 @@ class Downpour:
 
     def __init__(
         self,
-        options: DistBelief,
+        options: DownpourOptions,
         schedule: FitSchedule,
         task: RoundTask,
         start: Snapshot,

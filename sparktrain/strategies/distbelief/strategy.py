@@ -19,7 +19,7 @@ from sparktrain.state.training import Snapshot
 from sparktrain.strategies.base import FitContext, OnUpdate, Staffing, Strategy
 from sparktrain.strategies.distbelief.block_store import BlockStore
 from sparktrain.strategies.distbelief.compression import WIRE_BITS
-from sparktrain.strategies.distbelief.loop import Downpour
+from sparktrain.strategies.distbelief.loop import Downpour, DownpourOptions
 from sparktrain.strategies.distbelief.scheduler import SparkRoundScheduler
 from sparktrain.strategies.distbelief.task import RoundTask
 from sparktrain.strategies.stragglers import DropStragglers
@@ -142,7 +142,8 @@ class DistBeliefDriver:
             scheduler = SparkRoundScheduler(self._runtime, store, task)
             stack.callback(scheduler.release_caches)
             stack.callback(scheduler.close)
-            loop = Downpour(self._options, context.schedule, task, start, scheduler)
+            options = DownpourOptions(*(getattr(self._options, x) for x in DownpourOptions._fields))
+            loop = Downpour(options, context.schedule, task, start, scheduler)
             for snapshot in loop.snapshots():
                 on_update(snapshot)
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from sparktrain.errors import CollectiveMismatchError, SparkTrainError
-from sparktrain.objective.objective import OutputSignature
+from sparktrain.objective.objective import WEIGHT, OutputSignature
 from sparktrain.objective.totals import Totals
 from sparktrain.runtime.failures import Failure
 from sparktrain.strategies.distbelief.compression import restored
@@ -57,7 +57,6 @@ class WorkerUpdate:
     round: int
     rank: int
     rows: int = 0
-    weight: float = 0.0
     terms: dict[TermKey, Any] = field(default_factory=dict)
     totals: Totals = field(default_factory=Totals)
     needs_whole_batches: bool = False  # so it has computed nothing
@@ -84,7 +83,6 @@ class RoundSum:
 
         self.number, self.workers = number, workers
         self.rows = 0
-        self.weight = 0.0
         self.terms: dict[TermKey, Any] = {}
         self.totals = Totals()
         self.needs_whole_batches = False
@@ -100,6 +98,10 @@ class RoundSum:
         self._gave_up = 0
         self._waiting: dict[int, WorkerUpdate] = {}
         self._next_rank = 0
+
+    @property
+    def weight(self) -> float:
+        return self.totals.item(WEIGHT)
 
     @property
     def missing(self) -> list[int]:
@@ -135,7 +137,6 @@ class RoundSum:
 
     def _add(self, update: WorkerUpdate) -> None:
         self.rows += update.rows
-        self.weight += update.weight
         self.totals += update.totals
         self.needs_whole_batches |= update.needs_whole_batches
         self.signature = self.signature or update.signature

@@ -9,7 +9,7 @@ import math
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from sparktrain.state.progress import FitProgress, Work
 from sparktrain.state.training import TOTALS, Section, StateSlice, copied_to
 from sparktrain.strategies.stragglers import Deadline, DropStragglers
 from sparktrain.worker.cache import Cache
-from sparktrain.worker.feeder import Feeder, StepBatches, StepRows
+from sparktrain.worker.feeder import Feeder, StepRows
 from sparktrain.worker.step import LocalGradient, LossScale, StepOptions, StepSums
 from sparktrain.worker.timing import PhaseTimes, Stopwatch
 
@@ -60,7 +60,7 @@ class RingRoundSpec:
 
     schedule: FitSchedule
     plan: BatchPlan
-    edited_frozen: Collection[str] = ()  # as `Cache` has them
+    edited_frozen: Collection[str] = ()  # as `ParameterEdits.lasting` has them
     totals_size: int = 0  # of the array of totals in the round's first snapshot
     stragglers: DropStragglers | None = None
     most_steps: float = math.inf
@@ -74,31 +74,6 @@ class Due(enum.IntEnum):
     NOTHING = 0
     SNAPSHOT = 1
     END = 2
-
-
-class StepTimes(NamedTuple):
-    """The clocks that ride on a step's sum. Each number is zero on all ranks but one."""
-
-    training_seconds: float  # by rank 0's clock, so that all ranks see the same time
-    due: Due
-    ready: Sequence[float]  # by rank: the seconds into the step at which its gradient was ready
-    replicas: Sequence[float]  # of all ranks, if stragglers may be dropped
-
-    def to_numbers(self) -> list[float]:
-        return [self.training_seconds, self.due, *self.ready, *self.replicas]
-
-    @classmethod
-    def from_numbers(cls, numbers: Sequence[float], ranks: int) -> StepTimes:
-        seconds, due, *others = numbers
-        return cls(seconds, Due(round(due)), others[:ranks], others[ranks:])
-
-
-class _Attempt(NamedTuple):
-    """One try at a step's gradient."""
-
-    local: LocalGradient
-    sums: StepSums
-    times: StepTimes
 
 
 class RingRound:
@@ -143,7 +118,7 @@ class RingRound:
             self._best = cache.load_best(driver.fill)
         self._totals = self._first_totals()  # of this rank's rows, since the history's last entry
         self._following: StepRows | None = None
-        self._is_inspected = False
+        self._has_checked_labels = False
 
     def run(self) -> None:
         spec, progress = self._spec, self._progress
@@ -154,7 +129,13 @@ class RingRound:
         self._snapshot_at = time.perf_counter() + spec.snapshot_seconds
         with np.errstate(all="ignore"):  # a step checks for non-finite values itself
             while not spec.schedule.finished(progress):
-                due = self._step_or_deliver()
+                try:
+                    due = self._step()
+                except DivergenceError:
+                    # A peer that leaves the last barrier first raises the same error.
+                    with swallowed(logger, "delivering the last good weights", PeerRaisedError):
+                        self._deliver()
+                    raise
                 checkpoint_due = spec.schedule.checkpoint_due(progress)
                 spent = progress.step >= last_step or progress.seconds >= last_second
                 if spent or due is Due.END:
@@ -194,28 +175,19 @@ class RingRound:
         arrays = all_gather_trees(self._group, own.to_array())
         return sum(map(Totals.from_array, arrays), self._objective.zeros())
 
-    def _inspect(self) -> None:
+    def _check_labels(self) -> None:
         """Check all labels against the first batch's outputs, before any is trained on."""
-        self._is_inspected = True
+        self._has_checked_labels = True
         self._progress.signature = self._cache.replicas.signature
         if not self._feeder.collator.function:
             self._cache.replicas.check_labels(self._feeder.labels(self._shards, self._driver.tick))
             self._stopwatch.lap("loading")
 
-    def _step_or_deliver(self) -> Due:
-        """If the step diverges, the driver still gets the weights of before it."""
-        try:
-            return self._step()
-        except DivergenceError:
-            # A peer that leaves the last barrier first raises the same error.
-            with swallowed(logger, "delivering the last good weights", PeerRaisedError):
-                self._deliver()
-            raise
-
     def _step(self) -> Due:
         cache, plan, progress = self._cache, self._spec.plan, self._progress
         planned = plan.rows_before(progress.epoch_step + 1) - plan.rows_before(progress.epoch_step)
-        local, sums, times = self._gradient(planned)
+        local, sums = self._gradient(planned)
+        seconds, due = sums.extras[:2]
         cache.apply(local, sums, cache.spec.rates(progress.position), self._stopwatch)
         self._stopwatch.lap("communication")
         self._stopwatch.end_step(local.rows)
@@ -223,17 +195,23 @@ class RingRound:
         for replica in local.replicas:
             self._totals += replica.totals
         dropped = planned - sums.rows if self._spec.stragglers else None
-        work = Work(1, sums.rows, sums.loss, sums.weight, times.training_seconds, dropped)
+        work = Work(1, sums.rows, sums.loss, sums.weight, seconds, dropped)
         self._loss_scale.after_step(progress.step + 1)
         progress.loss_scale = self._loss_scale.value
         self._spec.schedule.advance(progress, work, plan.steps, self)
         self._driver.tick()
         if self._leads:
             self._driver.show(progress)
-        return times.due
+        return Due(round(due))
 
-    def _gradient(self, batch_rows: int) -> _Attempt:
-        progress, rank = self._progress, self._group.rank
+    def _gradient(self, batch_rows: int) -> tuple[LocalGradient, StepSums]:
+        """It is computed again if it overflows, or if too many replicas are late."""
+        cache, progress, rank, size = (
+            self._cache,
+            self._progress,
+            self._group.rank,
+            self._group.size,
+        )
         began = self._stopwatch.begin_step(progress.step)
         rows = self._following or self._rows(0)
         self._following = self._rows(1) if self._feeder.works_ahead else None
@@ -246,15 +224,20 @@ class RingRound:
         options = StepOptions(
             progress.step, rank, 1 / batch_rows, patience, rows.first_place, batch_rows
         )
-        replicas = self._group.size * len(self._cache.replicas)
         while True:
-            attempt = self._attempt(batches, self._loss_scale.applied(options), began)
-            _, sums, times = attempt
+            local = cache.compute(batches, self._loss_scale.applied(options))
+            self._stopwatch.lap("compute")
+            if not self._has_checked_labels:
+                self._check_labels()
+            sums = cache.reduce(local, self._clocks(local, began))
+            ready, replicas = sums.extras[2 : 2 + size], sums.extras[2 + size :]
+            # Time on a socket may be the link's or the peer's, so compare when ranks were ready.
+            self._stopwatch.lap("communication", waited=max(ready) - ready[rank])
             if self._loss_scale.accepts(sums):
-                if self._deadline.accepts(sums.late_replicas, replicas, times.replicas):
-                    return attempt
+                if self._deadline.accepts(sums.late_replicas, size * len(local.replicas), replicas):
+                    return local, sums
                 options = options._replace(patience=math.inf)
-            self._cache.discard()
+            cache.discard()
             began = time.perf_counter()
 
     def _rows(self, ahead: int) -> StepRows:
@@ -263,34 +246,23 @@ class RingRound:
         rows = self._reader.rows(progress.epoch + epochs, step)
         return StepRows(rows, progress.step + ahead, self._reader.share.places(step).start)
 
-    def _attempt(self, batches: StepBatches, options: StepOptions, began: float) -> _Attempt:
-        local = self._cache.compute(batches, options)
-        self._stopwatch.lap("compute")
-        if not self._is_inspected:
-            self._inspect()
-        sums = self._cache.reduce(local, self._own_times(local, began).to_numbers())
-        times = StepTimes.from_numbers(sums.extras, self._group.size)
-        # Time on a socket may be the link's or the peer's, so ranks compare when they were ready.
-        waited = max(times.ready) - times.ready[self._group.rank]
-        self._stopwatch.lap("communication", waited)
-        return _Attempt(local, sums, times)
+    def _clocks(self, local: LocalGradient, began: float) -> list[float]:
+        """The numbers that ride on a step's sum. Each is zero on all ranks but one.
 
-    def _own_times(self, local: LocalGradient, began: float) -> StepTimes:
-        rank, size = self._group.rank, self._group.size
-        now = time.perf_counter()
-        ready = [0.0] * size
-        ready[rank] = now - began
-        replicas = []
+        They are the seconds of training and what is `Due`, both by rank 0's clock; the seconds into
+        the step at which each rank was ready; and, if stragglers may be dropped, each replica's.
+        """
+        rank, size, now = self._group.rank, self._group.size, time.perf_counter()
+        clocks = [0.0] * (2 + size)
+        clocks[2 + rank] = now - began
+        if self._leads:
+            due = Due.SNAPSHOT if now >= self._snapshot_at else Due.NOTHING
+            clocks[:2] = now - self._clock, Due.END if self._driver.is_recalled() else due
         if self._spec.stragglers:
             seconds = np.zeros((size, len(local.replicas)))
             seconds[rank] = [replica.seconds for replica in local.replicas]
-            replicas = seconds.reshape(-1).tolist()
-        if not self._leads:
-            return StepTimes(0.0, Due.NOTHING, ready, replicas)
-        due = Due.SNAPSHOT if now >= self._snapshot_at else Due.NOTHING
-        if self._driver.is_recalled():
-            due = Due.END
-        return StepTimes(now - self._clock, due, ready, replicas)
+            clocks += seconds.reshape(-1).tolist()
+        return clocks
 
     def _deliver(self) -> None:
         began = time.perf_counter()
