@@ -1,9 +1,22 @@
-"""Spark ML estimators: from a raw table to a model in one line."""
+"""Spark ML estimators: from a raw table to a model in one line.
 
-from sparktrain.ml.network import NetworkEstimator, NetworkModel
-from sparktrain.ml.neural import NeuralClassifier, NeuralRegressor
-from sparktrain.ml.neural_models import NeuralClassificationModel, NeuralRegressionModel
+The classes are imported on first use. Their bases are pyspark's, which takes seconds to import,
+and `table_fit` needs none of them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from sparktrain.ml.summary import Summary
+
+if TYPE_CHECKING:
+    from sparktrain.ml.network import NetworkEstimator, NetworkModel
+    from sparktrain.ml.neural import (
+        NeuralClassificationModel,
+        NeuralClassifier,
+        NeuralRegressionModel,
+        NeuralRegressor,
+    )
 
 __all__ = [
     "NetworkEstimator",
@@ -14,3 +27,14 @@ __all__ = [
     "NeuralRegressor",
     "Summary",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = "network" if name.startswith("Network") else "neural"
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,27 +1,25 @@
-"""What an estimator of tables takes over from the model in its Param `initial`."""
+"""What the fit of a table takes over from the model in its option `initial`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pyspark.sql import DataFrame
-
 from sparktrain.data.columns import Columns
+from sparktrain.data.schema import Field, Schema
 from sparktrain.errors import ConfigurationError
-from sparktrain.inference import dataframes as inference
+from sparktrain.ml.fit import feature_fields
+from sparktrain.ml.options import Options
 from sparktrain.model import Model, with_fitted
-from sparktrain.report.history import History
-from sparktrain.runtime.spark.frames.dataframes import schema_of
+from sparktrain.runtime.frame import Frame
 from sparktrain.tabular import networks, warm_start
 from sparktrain.tabular.columns import (
     CategoryColumn,
-    Column,
     Feature,
     IgnoredColumn,
-    Label,
     TagsColumn,
+    TextColumn,
     feature_for,
     label_for,
 )
@@ -33,7 +31,7 @@ _HOPELESS = 10  # an error of so many deviations is more than a fit can make up 
 
 
 class Initial:
-    """It settles the columns, their roles and the network's shape. A Param may repeat them."""
+    """It settles the columns, their roles and the network's shape. An option may repeat them."""
 
     def __init__(self, model: Model, *, classifies: bool) -> None:
         table = model.fitted.table
@@ -44,119 +42,115 @@ class Initial:
                 f"initial must be a model of a {kind}, but it is {found}. Go on from it with "
                 "what fitted it, or fit without initial."
             )
-        self.model, self.table = model, table
-        self.members = members_of(model.network)
+        self.model, self.table, self._classifies = model, table, classifies
 
-    def check(self, estimator: Any, features: Sequence[str]) -> None:
-        names = [one.name for one in self.table.features]
-        given, known, used = (
-            {x.lower() for x in some} for some in (features, names, self.table.columns)
+    def complete(self, options: Options, schema: Schema) -> Options:
+        """Name the model's columns, where the options name none."""
+        if not (options.featuresCols or "featuresCol" in options.given):
+            present = [x.name for x in self.table.of_role(IgnoredColumn) if x.name in schema]
+            options = options.set(featuresCols=[*self.table.columns, *present])
+        return options.set(labelCol=options.given_or("labelCol", self.table.label.name))
+
+    def columns_to_fit(self, schema: Schema, options: Options) -> list[Any]:
+        """Check the options and the types. A column that the model ignores gets another chance."""
+        given = {field.name.lower() for field in feature_fields(schema, options)}
+        self._check(options, given)
+        self.table.for_schema(schema, options.labelCol)
+        self.table = self.table.read_as(schema.collations(self.table.columns))
+        features = (one for one in self.table.features if one.name.lower() in given)
+        label = schema[options.labelCol]
+        kind = label_for(label, classifies=True).kind if self._classifies else label.kind
+        return [
+            *(_for_new_rows(one, schema[one.name]) for one in features),
+            self.table.label.for_new_rows(label.name, kind),
+        ]
+
+    def of_values_only(
+        self, summaries: Sequence[Summary], label: Summary
+    ) -> tuple[list[Summary], Summary]:
+        """Keep what was found of categories, tags and classes, so that nothing else grows."""
+        kept = [new for _, new in self._paired(summaries, CategoryColumn, TagsColumn) if new]
+        if self._classifies:
+            return kept, label
+        return kept, label._replace(fitted=replace(self.table.label, name=label.fitted.name))
+
+    def in_units_of(self, summary: Summary, rows: Frame) -> Initial:
+        """Itself or, if the summarized label is in other units, the same weights for those.
+
+        Its answers then are so far from the labels that only their order is worth keeping.
+        """
+        old, new = self.table.label, summary.fitted
+        if self._classifies or old.grown(summary).scale <= _HOPELESS * new.scale:
+            return self
+        if self.model.evaluate(rows, label=new.name, weight=None)["rmse"] <= _HOPELESS * new.scale:
+            return self
+        table = self.table.with_label(replace(old, center=new.center, scale=new.scale))
+        fitted: Any = self.model.fitted
+        return Initial(with_fitted(self.model, fitted.with_table(table)), classifies=False)
+
+    def grown_features(self, summaries: Sequence[Summary], most_categories: int) -> list[Feature]:
+        pairs = self._paired(summaries, Feature)
+        return [old.grown(new, most_categories) if new else old for old, new in pairs]
+
+    def lacks_values(self, summaries: Sequence[Summary]) -> bool:
+        return any(old.lacks_values(new) for old, new in self._paired(summaries, CategoryColumn))
+
+    def grown(self, encoding: TableEncoding, *, sparse: bool = False) -> Model:
+        """The model with room for all that `encoding` has, and with its record of seen rows."""
+        model = self.model
+        network, weights = warm_start.grown(
+            model.network, model.weights, self.table, encoding, sparse=sparse
         )
-        for name in sorted((given - known) | (used - given)):
+        parts, columns = (
+            model.fitted.parts | {"network": network},
+            Columns(encoding, encoding.label.name),
+        )
+        return with_fitted(
+            model, replace(model.fitted, parts=parts, weights=weights, columns=columns)
+        )
+
+    def _paired(
+        self, summaries: Sequence[Summary], *roles: type
+    ) -> Iterator[tuple[Any, Summary | None]]:
+        """Each feature of these roles with its summary. Like Spark, it overlooks letter case."""
+        found = {x.fitted.name.lower(): x for x in summaries} | {
+            x.fitted.name: x for x in summaries
+        }
+        for old in self.table.of_role(*roles):
+            yield old, found.get(old.name) or found.get(old.name.lower())
+
+    def _check(self, options: Options, features: set[str]) -> None:
+        names = [one.name for one in self.table.features]
+        known, used = ({name.lower() for name in some} for some in (names, self.table.columns))
+        for name in sorted((features - known) | (used - features)):
             raise ConfigurationError(
                 f"Column {name!r} is a feature of only one of this fit and its initial model, "
                 f"which has {names[:30]}. Keep those, or fit without initial."
             )
-        for name, own in self._settled(estimator).items():
-            if estimator.isSet(name) and (given := estimator.getOrDefault(name)) not in (own, None):
+
+        def having(given: Sequence[str] | None, *roles: type) -> list[str]:
+            suitable = {one.name.lower() for one in self.table.of_role(IgnoredColumn, *roles)}
+            return [name for name in given or () if name.lower() in suitable]
+
+        members = members_of(self.model.network)
+        shape = networks.shape_of(members[0])
+        settled = {
+            "members": len(members),
+            "hiddenLayers": shape.hidden,
+            "dropout": shape.dropout,
+            "caseSensitive": not self.table.fold,
+            "categoricalCols": having(options.categoricalCols, CategoryColumn, TagsColumn),
+            "textCols": having(options.textCols, TextColumn),
+        }
+        for name, own in settled.items():
+            if (given := options.given_or(name, own)) != own:
                 raise ConfigurationError(
                     f"{name} is {given!r}, but the initial model has {own!r}. Leave it unset, or "
                     "fit without initial."
                 )
 
-    def to_summarize(self, dataset: DataFrame, given: Sequence[str], label: str) -> list[Column]:
-        """For summarizing the new rows. A column that the model ignores gets another chance."""
-        self.table.for_schema(schema := schema_of(dataset), label)
-        self.table = self.table.read_as(schema.collations(self.table.columns))
-        names = {name.lower() for name in given}
-        features = [one for one in self.table.features if one.name.lower() in names]
-        columns = [
-            feature_for(field, categorical=old.chosen)
-            if isinstance(old, IgnoredColumn)
-            else old.for_new_rows(field.name, field.element_kind)
-            for old, field in zip(features, schema.readable(x.name for x in features), strict=True)
-        ]
-        field = schema[label]
-        kind = label_for(field, classifies=True).kind if self.table.classes else field.kind
-        return [*columns, self.table.label.for_new_rows(field.name, kind)]
 
-    def widened(self, counted: Sequence[Summary], most: int) -> tuple[list[Feature], Label]:
-        """Its features and its label, with room for what was `counted` in the new rows."""
-        found = self._by_name(counted)
-        features = [
-            x.grown(found[x.name], most) if x.name in found else x for x in self.table.features
-        ]
-        return features, self.table.label.grown(counted[-1])
-
-    def of_values_only(self, counted: Sequence[Summary]) -> list[Summary]:
-        """What was counted of categories, tags and classes, and nothing that would widen more."""
-        found = self._by_name(counted)
-        features = [found[one.name] for one in self.table.of_role(CategoryColumn, TagsColumn)]
-        label = counted[-1]
-        if self.table.classes is None:
-            label = label._replace(fitted=replace(self.table.label, name=label.fitted.name))
-        return [*features, label]
-
-    def in_units_of(self, summary: Summary, rows: DataFrame) -> Initial:
-        """Itself or, if the summarized `label` is in other units, the same weights for those.
-
-        Its answers then are so far from the labels that only their order is worth keeping.
-        """
-        if self.table.classes is not None:
-            return self
-        far = _HOPELESS * (label := summary.fitted).scale
-        if self.table.label.grown(summary).scale <= far:
-            return self
-        columns = replace(self.model.fitted.reading(None, label.name), weight=None)
-        scores = inference.evaluate(
-            rows, self.model.fitted.predictor, columns, self.model.fitted.objective
-        )
-        if scores["rmse"] <= far:
-            return self
-        units = replace(self.table.label, center=label.center, scale=label.scale)
-        return Initial(
-            with_fitted(self.model, self.model.fitted.with_table(self.table.with_label(units))),
-            classifies=False,
-        )
-
-    def lacks_values(self, counted: Sequence[Summary]) -> bool:
-        found = self._by_name(counted)
-        return any(x.lacks_values(found[x.name]) for x in self.table.of_role(CategoryColumn))
-
-    def grown(self, encoding: TableEncoding, *, sparse: bool = False) -> Model:
-        model, old = self.model, self.table
-        network, weights = warm_start.grown(
-            model.network, model.weights, old, encoding, sparse=sparse
-        )
-        # Its other parts say which rows it has seen.
-        columns = Columns(encoding, encoding.label.name)
-        return Model(
-            model.fitted.parts | {"network": network},
-            weights,
-            model.fitted.dtype,
-            columns,
-            History([]),
-        )
-
-    def _by_name(self, counted: Sequence[Summary]) -> dict[str, Summary]:
-        """The features, under the model's own names. Like Spark, it overlooks letter case."""
-        features = counted[:-1]
-        given = {x.fitted.name.lower(): x for x in features} | {x.fitted.name: x for x in features}
-        names = (one.name for one in self.table.features)
-        return {name: one for name in names if (one := given.get(name) or given.get(name.lower()))}
-
-    def _settled(self, estimator: Any) -> dict[str, Any]:
-        shape = networks.shape_of(self.members[0])
-        roles = {one.name.lower(): one.role for one in self.table.features}
-
-        def having(names: Sequence[str] | None, *wanted: str) -> list[str]:
-            return [x for x in names or () if roles.get(x.lower()) in (*wanted, "ignored")]
-
-        return {
-            "members": len(self.members),
-            "hiddenLayers": shape.hidden,
-            "dropout": shape.dropout,
-            "caseSensitive": not self.table.fold,
-            "categoricalCols": having(estimator.getCategoricalCols(), "category", "tags"),
-            "textCols": having(estimator.getTextCols(), "text"),
-        }
+def _for_new_rows(old: Feature, field: Field) -> Any:
+    if isinstance(old, IgnoredColumn):
+        return feature_for(field, categorical=old.chosen)
+    return old.for_new_rows(field.name, field.element_kind)

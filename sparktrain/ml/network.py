@@ -9,26 +9,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pyspark.sql import DataFrame
-
 from sparktrain import triggers
 from sparktrain._util.checks import instance, number
 from sparktrain._util.described import NotBuiltInError, as_it_is, from_json
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.ml.base import BaseEstimator, BaseModel
-from sparktrain.ml.held_out import HoldOut, Wanted
+from sparktrain.ml.fit import feature_fields, initial_model, read_rows
+from sparktrain.ml.options import Options
+from sparktrain.ml.trials import SharedRows
 from sparktrain.nn import ties
 from sparktrain.optim import Optimizer
-from sparktrain.runtime.spark.cluster import Cluster
 from sparktrain.storage import pickling
 from sparktrain.storage.folder import Folder
-from sparktrain.tabular.defaults import Defaults
 from sparktrain.trainer import Trainer
 
 _FORMAT_VERSION = 1
 _CODE = "code.pkl"
 _OF_LOGITS = ("CrossEntropyLoss", "NLLLoss", "BCEWithLogitsLoss", "BCELoss")
-_STRATEGY_PARAMS = ("numWorkers", "strategy", "strategyOptions")
+_STRATEGY_PARAMS = {"numWorkers", "strategy", "strategyOptions"}
 
 
 class NetworkModel(BaseModel):
@@ -52,33 +50,27 @@ class NetworkEstimator(BaseEstimator):
         self._setDefault(epochs=10, patience=3)
         self.setParams(**params)
 
-    def _fit_by(self, recipe: type[Defaults], dataset: DataFrame) -> NetworkModel:
-        features = [field.name for field in self._features(dataset)]
-        trainer = copy.copy(self._given())
+    def _fit_stage(self, rows: SharedRows, options: Options) -> NetworkModel:
+        features = [field.name for field in feature_fields(rows.frame.schema, options)]
+        trainer, initial = copy.copy(self._given()), initial_model(rows.frame, options)
         spec = trainer.spec
-        if (rate := self.getLearningRate()) is not None:
-            spec = replace(spec, optimizer=_at_rate(spec.optimizer, rate))
-        trainer.spec = replace(spec, seed=self.getSeed()) if self.isSet("seed") else spec
-        with self._rows(dataset, features, recipe) as rows:
-            if trainer.strategy is None or any(map(self.isSet, _STRATEGY_PARAMS)):
-                trainer.strategy = self._strategy(Cluster.of(dataset), self._batch_size(rows))
-            by_copy, initial = rows.repeats_by_nature([]), self._initial_model(dataset)
-            draw = rows.draw(1, copies_alike=recipe.keeps_copies_together and not by_copy)
-            hold_out = HoldOut(self, rows, features, initial, by_copy=by_copy)
-            split = hold_out.unseen(self._split(rows.frame, draw, 0), Wanted(fraction=0))
-            seen = hold_out.record(split)
-            stop = triggers.EarlyStopping(patience=self.getPatience())
-            model = self._train(
+        if options.learningRate is not None:
+            spec = replace(spec, optimizer=_at_rate(spec.optimizer, options.learningRate))
+        trainer.spec = replace(spec, seed=options.given_or("seed", spec.seed))
+        stage, stop = NetworkModel(), triggers.EarlyStopping(patience=options.patience)
+        with read_rows(rows, options, features, of_table=False) as fit:
+            if trainer.strategy is None or options.given & _STRATEGY_PARAMS:
+                trainer.strategy = fit.strategy
+            split = fit.split(features, initial)
+            stage.model = fit.train(
                 trainer,
-                rows,
                 split,
-                features=features if self.getFeaturesCols() else features[0],
-                epochs=self.getEpochs(),
+                features if options.featuresCols else features[0],
+                epochs=options.epochs,
                 initial=initial,
                 until=None if split.validation is None else stop,
             )
-        model.fitted.parts.update(seen)
-        return self._holding(NetworkModel(), model)
+        return stage
 
     def _given(self) -> Trainer:
         return instance("trainer", self.trainer, Trainer, "st.Trainer(network, ...)")  # type: ignore[return-value]

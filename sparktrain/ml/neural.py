@@ -1,50 +1,82 @@
-"""`NeuralClassifier` and `NeuralRegressor`: what each makes of its label."""
+"""`NeuralClassifier` and `NeuralRegressor`, and their fitted stages."""
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
-from sparktrain.errors import DataError
-from sparktrain.ml.neural_models import NeuralClassificationModel, NeuralRegressionModel
-from sparktrain.ml.params import ClassParams
-from sparktrain.ml.table_estimator import TableEstimator
-from sparktrain.tabular.columns import AmountLabel, ClassLabel
-from sparktrain.tabular.summaries import MOST_CLASSES
+from sparktrain._util.arrays import Array
+from sparktrain.ml.base import BaseEstimator, BaseModel
+from sparktrain.ml.options import Options
+from sparktrain.ml.params import ClassParams, TableParams
+from sparktrain.ml.table_fit import fit_table
+from sparktrain.ml.trials import SharedRows
+from sparktrain.model import Model, with_fitted
 
 
-class NeuralClassifier(TableEstimator, ClassParams):
+class _TableModel(BaseModel, TableParams):
+    """A stage whose model encodes raw columns."""
+
+    def importances(self, df: Any) -> dict[str, float]:
+        """`Model.importances`: how much the loss on `df` rises when each column is shuffled."""
+        return self.model.importances(df)
+
+
+class NeuralClassificationModel(_TableModel, ClassParams):
+    """Adds `rawPrediction`, `probability` and `prediction`, which has the label's type."""
+
+    @property
+    def model(self) -> Model:
+        """The same model without Spark ML, as `st.load` would open it."""
+        model = vars(self)["model"]
+        self.model = model = with_fitted(model, model.fitted.with_thresholds(self.getThresholds()))
+        return model
+
+    @model.setter
+    def model(self, model: Model) -> None:
+        vars(self)["model"] = model
+
+    @property
+    def classes(self) -> list[Any]:
+        """The labels, in the order of `probability`."""
+        return self.model.classes or []
+
+    @property
+    def numClasses(self) -> int:
+        return len(self.classes)
+
+    def predictProbability(self, x: Any) -> Array:
+        """Like `predict`, with a column for each of `classes`."""
+        return self.model.predict_proba(x)
+
+
+class NeuralRegressionModel(_TableModel):
+    """Adds `prediction`, in the label's units."""
+
+
+class _TableEstimator(BaseEstimator, TableParams):
+    """An estimator that encodes raw columns, and builds its own network."""
+
+    _has_files = False
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        self.setParams(**params)
+
+    def _fit_stage(self, rows: SharedRows, options: Options) -> BaseModel:
+        classifies = isinstance(self, ClassParams)
+        stage = NeuralClassificationModel() if classifies else NeuralRegressionModel()
+        stage.model = fit_table(rows, options, classifies=classifies)
+        if options.initial is not None:  # it has said which columns these are
+            table = stage.model.fitted.table
+            stage.setLabelCol(table.label.name)
+            if not (options.featuresCols or "featuresCol" in options.given):
+                stage.setFeaturesCols([one.name for one in table.features])
+        return stage
+
+
+class NeuralClassifier(_TableEstimator, ClassParams):
     """Learns labels of any type from raw columns. `explainParams()` lists the keywords."""
 
-    _model = NeuralClassificationModel
-    _metrics = ClassLabel.METRICS
 
-    def _class_weight(self) -> Any:
-        return self.getClassWeight()
-
-    def _completed(self, label: Any) -> Any:
-        name, classes = label.name, label.values
-        if len(classes) < 2:
-            raise DataError(f"Column {name!r} has only the label {classes[0]!r}. Add other rows.")
-        are_numbers = label.kind == "number"
-        are_amounts = are_numbers and len(classes) > 50 and "." in "".join(classes)
-        if are_amounts or len(classes) > MOST_CLASSES:
-            raise DataError(
-                f"Column {name!r} has {len(classes):,} or more different labels, such as "
-                f"{classes[0]!r}. For an amount, use regression (NeuralRegressor)."
-            )
-        if are_numbers and classes != list(map(str, range(len(classes)))):
-            warnings.warn(
-                f"Column {name!r} has the labels {', '.join(classes[:10])}, but Spark's evaluators "
-                "of probabilities take labels that count from 0, and score others wrongly. Use "
-                "the fitted stage's model.evaluate, or number the labels from 0.",
-                stacklevel=6,
-            )
-        return label.with_thresholds(self.getThresholds())
-
-
-class NeuralRegressor(TableEstimator):
+class NeuralRegressor(_TableEstimator):
     """Learns a number from raw columns. `explainParams()` lists the keywords."""
-
-    _model = NeuralRegressionModel
-    _metrics = AmountLabel.METRICS

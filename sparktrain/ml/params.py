@@ -5,21 +5,29 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from pyspark.ml.param import Param, Params, TypeConverters
 
 from sparktrain.errors import ConfigurationError
+from sparktrain.ml.options import Options
 from sparktrain.model import Model
-from sparktrain.tabular.defaults import Defaults
 
 P = TypeVar("P", bound="FitParams")
+Accessor: TypeAlias = Callable[..., Any]
 
 
-def _param(name: str, doc: str, convert: Callable[[Any], Any]) -> Param:
-    return Param(
-        Params._dummy(), name, doc, lambda value: None if value is None else convert(value)
-    )
+def _param(name: str, doc: str, convert: Callable[[Any], Any]) -> tuple[Param, Accessor, Accessor]:
+    """Return a Param that may also be None, with its getter and its setter."""
+
+    def getter(self: Params) -> Any:
+        return self.getOrDefault(name)
+
+    def setter(self: FitParams, value: Any) -> Any:
+        return self.setParams(**{name: value})
+
+    param = Param(Params._dummy(), name, doc, lambda x: None if x is None else convert(x))
+    return param, getter, setter
 
 
 def _to_class_weight(value: Any) -> str | dict[Any, float]:
@@ -40,140 +48,99 @@ def _to_initial(value: Any) -> Model | str:
     return model
 
 
-def _accessors(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def getter(self: Params) -> Any:
-        return self.getOrDefault(name)
-
-    def setter(self: FitParams, value: Any) -> Any:
-        return self.setParams(**{name: value})
-
-    return getter, setter
-
-
 class FitParams(Params):
     """What all of our estimators and their models have."""
 
-    featuresCol = _param(
+    featuresCol, getFeaturesCol, setFeaturesCol = _param(
         "featuresCol",
         "a Vector or array column; used unless featuresCols is set",
         TypeConverters.toString,
     )
-    getFeaturesCol, setFeaturesCol = _accessors("featuresCol")
-
-    featuresCols = _param("featuresCols", "the feature columns", TypeConverters.toListString)
-    getFeaturesCols, setFeaturesCols = _accessors("featuresCols")
-
-    labelCol = _param("labelCol", "the label column", TypeConverters.toString)
-    getLabelCol, setLabelCol = _accessors("labelCol")
-
-    weightCol = _param("weightCol", "a column of row weights", TypeConverters.toString)
-    getWeightCol, setWeightCol = _accessors("weightCol")
-
-    predictionCol = _param("predictionCol", "the column of predictions", TypeConverters.toString)
-    getPredictionCol, setPredictionCol = _accessors("predictionCol")
-
-    probabilityCol = _param(
+    featuresCols, getFeaturesCols, setFeaturesCols = _param(
+        "featuresCols", "the feature columns", TypeConverters.toListString
+    )
+    labelCol, getLabelCol, setLabelCol = _param(
+        "labelCol", "the label column", TypeConverters.toString
+    )
+    weightCol, getWeightCol, setWeightCol = _param(
+        "weightCol", "a column of row weights", TypeConverters.toString
+    )
+    predictionCol, getPredictionCol, setPredictionCol = _param(
+        "predictionCol", "the column of predictions", TypeConverters.toString
+    )
+    probabilityCol, getProbabilityCol, setProbabilityCol = _param(
         "probabilityCol",
         "a classifier's column of probabilities, or '' for none",
         TypeConverters.toString,
     )
-    getProbabilityCol, setProbabilityCol = _accessors("probabilityCol")
-
-    rawPredictionCol = _param(
+    rawPredictionCol, getRawPredictionCol, setRawPredictionCol = _param(
         "rawPredictionCol",
         "a classifier's column of logits, or '' for none",
         TypeConverters.toString,
     )
-    getRawPredictionCol, setRawPredictionCol = _accessors("rawPredictionCol")
-
-    validationFraction = _param(
+    validationFraction, getValidationFraction, setValidationFraction = _param(
         "validationFraction",
         "the share of rows held out to stop early on; 0 for none",
         TypeConverters.toFloat,
     )
-    getValidationFraction, setValidationFraction = _accessors("validationFraction")
-
-    validationIndicatorCol = _param(
+    validationIndicatorCol, getValidationIndicatorCol, setValidationIndicatorCol = _param(
         "validationIndicatorCol",
         "a boolean column that is true for held-out rows",
         TypeConverters.toString,
     )
-    getValidationIndicatorCol, setValidationIndicatorCol = _accessors("validationIndicatorCol")
-
-    handleInvalid = _param(
+    handleInvalid, getHandleInvalid, setHandleInvalid = _param(
         "handleInvalid",
         "for missing values: 'keep' learns them, 'skip' drops rows, 'error'",
         TypeConverters.toString,
     )
-    getHandleInvalid, setHandleInvalid = _accessors("handleInvalid")
-
-    epochs = _param("epochs", "the most passes over the rows", TypeConverters.toInt)
-    getEpochs, setEpochs = _accessors("epochs")
-
-    patience = _param(
+    epochs, getEpochs, setEpochs = _param(
+        "epochs", "the most passes over the rows", TypeConverters.toInt
+    )
+    patience, getPatience, setPatience = _param(
         "patience", "validations without improvement before the fit stops", TypeConverters.toInt
     )
-    getPatience, setPatience = _accessors("patience")
-
-    batchSize = _param("batchSize", "the rows of one step, over all workers", TypeConverters.toInt)
-    getBatchSize, setBatchSize = _accessors("batchSize")
-
-    learningRate = _param("learningRate", "the optimizer's rate", TypeConverters.toFloat)
-    getLearningRate, setLearningRate = _accessors("learningRate")
-
-    numWorkers = _param("numWorkers", "the workers", TypeConverters.toInt)
-    getNumWorkers, setNumWorkers = _accessors("numWorkers")
-
-    strategy = _param(
+    batchSize, getBatchSize, setBatchSize = _param(
+        "batchSize", "the rows of one step, over all workers", TypeConverters.toInt
+    )
+    learningRate, getLearningRate, setLearningRate = _param(
+        "learningRate", "the optimizer's rate", TypeConverters.toFloat
+    )
+    numWorkers, getNumWorkers, setNumWorkers = _param(
+        "numWorkers", "the workers", TypeConverters.toInt
+    )
+    strategy, getStrategy, setStrategy = _param(
         "strategy", "'auto', 'RingAllReduce' or 'DistBelief'", TypeConverters.toString
     )
-    getStrategy, setStrategy = _accessors("strategy")
-
-    strategyOptions = _param(
+    strategyOptions, getStrategyOptions, setStrategyOptions = _param(
         "strategyOptions", "the strategy's other arguments, such as {'local_steps': 32}", dict
     )
-    getStrategyOptions, setStrategyOptions = _accessors("strategyOptions")
-
-    checkpoint = _param(
+    checkpoint, getCheckpoint, setCheckpoint = _param(
         "checkpoint",
         "a path or URI to write checkpoints to, and to resume from",
         TypeConverters.toString,
     )
-    getCheckpoint, setCheckpoint = _accessors("checkpoint")
-
-    initial = _param(
+    initial, getInitial, setInitial = _param(
         "initial", "a fitted stage, an st.Model or a saved one's path, to go on from", _to_initial
     )
-    getInitial, setInitial = _accessors("initial")
-
-    seed = _param(
+    seed, getSeed, setSeed = _param(
         "seed",
         "sets the first weights, the held-out rows, their order and dropout",
         TypeConverters.toInt,
     )
-    getSeed, setSeed = _accessors("seed")
-
-    verbose = _param(
+    verbose, getVerbose, setVerbose = _param(
         "verbose", "whether to show progress; true by default", TypeConverters.toBoolean
     )
-    getVerbose, setVerbose = _accessors("verbose")
-
-    callbacks = _param("callbacks", "as Trainer.fit takes them; they are not saved", list)
-    getCallbacks, setCallbacks = _accessors("callbacks")
+    callbacks, getCallbacks, setCallbacks = _param(
+        "callbacks", "as Trainer.fit takes them; they are not saved", list
+    )
 
     def __init__(self) -> None:
         super().__init__()
-        self._setDefault(**dict.fromkeys(param.name for param in self.params))
+        self._setDefault(**{one.name: getattr(Options, one.name, None) for one in self.params})
         self._setDefault(
-            featuresCol="features",
-            labelCol="label",
             predictionCol="prediction",
             probabilityCol="probability",
             rawPredictionCol="rawPrediction",
-            handleInvalid="keep",
-            strategy="auto",
-            seed=0,
-            verbose=None,
         )
 
     def setParams(self: P, **params: Any) -> P:
@@ -192,78 +159,50 @@ class FitParams(Params):
 class TableParams(FitParams):
     """What `NeuralClassifier` and `NeuralRegressor` add."""
 
-    categoricalCols = _param(
+    categoricalCols, getCategoricalCols, setCategoricalCols = _param(
         "categoricalCols", "numeric columns that are ids, not amounts", TypeConverters.toListString
     )
-    getCategoricalCols, setCategoricalCols = _accessors("categoricalCols")
-
-    textCols = _param("textCols", "columns of free text", TypeConverters.toListString)
-    getTextCols, setTextCols = _accessors("textCols")
-
-    metric = _param(
+    textCols, getTextCols, setTextCols = _param(
+        "textCols", "columns of free text", TypeConverters.toListString
+    )
+    metric, getMetric, setMetric = _param(
         "metric", "the held-out score to stop on; by default, the loss", TypeConverters.toString
     )
-    getMetric, setMetric = _accessors("metric")
-
-    members = _param("members", "how many networks are trained and averaged", TypeConverters.toInt)
-    getMembers, setMembers = _accessors("members")
-
-    maxCategories = _param(
+    members, getMembers, setMembers = _param(
+        "members", "how many networks are trained and averaged", TypeConverters.toInt
+    )
+    maxCategories, getMaxCategories, setMaxCategories = _param(
         "maxCategories",
         "the most values of one column that get an embedding of their own",
         TypeConverters.toInt,
     )
-    getMaxCategories, setMaxCategories = _accessors("maxCategories")
-
-    caseSensitive = _param(
+    caseSensitive, getCaseSensitive, setCaseSensitive = _param(
         "caseSensitive",
         "whether case and outer spaces tell categories and labels apart",
         TypeConverters.toBoolean,
     )
-    getCaseSensitive, setCaseSensitive = _accessors("caseSensitive")
-
-    hiddenLayers = _param(
+    hiddenLayers, getHiddenLayers, setHiddenLayers = _param(
         "hiddenLayers", "the widths of the hidden layers", TypeConverters.toListInt
     )
-    getHiddenLayers, setHiddenLayers = _accessors("hiddenLayers")
-
-    dropout = _param(
+    dropout, getDropout, setDropout = _param(
         "dropout", "the share of hidden values dropped in training", TypeConverters.toFloat
     )
-    getDropout, setDropout = _accessors("dropout")
-
-    optimizer = _param(
+    optimizer, getOptimizer, setOptimizer = _param(
         "optimizer", "the name of an optimizer in sparktrain.optim", TypeConverters.toString
     )
-    getOptimizer, setOptimizer = _accessors("optimizer")
-
-    optimizerOptions = _param(
+    optimizerOptions, getOptimizerOptions, setOptimizerOptions = _param(
         "optimizerOptions", "the optimizer's other arguments, such as {'weight_decay': 0.1}", dict
     )
-    getOptimizerOptions, setOptimizerOptions = _accessors("optimizerOptions")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._setDefault(
-            maxCategories=50_000,
-            caseSensitive=True,
-            hiddenLayers=list(Defaults.hidden),
-            patience=Defaults.patience,
-            optimizer=Defaults.optimizer,
-        )
 
 
 class ClassParams(TableParams):
     """What `NeuralClassifier` adds to those."""
 
-    classWeight = _param(
+    classWeight, getClassWeight, setClassWeight = _param(
         "classWeight", "'balanced', or a dict from labels to their rows' weights", _to_class_weight
     )
-    getClassWeight, setClassWeight = _accessors("classWeight")
-
-    thresholds = _param(
+    thresholds, getThresholds, setThresholds = _param(
         "thresholds",
         "one for each class; the greatest probability over its threshold is predicted",
         TypeConverters.toListFloat,
     )
-    getThresholds, setThresholds = _accessors("thresholds")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain import optim, triggers
+from sparktrain.storage.checkpoints import stored_fingerprint
 from sparktrain.tabular.columns import CategoryColumn
 from sparktrain.tabular.networks import Shape
 
@@ -33,11 +34,12 @@ class Defaults:
 
     hidden = 128, 64
     optimizer = "AdamWScheduleFree"
-    rate_factor = 1.0
     patience = 5
     most_auc_classes = 20
     exact_keys = scales_numbers = True
-    keeps_copies_together = True
+    keeps_copies_together = knows_seen_rows = grows_numbers = folds_widths = True
+    counting_error = 0.0  # of the count of distinct rows
+    always_apart_below = 0  # in a table of fewer rows, copies get their own keys however few
 
     def bins(self, numbers: int) -> int:
         """More rows support finer bins, and more columns fewer."""
@@ -77,15 +79,17 @@ class Defaults:
         return min(0.1 if self.rows > 1000 else 0.15, _MOST_HELD_OUT / self.rows)
 
 
-class WarmDefaults(Defaults):
-    """Those of a fit that goes on from a model, whose weights are nearly right already."""
+class SecondDefaults(Defaults):
+    """Those with which a fit goes on from checkpoints of format 2."""
 
-    rate_factor = 0.4
+    knows_seen_rows = grows_numbers = folds_widths = False
+    counting_error = 0.05
 
 
-class FirstDefaults(Defaults):
+class FirstDefaults(SecondDefaults):
     """Those with which a fit goes on from checkpoints of format 1."""
 
+    counting_error, always_apart_below = 0.02, 100_000
     optimizer = "AdamW"
     patience = 12
     most_auc_classes = 2
@@ -102,11 +106,27 @@ class FirstDefaults(Defaults):
         return Shape(hidden=(256, 128), dropout=0.2 if self.rows < 200_000 else 0.0)
 
 
-def optimizer_options(kind: type, patience: int | None) -> dict[str, Any]:
-    """`patience` is None if no rows are held out."""
+def defaults_for(rows: int, checkpoint: str | None, *, of_table: bool) -> Defaults:
+    """A fit that resumes keeps the defaults of the format in which it began."""
+    stored = stored_fingerprint(checkpoint) if checkpoint else None
+    if stored is None or stored.first_format > 2:
+        return Defaults(rows)
+    # Format 2 doesn't say whether a fit began in format 1, whose networks had no gates.
+    is_first = stored.first_format == 1 or (of_table and "Gates" not in stored.outline["network"])
+    return FirstDefaults(rows) if is_first else SecondDefaults(rows)
+
+
+def optimizer_options(kind: type, patience: int | None, *, goes_on: bool = False) -> dict[str, Any]:
+    """`patience` is None if no rows are held out. A warm start `goes_on` at a lower rate."""
+    factor = 0.4 if goes_on else 1.0
     if kind is optim.AdamWScheduleFree:
-        return {"lr": 5e-3, "betas": (0.9, 0.995), "weight_decay": 0.03, "warmup_steps": 20}
-    options: dict[str, Any] = {"lr": 2e-3} if kind is optim.AdamW else {}
+        return {
+            "lr": 5e-3 * factor,
+            "betas": (0.9, 0.995),
+            "weight_decay": 0.03,
+            "warmup_steps": 20,
+        }
+    options: dict[str, Any] = {"lr": 2e-3 * factor} if kind is optim.AdamW else {}
     if patience:
         waited = max(patience // 3, 1)
         options["schedule"] = optim.ReduceLROnPlateau(factor=0.5, patience=waited, threshold=1e-3)

@@ -1,0 +1,183 @@
+"""What the fits of all estimators share: reading the rows, splitting them, and training."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sparktrain._util.checks import one_of
+from sparktrain.data.schema import Field, Schema
+from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.ml.held_out import SEEN_ROWS, HoldOut, SeenRows, Split
+from sparktrain.ml.options import Options, build, option_names
+from sparktrain.ml.rows import KeyedRows, LocalRows, Rows
+from sparktrain.ml.trials import SharedRows, checkpoint_folder
+from sparktrain.model import Model, load
+from sparktrain.runtime.base import Runtime
+from sparktrain.runtime.frame import Frame
+from sparktrain.strategies.base import Strategy
+from sparktrain.strategies.choice import choose_strategy
+from sparktrain.strategies.distbelief.strategy import DistBelief
+from sparktrain.strategies.ring.strategy import RingAllReduce
+from sparktrain.strategies.workers import default_workers
+from sparktrain.tabular.defaults import BATCH_ROWS_PER_WORKER, Defaults, defaults_for
+from sparktrain.trainer import Trainer, rows_to_stage
+
+_STRATEGIES = {"ringallreduce": RingAllReduce, "ring": RingAllReduce, "distbelief": DistBelief}
+
+
+@dataclass(frozen=True)
+class EstimatorFit:
+    """One fit, whose rows have been read.
+
+    Attributes:
+        checkpoint: Its own folder.
+        rows_key: It is equal for fits that have the same `keyed` rows.
+    """
+
+    shared: SharedRows
+    options: Options
+    keyed: KeyedRows
+    defaults: Defaults
+    checkpoint: str | None
+    rows_key: Hashable
+
+    @property
+    def batch_size(self) -> int:
+        return self.options.batchSize or self.defaults.batch_size()
+
+    @property
+    def strategy(self) -> Strategy:
+        return _strategy(self.shared.frame.runtime, self.options, self.batch_size, self.keyed.count)
+
+    def split(
+        self,
+        features: Sequence[str],
+        initial: Model | None,
+        *,
+        choices: Sequence[float] = (),
+        ids: Sequence[str] = (),
+        usual_fraction: float = 0.0,
+        members: int = 1,
+    ) -> Split:
+        """Hold rows out. Each feature has so many `choices`, and the `ids` are no amounts."""
+        schema, by_copy = self.shared.frame.schema, self.keyed.repeats_by_nature(choices)
+        goes_on = initial is not None and self.defaults.knows_seen_rows
+        if initial is None:
+            seen = SeenRows.none_yet(schema, features, ids, by_copy=by_copy)
+        else:
+            record = initial.fitted.parts.get(SEEN_ROWS, {}) if goes_on else {}
+            seen = SeenRows(**record).for_rows_of(schema)
+        hold_out = HoldOut(
+            keyed=self.keyed,
+            options=self.options,
+            seen=seen,
+            goes_on=goes_on,
+            copies_alike=self.defaults.keeps_copies_together and not by_copy,
+            usual_fraction=usual_fraction,
+            members=members,
+            fold_share=self.defaults.fold_share(members),
+        )
+        key = "split", self.rows_key, self.options.of_rows(), members
+        return self.shared.once(key, lambda _: hold_out.split())
+
+    def train(self, trainer: Trainer, split: Split, features: Any, **schedule: Any) -> Model:
+        options, schema = self.options, self.shared.frame.schema
+
+        def to_stage(resources: contextlib.ExitStack) -> Any:
+            rows = rows_to_stage(
+                trainer,
+                split.train,
+                features=features,
+                label=schema[options.labelCol].name,
+                weight=schema[options.weightCol].name if options.weightCol else None,
+                validation=split.validation,
+            )
+            return replace(
+                resources.enter_context(contextlib.closing(rows)), model_parts=split.parts
+            )
+
+        return trainer.fit(
+            self.shared.once(("staged", id(split), trainer.spec.seed), to_stage),
+            batch_size=self.batch_size,
+            checkpoint=self.checkpoint,
+            callbacks=options.callbacks or (),
+            verbose=options.verbose is not False,
+            **schedule,
+        )
+
+
+@contextlib.contextmanager
+def read_rows(
+    shared: SharedRows, options: Options, features: Sequence[str], *, of_table: bool
+) -> Iterator[EstimatorFit]:
+    """Check the options, and then read the rows and take the checkpoints' folder."""
+    frame, skips = shared.frame, options.handleInvalid == "skip"
+    options.check()
+    _strategy(frame.runtime, options, 1, 1)
+    others = filter(None, (options.labelCol, options.weightCol, options.validationIndicatorCol))
+    names = list(dict.fromkeys(one.name for one in frame.schema.readable([*features, *others])))
+
+    def read(resources: contextlib.ExitStack) -> KeyedRows:
+        rows = _rows_of(frame).without_gaps(names) if skips else _rows_of(frame)
+        return rows.keyed(names, len(features), options.seed, resources)
+
+    with frame.runtime.supervised():
+        keyed = shared.once(key := (*names, len(features), skips, options.seed), read)
+        if not keyed.count:
+            raise DataError("The training DataFrame has no rows. Check the filters that made it.")
+        with checkpoint_folder(options, keyed.fingerprint) as folder:
+            defaults = defaults_for(keyed.count, folder, of_table=of_table)
+            ready = shared.once((key, defaults), lambda it: keyed.ready_to_draw(defaults, it))
+            yield EstimatorFit(shared, options, ready, defaults, folder, (key, defaults))
+
+
+def feature_fields(schema: Schema, options: Options) -> list[Field]:
+    """Ids and texts are features even if `featuresCols` lacks them."""
+    more = [*(options.categoricalCols or ()), *(options.textCols or ())]
+    names = options.featuresCols or [options.featuresCol]
+    if more and not options.featuresCols and "featuresCol" not in options.given:
+        names = [name for name in names if name in schema]
+    fields = {schema[name].name: schema[name] for name in (*names, *more)}
+    if (label := schema[options.labelCol].name) in fields:
+        raise ConfigurationError(f"The label {label!r} is among the features. Leave it out.")
+    return list(fields.values())
+
+
+def initial_model(frame: Frame, options: Options) -> Model | None:
+    if isinstance(options.initial, str):
+        return load(options.initial, trust=frame.runtime.settings.trust)
+    return options.initial
+
+
+def _rows_of(frame: Frame) -> Rows:
+    if frame.is_local:
+        return LocalRows(frame.data, frame.time_zone)
+    from sparktrain.ml.spark_rows import SparkRows  # which imports pyspark
+
+    return SparkRows(frame.data)
+
+
+def _strategy(runtime: Runtime, options: Options, batch_size: int, rows: int) -> Strategy:
+    name = one_of("strategy", options.strategy.lower(), ("auto", *_STRATEGIES))
+    given, platform = dict(options.strategyOptions or {}), runtime.platform
+    kind = _STRATEGIES.get(name) or type(choose_strategy(runtime)[0])
+    # Under dynamic allocation, programs count on "auto" to take DistBelief's options.
+    own_options = option_names(DistBelief) - option_names(RingAllReduce)
+    drops_ranks = given.get("stragglers") and given.get("replicas", 1) == 1
+    if (
+        name == "auto"
+        and platform.allocates_dynamically
+        and (drops_ranks or own_options & {*given})
+    ):
+        kind = DistBelief
+    workers = options.numWorkers or default_workers(
+        platform,
+        runtime.offered_slots(),
+        batch_size,
+        None if platform.is_spark else rows,  # a local worker is a process that has to be started
+        batch_rows_per_worker=BATCH_ROWS_PER_WORKER,
+    )
+    return build(kind, {"workers": workers} | given)

@@ -1,0 +1,310 @@
+"""The operations on rows by which an estimator samples and splits them, and their local form.
+
+Each row is drawn by a hash of its values, so the result doesn't depend on the rows' order or
+partitioning. `spark_rows.py` has the same operations in Spark SQL, with the same results.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparktrain.data.ragged import is_bytes, is_list
+from sparktrain.ml.xxhash import xxhash64
+from sparktrain.runtime.frame import Frame
+from sparktrain.runtime.local.frame import LocalFrame
+from sparktrain.tabular.columns.base import Summary
+from sparktrain.tabular.defaults import LEAST_ROWS_TO_VALIDATE, Defaults
+from sparktrain.tabular.summaries import Summarizer
+
+# One value for each row: a Spark Column or a numpy array. Both have Python's operators.
+Values: TypeAlias = Any
+
+KEY, FEATURES_KEY = "sparktrain row key", "sparktrain features key"
+DRAWS = 2**30
+_SAMPLE_ROWS, _SAMPLE_VALUES = 50_000, 4_000_000
+# What Spark casts to a double, in lower case.
+_DOUBLE = re.compile(
+    r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)[df]?|([+-]?inf(?:inity)?|nan)", re.A
+)
+_BLANKS = bytes(range(33)).decode()
+_TRUTHS = {"true": "1", "false": "0"}
+
+
+class Rows(ABC):
+    """A table. Adding a column keeps the `Values` that were computed from the others valid."""
+
+    frame: Frame
+
+    def draw(self, key: str, salt: int | str) -> Values:
+        """Uniform from 0 to 1, and the same for rows with the same value in the column `key`."""
+        return remainder(self.salted(self[key], salt), DRAWS) / DRAWS
+
+    @abstractmethod
+    def __getitem__(self, name: str) -> Values: ...
+
+    @abstractmethod
+    def is_true(self, name: str) -> Values:
+        """A column of booleans, with false for a null."""
+
+    @abstractmethod
+    def choose(self, condition: Values, if_so: Values, otherwise: Values) -> Values: ...
+
+    @abstractmethod
+    def floor(self, values: Values) -> Values: ...
+
+    @abstractmethod
+    def salted(self, hashes: Values, salt: int | str) -> Values: ...
+
+    @abstractmethod
+    def count(self) -> int: ...
+
+    @abstractmethod
+    def lowest(self, values: Values, most: int) -> list[int]: ...
+
+    @abstractmethod
+    def where(self, condition: Values) -> Rows: ...
+
+    @abstractmethod
+    def without_gaps(self, names: Sequence[str]) -> Rows:
+        """The rows that have no null and no NaN in these columns."""
+
+    @abstractmethod
+    def with_column(self, name: str, values: Values) -> Rows: ...
+
+    @abstractmethod
+    def with_hashes(self, name: str, readings: Mapping[str, str]) -> Rows:
+        """Add a hash of some columns, each read as its entry says.
+
+        A "number" or "numbers" are rounded to float32, and "codes" become strings. An "id" is the
+        number that its text means, or else that text in lower case. Others are hashed as they are.
+        """
+
+    @abstractmethod
+    def with_copies_apart(self, key: str, order: Values) -> Rows:
+        """Hash the column `key` again, with each row's place among those that have its value."""
+
+    @abstractmethod
+    def with_looked_up(self, name: str, key: str, table: Mapping[int, int], default: int) -> Rows:
+        """Add each row's entry in `table`, whose keys are below 2**55 and its values below 256."""
+
+    @abstractmethod
+    def agreed(self, key: str, name: str, *, otherwise: int) -> Rows:
+        """One row for each `key`, with the value of `name` that all of its rows have."""
+
+    @abstractmethod
+    def keyed(
+        self, names: Sequence[str], features: int, seed: int, resources: contextlib.ExitStack
+    ) -> KeyedRows:
+        """Read the named columns once, and key the rows. The first so many are the `features`."""
+
+    @abstractmethod
+    def summarize(self, keyed: KeyedRows, summarizer: Summarizer) -> list[Summary]: ...
+
+    def estimate_distinct(self, keyed: KeyedRows, error: float) -> KeyedRows:
+        """Count the distinct rows as old formats did. Only fits on Spark wrote those."""
+        return keyed
+
+    def laid_out(self, keyed: KeyedRows, resources: contextlib.ExitStack, *, apart: bool) -> Rows:
+        """The keyed rows as all later passes read them. `apart` gives copies different keys."""
+        return self.with_copies_apart(KEY, self[KEY]) if apart else self
+
+
+@dataclass(frozen=True)
+class KeyedRows:
+    """Rows with a hash of all their values in `KEY`, and one of their features in `FEATURES_KEY`.
+
+    Attributes:
+        distinct_features: How many rows differ in their features.
+        varying_bytes: About how many bytes the columns have whose values vary in size.
+        fingerprint: It tells these rows from others.
+    """
+
+    rows: Rows
+    count: int
+    distinct: int
+    distinct_features: int
+    varying_bytes: int
+    fingerprint: int
+
+    def ready_to_draw(self, defaults: Defaults, resources: contextlib.ExitStack) -> KeyedRows:
+        """If many rows are copies, give each a key of its own, so that they can be drawn singly."""
+        error = defaults.counting_error
+        keyed = self.rows.estimate_distinct(self, error) if error else self
+        apart = keyed.distinct < 0.9 * self.count or self.count < defaults.always_apart_below
+        return replace(keyed, rows=self.rows.laid_out(self, resources, apart=apart))
+
+    def is_small(self, columns: int) -> bool:
+        """Whether the sample for the columns' statistics is the whole table."""
+        values = self.count * columns + self.varying_bytes / 4
+        return self.count <= _SAMPLE_ROWS and values <= _SAMPLE_VALUES
+
+    def sample(self, width: int) -> Rows:
+        """That of a table that is not small, whose rows have so many values."""
+        share = min(_SAMPLE_ROWS, _SAMPLE_VALUES / width) / self.count
+        return self.rows.where(self.rows.draw(KEY, 0) < share)
+
+    def repeats_by_nature(self, choices: Sequence[float]) -> bool:
+        """Whether rows with the same features are many observations, and no copies of one.
+
+        That is so if the features, which each have so many `choices`, allow only a few kinds of
+        row. Each kind then has to be trained on.
+        """
+        if self.distinct_features < LEAST_ROWS_TO_VALIDATE:
+            return True
+        are_discrete = bool(choices) and math.inf not in choices
+        are_few = math.prod(choices) <= self.count or 4 * self.distinct_features <= self.count
+        return are_discrete and are_few
+
+
+def remainder(values: Values, divisor: int) -> Values:
+    """It is never negative, as the result of Spark's % can be."""
+    return (values % divisor + divisor) % divisor
+
+
+class LocalRows(Rows):
+    """An Arrow table. No operation changes the order of its rows."""
+
+    def __init__(self, table: pa.Table, time_zone: str) -> None:
+        self._table, self._time_zone = table, time_zone
+
+    @cached_property
+    def frame(self) -> Frame:  # type: ignore[override]
+        return LocalFrame(self._table, self._time_zone)
+
+    def __getitem__(self, name: str) -> Values:
+        return self._table[name].to_numpy()
+
+    def is_true(self, name: str) -> Values:
+        return self._table[name].fill_null(False).to_numpy()
+
+    def choose(self, condition: Values, if_so: Values, otherwise: Values) -> Values:
+        return np.where(condition, if_so, otherwise)
+
+    def floor(self, values: Values) -> Values:
+        return np.floor(values).astype(np.int64)
+
+    def salted(self, hashes: Values, salt: int | str) -> Values:
+        return xxhash64([pa.array(hashes), self._literal(salt)])
+
+    def count(self) -> int:
+        return len(self._table)
+
+    def lowest(self, values: Values, most: int) -> list[int]:
+        return list(np.sort(values)[:most].tolist())
+
+    def where(self, condition: Values) -> LocalRows:
+        return LocalRows(self._table.filter(pa.array(condition)), self._time_zone)
+
+    def without_gaps(self, names: Sequence[str]) -> Rows:
+        gaps = (one.is_null(nan_is_null=True) for one in self.arrays(names))
+        return self.where(~np.any([one.to_numpy(zero_copy_only=False) for one in gaps], axis=0))
+
+    def with_column(self, name: str, values: Values) -> Rows:
+        table = self._table.drop_columns([name] if name in self._table.column_names else [])
+        column = pa.array(np.broadcast_to(values, len(table)))
+        return LocalRows(table.append_column(name, column), self._time_zone)
+
+    def with_hashes(self, name: str, readings: Mapping[str, str]) -> Rows:
+        columns = map(_read_as, readings.values(), self.arrays(list(readings)))
+        return self.with_column(name, xxhash64(columns))
+
+    def with_copies_apart(self, key: str, order: Values) -> Rows:
+        keys, places = self[key], np.empty(self.count(), np.int32)
+        by_key = np.lexsort((order, keys))
+        places[by_key] = np.arange(1, len(keys) + 1) - np.searchsorted(keys[by_key], keys[by_key])
+        return self.with_column(key, xxhash64([pa.array(keys), pa.array(places)]))
+
+    def with_looked_up(self, name: str, key: str, table: Mapping[int, int], default: int) -> Rows:
+        places = pc.index_in(self._table[key], pa.array(list(table), pa.int64()))
+        found = pa.array(list(table.values()), pa.int64()).take(places)
+        return self.with_column(name, found.fill_null(default).to_numpy())
+
+    def agreed(self, key: str, name: str, *, otherwise: int) -> Rows:
+        groups = self._table.group_by(key).aggregate([(name, "min"), (name, "max")])
+        rows = LocalRows(groups, self._time_zone)
+        least, most = rows[f"{name}_min"], rows[f"{name}_max"]
+        return rows.with_column(name, np.where(least == most, least, otherwise))
+
+    def keyed(
+        self, names: Sequence[str], features: int, seed: int, resources: contextlib.ExitStack
+    ) -> KeyedRows:
+        columns, salt = self.arrays(names), self._literal(str(seed))
+        of_features = xxhash64(columns[:features])
+        keys = xxhash64([*columns[features:], salt], of_features)
+        features_keys = xxhash64([salt], of_features)
+        table = pa.table([keys, features_keys, *columns], [KEY, FEATURES_KEY, *names])
+        return KeyedRows(
+            LocalRows(table, self._time_zone),
+            count=len(table),
+            distinct=len(np.unique(keys)),
+            distinct_features=len(np.unique(features_keys)),
+            varying_bytes=sum(_bytes_in(one) for one in columns if not _width(one.type)),
+            fingerprint=int(np.fmod(keys, DRAWS).sum()),
+        )
+
+    def summarize(self, keyed: KeyedRows, summarizer: Summarizer) -> list[Summary]:
+        names = [column.name for column in summarizer.columns]
+        arrays = self.arrays(names)
+        if keyed.is_small(len(names)):
+            return summarizer.of_whole(arrays)
+        sample = keyed.sample(summarizer.sample_width(summarizer.totals(arrays)))
+        assert isinstance(sample, LocalRows)
+        return summarizer.of_whole(arrays, sample.arrays(names))
+
+    def arrays(self, names: Sequence[str]) -> list[pa.Array]:
+        schema = self.frame.schema
+        return [self._table[schema[name].name].combine_chunks() for name in names]
+
+    def _literal(self, value: int | str) -> pa.Array:
+        kind = pa.string() if isinstance(value, str) else pa.int32()
+        return pa.repeat(pa.scalar(value, kind), self.count())
+
+
+def _read_as(reading: str, column: pa.Array) -> pa.Array:
+    if reading == "number":
+        numbers = column.cast(pa.float32(), safe=False)
+        return pc.if_else(pc.is_nan(numbers), None, numbers)
+    if reading in ("numbers", "codes"):
+        elements = pa.float32() if reading == "numbers" else pa.large_string()
+        return column.cast(pa.large_list(elements), safe=False)
+    if reading != "id" or column.null_count == len(column):
+        return column
+    is_float = pa.types.is_floating(column.type)  # a float32 means the number that it prints as
+    distinct = (column.cast(pa.string()) if is_float else column).dictionary_encode()
+    ids = [_number_or_text(str(one).strip(" ").lower()) for one in distinct.dictionary.to_pylist()]
+    kind = pa.struct({"number": pa.float64(), "text": pa.large_string()})
+    return pa.array(ids, kind).take(distinct.indices)
+
+
+def _number_or_text(text: str) -> tuple[float | None, str | None]:
+    found = _DOUBLE.fullmatch(_TRUTHS.get(text, text).strip(_BLANKS))
+    return (float(found[1] or found[2]), None) if found else (None, text)
+
+
+def _width(kind: pa.DataType) -> int:
+    """The bytes of one value as `frames.batches.varying_bytes` counts them, or 0 if they vary."""
+    if is_list(kind) or is_bytes(kind) or pa.types.is_struct(kind):
+        return 0
+    return 8 if pa.types.is_null(kind) else max(kind.bit_width // 8, 1)
+
+
+def _bytes_in(column: pa.Array) -> int:
+    if width := _width(column.type):
+        return width * len(column)
+    if pa.types.is_struct(column.type):
+        return sum(map(_bytes_in, column.flatten()))
+    if is_list(column.type):
+        elements = column.flatten()
+        return _bytes_in(elements) + (0 if _width(elements.type) else 4 * len(elements))
+    return int(pc.sum(pc.binary_length(column)).as_py() or 0)

@@ -1,0 +1,259 @@
+"""`Rows` in Spark SQL, and the passes over a DataFrame that summarize its columns."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial, reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, Window
+from pyspark.sql import functions as F
+
+from sparktrain.data.columns import Table
+from sparktrain.ml.rows import DRAWS, FEATURES_KEY, KEY, KeyedRows, Rows, Values
+from sparktrain.runtime.frame import Frame, frame_of
+from sparktrain.runtime.outbox import held
+from sparktrain.runtime.spark.frames.batches import (
+    cached,
+    in_bounded_batches,
+    real_rows,
+    varying_bytes,
+)
+from sparktrain.runtime.spark.frames.dataframes import (
+    is_sql_name,
+    plain_frame,
+    plain_struct,
+    quoted,
+    schema_of,
+)
+from sparktrain.runtime.spark.runtime import SparkRuntime
+from sparktrain.runtime.task import Task, read_reports
+from sparktrain.tabular.columns.base import ColumnTotals, Count, Summary
+from sparktrain.tabular.summaries import Summarizer
+
+_HAS_GAP, _VALUES = "sparktrain gap", "sparktrain values"
+_MOST_PUSHED_COLUMNS = 50
+_PARTITION_ROWS, _PARTITION_BYTES = 50_000, 32 * 2**20
+_TEXT = "lower(trim(string({0})))"
+_NUMBER = (
+    f"CASE {_TEXT} WHEN 'true' THEN 1D WHEN 'false' THEN 0D ELSE try_cast({_TEXT} AS double) END"
+)
+_READINGS = {
+    "number": "nanvl(try_cast({0} AS float), float(null))",
+    "id": f"{_NUMBER}, if({_NUMBER} IS NULL, binary({_TEXT}), null)",
+    "numbers": "cast({0} AS array<float>)",
+    "codes": "cast({0} AS array<string>)",
+}
+_SUMMARIZING = "fitting the columns' encoding"
+_COUNTS = pa.schema(
+    {"at": pa.int32(), "key": pa.string(), "spelling": pa.string(), "rows": pa.int64()}
+)
+_REPORT = -1  # in place of a column's number
+
+
+class SparkRows(Rows):
+    """A DataFrame. `without_gaps` also works on a stream."""
+
+    def __init__(self, data: DataFrame) -> None:
+        self.data = data
+
+    @cached_property
+    def frame(self) -> Frame:  # type: ignore[override]
+        return frame_of(self.data)
+
+    def __getitem__(self, name: str) -> Values:
+        return F.col(quoted(name))
+
+    def is_true(self, name: str) -> Values:
+        return F.coalesce(self[name], F.lit(False))
+
+    def choose(self, condition: Values, if_so: Values, otherwise: Values) -> Values:
+        return F.when(condition, if_so).otherwise(otherwise)
+
+    def floor(self, values: Values) -> Values:
+        return F.floor(values)
+
+    def salted(self, hashes: Values, salt: int | str) -> Values:
+        return F.xxhash64(hashes, F.lit(salt))
+
+    def count(self) -> int:
+        return int(self._aggregate("counting held-out rows", F.count("*"))[0])
+
+    def lowest(self, values: Values, most: int) -> list[int]:
+        lowest = SparkRows(self.data.select(values.alias("x")).orderBy("x").limit(most))
+        return list(lowest._aggregate("noting which rows are trained on", F.collect_list("x"))[0])
+
+    def where(self, condition: Values) -> SparkRows:
+        return SparkRows(self.data.where(condition))
+
+    def without_gaps(self, names: Sequence[str]) -> SparkRows:
+        """As one flat condition, since Spark walks a chain of them by recursion."""
+        data, schema, gaps = self.data, schema_of(self.data), ["false"]
+        for field in (schema[name] for name in names):
+            name, is_float = quoted(field.name), field.kind in ("float", "double")
+            if is_sql_name(field.name):
+                gaps.append(f"{name} IS NULL" + f" OR isnan({name})" * is_float)
+            else:
+                data = data.dropna(subset=[name])
+        if len(gaps) > _MOST_PUSHED_COLUMNS:
+            # Spark moves no filter below a column with this in it. Below the query that makes the
+            # columns, it would compile all their expressions into one method, and run out of heap.
+            gaps.append("spark_partition_id() < 0")
+        data = data.withColumn(_HAS_GAP, F.expr(f"array_contains(array({', '.join(gaps)}), true)"))
+        return SparkRows(data.where(~F.col(_HAS_GAP)).drop(_HAS_GAP))
+
+    def with_column(self, name: str, values: Values) -> SparkRows:
+        return SparkRows(self.data.withColumn(name, F.lit(values)))
+
+    def with_hashes(self, name: str, readings: Mapping[str, str]) -> Rows:
+        values = (
+            _READINGS.get(reading, "{0}").format(f"{quoted(_VALUES)}.c{at}")
+            for at, reading in enumerate(readings.values())
+        )
+        data = self.data.withColumn(_VALUES, plain_struct(self.data, list(readings)))
+        data = data.withColumn(name, F.expr(f"xxhash64({', '.join(values)})"))
+        return SparkRows(data.drop(_VALUES))
+
+    def with_copies_apart(self, key: str, order: Values) -> SparkRows:
+        place = F.row_number().over(Window.partitionBy(key).orderBy(order))
+        return self.with_column(key, F.xxhash64(self[key], place))
+
+    def with_looked_up(self, name: str, key: str, table: Mapping[int, int], default: int) -> Rows:
+        """The table travels as one string, since each literal costs a call to the JVM."""
+        listed = ",".join(str(one * 256 + value) for one, value in table.items()) or "-1"
+        entries = self.data.sparkSession.range(1).select(F.explode(F.split(F.lit(listed), ",")))
+        pairs = entries.selectExpr("bigint(col) div 256", "bigint(col) % 256").toDF(key, name)
+        joined = SparkRows(self.data.join(F.broadcast(pairs), key, "left"))
+        return joined.with_column(name, F.coalesce(self[name], F.lit(default)))
+
+    def agreed(self, key: str, name: str, *, otherwise: int) -> Rows:
+        value = F.when(F.min(name) == F.max(name), F.min(name)).otherwise(otherwise)
+        return SparkRows(self.data.groupBy(key).agg(value.alias(name)))
+
+    def keyed(
+        self, names: Sequence[str], features: int, seed: int, resources: contextlib.ExitStack
+    ) -> KeyedRows:
+        runtime, data = self._runtime, self.data.select(*map(quoted, names))
+        keys = (
+            F.xxhash64(plain_struct(data, some), F.lit(str(seed))).alias(key)
+            for key, some in ((KEY, names), (FEATURES_KEY, names[:features]))
+        )
+        with_keys, nbytes = data.select(*keys, "*"), F.sum(varying_bytes(data))
+
+        def attempt() -> KeyedRows:
+            """A new try takes a new cache, since a cache's plan remembers a stage that failed."""
+            rows = self._cache(with_keys, resources)
+            distinct = map(F.count_distinct, (KEY, FEATURES_KEY))
+            totals = rows.data.agg(F.count("*"), *distinct, nbytes, F.sum(F.col(KEY) % DRAWS))
+            return KeyedRows(rows, *runtime.run("counting rows", totals.collect)[0])
+
+        return runtime.retrying("counting rows", attempt)
+
+    def estimate_distinct(self, keyed: KeyedRows, error: float) -> KeyedRows:
+        estimates = (F.approx_count_distinct(key, error) for key in (KEY, FEATURES_KEY))
+        distinct, distinct_features = self._aggregate("counting rows", *estimates)
+        return replace(keyed, distinct=distinct, distinct_features=distinct_features)
+
+    def laid_out(self, keyed: KeyedRows, resources: contextlib.ExitStack, *, apart: bool) -> Rows:
+        partitions = (
+            max(keyed.count // _PARTITION_ROWS, keyed.varying_bytes // _PARTITION_BYTES) + 1
+        )
+        if apart:
+            spread = SparkRows(self.data.repartition(partitions, KEY))
+            return self._cache(spread.with_copies_apart(KEY, self[KEY]).data, resources)
+        # On a small table, tasks would cost more than they share out.
+        return SparkRows(self.data.coalesce(1)) if partitions == 1 else self
+
+    def summarize(self, keyed: KeyedRows, summarizer: Summarizer) -> list[Summary]:
+        """A small table takes one task. A larger one takes a pass that counts, and a sample."""
+        names = [column.name for column in summarizer.columns]
+        if keyed.is_small(len(names)):
+            data, finish = self.data.coalesce(1), partial(summarizer.of_whole)
+        else:
+            totals, counts = self._count_values(names, summarizer)
+            sample = keyed.sample(summarizer.sample_width(totals)).frame.data
+            data = sample.select(*map(_cut, names, summarizer.sampled_characters(totals)))
+            data, finish = data.repartition(1), partial(summarizer.finish, totals, counts)
+        (found,) = frame_of(data).map(names, partial(_summarize_all, names, finish), _SUMMARIZING)
+        return [Summary.from_json(one, summarizer.rules) for one in found]
+
+    @property
+    def _runtime(self) -> SparkRuntime:
+        return SparkRuntime(self.data.sparkSession)
+
+    def _aggregate(self, description: str, *totals: Column) -> Any:
+        return self._runtime.collect(description, self.data.agg(*totals))[0]
+
+    def _cache(self, data: DataFrame, resources: contextlib.ExitStack) -> SparkRows:
+        # A plan of its own, or Spark would share the cache with a fit that runs beside this.
+        return SparkRows(
+            cached(self._runtime, data.where(F.lit(uuid.uuid4().hex) != ""), resources)
+        )
+
+    def _count_values(
+        self, names: Sequence[str], summarizer: Summarizer
+    ) -> tuple[list[ColumnTotals], list[Count]]:
+        runtime = self._runtime
+        selected = in_bounded_batches(runtime, plain_frame(self.data, names))
+        with runtime.lazy_map(selected, partial(_count, summarizer), _COUNTS) as counts:
+            found = runtime.collect(_SUMMARIZING, _most_frequent(summarizer, counts))
+        # Equal reports have been merged, and counted as rows are.
+        reports = (bytes.fromhex(x.key) for x in found if x.at == _REPORT for _ in range(x.rows))
+        totals = reduce(summarizer.merged, filter(None, read_reports(reports)))
+        return totals, [Count(*map(x.__getitem__, Count._fields)) for x in found if x.at != _REPORT]
+
+
+def _cut(name: str, characters: int | None) -> Column:
+    column = F.col(quoted(name))
+    if characters is None:
+        return column
+    return (F.substring(column, 1, characters) if characters else F.lit(0)).alias(name)
+
+
+def _summarize_all(
+    names: Sequence[str],
+    finish: Callable[[list[pa.Array]], list[Summary]],
+    tables: Iterator[Table],
+    tick: Callable[[], None],
+) -> list[Any]:
+    parts = list(tables)
+    arrays = [pa.concat_arrays([part[name] for part in parts]) for name in names]
+    return [summary.to_json() for summary in finish(arrays)]
+
+
+def _count(summarizer: Summarizer, task: Task) -> list[ColumnTotals]:
+    """Output the counts of each batch's values, and return the partition's totals."""
+    totals: list[ColumnTotals] = []
+
+    def counts() -> Iterator[pa.RecordBatch]:
+        for batch in real_rows(task.batches):
+            new = summarizer.totals(batch.columns)
+            totals[:] = summarizer.merged(totals, new) if totals else new
+            for at, *fields in summarizer.counts(batch.columns):
+                numbers = pa.array(np.full(len(fields[0]), at, np.int32))
+                yield pa.record_batch([numbers, *fields], schema=_COUNTS)
+
+    task.output = held(counts())
+    return totals
+
+
+def _most_frequent(summarizer: Summarizer, counts: DataFrame) -> DataFrame:
+    """Each task's report goes along as a key of the column number `_REPORT`."""
+    counts = counts.withColumn("key", F.coalesce("key", F.hex("report")))
+    counts = counts.fillna({"at": _REPORT, "rows": 1})
+    is_report = F.col("at") == _REPORT
+    is_label = F.col("at") == len(summarizer.columns) - 1
+    limits = zip(summarizer.limits(label=True), summarizer.limits(label=False), strict=True)
+    least, most = (F.when(is_label, of_label).otherwise(other) for of_label, other in limits)
+    spelled = counts.groupBy("at", "key", "spelling").agg(F.sum("rows").alias("rows"))
+    usual = F.max(F.struct("rows", "spelling"))["spelling"].alias("spelling")
+    totals = spelled.groupBy("at", "key").agg(usual, F.sum("rows").alias("rows"))
+    place = F.row_number().over(Window.partitionBy("at").orderBy(F.desc("rows"), "key"))
+    # A rare value is never learned, and may be a long text that the driver has no room for.
+    totals = totals.where((F.col("rows") >= least) | is_report)
+    return totals.withColumn("place", place).where((F.col("place") <= most) | is_report)

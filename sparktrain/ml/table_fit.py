@@ -1,0 +1,212 @@
+"""The fit of `NeuralClassifier` and `NeuralRegressor`, as a function that imports no pyspark."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from sparktrain import nn, optim, triggers
+from sparktrain._util.checks import one_of
+from sparktrain.data.schema import Schema
+from sparktrain.errors import DataError
+from sparktrain.ml.fit import EstimatorFit, feature_fields, initial_model, read_rows
+from sparktrain.ml.initial import Initial
+from sparktrain.ml.options import Options, build
+from sparktrain.ml.trials import SharedRows
+from sparktrain.model import Model
+from sparktrain.optim.layerwise import LayerwiseOptimizer
+from sparktrain.tabular import defaults as usual
+from sparktrain.tabular import networks
+from sparktrain.tabular.columns import (
+    CategoryColumn,
+    ClassLabel,
+    Column,
+    Feature,
+    IgnoredColumn,
+    Label,
+    Rules,
+    TagsColumn,
+    feature_for,
+    label_for,
+)
+from sparktrain.tabular.columns.base import Summary
+from sparktrain.tabular.defaults import Defaults, FirstDefaults
+from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.members import Members, WithFolds, loss_for, members_of, metrics_for
+from sparktrain.tabular.summaries import MOST_CLASSES, Summarizer
+from sparktrain.trainer import Trainer
+
+_METRIC_ALIASES = {"auc": "roc_auc", "areaunderroc": "roc_auc", "areaunderpr": "pr_auc"}
+_MOST_FRACTIONAL_CLASSES = 50  # more labels than that, with decimals, are amounts
+_CALLERS = 7  # from a function that warns, up to the user's call of an estimator's `fit`
+
+
+def fit_table(data: Any, options: Options, *, classifies: bool) -> Model:
+    """Encode the raw columns of `data`, and train a network that is made for them.
+
+    `data` is a Spark DataFrame, a pandas frame or an Arrow table, or the `SharedRows` of one.
+    """
+    if not isinstance(data, SharedRows):
+        with SharedRows(data).in_use() as shared:
+            return fit_table(shared, options, classifies=classifies)
+    schema, model = data.frame.schema, initial_model(data.frame, options)
+    if initial := model and Initial(model, classifies=classifies):
+        options = initial.complete(options, schema)
+        columns = initial.columns_to_fit(schema, options)
+    else:
+        columns = _columns_to_fit(schema, options, classifies=classifies)
+    _optimizer(options, Defaults(1), [])  # which raises before any row is read
+    _metric(options, columns[-1])
+    with read_rows(data, options, [one.name for one in columns[:-1]], of_table=True) as fit:
+        return _go_on(fit, columns, initial) if initial else _start(fit, columns)
+
+
+def _columns_to_fit(schema: Schema, options: Options, *, classifies: bool) -> list[Any]:
+    ids = {schema[name].name for name in options.categoricalCols or ()}
+    texts = {schema[name].name for name in options.textCols or ()}
+    features = [
+        feature_for(field, categorical=field.name in ids, text=field.name in texts)
+        for field in feature_fields(schema, options)
+    ]
+    return [*features, label_for(schema[options.labelCol], classifies=classifies)]
+
+
+def _start(fit: EstimatorFit, columns: Sequence[Column]) -> Model:
+    options, defaults = fit.options, fit.defaults
+    rules = Rules(fit.shared.frame.time_zone, not options.caseSensitive, exact=defaults.exact_keys)
+    summaries = _summarize(fit, columns, rules, defaults)
+    *features, label = (one.column for one in summaries)
+    if all(isinstance(one, IgnoredColumn) for one in features):
+        reasons = "; ".join(f"in {one.name!r}, {one.why}" for one in features[:5])
+        raise DataError(f"No column can be learned from: {reasons}.")
+    encoding = _encoding(fit, features, label, rules, summaries)
+    shape = defaults.shape()
+    shape = shape._replace(
+        hidden=options.given_or("hiddenLayers", shape.hidden),
+        dropout=options.given_or("dropout", shape.dropout),
+    )
+    count = options.members or defaults.members(networks.size(encoding, shape))
+    members = [networks.network(encoding, shape) for _ in range(count)]
+    return _train(fit, Members(members) if count > 1 else members[0], encoding)
+
+
+def _go_on(fit: EstimatorFit, columns: Sequence[Column], initial: Initial) -> Model:
+    rules = initial.table.rules
+    # New rows are summarized as the model's own were.
+    defaults = fit.defaults if rules.exact else FirstDefaults(fit.keyed.count)
+    *summaries, of_label = _summarize(fit, columns, rules, defaults)
+    if not fit.defaults.grows_numbers:
+        summaries, of_label = initial.of_values_only(summaries, of_label)
+    initial = initial.in_units_of(of_label, fit.keyed.rows.frame)
+    features = initial.grown_features(summaries, fit.options.maxCategories)
+    used = [one for one in summaries if one.column is one.fitted]  # the others stay ignored
+    encoding = _encoding(fit, features, initial.table.label.grown(of_label), rules, used)
+    # In a dense table, weight decay would wear away the rows of the values that are absent.
+    may_be_sparse = not issubclass(fit.options.optimizer_kind(fit.defaults), LayerwiseOptimizer)
+    start = initial.grown(encoding, sparse=may_be_sparse and initial.lacks_values(summaries))
+    return _train(fit, start.network, encoding, start)
+
+
+def _summarize(
+    fit: EstimatorFit, columns: Sequence[Column], rules: Rules, defaults: Defaults
+) -> list[Summary]:
+    rules, most = rules._replace(fold_widths=fit.defaults.folds_widths), fit.options.maxCategories
+    summarizer = Summarizer(columns, rules, defaults, most)
+    key = fit.rows_key, repr(summarizer.columns), defaults, most
+    return fit.shared.once(key, lambda _: fit.keyed.rows.summarize(fit.keyed, summarizer))
+
+
+def _encoding(
+    fit: EstimatorFit,
+    features: Sequence[Feature],
+    label: Label,
+    rules: Rules,
+    summaries: Sequence[Summary],
+) -> TableEncoding:
+    """Give the summaries' warnings, check the label, and add what the options say."""
+    options = fit.options
+    for warning in filter(None, (one.warning for one in summaries)):
+        warnings.warn(warning, stacklevel=_CALLERS)
+    if isinstance(label, ClassLabel):
+        _check_classes(label)
+        label = label.with_thresholds(options.thresholds)
+    label = replace(label, metric=_metric(options, label) if options.metric else None)
+    strict, fold_widths = options.handleInvalid == "error", fit.defaults.folds_widths
+    return TableEncoding.of(features, label, rules._replace(strict=strict, fold_widths=fold_widths))
+
+
+def _check_classes(label: ClassLabel) -> None:
+    name, classes, are_numbers = label.name, list(label.values), label.kind == "number"
+    if len(classes) < 2:
+        raise DataError(f"Column {name!r} has only the label {classes[0]!r}. Add other rows.")
+    are_amounts = (
+        are_numbers and len(classes) > _MOST_FRACTIONAL_CLASSES and "." in "".join(classes)
+    )
+    if are_amounts or len(classes) > MOST_CLASSES:
+        raise DataError(
+            f"Column {name!r} has {len(classes):,} or more different labels, such as "
+            f"{classes[0]!r}. For an amount, use regression (NeuralRegressor)."
+        )
+    if are_numbers and classes != list(map(str, range(len(classes)))):
+        warnings.warn(
+            f"Column {name!r} has the labels {', '.join(classes[:10])}, but Spark's evaluators "
+            "of probabilities take labels that count from 0, and score others wrongly. Use "
+            "the fitted stage's model.evaluate, or number the labels from 0.",
+            stacklevel=_CALLERS + 1,
+        )
+
+
+def _train(
+    fit: EstimatorFit, network: nn.Module, encoding: TableEncoding, initial: Model | None = None
+) -> Model:
+    options, defaults, members = fit.options, fit.defaults, len(members_of(network))
+    split = fit.split(
+        encoding.columns,
+        initial,
+        choices=[one.choices for one in encoding.used],
+        ids=[one.name for one in encoding.of_role(CategoryColumn, TagsColumn)],
+        usual_fraction=defaults.held_out_fraction(),
+        members=members,
+    )
+    patience = None if split.validation is None else options.given_or("patience", defaults.patience)
+    trainer = Trainer(
+        network,
+        loss=loss_for(encoding.label, members, options.classWeight),
+        metrics=metrics_for(encoding.label, defaults.most_auc_classes),
+        optimizer=_optimizer(options, defaults, encoding.of_role(CategoryColumn), patience),
+        strategy=fit.strategy,
+        seed=options.seed,
+    )
+    share = 1 - defaults.held_out_fraction() if members == 1 else 1
+    validate, steps = usual.steps_a_check(round(fit.keyed.count * share), fit.batch_size)
+    if split.gave_up:  # the weights are nearly right already
+        steps //= 3
+    until = usual.limit(options.epochs, steps, validated=bool(patience))
+    if patience:
+        until |= triggers.EarlyStopping(f"val_{encoding.label.metric or 'loss'}", patience=patience)
+    features = WithFolds(encoding) if members > 1 else encoding
+    return fit.train(trainer, split, features, until=until, validate=validate, initial=initial)
+
+
+def _optimizer(
+    options: Options,
+    defaults: Defaults,
+    categories: Sequence[CategoryColumn],
+    patience: int | None = None,
+) -> optim.Optimizer | dict[str, optim.Optimizer]:
+    kind = options.optimizer_kind(defaults)
+    chosen = usual.optimizer_options(kind, patience, goes_on=options.initial is not None)
+    given = dict(options.optimizerOptions or {})
+    if options.learningRate is not None:
+        given["lr"] = options.learningRate
+    for_most = build(kind, chosen | given)
+    if not (special := usual.embedding_options(kind, categories)):
+        return for_most
+    return {networks.EMBEDDINGS: build(kind, chosen | special | given), "*": for_most}
+
+
+def _metric(options: Options, label: Label) -> str:
+    name = (options.metric or "loss").lower()
+    return one_of("metric", _METRIC_ALIASES.get(name, name), label.METRICS)
