@@ -82,7 +82,8 @@ class Initial:
         old, new = self.table.label, summary.fitted
         if self._classifies or old.grown(summary).scale <= _HOPELESS * new.scale:
             return self
-        if self.model.evaluate(rows, label=new.name, weight=None)["rmse"] <= _HOPELESS * new.scale:
+        scores = self.model.evaluate(rows.data, label=new.name, weight=None)
+        if scores["rmse"] <= _HOPELESS * new.scale:
             return self
         table = self.table.with_label(replace(old, center=new.center, scale=new.scale))
         fitted: Any = self.model.fitted

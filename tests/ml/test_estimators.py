@@ -45,6 +45,11 @@ def people(spark):
     ).localCheckpoint()
 
 
+@pytest.fixture(scope="module")
+def table(people):
+    return people.toPandas()
+
+
 def classifier(**params):
     return NeuralClassifier(featuresCols=RAW, categoricalCols=["shop"], hiddenLayers=[32], **params)
 
@@ -108,11 +113,11 @@ def test_order_and_partitioning_change_no_bit(people, fitted):
     assert bits(again.model.weights) == bits(fitted.model.weights)
 
 
-def test_a_regressor_works_in_the_labels_units(people):
+def test_a_regressor_works_in_the_labels_units(people, table):
     regressor = NeuralRegressor(
         featuresCols=RAW, categoricalCols=["shop"], labelCol="amount", epochs=20
     )
-    model = regressor.fit(people)
+    model = regressor.fit(table)
     error = RegressionEvaluator(labelCol="amount").evaluate(model.transform(people))
     assert error == pytest.approx(model.model.evaluate(people)["rmse"], rel=1e-4)
     assert error < 0.5 * model.summary.baseline
@@ -186,9 +191,9 @@ def test_weights_an_indicator_a_strategy_and_a_checkpoint(spark, tmp_path):
         ({"featuresCols": ["same"]}, "No column can be learned from"),
     ],
 )
-def test_mistakes(people, params, message):
+def test_mistakes(table, params, message):
     with pytest.raises(st.SparkTrainError, match=message):
-        NeuralClassifier(**{"featuresCols": ["member"]} | params).fit(people)
+        NeuralClassifier(**{"featuresCols": ["member"]} | params).fit(table)
 
 
 LOADER = """

@@ -1,5 +1,6 @@
 """`initial=` in the estimators and on the command line."""
 
+import datetime
 import json
 import shutil
 
@@ -15,20 +16,19 @@ from sparktrain.ml import NetworkEstimator, NeuralClassifier, NeuralRegressor
 from tests.conftest import ROOT
 from tests.problems import bits
 
-pytestmark = pytest.mark.slow
+
+def sales(first_shop, shops):
+    x, shop = np.random.default_rng(1).random(400), first_shop + np.arange(400) % shops
+    return pd.DataFrame({"x": x, "shop": shop, "price": x + shop % 2})
 
 
-def sales(spark, first_shop, shops):
-    df = spark.range(400).selectExpr("rand(1) AS x", f"{first_shop} + id % {shops} AS shop")
-    return df.selectExpr("*", "x + shop % 2 AS price")
-
-
+@pytest.mark.slow
 def test_known_shops_are_remembered_and_new_ones_are_learned(spark, tmp_path):
     options = {"featuresCols": ["x"], "categoricalCols": ["shop"], "labelCol": "price"}
     estimator = NeuralRegressor(**options, hiddenLayers=[16], members=2, epochs=20)
-    yesterday = estimator.fit(sales(spark, 0, 4))
+    yesterday = estimator.fit(sales(0, 4))
     NeuralRegressor(initial=yesterday, epochs=20, numWorkers=2).save(str(tmp_path / "saved"))
-    today = NeuralRegressor.load(str(tmp_path / "saved")).fit(sales(spark, 2, 4))
+    today = NeuralRegressor.load(str(tmp_path / "saved")).fit(sales(2, 4))
     assert today.summary.columns["shop"] == "category, 6 values"
     assert today.getInitial() is None
     prices = today.predict([{"x": 0.5, "shop": shop} for shop in range(6)])
@@ -38,7 +38,7 @@ def test_known_shops_are_remembered_and_new_ones_are_learned(spark, tmp_path):
         x.model.weights["members.0.inputs.categories.0.weight"] for x in (yesterday, today)
     )
     assert (before[2:] == after[2:6]).all(axis=1).tolist() == [True, True, False, False]
-    assert today.transform(sales(spark, 0, 4)).first().prediction is not None
+    assert today.transform(spark.createDataFrame(sales(0, 4))).first().prediction is not None
 
     refusals = {
         "hiddenLayers is": {"hiddenLayers": [8]},
@@ -47,18 +47,16 @@ def test_known_shops_are_remembered_and_new_ones_are_learned(spark, tmp_path):
     }
     for message, params in refusals.items():
         with pytest.raises(st.ConfigurationError, match=message):
-            estimator.copy().setParams(initial=yesterday, **params).fit(sales(spark, 0, 4))
+            estimator.copy().setParams(initial=yesterday, **params).fit(sales(0, 4))
     with pytest.raises(st.ConfigurationError, match="must be a model of a NeuralClassifier"):
-        NeuralClassifier(initial=yesterday).fit(sales(spark, 0, 4))
+        NeuralClassifier(initial=yesterday).fit(sales(0, 4))
 
 
-def test_a_model_of_the_release_goes_on(spark):
+def test_a_model_of_the_release_goes_on():
     old = st.load(path := ROOT / "tests/fixtures/stage-v1")
     label = old.fitted.table.label.name
-    columns = "rand(1) AS x", "if(id % 2 = 0, 'a', 'new') AS kind", "date'2020-01-05' AS day"
-    df = spark.range(200).selectExpr(
-        *columns, f"if(id % 2 = 0, '{old.classes[0]}', 'third') AS {label}"
-    )
+    columns = {"x": NOISE[:200], "kind": ["a", "new"] * 100, "day": datetime.date(2020, 1, 5)}
+    df = pd.DataFrame(columns | {label: [old.classes[0], "third"] * 100})
     new = NeuralClassifier(initial=path, epochs=20).fit(df)
     assert new.classes == sorted([*old.classes, "third"])
     assert new.model.evaluate(df)["accuracy"] == 1
@@ -72,9 +70,9 @@ def readings(label, **columns):
 
 
 @pytest.fixture(scope="module")
-def of_sums(spark):
+def of_sums():
     estimator = NeuralRegressor(featuresCols=["a", "b", "c"], members=2, epochs=20)
-    return estimator.fit(spark.createDataFrame(readings(lambda t: t.a + t.b)))
+    return estimator.fit(readings(lambda t: t.a + t.b))
 
 
 NOISE = np.random.default_rng(9).normal(size=500)
@@ -88,12 +86,13 @@ OUTGROWN = {
 
 
 @pytest.mark.parametrize("name", OUTGROWN)
-def test_rows_that_have_outgrown_the_encoding_are_learned(spark, of_sums, name):
+def test_rows_that_have_outgrown_the_encoding_are_learned(of_sums, name):
     table = OUTGROWN[name]
-    new = NeuralRegressor(initial=of_sums, epochs=40).fit(spark.createDataFrame(table))
+    new = NeuralRegressor(initial=of_sums, epochs=40).fit(table)
     assert np.sqrt(np.mean((new.predict(table) - table.label) ** 2)) < 0.1 * table.label.std()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_format_2_goes_on_as_it_began(spark, tmp_path):
     """The fixture's fit had one epoch, and went on from `stage-v1` with these rows."""
     shutil.copytree(ROOT / "tests/fixtures/checkpoint-v2-initial", tmp_path / "run")
@@ -105,28 +104,27 @@ def test_a_checkpoint_of_format_2_goes_on_as_it_began(spark, tmp_path):
     assert ([one["kind"] for one in history.events], len(history)) == (["resume"], 2)
 
 
-def test_a_label_of_strings_gains_a_class(spark):
+def test_a_label_of_strings_gains_a_class():
     def fit(classes, labels, **options):
-        df = spark.range(60).selectExpr(
-            "id / 60 AS features", f"elt(int(id % 3) + 1, {labels}) label"
-        )
+        df = pd.DataFrame({"features": np.arange(60) / 60, "label": list(labels) * 20})
         loss, still = nn.CrossEntropyLoss(), optim.SGD(0.0)
         return st.Trainer(nn.Linear(1, classes), loss=loss, optimizer=still).fit(df, **options)
 
-    old = fit(2, "'z', 'm', 'm'")
-    new = fit(3, "'z', 'a', 'a'", initial=old)
+    old = fit(2, "zmm")
+    new = fit(3, "zaa", initial=old)
     assert new.classes == ["m", "z", "a"]
     assert new.weights["bias"][:2].tolist() == old.weights["bias"].tolist()
 
 
-def test_a_network_of_ones_own_goes_on(spark):
+def test_a_network_of_ones_own_goes_on():
     trainer = st.Trainer(nn.Linear(1, 1), loss=nn.MSELoss(), optimizer=optim.SGD(0.1))
     estimator = NetworkEstimator(trainer, featuresCols=["x"], labelCol="price", epochs=1)
-    first = estimator.fit(sales(spark, 0, 1))
-    second = estimator.setParams(initial=first, learningRate=0).fit(sales(spark, 0, 1))
+    first = estimator.fit(sales(0, 1))
+    second = estimator.setParams(initial=first, learningRate=0).fit(sales(0, 1))
     assert bits(second.model.weights) == bits(first.model.weights)
 
 
+@pytest.mark.slow
 def test_the_command_reads_the_new_file_as_the_model_says(spark, tmp_path):
     def run(words):
         return CliRunner().invoke(app, words.format(tmp_path).split())
@@ -148,11 +146,11 @@ def test_the_command_reads_the_new_file_as_the_model_says(spark, tmp_path):
     assert st.load(tmp_path / "model").predict(rows).tolist() == ["a", "b", "C"]
 
 
-def test_a_vector_that_has_outgrown_its_scale_is_learned(spark):
+def test_a_vector_that_has_outgrown_its_scale_is_learned():
     def table(center, scale):
         values = np.random.default_rng(scale).normal([0, center, 0], [1, scale, 1], (500, 3))
         return pd.DataFrame({"features": values.tolist(), "label": values.sum(axis=1)})
 
-    old = NeuralRegressor(members=1, epochs=20).fit(spark.createDataFrame(table(0, 1)))
-    new = NeuralRegressor(initial=old, epochs=40).fit(spark.createDataFrame(rows := table(40, 15)))
+    old = NeuralRegressor(members=1, epochs=20).fit(table(0, 1))
+    new = NeuralRegressor(initial=old, epochs=40).fit(rows := table(40, 15))
     assert np.sqrt(np.mean((new.predict(rows) - rows.label) ** 2)) < 0.1 * rows.label.std()

@@ -40,7 +40,7 @@ class Counts(st.Callback):
 @pytest.fixture(scope="module")
 def fitted(tickets):
     estimator = NeuralClassifier(**COLUMNS, epochs=12, classWeight="balanced", callbacks=[Counts()])
-    fitted = estimator.fit(tickets)
+    fitted = estimator.fit(tickets.toPandas())
     assert estimator.getCallbacks()[0].epochs == len(fitted.history)
     return fitted
 
@@ -89,7 +89,7 @@ def test_a_changed_type_is_converted_or_refused_on_the_driver(tickets, fitted):
 
 @pytest.mark.slow
 def test_the_passes_for_a_large_table_fit_the_same_encoding(tickets, fitted, monkeypatch):
-    monkeypatch.setattr("sparktrain.tabular.fitting._is_small", lambda *_: False)
+    monkeypatch.setattr("sparktrain.ml.rows.KeyedRows.is_small", lambda *_: False)
     estimator = NeuralClassifier(**COLUMNS, epochs=6, metric="f1", members=2, numWorkers=2)
     other = estimator.setStrategy("DistBelief").fit(tickets)
     assert other.model.fitted.table.features == fitted.model.fitted.table.features
@@ -97,13 +97,12 @@ def test_the_passes_for_a_large_table_fit_the_same_encoding(tickets, fitted, mon
 
 
 @pytest.mark.parametrize("members", [1, 3])
-@pytest.mark.slow
-def test_copies_of_a_row_stay_on_one_side_of_the_split(spark, members):
+def test_copies_of_a_row_stay_on_one_side_of_the_split(members):
     """The labels are noise, so only copies could make the held-out score good."""
     noise = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 6)), columns=list("abcdef"))
     rows = pd.concat([noise.assign(label=np.arange(300) % 2)] * 6)
     estimator = NeuralClassifier(featuresCols=list(noise), members=members, epochs=20, patience=20)
-    last = estimator.setLearningRate(0.02).fit(spark.createDataFrame(rows)).history[-1]
+    last = estimator.setLearningRate(0.02).fit(rows).history[-1]
     assert last["accuracy"] > 0.9
     assert last["val_accuracy"] < 0.7
 
