@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from sparktrain.ml.summary import Summary
 
 if TYPE_CHECKING:
-    from sparktrain.ml.network import NetworkEstimator, NetworkModel
-    from sparktrain.ml.neural import (
+    from sparktrain.ml.estimators import (
+        NetworkEstimator,
+        NetworkModel,
         NeuralClassificationModel,
         NeuralClassifier,
         NeuralRegressionModel,
@@ -33,8 +34,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = "network" if name.startswith("Network") else "neural"
-        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        return getattr(importlib.import_module(f"{__name__}.estimators"), name)
 
     def __dir__() -> list[str]:
         return __all__

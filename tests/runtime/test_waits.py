@@ -10,11 +10,10 @@ from pyspark.sql.functions import udf
 import sparktrain as st
 from sparktrain import nn
 from sparktrain.inference.predictor import _ROWS as ROWS_AT_ONCE
-from sparktrain.ml import NeuralClassifier
+from sparktrain.ml import NeuralClassifier, spark_rows
 from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, DriverClient
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import TaskRunner
-from sparktrain.tabular import fitting
 from tests.problems import bits, classes, mlp
 from tests.runtime.fits import Recorder, another_job, frame, trainer
 from tests.spies import Freezes, Identity, Paced, signal_once
@@ -174,12 +173,10 @@ def test_a_worker_that_is_killed_in_an_estimators_pass(train, tmp_path, monkeypa
     def die():
         signal_once(tmp_path / "fired", signal.SIGKILL)
 
-    expected, reporting = fit(train), fitting._Reporting
+    expected, work = fit(train), spark_rows._summarize_all
     if job == "counting rows":
         train = disturbed(train, die)
     else:
-        monkeypatch.setattr(
-            fitting, "_Reporting", lambda work: reporting(lambda x: die() or work(x))
-        )
+        monkeypatch.setattr(spark_rows, "_summarize_all", lambda *x: die() or work(*x))
     with pytest.warns(UserWarning, match=f"Restarting the job for {job}"):
         assert fit(train) == expected

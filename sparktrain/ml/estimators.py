@@ -1,4 +1,4 @@
-"""`NetworkEstimator`: a `Trainer` of your own as a Spark ML stage."""
+"""The estimators and their fitted stages: two for raw tables, and one for a `Trainer`."""
 
 from __future__ import annotations
 
@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from sparktrain import triggers
+from sparktrain._util.arrays import Array
 from sparktrain._util.checks import instance, number
 from sparktrain._util.described import NotBuiltInError, as_it_is, from_json
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.ml.base import BaseEstimator, BaseModel
 from sparktrain.ml.fit import feature_fields, initial_model, read_rows
 from sparktrain.ml.options import Options
+from sparktrain.ml.params import ClassParams, TableParams
+from sparktrain.ml.table_fit import fit_table
 from sparktrain.ml.trials import SharedRows
+from sparktrain.model import Model, with_fitted
 from sparktrain.nn import ties
 from sparktrain.optim import Optimizer
 from sparktrain.storage import pickling
@@ -27,6 +31,75 @@ _FORMAT_VERSION = 1
 _CODE = "code.pkl"
 _OF_LOGITS = ("CrossEntropyLoss", "NLLLoss", "BCEWithLogitsLoss", "BCELoss")
 _STRATEGY_PARAMS = {"numWorkers", "strategy", "strategyOptions"}
+
+
+class _TableModel(BaseModel, TableParams):
+    """A stage whose model encodes raw columns."""
+
+    def importances(self, df: Any) -> dict[str, float]:
+        """`Model.importances`: how much the loss on `df` rises when each column is shuffled."""
+        return self.model.importances(df)
+
+
+class NeuralClassificationModel(_TableModel, ClassParams):
+    """Adds `rawPrediction`, `probability` and `prediction`, which has the label's type."""
+
+    @property
+    def model(self) -> Model:
+        """The same model without Spark ML, as `st.load` would open it."""
+        model = vars(self)["model"]
+        self.model = model = with_fitted(model, model.fitted.with_thresholds(self.getThresholds()))
+        return model
+
+    @model.setter
+    def model(self, model: Model) -> None:
+        vars(self)["model"] = model
+
+    @property
+    def classes(self) -> list[Any]:
+        """The labels, in the order of `probability`."""
+        return self.model.classes or []
+
+    @property
+    def numClasses(self) -> int:
+        return len(self.classes)
+
+    def predictProbability(self, x: Any) -> Array:
+        """Like `predict`, with a column for each of `classes`."""
+        return self.model.predict_proba(x)
+
+
+class NeuralRegressionModel(_TableModel):
+    """Adds `prediction`, in the label's units."""
+
+
+class _TableEstimator(BaseEstimator, TableParams):
+    """An estimator that encodes raw columns, and builds its own network."""
+
+    _has_files = False
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        self.setParams(**params)
+
+    def _fit_stage(self, rows: SharedRows, options: Options) -> BaseModel:
+        classifies = isinstance(self, ClassParams)
+        stage = NeuralClassificationModel() if classifies else NeuralRegressionModel()
+        stage.model = fit_table(rows, options, classifies=classifies)
+        if options.initial is not None:  # it has said which columns these are
+            table = stage.model.fitted.table
+            stage.setLabelCol(table.label.name)
+            if not (options.featuresCols or "featuresCol" in options.given):
+                stage.setFeaturesCols([one.name for one in table.features])
+        return stage
+
+
+class NeuralClassifier(_TableEstimator, ClassParams):
+    """Learns labels of any type from raw columns. `explainParams()` lists the keywords."""
+
+
+class NeuralRegressor(_TableEstimator):
+    """Learns a number from raw columns. `explainParams()` lists the keywords."""
 
 
 class NetworkModel(BaseModel):
