@@ -39,7 +39,7 @@ def task(cluster: Any, work: Any) -> Any:
 
 
 def bootstrap(payload: Any, facts: DriverFacts) -> Callable[..., Any]:
-    """Put our source and kernels on the path of every Python worker, now and later."""
+    """Return a function that makes sure of the driver's sparktrain, and then runs `payload`."""
     digest = _version.source_digest()
     version = _version.__version__
     archive = archive_name()
