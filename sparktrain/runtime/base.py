@@ -167,14 +167,14 @@ class Runtime(ABC):
                 restarts.allow(error)
                 self.notify(f"Restarting the job for {description}. {error}")
 
-    def hear_heartbeats(self, tasks: int = 0) -> DriverServer:
+    def hear_heartbeats(self, tasks: int = 0, patience: float = math.inf) -> DriverServer:
         """Listen to ordinary tasks, and to `tasks` at least. It has no address if none can dial."""
         listening = None
         if self.platform.can_link:
             with swallowed(logger, "listening for heartbeats", Exception):
                 listening = self.listen()
         # A task that Spark runs twice holds two links.
-        return DriverServer(listening, HEARTBEAT_CREDENTIALS, room=2 * tasks)
+        return DriverServer(listening, HEARTBEAT_CREDENTIALS, room=2 * tasks, patience=patience)
 
     def watch(
         self,

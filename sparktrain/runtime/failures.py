@@ -11,14 +11,17 @@ from dataclasses import asdict, dataclass
 from types import FrameType
 from typing import Any
 
-from sparktrain import errors
 from sparktrain._util.user_code import is_users_file
 from sparktrain.collective.rendezvous.addresses import PortsTakenError
 from sparktrain.collective.rendezvous.join import UnreachableError
 from sparktrain.collective.transport.alarms import PeerRaisedError
-from sparktrain.data.shards.shard import RowsChangedError
-from sparktrain.errors import ClusterError, CollectiveError, SparkTrainError, WorkerError
-from sparktrain.kernels.library import KernelsUnavailableError
+from sparktrain.errors import (
+    ClusterError,
+    CollectiveError,
+    CollectiveMismatchError,
+    SparkTrainError,
+    WorkerError,
+)
 from sparktrain.runtime.settings import Settings
 
 MARKER = "sparktrain-failure:"
@@ -51,7 +54,7 @@ class SparkDiedError(ClusterError):
         )
 
 
-_LASTING = errors.CollectiveMismatchError, PortsTakenError, NoSlotsError, SparkDiedError
+_LASTING = CollectiveMismatchError, PortsTakenError, NoSlotsError, SparkDiedError
 _EFFECTS = (
     "CollectiveError",
     "CollectiveTimeoutError",
@@ -59,20 +62,12 @@ _EFFECTS = (
     "PeerRaisedError",
     "UnreachableError",
 )
-_KINDS: dict[str, type[SparkTrainError]] = {
-    kind.__name__: kind
-    for kind in (
-        *vars(errors).values(),
-        DriverLinkError,
-        InputLostError,
-        KernelsUnavailableError,
-        PeerRaisedError,
-        PortsTakenError,
-        RowsChangedError,
-        UnreachableError,
-    )
-    if isinstance(kind, type) and issubclass(kind, SparkTrainError)
-}
+
+
+def _our_errors(base: type[SparkTrainError] = SparkTrainError) -> dict[str, type[SparkTrainError]]:
+    """Find by name the kinds of error that reach the driver as themselves."""
+    ours = (one for one in base.__subclasses__() if one.__module__.startswith("sparktrain."))
+    return {base.__name__: base} | {k: v for one in ours for k, v in _our_errors(one).items()}
 
 
 @dataclass(frozen=True)
@@ -95,7 +90,7 @@ class Failure:
     def of(cls, error: BaseException, rank: int) -> Failure:
         host, kind = socket.gethostname(), type(error).__name__
         trace = "".join(traceback.format_exception(error))[-20_000:]
-        if isinstance(error, SparkTrainError) and kind in _KINDS:
+        if type(error) is _our_errors().get(kind):
             return cls(kind, str(error), rank, host, trace, getattr(error, "rank", None))
         frames = traceback.extract_tb(error.__traceback__)
         # The line that a user can mend is seldom the last, which is in torch or a tokenizer.
@@ -132,8 +127,8 @@ class Failure:
         return self.kind not in _EFFECTS
 
     def to_error(self) -> SparkTrainError:
-        """For the driver to raise."""
-        kind = _KINDS.get(self.kind, WorkerError)
+        """Make the error that the driver raises."""
+        kind = _our_errors().get(self.kind, WorkerError)
         if kind in (WorkerError, PeerRaisedError):
             rank = self.rank if self.culprit is None else self.culprit
             return WorkerError(self.message, rank=rank, host=self.host, traceback=self.traceback)
@@ -142,7 +137,7 @@ class Failure:
         return kind(self.message)
 
     def to_exception(self, tag: str) -> RuntimeError:
-        """For a task to raise, with the driver's `TAG`."""
+        """Make the error that a task raises, with the driver's `TAG`."""
         return RuntimeError(f"{self.message}\n{tag}{self.encode()}")
 
 
@@ -179,7 +174,7 @@ class Restarts:
         self._reached = step
 
     def allow(self, error: Exception, step: int = 0) -> None:
-        """Raises, unless the work may start again. It had come as far as `step`."""
+        """Raise `error`, unless the work may start again. It had come as far as `step`."""
         # Another attempt never goes better for the user's code, data or settings.
         if isinstance(error, _LASTING) or not isinstance(error, ClusterError | CollectiveError):
             raise error

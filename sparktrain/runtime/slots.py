@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import random
-import threading
 import time
 
 from sparktrain.errors import ConfigurationError
@@ -36,42 +35,30 @@ class Standbys:
         self._timeout = runtime.settings.links.timeout
         self._held = 0
         self._changed_at = time.monotonic()
-        self._asked_at = time.monotonic()
-        self._closing = threading.Event()
-        with contextlib.ExitStack() as stack:
-            self._heartbeats = stack.enter_context(runtime.hear_heartbeats(count))
+        patience = max(runtime.settings.slot_timeout, _LEAST_NEGLECT_SECONDS)
+        self._server = runtime.hear_heartbeats(count, patience)
+        try:
             self._job = runtime.start(
                 runtime.empty_partitions(count),
                 TaskRunner(_stand_by, self._timeout),
                 f"holding {count} task slots",
-                self._heartbeats.address,
+                self._server.address,
             )
-            stack.enter_context(self._job)
-            stack.callback(self._job.done, _WIND_DOWN_SECONDS)
-            stack.callback(self._heartbeats.close)
-            keeper = threading.Thread(
-                target=self._dismiss_if_neglected,
-                args=[max(runtime.settings.slot_timeout, _LEAST_NEGLECT_SECONDS)],
-                name="sparktrain-standbys",
-                daemon=True,
-            )
-            keeper.start()
-            stack.callback(keeper.join)
-            stack.callback(self._closing.set)
-            self._resources = stack.pop_all()
+        except BaseException:
+            self._server.close()
+            raise
 
     def held(self) -> int:
-        """The slots that they hold. Raises if their job has failed."""
-        self._asked_at = time.monotonic()
+        """Count the slots that they hold. It raises if their job has failed."""
         if self._job.done() and not all(one.result for one in self._job.result()):
             raise DriverLinkError("The tasks that were to hold slots have no link to the driver")
-        if (held := min(self._heartbeats.count_heard(self._timeout), self.count)) != self._held:
+        if (held := min(self._server.count_heard(self._timeout), self.count)) != self._held:
             self._held = held
             self._changed_at = time.monotonic()
         return held
 
     def steady_seconds(self) -> float:
-        """For how long `held` has been the same."""
+        """Return for how long `held` has been the same."""
         return time.monotonic() - self._changed_at
 
     def are_queued(self) -> bool:
@@ -79,17 +66,13 @@ class Standbys:
         return activity.is_queued if activity else not self._held
 
     def close(self) -> None:
-        self._resources.close()
-
-    def _dismiss_if_neglected(self, seconds: float) -> None:
-        while not self._closing.wait(1.0):
-            if time.monotonic() - self._asked_at > seconds:
-                self._heartbeats.close()
-                return
+        with self._job:
+            self._server.close()
+            self._job.done(_WIND_DOWN_SECONDS)
 
 
 def obtain_slots(runtime: Runtime, wanted: int, least: int, patience: float) -> int:
-    """How many slots were just ours: all that are `wanted`, or after `patience` at least `least`.
+    """Hold `wanted` slots for a moment, or after `patience` at least `least`. Return how many.
 
     Jobs that each hold too few would wait for each other for ever. So one that gets no further
     lets its slots go, and comes back after a random while.
@@ -115,7 +98,7 @@ def obtain_slots(runtime: Runtime, wanted: int, least: int, patience: float) -> 
 
 
 def await_executors(runtime: Runtime, wanted: int, seconds: float) -> int | None:
-    """The cluster's slots, once there are `wanted` or the time is up."""
+    """Wait until there are `wanted` slots or the time is up, and return how many there are."""
     slots, deadline = runtime.slots(), time.monotonic() + seconds
     if slots is None or not runtime.platform.can_grow:
         return slots
@@ -128,7 +111,7 @@ def await_executors(runtime: Runtime, wanted: int, seconds: float) -> int | None
 
 
 def first_slots(runtime: Runtime, wanted: int, least: int = 1) -> int | None:
-    """The slots of a cluster without dynamic allocation, once its executors have had their time."""
+    """Count the slots of a fixed cluster, once its executors have had their time to start."""
     patience = runtime.settings.slot_timeout
     began = time.monotonic()
     slots = await_executors(runtime, wanted, patience - runtime.age())
@@ -138,7 +121,7 @@ def first_slots(runtime: Runtime, wanted: int, least: int = 1) -> int | None:
 
 
 def require_slots(runtime: Runtime, name: str, workers: int | None, least: int | None) -> int:
-    """The workers that a job of ranks can start with here. `least` is None if it needs them all."""
+    """Return the workers that a job of ranks can start with. If `least` is None, it needs all."""
     platform = runtime.platform
     if platform.allocates_dynamically and not platform.can_link:
         way_out = "leave driverLink on" if platform.has_broadcasts else "use a classic session"

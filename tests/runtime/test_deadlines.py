@@ -6,7 +6,7 @@ import sparktrain as st
 from sparktrain.runtime.failures import Restarts
 from sparktrain.runtime.jobs import Activity, Deadlines
 from sparktrain.runtime.settings import Settings
-from sparktrain.strategies.ring.growth import Growth
+from sparktrain.strategies.ring.membership import Growth
 
 DEFAULTS = Settings.read({})
 QUEUED, RUNNING = Activity(1, 0), Activity(1, 2, (5,))

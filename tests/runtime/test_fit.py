@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors
 
@@ -13,6 +14,7 @@ from tests.runtime.fits import Recorder, frame, trainer
 from tests.spies import WaitsForFile
 
 TABLE = classes(60)
+ROWS = pa.table(TABLE | {"features": list(TABLE["features"])})
 
 
 def test_an_epoch_is_shown_while_the_fit_runs(spark, tmp_path, capsys):
@@ -37,8 +39,8 @@ def fitting():
 
 
 @pytest.fixture(scope="module")
-def model(spark, fitting):
-    return fitting.fit(frame(spark, TABLE), weight="weight", epochs=3, verbose=False)
+def model(fitting):
+    return fitting.fit(ROWS, weight="weight", epochs=3, verbose=False)
 
 
 def test_a_trainer_can_be_used_again_and_leaves_nothing_cached(spark, fitting, model):
@@ -51,8 +53,8 @@ def test_a_trainer_can_be_used_again_and_leaves_nothing_cached(spark, fitting, m
     assert cached() <= before
 
 
-def test_a_fit_starts_from_an_initial_model(spark, fitting, model):
-    further = fitting.fit(frame(spark, TABLE), weight="weight", initial=model, verbose=False)
+def test_a_fit_starts_from_an_initial_model(fitting, model):
+    further = fitting.fit(ROWS, weight="weight", initial=model, verbose=False)
     expected = scores(model.predict(TABLE["features"]), TABLE["label"], TABLE["weight"])
     assert further.history[0]["loss"] == pytest.approx(expected["loss"], abs=1e-12)
 

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 import warnings
@@ -133,3 +134,65 @@ def test_no_child_outlives_a_script_that_has_no_main_guard(tmp_path, ending):
         parent.send_signal(ending)
         assert parent.communicate(timeout=30)[0] == b""  # the children hold the pipe too
     assert [has_pyspark for _, has_pyspark in lines] == [b"False"] * 2
+
+
+FIT = """
+import numpy as np, pyarrow as pa
+import sparktrain as st
+from sparktrain import nn, optim
+
+def fit(network, workers):
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    rows = pa.table({"features": list(x), "label": x.sum(axis=1)})
+    ring = st.RingAllReduce(workers=workers)
+    trainer = st.Trainer(
+        network, loss=nn.MSELoss(), optimizer=optim.SGD(0.1), strategy=ring, dtype="float64"
+    )
+    return trainer.fit(rows, batch_size=20, verbose=False)
+"""
+
+
+def run_script(folder, code, typed=""):
+    (script := folder / "script.py").write_text(FIT + textwrap.dedent(code))
+    done = subprocess.run(
+        [sys.executable, script], input=typed, capture_output=True, text=True, timeout=150
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_a_breakpoint_in_a_layer_stops_there(tmp_path):
+    code = """
+        class Stops(nn.Module):
+            def forward(self, x):
+                if self.training:
+                    breakpoint()
+                return x
+
+            def backward(self, grad):
+                return grad
+
+        fit(nn.Sequential(nn.Linear(2, 1), Stops()), 1)
+    """
+    assert run_script(tmp_path, code, "p x.shape\nc\n" * 2).count("(20, 1)") == 2
+
+
+@pytest.mark.slow
+def test_a_scripts_torch_module_trains_on_children_after_torch_was_used(tmp_path):
+    pytest.importorskip("torch")
+    code = """
+        import torch
+
+        class Doubled(torch.nn.Linear):
+            def forward(self, x):
+                return 2 * super().forward(x)
+
+        network = Doubled(2, 1)
+        (torch.ones(500, 500, requires_grad=True) @ torch.ones(500, 500)).sum().backward()
+        before = torch.get_rng_state(), torch.get_num_threads()
+        one, two = (fit(network, workers).weights for workers in (1, 2))
+        assert torch.equal(before[0], torch.get_rng_state())
+        assert before[1] == torch.get_num_threads()
+        print(max(abs(one[name] - two[name]).max() for name in one))
+    """
+    assert float(run_script(tmp_path, code)) < 1e-10

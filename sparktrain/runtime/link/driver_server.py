@@ -54,7 +54,8 @@ class DriverServer:
         listening: A socket and its address, or None where no task can dial.
         ranks: How many there are, or 0 for ordinary tasks.
         room: The ordinary tasks that must be heard. Any number of others may be turned away.
-        patience: How long ranks may be held back before they are recalled.
+        patience: How long tasks may hold their slots for a driver that is busy with other things,
+            such as a callback whose own job needs those slots.
 
     Attributes:
         events: It gets each `Failure`, each whole snapshot and each message of progress.
@@ -86,6 +87,7 @@ class DriverServer:
         self._waiting_snapshots = 0
         self._patience = patience
         self._held_back_at: float | None = None
+        self._counted_at = time.monotonic()
         self._closed = False
         self._changed = threading.Condition()
         self._served: dict[socket.socket, threading.Thread] = {}
@@ -99,7 +101,8 @@ class DriverServer:
 
     def count_heard(self, seconds: float) -> int:
         """Count the tasks that were heard within so many seconds."""
-        since = time.monotonic() - max(seconds, 2 * _ANSWER_SECONDS)
+        self._counted_at = time.monotonic()
+        since = self._counted_at - max(seconds, 2 * _ANSWER_SECONDS)
         return sum(link.heard_at >= since for link in self.tasks.copy().values())
 
     def take_silent(self, seconds: float) -> TaskLink | None:
@@ -194,7 +197,7 @@ class DriverServer:
             return
         if kind == "alive" and message["advanced"]:
             self.advanced_at = time.monotonic()
-        elif kind == "stand by":
+        elif kind == "stand by" and time.monotonic() - self._counted_at < self._patience:
             self._comes_true(lambda: False)
             answer = _WAIT
         elif kind == "meet":
@@ -227,7 +230,6 @@ class DriverServer:
             self._held_back_at = self._held_back_at or time.monotonic()
             if time.monotonic() - self._held_back_at < self._patience:
                 return _WAIT
-        # The driver may be in a callback whose own Spark job waits for these very slots.
         self.recalled = True
         return {"wanted": True}
 

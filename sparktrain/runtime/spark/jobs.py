@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import signal
 import threading
 import time
 import uuid
@@ -142,6 +143,21 @@ class SparkJob(Job[T]):
             yield
         finally:
             spark.removeProgressHandler(hear)
+
+
+@contextlib.contextmanager
+def own_interrupts() -> Iterator[None]:
+    """Set aside PySpark's handler of Ctrl-C, which would cancel other people's jobs too."""
+    handler = signal.getsignal(signal.SIGINT)
+    ours = threading.current_thread() is threading.main_thread()
+    ours = ours and getattr(handler, "__module__", "").startswith("pyspark")
+    if ours:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, handler)
 
 
 def supervised(cluster: Any) -> Any:

@@ -9,12 +9,11 @@ import logging
 import math
 import pickle
 import re
-import signal
 import socket
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import pyarrow as pa
@@ -28,7 +27,7 @@ from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, Address
 from sparktrain.runtime.pickling import serialize
 from sparktrain.runtime.settings import PREFIX, Settings, is_on, parse_bytes
 from sparktrain.runtime.spark import shipping, tasks
-from sparktrain.runtime.spark.jobs import SparkJob
+from sparktrain.runtime.spark.jobs import SparkJob, own_interrupts
 from sparktrain.runtime.spark.jvm import Jvm
 from sparktrain.runtime.spark.versions import arrow_calls
 from sparktrain.runtime.task import Report, Task, TaskRunner
@@ -210,18 +209,19 @@ class SparkRuntime(Runtime):
 
     @contextlib.contextmanager
     def broadcast(self, value: Any) -> Iterator[Any]:
-        with contextlib.ExitStack() as stack:
-            if self.is_connect:
-                shared = stack.enter_context(super().broadcast(value))
-            else:
-                shared = self._context.broadcast(value)
-                stack.callback(shared.destroy)
+        if self.is_connect:  # it has none, so the value travels with each task
+            yield SimpleNamespace(value=value)
+            return
+        shared = self._context.broadcast(value)
+        try:
             yield shared
+        finally:
+            shared.destroy()
 
     @contextlib.contextmanager
     def supervised(self) -> Iterator[None]:
         try:
-            with _own_interrupts(), arrow_calls():
+            with own_interrupts(), arrow_calls():
                 yield
         except Exception as error:
             # Once the JVM is gone, any call fails, each in a way of its own.
@@ -332,21 +332,6 @@ def _find_platform(conf: dict[str, str], settings: Settings, *, is_connect: bool
         encrypts_disks=encrypts_disks,
         least_rows_per_worker=1000,
     )
-
-
-@contextlib.contextmanager
-def _own_interrupts() -> Iterator[None]:
-    """Set aside PySpark's handler of Ctrl-C, which would cancel other people's jobs too."""
-    handler = signal.getsignal(signal.SIGINT)
-    ours = threading.current_thread() is threading.main_thread()
-    ours = ours and getattr(handler, "__module__", "").startswith("pyspark")
-    if ours:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        if ours:
-            signal.signal(signal.SIGINT, handler)
 
 
 def _session_conf(spark: SparkSession) -> dict[str, str]:
