@@ -18,13 +18,12 @@ import pyarrow as pa
 
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain._util.forks import renew_in_children
-from sparktrain.data.clocks import Clock
 from sparktrain.data.columns import Batch, Columns, Input, Labels, Name, Named, by_name, from_names
 from sparktrain.data.facts import class_numbers, known_classes
 from sparktrain.data.id_dropout import IdDropout
 from sparktrain.data.keys import KnownKeys
 from sparktrain.data.ragged import common_shape, holds_numbers, is_list, is_text, lengths
-from sparktrain.data.time_zones import with_arrow_zone
+from sparktrain.data.time_zones import Clock, with_arrow_zone
 from sparktrain.data.vocabulary import PADDING, UNKNOWN, KnownIds, padded
 from sparktrain.errors import DataError
 

@@ -14,12 +14,12 @@ import pyarrow as pa
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain._util.described import Described
 from sparktrain.data.arrow import integer_dtype, numpy_dtype, refuse_nulls, to_numpy
-from sparktrain.data.clocks import Clock, on_clocks
 from sparktrain.data.collation import Collation
 from sparktrain.data.id_dropout import IdDropout
 from sparktrain.data.in_memory import arrow_column, arrow_columns, as_input, by_columns, is_table
 from sparktrain.data.ragged import is_list, is_text
 from sparktrain.data.schema import Schema
+from sparktrain.data.time_zones import Clock, on_clocks
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import ConfigurationError, DataError
 
@@ -36,6 +36,7 @@ Labels: TypeAlias = Any  # an array, a dict of them, or None. Until collated, so
 Name: TypeAlias = str | None
 Named: TypeAlias = dict[Name, Any]
 FieldName: TypeAlias = tuple[Literal["input", "label", "weight"], Name]
+Fields: TypeAlias = dict[FieldName, Any]
 
 
 class Batch(NamedTuple):
@@ -59,9 +60,9 @@ class Batch(NamedTuple):
         labels = None if self.labels is None else input_rows(self.labels, part)
         return Batch(input_rows(self.inputs, part), labels, weights)
 
-    def fields(self) -> dict[FieldName, Input]:
+    def fields(self) -> Fields:
         """Each array, by its role and its name."""
-        fields: dict[FieldName, Input] = {}
+        fields: Fields = {}
         fields |= {("input", name): x for name, x in by_name(self.inputs).items()}
         fields |= {("label", name): x for name, x in by_name(self.labels).items()}
         if self.weights is not None:
@@ -87,7 +88,7 @@ def input_rows(inputs: Inputs, part: slice) -> Inputs:
     return inputs[part]
 
 
-def row_count(inputs: Inputs) -> int:
+def row_count(inputs: Inputs | Fields) -> int:
     return len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
 
 
@@ -124,6 +125,11 @@ class Encoding(Described):
         """Its columns, as `features=` would name them."""
         sources = self.sources.items()
         return from_names({name: [*x] if name in self._joined else x[0] for name, x in sources})
+
+    @property
+    def is_lone(self) -> bool:
+        """Whether the network takes one input, which has no name."""
+        return None in self.sources
 
     @property
     def columns(self) -> list[str]:
@@ -238,14 +244,14 @@ class Encoding(Described):
     def in_memory(self, x: Any, dtype: np.dtype) -> Inputs:
         """Inputs from arrays in the form of `features`, or from records or a table."""
         x = by_columns(x, self.names)
-        if None in self.vocabularies and not (is_table(x) or isinstance(x, Mapping)):
+        if self.is_lone and self.vocabularies and not (is_table(x) or isinstance(x, Mapping)):
             x = {self.columns[0]: x}
         if isinstance(x, Mapping) and self.sources.keys() <= x.keys():
             return self._of_named_arrays(x, dtype)
-        has_columns = isinstance(x, Mapping) and (None in self.sources or {*self.columns} <= {*x})
+        has_columns = isinstance(x, Mapping) and (self.is_lone or {*self.columns} <= {*x})
         if is_table(x) or has_columns:
             return self.inputs(arrow_columns(x, self.columns), dtype)
-        if None not in self.sources:
+        if not self.is_lone:
             raise DataError(f"This model takes a mapping with the inputs {list(self.sources)}.")
         return as_input(x, "x", dtype, keep_integers=False)
 
@@ -390,6 +396,10 @@ class Columns:
     def names(self) -> list[str]:
         weight = [] if self.weight is None else [self.weight]
         return list(dict.fromkeys([*self.encoding.columns, *self.label_columns.values(), *weight]))
+
+    def label_for(self, name: Name) -> str | None:
+        """The column of an output's own label, or else of the lone one."""
+        return self.labels.get(name) or self.labels.get(None)
 
     def sources(self, role: str, name: Name) -> list[str]:
         """The columns of one input or label."""

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain._util.arrays import Array, SparseBatch
-from sparktrain.data.shards.row_format import NOMINAL_BYTES
+
+NOMINAL_BYTES = 4  # of any number, where a size must not depend on types
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -13,9 +13,8 @@ from sparktrain.data.shards.plan import (
     EpochOrder,
     ValidationShare,
 )
-from sparktrain.data.shards.reader import BatchReader
 from sparktrain.data.shards.rows import Rows
-from sparktrain.data.shards.shard import MemoryShard
+from sparktrain.data.shards.shard import BatchReader, Shard
 from sparktrain.data.shards.sorting import grouped
 
 
@@ -27,8 +26,8 @@ def plan_of(rows, batch_size, turns=3, seed=0, drop_last=False):
 
 def reader_of(share):
     ordinals = np.arange(share.ordinals.start, share.ordinals.stop)
-    rows = Rows.from_batch(Batch(ordinals, ordinals), ordinals, {})
-    shard = MemoryShard(rows.format)
+    rows = Rows.from_fields(Batch(ordinals, ordinals).fields(), ordinals, {})
+    shard = Shard(rows.format)
     for block, positions in grouped(share.block_of(ordinals)):
         shard.add(block, rows.view(positions))
     assert [shard.block_rows[x] for x in range(share.blocks)] == list(

@@ -14,7 +14,7 @@ from sparktrain._util.arrays import SparseBatch
 from sparktrain.data.columns import Columns, Encoding, RawEncoding
 from sparktrain.data.shards import blobs
 from sparktrain.data.shards.layout import Piece
-from sparktrain.data.shards.shard import MemoryShard, RowsChangedError, SpilledShard
+from sparktrain.data.shards.shard import RowsChangedError
 from sparktrain.data.shards.spill import Space
 from sparktrain.data.shards.splitting import Splitter
 from sparktrain.data.shards.stats import DatasetStats
@@ -104,8 +104,8 @@ def test_every_row_comes_back_as_it_was_whatever_the_order_and_the_workers(data)
 
 def test_spilled_shards_give_the_same_batches_and_leave_no_file(data, tmp_path):
     rows, tight = staged(*data, SPEC), Space(8000, str(tmp_path))
-    assert {type(own[0]) for own in shared_out([rows], 2, 32, space=tight)[1]} == {SpilledShard}
-    assert {type(own[0]) for own in shared_out([rows], 2, 32)[1]} == {MemoryShard}
+    assert all(own[0].file for own in shared_out([rows], 2, 32, space=tight)[1])
+    assert not any(own[0].file for own in shared_out([rows], 2, 32)[1])
     assert batches(rows, 2, space=tight) == batches(rows, 2)
     assert not list(tmp_path.iterdir())
 

@@ -12,7 +12,7 @@ import sparktrain as st
 from sparktrain.data.columns import Columns, Encoding
 from sparktrain.data.shards.layout import DataLayout, Piece
 from sparktrain.data.shards.plan import BatchPlan
-from sparktrain.data.shards.reader import BatchReader
+from sparktrain.data.shards.shard import BatchReader
 from sparktrain.data.shards.spill import Space, SpillFile
 from sparktrain.data.shards.splitting import Splitter
 

@@ -12,7 +12,7 @@ import numpy as np
 from sparktrain._util.arrays import even_bounds
 from sparktrain.data.shards.layout import DataLayout
 from sparktrain.data.shards.rows import Rows
-from sparktrain.data.shards.shard import MemoryShard, RowsChangedError, Shard, SpilledShard
+from sparktrain.data.shards.shard import RowsChangedError, Shard
 from sparktrain.data.shards.spill import Space
 
 _HEADER = struct.Struct("<4q")  # a `BlockId`, and the blob's first row in that block
@@ -47,10 +47,8 @@ def fetched_shards(
     stats, shares = layout.stats[wanted[0].part], layout.shares(wanted[0].part)
     expected = {name: shares[name.rank].block_rows(name.block) for name in wanted}
     fits = space.holds(sum(expected.values()) * stats.bytes_per_record)
-    shards: dict[int, Shard] = {
-        rank: MemoryShard(stats.row_format) if fits else SpilledShard(stats.row_format, space)
-        for rank in sorted({name.rank for name in wanted})
-    }
+    ranks = sorted({name.rank for name in wanted})
+    shards = {rank: Shard(stats.row_format, None if fits else space) for rank in ranks}
     for blob in blobs:
         _, rank, block, first_row = _HEADER.unpack_from(blob)
         if first_row != shards[rank].block_rows[block]:

@@ -2,21 +2,71 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain.data import ragged as ragged_columns
-from sparktrain.data.columns import Batch, FieldName, Labels, from_names
-from sparktrain.data.shards.row_format import Field, RowFormat
+from sparktrain.data.columns import Batch, FieldName, Fields, Labels, Name, Named, from_names
 from sparktrain.kernels.rows import as_bytes, gather_rows
 
 _HEADER = struct.Struct("<q")  # the number of records
+
+
+class RowField(NamedTuple):
+    """One value of a row."""
+
+    role: Literal["input", "label", "weight"]
+    name: Name
+    kind: Literal["dense", "sparse", "raw"]
+    dtype: str = ""  # as a batch has it
+    stored_dtype: str = ""  # the column's own type, if that is smaller
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """The fields of a row. Each is stored under its number, in the record or in a ragged column."""
+
+    fields: tuple[RowField, ...]
+    ragged: pa.Schema
+
+    @classmethod
+    def of_parts(cls, fields: tuple[RowField, ...], ragged: bytes) -> RowFormat:
+        return cls(fields, pa.ipc.read_schema(pa.py_buffer(ragged)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Executors may have another numpy, and another pyarrow."""
+        return RowFormat.of_parts, (self.fields, self.ragged.serialize().to_pybytes())
+
+    @functools.cached_property
+    def record(self) -> np.dtype:
+        """Identical rows may share one record, which then says how many `copies` there are."""
+        parts = [
+            (str(at), field.stored_dtype, field.shape)
+            for at, field in enumerate(self.fields)
+            if field.kind == "dense"
+        ]
+        return np.dtype([("key", "u8", ()), ("copies", "u4", ()), *parts], align=True)
+
+    @functools.cached_property
+    def by_role(self) -> dict[str, list[tuple[str, RowField]]]:
+        """The fields of each role, with the keys that they are stored under."""
+        keyed = [(str(at), field) for at, field in enumerate(self.fields)]
+        roles = "input", "label", "weight"
+        return {role: [(key, x) for key, x in keyed if x.role == role] for role in roles}
+
+    @property
+    def nominal_record_bytes(self) -> int:
+        numbers = sum(math.prod(field.shape) for field in self.fields if field.kind == "dense")
+        return numbers * ragged_columns.NOMINAL_BYTES
 
 
 @dataclass
@@ -41,21 +91,23 @@ class Rows:
         return cls(row_format, np.empty(0, row_format.record), ragged)
 
     @classmethod
-    def from_batch(
-        cls, batch: Batch, keys: Array, own_dtypes: Mapping[FieldName, np.dtype]
+    def from_fields(
+        cls, values: Fields, keys: Array, own_dtypes: Mapping[FieldName, np.dtype]
     ) -> Rows:
         """`own_dtypes` has the integer type that a field had in its columns, if it had one."""
         fields, dense, ragged = [], {}, {}
-        for at, (name, value) in enumerate(batch.fields().items()):
+        for at, (name, value) in enumerate(values.items()):
             if isinstance(value, SparseBatch):
-                fields.append(Field(*name, "sparse", shape=(value.width,)))
+                fields.append(RowField(*name, "sparse", shape=(value.width,)))
                 ragged[str(at)] = ragged_columns.from_sparse(value)
             elif isinstance(value, np.ndarray):
-                stored = min(value.dtype, own_dtypes.get(name, value.dtype), key=_itemsize)
-                fields.append(Field(*name, "dense", value.dtype.name, stored.name, value.shape[1:]))
+                own = own_dtypes.get(name, value.dtype)
+                stored = own if own.itemsize < value.itemsize else value.dtype
+                dtypes = value.dtype.name, stored.name
+                fields.append(RowField(*name, "dense", *dtypes, value.shape[1:]))
                 dense[str(at)] = value
             else:
-                fields.append(Field(*name, "raw"))
+                fields.append(RowField(*name, "raw"))
                 ragged[str(at)] = value.cast(ragged_columns.with_large_offsets(value.type))
         schema = pa.schema({key: column.type for key, column in ragged.items()})
         row_format = RowFormat(tuple(fields), schema)
@@ -117,16 +169,15 @@ class Rows:
         return self.records[name] if self.order is None else self.records[name][self.order]
 
     def labels(self) -> Labels:
-        return from_names(self._values("label"))
+        return from_names(self.values("label"))
 
     def batch(self) -> Batch:
         rows = self.compact()
-        inputs, weights = rows._values("input"), rows._values("weight")
-        return Batch(from_names(inputs), rows.labels(), from_names(weights))
+        return Batch(*(from_names(rows.values(role)) for role in ("input", "label", "weight")))
 
-    def _values(self, role: str) -> dict[str | None, Any]:
+    def values(self, role: str) -> Named:
         """The fields that have this role, by name."""
-        values: dict[str | None, Any] = {}
+        values: Named = {}
         for key, field in self.format.by_role[role]:
             if field.kind == "dense":
                 order: Any = "K" if role == "input" else "C"
@@ -175,10 +226,6 @@ def _gathered(records: Array, positions: Array) -> Array:
     gathered = np.empty(len(positions), records.dtype)
     gather_rows(as_bytes(records), np.ascontiguousarray(positions, np.int64), as_bytes(gathered))
     return gathered
-
-
-def _itemsize(dtype: np.dtype) -> int:
-    return dtype.itemsize
 
 
 def _opaque(records: Array) -> Array:

@@ -1,14 +1,15 @@
-"""A worker's rows as numbered blocks, in memory or on disk."""
+"""A worker's rows as numbered blocks, in memory or on disk, and reading a step's rows."""
 
 from __future__ import annotations
 
 import array
-from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from sparktrain.data.shards.row_format import RowFormat
-from sparktrain.data.shards.rows import RowBuffer, Rows
+import numpy as np
+
+from sparktrain.data.shards.plan import EpochOrder, Share
+from sparktrain.data.shards.rows import RowBuffer, RowFormat, Rows
 from sparktrain.data.shards.spill import Space, SpillFile
 from sparktrain.errors import ClusterError
 
@@ -22,16 +23,22 @@ class RowsChangedError(ClusterError):
         super().__init__(message)
 
 
-class Shard(ABC):
+class Shard:
     """Blocks of rows. A block that was given no rows is empty.
+
+    Args:
+        spill_to: Where to keep the rows on disk. By default they stay in memory, with no copy.
 
     Attributes:
         block_rows: The length of each block.
     """
 
-    def __init__(self, row_format: RowFormat) -> None:
-        self.format = row_format
+    def __init__(self, row_format: RowFormat, spill_to: Space | None = None) -> None:
+        self.format, self.file = row_format, spill_to and SpillFile(spill_to)
         self.block_rows: Counter[int] = Counter()
+        self._parts: dict[int, list[Rows]] = defaultdict(list)
+        # For a file: the start and the length of each part of a block.
+        self._extents: dict[int, array.array[int]] = defaultdict(lambda: array.array("q"))
 
     def __iter__(self) -> Iterator[Rows]:
         """The blocks that have rows, in order."""
@@ -39,47 +46,50 @@ class Shard(ABC):
 
     def add(self, block: int, rows: Rows) -> None:
         """Put `rows` at the end of a block."""
-        if len(rows):
-            self._store(block, rows)
-            self.block_rows[block] += len(rows)
+        if not len(rows):
+            return
+        if self.file:
+            self._extents[block].extend(self.file.append(rows.to_bytes()))
+        else:
+            self._parts[block].append(rows)
+        self.block_rows[block] += len(rows)
 
-    @abstractmethod
     def rows(self, blocks: Sequence[int]) -> Rows:
         """The rows of these blocks, end to end."""
-
-    @abstractmethod
-    def _store(self, block: int, rows: Rows) -> None: ...
-
-
-class MemoryShard(Shard):
-    """Keeps what it is given, without a copy."""
-
-    def __init__(self, row_format: RowFormat) -> None:
-        super().__init__(row_format)
-        self._parts: dict[int, list[Rows]] = defaultdict(list)
-
-    def rows(self, blocks: Sequence[int]) -> Rows:
-        return Rows.joined(self.format, [part for block in blocks for part in self._parts[block]])
-
-    def _store(self, block: int, rows: Rows) -> None:
-        self._parts[block].append(rows)
-
-
-class SpilledShard(Shard):
-    """Keeps in memory only where each part of a block lies in its file."""
-
-    def __init__(self, row_format: RowFormat, space: Space) -> None:
-        super().__init__(row_format)
-        self._file = SpillFile(space)
-        self._extents: dict[int, array.array[int]] = defaultdict(lambda: array.array("q"))
-
-    def rows(self, blocks: Sequence[int]) -> Rows:
+        if not self.file:
+            return Rows.joined(self.format, [part for at in blocks for part in self._parts[at]])
         buffer = RowBuffer(self.format, sum(self.block_rows[block] for block in blocks))
-        for block in blocks:
-            extents = self._extents[block]
+        for extents in map(self._extents.__getitem__, blocks):
             for start, length in zip(extents[::2], extents[1::2], strict=True):
-                buffer.add(Rows.from_bytes(self.format, self._file.read(start, length)))
+                buffer.add(Rows.from_bytes(self.format, self.file.read(start, length)))
         return buffer.drain()
 
-    def _store(self, block: int, rows: Rows) -> None:
-        self._extents[block].extend(self._file.append(rows.to_bytes()))
+
+class BatchReader:
+    """Gives one share's rows of any step. It holds the window of the latest."""
+
+    def __init__(self, share: Share, shard: Shard) -> None:
+        self.share, self._shard = share, shard
+        self._order = EpochOrder(share.plan, 0)
+        self._window: int | None = None
+        self._rows = Rows.empty(shard.format)
+        self._positions = np.empty((0, 0), np.intp)
+        first = share.held.start
+        self._own = slice(share.strata.start - first, None)
+        self._own_last = share.plan.long_strata[share.last.start : share.last.stop] - first
+
+    def rows(self, epoch: int, step: int) -> Rows:
+        if self._order.epoch != epoch:
+            self._order = EpochOrder(self.share.plan, epoch)
+            self._window = None
+        if (window := self._order.window_of(step)) != self._window:
+            self._open(window)
+        positions = self._positions[step - self._order.first_step(window)]
+        is_full = step < self.share.plan.full_steps
+        return self._rows.take(positions[self._own if is_full else self._own_last])
+
+    def _open(self, window: int) -> None:
+        self._rows = Rows.empty(self._shard.format)  # so that two windows are never in memory
+        self._rows = self._shard.rows(self._order.blocks(window))
+        self._positions = self._order.positions(window, self.share)
+        self._window = window

@@ -10,7 +10,7 @@ import numpy as np
 from sparktrain._util.arrays import Array
 from sparktrain.data.shards.plan import Share, ValidationShare
 from sparktrain.data.shards.rows import RowBuffer, Rows
-from sparktrain.data.shards.shard import MemoryShard, RowsChangedError, Shard, SpilledShard
+from sparktrain.data.shards.shard import RowsChangedError, Shard
 from sparktrain.data.shards.spill import Space
 from sparktrain.data.shards.stats import BucketTotals, DatasetStats
 
@@ -37,11 +37,11 @@ class ShardBuilder:
         # A bucket at the edge may have far more copies of a row than the share takes.
         rows = min(rows_to_come, len(share.ordinals) + stats.records)
         self._nbytes = rows * (stats.bytes_per_record + _INDEX_BYTES)
-        self._ranges: SpilledShard | None = None
+        self._ranges: Shard | None = None
         self._edges = self._key_edges(len(stats.buckets))
         self._room = space.budget // 2
         if not space.holds(self._nbytes):
-            self._ranges = SpilledShard(self._format, space)
+            self._ranges = Shard(self._format, space)
             self._room = self._run_bytes
         self._capacity = min(
             rows_to_come, self._room // (self._format.record.itemsize + _INDEX_BYTES)
@@ -63,9 +63,7 @@ class ShardBuilder:
     def finish(self, on_progress: Callable[[], None]) -> Shard:
         if self._seen != self._expected:
             raise RowsChangedError
-        shard = (
-            SpilledShard(self._format, self._space) if self._ranges else MemoryShard(self._format)
-        )
+        shard = Shard(self._format, self._space if self._ranges else None)
         first_ordinal = self._first_ordinal
         for run in self._runs():
             first_ordinal = self._deal(run.sorted(), first_ordinal, shard, on_progress)
@@ -82,7 +80,7 @@ class ShardBuilder:
         self._ranges = None
 
     def _spill(self, rows: Rows) -> None:
-        self._ranges = self._ranges or SpilledShard(self._format, self._space)
+        self._ranges = self._ranges or Shard(self._format, self._space)
         ranges = np.searchsorted(self._edges, rows.column("key"), "right")
         for number, positions in grouped(ranges):
             self._ranges.add(number, rows.view(positions))

@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from sparktrain._util.arrays import Array
 from sparktrain.data.arrow import rounded_integers
-from sparktrain.data.columns import Batch, Columns, Table, by_name, from_names
+from sparktrain.data.columns import Columns, Fields, Table, row_count
 from sparktrain.data.ragged import common_shape, is_text, lengths, nominal_bytes
 from sparktrain.data.shards.hashing import row_keys
 from sparktrain.data.shards.rows import Rows
 from sparktrain.data.shards.sorting import grouped
-from sparktrain.data.shards.stats import DatasetStats
+from sparktrain.data.shards.stats import DatasetStats, ends
 from sparktrain.kernels.rows import mix
 
 _BUCKETS_PER_WORKER = 8  # two neighbours both read the bucket in which their shares meet
@@ -57,61 +57,54 @@ class Splitter:
             yield from self._split(waiting)
 
     def _rows(self, table: Table) -> Rows:
-        stats, columns = self.stats, self._columns
-        batch = columns.read(table, self._dtype)
+        columns = self._columns
+        fields = columns.read(table, self._dtype).fields()
+        keys, fingerprint = self._keys(fields)
         own_dtypes = columns.encoding.own_dtypes(table, columns.label_columns)
-        rows = Rows.from_batch(batch, self._keys(batch), own_dtypes)
-        stats.adopt_format(rows.format, columns)
-        self._note_raw_columns(batch)
-        self._note_ranges(batch)
-        stats.has_weight |= batch.weights is None or bool(batch.weights.any())
-        stats.nominal_bytes += len(rows) * rows.format.nominal_record_bytes
-        stats.nominal_bytes += sum(map(nominal_bytes, rows.ragged))
+        rows = Rows.from_fields(fields, keys, own_dtypes)
+        self.stats.include(self._describe(fields, rows, fingerprint), columns)
         return rows
 
-    def _note_raw_columns(self, batch: Batch) -> None:
-        for (role, name), values in batch.fields().items():
-            if not isinstance(values, pa.Array):
-                continue
-            (column,) = self._columns.sources(role, name)
-            if role == "input" and name in self._columns.encoding.vocabularies:
-                self.stats.add_length(column, int(lengths(values).max()))
-                continue
-            self.stats.add_shape(column, common_shape(values))
-            if role == "label" and is_text(values.type):
-                self.stats.add_classes(column, values.unique().to_pylist())
+    def _describe(self, fields: Fields, rows: Rows, fingerprint: int) -> DatasetStats:
+        """The statistics of one table. Its buckets are counted when it is split."""
+        stats = DatasetStats.empty(len(self.stats.buckets))
+        stats.format, stats.fingerprint = rows.format, fingerprint
+        stats.has_weight = bool(np.any(fields.get(("weight", None), True)))
+        stats.nominal_bytes = len(rows) * rows.format.nominal_record_bytes
+        stats.nominal_bytes += sum(map(nominal_bytes, rows.ragged))
+        for (role, name), values in fields.items():
+            if isinstance(values, pa.Array):
+                (column,) = self._columns.sources(role, name)
+                if role == "input" and name in self._columns.encoding.vocabularies:
+                    stats.longest[column] = int(lengths(values).max())
+                    continue
+                stats.shapes[column] = common_shape(values)
+                if role == "label" and is_text(values.type):
+                    stats.classes[column] = sorted(values.unique().to_pylist())
+            elif role == "input" and _has_few_doubles(values):
+                stats.ranges[name or ""] = ends(values.reshape(len(values), -1))
+        return stats
 
-    def _note_ranges(self, batch: Batch) -> None:
-        for name, values in by_name(batch.inputs).items():
-            are_doubles = isinstance(values, np.ndarray) and values.dtype == np.float64
-            if are_doubles and 0 < values.size <= _MOST_RANGES * len(values):
-                self.stats.add_range(name or "", values.reshape(len(values), -1))
-
-    def _keys(self, batch: Batch) -> Array:
+    def _keys(self, fields: Fields) -> tuple[Array, int]:
+        """Each row's key, and the rows' fingerprint."""
         # An integer label and the same number as a float are the same row.
-        labels = by_name(batch.labels)
-        rounded = {
-            name: x.astype(self._dtype) for name, x in labels.items() if isinstance(x, np.ndarray)
-        }
-        hashed = batch._replace(labels=from_names(labels | rounded))
-        keys = row_keys(hashed.fields().values(), batch.size, self._seed)
-        self.stats.fingerprint = (self.stats.fingerprint + int(keys.sum())) % 2**64
-        for name, floats in rounded.items():
-            if labels[name].dtype.kind != "i":
+        labels = {x: one for x, one in fields.items() if x[0] == "label"}
+        floats = {x: v.astype(self._dtype) for x, v in labels.items() if isinstance(v, np.ndarray)}
+        keys = row_keys((fields | floats).values(), row_count(fields), self._seed)
+        fingerprint = int(keys.sum())
+        for name, rounded in floats.items():
+            if (exact := labels[name]).dtype.kind != "i":
                 continue
-            lost = rounded_integers(labels[name], floats).reshape(len(keys), -1).any(axis=1)
-            if lost.any():
+            if (lost := rounded_integers(exact, rounded).reshape(len(keys), -1).any(axis=1)).any():
                 # Rows with one key count as identical, so labels that round alike need other keys.
-                keys[lost] = mix(keys[lost]) + row_keys(
-                    [labels[name][lost]], lost.sum(), self._seed
-                )
+                keys[lost] = mix(keys[lost]) + row_keys([exact[lost]], lost.sum(), self._seed)
                 warnings.warn(
-                    f"Column {self._columns.label_columns[name]!r} has integers that {self._dtype} "
+                    f"Column {self._columns.sources(*name)[0]!r} has integers that {self._dtype} "
                     "can't hold exactly, so a loss on them rounds them. Scale them, or cast them "
                     "to a double.",
                     stacklevel=2,
                 )
-        return keys
+        return keys, fingerprint
 
     def _split(self, parts: list[Rows]) -> Iterator[tuple[int, Rows]]:
         """Identical rows become one record, so that no bucket is much larger than the others."""
@@ -124,3 +117,9 @@ class Splitter:
             self.stats.records += len(piece)
             self.stats.stored_bytes += piece.nbytes
             yield bucket, piece
+
+
+def _has_few_doubles(values: object) -> bool:
+    if not isinstance(values, np.ndarray) or values.dtype != np.float64:
+        return False
+    return 0 < values.size <= _MOST_RANGES * len(values)

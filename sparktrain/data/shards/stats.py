@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from sparktrain._util.arrays import Array
 from sparktrain.data.arrow import uneven_rows
 from sparktrain.data.columns import Columns
-from sparktrain.data.shards.row_format import RowFormat
-from sparktrain.data.shards.rows import Rows
+from sparktrain.data.shards.rows import RowFormat, Rows
 from sparktrain.errors import DataError
 
+T = TypeVar("T")
 MOST_CLASSES = 2**16  # every task reports those that it saw
-
 _CHECKSUM_MODULUS = 2**16  # every task reports every bucket, so these are kept short
 
 
@@ -131,34 +130,17 @@ class DatasetStats:
         self.nominal_bytes += other.nominal_bytes
         self.records += other.records
         self.stored_bytes += other.stored_bytes
-        for column, classes in other.classes.items():
-            self.add_classes(column, classes)
-        for column, shape in other.shapes.items():
-            self.add_shape(column, shape)
-        for column, length in other.longest.items():
-            self.add_length(column, length)
-        for name, ends in other.ranges.items():
-            self.add_range(name, np.array(ends))
-
-    def add_range(self, name: str, rows: Array) -> None:
-        rows = np.vstack([*self.ranges.get(name, ()), rows.min(axis=0), rows.max(axis=0)])
-        self.ranges[name] = [rows.min(axis=0).tolist(), rows.max(axis=0).tolist()]
-
-    def add_length(self, column: str, length: int) -> None:
-        self.longest[column] = max(self.longest.get(column, 0), length)
-
-    def add_classes(self, column: str, classes: Iterable[str]) -> None:
-        known = self.classes.get(column, [])
-        self.classes[column] = sorted({*known, *classes})
-        if len(self.classes[column]) > MOST_CLASSES:
-            raise DataError(
-                f"Column {column!r} has more than {MOST_CLASSES:,} different strings, which is too "
-                "many classes. Number them yourself or, if it is text for collate, list it in "
-                "features=."
-            )
-
-    def add_shape(self, column: str, shape: list[int] | None) -> None:
-        self.shapes[column] = shape if self.shapes.get(column, shape) == shape else None
+        _merge(self.classes, other.classes, lambda ours, theirs: sorted({*ours, *theirs}))
+        _merge(self.shapes, other.shapes, lambda ours, theirs: ours if ours == theirs else None)
+        _merge(self.longest, other.longest, max)
+        _merge(self.ranges, other.ranges, lambda ours, theirs: ends(np.array([*ours, *theirs])))
+        for column, classes in self.classes.items():
+            if len(classes) > MOST_CLASSES:
+                raise DataError(
+                    f"Column {column!r} has more than {MOST_CLASSES:,} different strings, which is "
+                    "too many classes. Number them yourself or, if it is text for collate, list it "
+                    "in features=."
+                )
 
     def adopt_format(self, row_format: RowFormat | None, columns: Columns) -> None:
         if self.format and row_format:
@@ -174,3 +156,12 @@ class DatasetStats:
             raise DataError(f"The {what} DataFrame has no rows. Check the filters that made it.")
         if not self.has_weight:
             raise DataError(f"Column {columns.weight!r} is zero in every {what} row.")
+
+
+def ends(rows: Array) -> list[list[float]]:
+    """The least and the greatest value in each column of a matrix."""
+    return [rows.min(axis=0).tolist(), rows.max(axis=0).tolist()]
+
+
+def _merge(ours: dict[str, T], theirs: dict[str, T], both: Callable[[T, T], T]) -> None:
+    ours |= {name: both(ours[name], x) if name in ours else x for name, x in theirs.items()}
