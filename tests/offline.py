@@ -22,7 +22,7 @@ from sparktrain.data.in_memory import arrow_columns
 from sparktrain.data.shards.blobs import encode_blocks
 from sparktrain.data.shards.layout import DataLayout, Piece
 from sparktrain.data.shards.plan import BatchPlan
-from sparktrain.data.shards.reader import BatchReader
+from sparktrain.data.shards.shard import BatchReader
 from sparktrain.data.shards.spill import Space
 from sparktrain.data.shards.splitting import Splitter, bucket_count
 from sparktrain.fit.schedule import FitSchedule

@@ -70,7 +70,7 @@ class FitCheckpoints:
         if saved.history_loss:
             damage = f"A file in {self.store.location}/history is damaged or missing"
             self._events.append(Event("history_loss", f"{damage}. Lost: {saved.history_loss}."))
-            warnings.warn(self._events[-1].message, stacklevel=4)
+            warnings.warn(self._events[-1].message, stacklevel=5)
         if best_notice:
             self._events.append(Event("best_restart", best_notice))
         if saved.cut != self._cut:
@@ -96,7 +96,7 @@ class FitCheckpoints:
                 f"Nothing was trained: {self.store.location} holds this fit at step "
                 f"{progress.step}, where it is finished already. To go on, raise epochs= or change "
                 "until=.",
-                stacklevel=8,
+                stacklevel=7,
             )
         return self._events
 

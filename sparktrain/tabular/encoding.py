@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain._util.arrays import Array
-from sparktrain.data.clocks import Clock
 from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Encoding, FieldName, Input, Table, side_by_side
 from sparktrain.data.id_dropout import IdDropout, usual_rate
 from sparktrain.data.in_memory import arrow_columns, by_columns
 from sparktrain.data.schema import Schema
+from sparktrain.data.time_zones import Clock
 from sparktrain.errors import DataError
 from sparktrain.tabular.columns.base import INPUTS, Column, Feature, Json, Parts, Rules
 from sparktrain.tabular.columns.bins import Bins

@@ -21,8 +21,7 @@ from sparktrain._util.arrays import even_bounds, even_spans
 from sparktrain._util.logging import swallowed
 from sparktrain.data.collate import Collator
 from sparktrain.data.columns import Batch, Labels, by_name, from_names
-from sparktrain.data.shards.row_format import RowFormat
-from sparktrain.data.shards.rows import Rows
+from sparktrain.data.shards.rows import RowFormat, Rows
 from sparktrain.data.shards.shard import Shard
 from sparktrain.fit.spec import TrainingSpec
 

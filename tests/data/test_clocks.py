@@ -40,7 +40,7 @@ def of_table(**spec):
 
 
 def of_collate():
-    spec = st.Trainer(nn.Linear(1, 1), loss=nn.MSELoss(), optimizer=optim.SGD(0.001))._spec
+    spec = st.Trainer(nn.Linear(1, 1), loss=nn.MSELoss(), optimizer=optim.SGD(0.001)).spec
     table = {"at": pa.array(MOMENTS.as_unit("us")), "label": np.ones(96)}
 
     def hours(batch):

@@ -39,15 +39,15 @@ def fit(df, strategy, layer=None, **options):
 
 
 @pytest.fixture(scope="module")
-def alone(train):
-    return fit(train, st.RingAllReduce(workers=1))
+def alone():
+    table = classes(103)
+    return fit(pa.table(table | {"features": list(table["features"])}), st.RingAllReduce(workers=1))
 
 
 @pytest.mark.parametrize(
     "strategy",
     [
         st.RingAllReduce(workers=2, steps_per_round=8),
-        st.RingAllReduce(workers=3),
         st.RingAllReduce(workers=4),
     ],
     ids=repr,

@@ -1,6 +1,7 @@
 """Any DataFrame trains, or is refused with the column and the problem."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions
@@ -32,6 +33,8 @@ def test_fewer_rows_than_workers(spark, store, strategy):
 def test_no_rows(spark, store):
     with pytest.raises(st.DataError, match="The training DataFrame has no rows"):
         rows_by_epoch(frame(spark, classes(3)).where("label < 0"))
+    with pytest.raises(st.DataError, match="The training DataFrame has no rows"):
+        rows_by_epoch(pa.table({"features": [1.0], "label": [1]})[:0])
 
 
 @pytest.mark.parametrize(
@@ -93,7 +96,22 @@ GOOD = [0.0, 1.0, 2.0, 3.0, 4.0]
         (GOOD, 3, "In column 'y', the label 3 is out of range"),
     ],
 )
-def test_a_bad_row_is_refused_by_column_and_problem(spark, features, label, message):
+def test_a_bad_row_is_refused_by_column_and_problem(features, label, message):
+    table = pa.table({"x": [GOOD, features], "y": [1, label]})
+    with pytest.raises(st.DataError, match=message):
+        trainer(workers=1).fit(table, features="x", label="y", verbose=False)
+
+
+@pytest.mark.parametrize(
+    ("features", "label", "message"),
+    [
+        (None, 0, "Column 'x' has a null"),
+        (GOOD[1:], 0, "Column 'x' has rows of different lengths, 4 and 5"),
+        (GOOD, 3, "In column 'y', the label 3 is out of range"),
+    ],
+    ids=["in a task", "on the driver", "in a rank"],
+)
+def test_a_refusal_comes_through_spark(spark, features, label, message):
     # Two partitions, so that the rows meet only on the driver.
     rows = spark.sparkContext.parallelize([(GOOD, 1), (features, label)], 2)
     df = spark.createDataFrame(rows, "x array<double>, y long")

@@ -141,7 +141,7 @@ def test_a_lone_worker_is_the_calling_process(table):
         def forward(self, x):
             raise KeyError(os.getpid())
 
-    with pytest.raises(Exception, match=str(os.getpid())):
+    with pytest.raises(KeyError, match=str(os.getpid())):
         fit(table, layer=NotesProcess())
 
 

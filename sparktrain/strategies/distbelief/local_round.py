@@ -16,9 +16,8 @@ from sparktrain._util.arrays import Array, difference
 from sparktrain.data.shards.blobs import BlockId
 from sparktrain.data.shards.layout import TRAINING, DataLayout
 from sparktrain.data.shards.plan import BatchPlan, EpochOrder
-from sparktrain.data.shards.reader import BatchReader
 from sparktrain.data.shards.rows import Rows
-from sparktrain.data.shards.shard import Shard
+from sparktrain.data.shards.shard import BatchReader, Shard
 from sparktrain.fit.spec import Rates
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.objective.objective import WEIGHT

@@ -18,8 +18,7 @@ from sparktrain.collective.group import all_gather_trees
 from sparktrain.collective.transport.alarms import PeerRaisedError
 from sparktrain.data.shards.layout import TRAINING, VALIDATION
 from sparktrain.data.shards.plan import BatchPlan
-from sparktrain.data.shards.reader import BatchReader
-from sparktrain.data.shards.shard import Shard
+from sparktrain.data.shards.shard import BatchReader, Shard
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.schedule import FitSchedule, Scores
 from sparktrain.objective.totals import Totals

@@ -114,7 +114,7 @@ def test_a_few_ids_are_found_among_many_in_another_type():
 @pytest.fixture(scope="module")
 def two_towers():
     trainer = st.Trainer(towers(), loss=nn.InBatchSoftmaxLoss(), optimizer=optim.SGD(0.1))
-    return model_offline(trainer._spec, VIEWS, features=FEATURES, label=None)
+    return model_offline(trainer.spec, VIEWS, features=FEATURES, label=None)
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +137,7 @@ def test_an_integer_beyond_64_bits_is_an_unknown_id_or_a_large_amount(two_towers
         np.testing.assert_array_equal(shops.predict_proba([given, *more]), wanted)
 
     trainer = st.Trainer(nn.Linear(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD(0.1))
-    line = model_offline(trainer._spec, {"a": [1], "b": [2], "label": [1.0]}, features=["a", "b"])
+    line = model_offline(trainer.spec, {"a": [1], "b": [2], "label": [1.0]}, features=["a", "b"])
     for rows in ([[large, 1]], {"a": large, "b": 1}, pd.DataFrame({"a": [large], "b": [1]})):
         np.testing.assert_array_equal(line.predict(rows), line.predict([[float(large), 1]]))
 
@@ -148,7 +148,7 @@ def test_an_integer_that_has_no_reading_is_a_data_error(two_towers, shops, large
     trainer = st.Trainer(
         nn.Branches({"id": nn.Embedding(3, 1)}), loss=nn.MSELoss(), optimizer=optim.SGD(0.1)
     )
-    plain = model_offline(trainer._spec, {"id": [1], "label": [1.0]}, features={"id": "id"})
+    plain = model_offline(trainer.spec, {"id": [1], "label": [1.0]}, features={"id": "id"})
     for rows in ({"id": large}, {"id": [large] * 2}, [{"id": large}, {"id": 1}]):
         with pytest.raises(st.DataError):
             plain.predict(rows)
@@ -161,7 +161,7 @@ def test_an_integer_that_has_no_reading_is_a_data_error(two_towers, shops, large
 def test_a_torch_table_gets_plain_ids_as_integers_in_any_type():
     torch = pytest.importorskip("torch")
     trainer = st.Trainer(torch.nn.Embedding(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD(0.1))
-    model = model_offline(trainer._spec, {"id": [1], "label": [1.0]}, features={"input": "id"})
+    model = model_offline(trainer.spec, {"id": [1], "label": [1.0]}, features={"input": "id"})
     for ids in ([1.0, 0.0], [Decimal("1.00"), Decimal(0)]):
         np.testing.assert_array_equal(model.predict({"id": ids}), model.weights["weight"][::-1])
 
@@ -170,7 +170,7 @@ def test_a_torch_table_gets_plain_ids_as_integers_in_any_type():
 def test_digits_as_string_labels_are_the_same_classes_as_integers():
     trainer = st.Trainer(nn.Linear(1, 3), loss=nn.CrossEntropyLoss(), optimizer=optim.SGD(0.1))
     table = {"features": [0.0] * 3, "label": ["1", "2", "10"]}
-    numbered = model_offline(trainer._spec, table).fitted.predictor.collator.numbered
+    numbered = model_offline(trainer.spec, table).fitted.predictor.collator.numbered
     assert numbered(np.array([1, 2, 10])).tolist() == [0, 2, 1]
     with pytest.raises(st.DataError, match=r"the labels \[0\]"):
         numbered(np.array([0, 1]))

@@ -23,7 +23,7 @@ RECORDS = [
 
 
 def spec_of(network):
-    return st.Trainer(network, loss=nn.InBatchSoftmaxLoss(), optimizer=optim.SGD(0.1))._spec
+    return st.Trainer(network, loss=nn.InBatchSoftmaxLoss(), optimizer=optim.SGD(0.1)).spec
 
 
 @pytest.fixture(scope="module")

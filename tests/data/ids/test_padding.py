@@ -1,15 +1,15 @@
 """A bag that would average a vocabulary's padding is refused."""
 
+import pyarrow as pa
 import pytest
 
 import sparktrain as st
 from sparktrain import nn, optim
 
 
-def test_only_the_bag_of_a_vocabulary_needs_a_padding_index(spark):
-    df = spark.range(8, numPartitions=1).selectExpr(
-        "array_repeat(string(id % 2), int(id % 3)) AS tags", "array(id, id) AS raw", "0.5D AS label"
-    )
+def test_only_the_bag_of_a_vocabulary_needs_a_padding_index():
+    rows = [{"tags": [str(at % 2)] * (at % 3), "raw": [at, at], "label": 0.5} for at in range(8)]
+    df = pa.Table.from_pylist(rows)
     tags = st.Vocabulary.fit(df, "tags")
 
     def fit(**options):

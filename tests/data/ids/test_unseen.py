@@ -51,7 +51,7 @@ NETWORKS = {
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_new_user_is_scored_as_an_average_one(name):
     column, rate, network = NETWORKS[name]
-    spec = st.Trainer(network(), loss=nn.MSELoss(), optimizer=optim.Adam(rate))._spec
+    spec = st.Trainer(network(), loss=nn.MSELoss(), optimizer=optim.Adam(rate)).spec
     model = model_offline(spec, RATINGS, features=reading(column), epochs=40)
     users = ["u0", "u1", "new"] if column == "user" else [["u0"], ["u1", "u3"], ["new", "too"]]
     even, odd, new = model.predict({column: users})[:, 0]
@@ -75,14 +75,14 @@ def both_inputs():
 
 def test_the_same_ids_are_hidden_on_any_workers_and_after_a_resume():
     network, options = both_inputs()
-    spec, given = st.Trainer(network, **options)._spec, {"features": reading("user", "friends")}
+    spec, given = st.Trainer(network, **options).spec, {"features": reading("user", "friends")}
     whole = fit_offline(spec, RATINGS, epochs=2, **given).state.weights
     for name, first in spec.first_snapshot().state.weights.items():
         assert whole[name][UNKNOWN] != first[UNKNOWN]
     half = fit_offline(spec, RATINGS, **given)
     resumed = fit_offline(spec, RATINGS, epochs=2, start=half, **given)
     assert bits(resumed.state.weights) == bits(whole)
-    in_parts = st.Trainer(network, micro_batch_size=17, **options)._spec
+    in_parts = st.Trainer(network, micro_batch_size=17, **options).spec
     for other in (
         fit_offline(in_parts, RATINGS, epochs=2, workers=3, **given),
         dist_belief_offline(spec, RATINGS, epochs=2, workers=2, local_steps=1, **given),
@@ -103,7 +103,7 @@ def test_collate_makes_its_labels_of_the_true_ids():
         return {"user": batch["user"], "same": batch["user"].astype(float)}
 
     network = nn.Branches({"user": nn.Embedding(len(IDS), 1)})
-    spec = st.Trainer(network, loss=Watching(), optimizer=optim.SGD(0.1))._spec
+    spec = st.Trainer(network, loss=Watching(), optimizer=optim.SGD(0.1)).spec
     features = RawEncoding(["user"]).with_vocabularies({"user": IDS})
     fit_offline(spec, RATINGS, features=features, label="same", collate=collate)
     assert UNKNOWN in seen["inputs"]
@@ -117,7 +117,7 @@ def test_no_id_is_hidden_in_validation_and_no_padding_ever():
         seen[batch.training].append(batch["friends"])
         return batch["friends"]
 
-    spec = st.Trainer(nn.EmbeddingBag(len(IDS), 1), **both_inputs()[1])._spec
+    spec = st.Trainer(nn.EmbeddingBag(len(IDS), 1), **both_inputs()[1]).spec
     features = RawEncoding(["friends"]).with_vocabularies({"friends": IDS})
     fit_offline(spec, RATINGS, features=features, collate=collate, validation=RATINGS)
     trained, validated = (np.concatenate(seen[training]) for training in (True, False))
