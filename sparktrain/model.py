@@ -6,34 +6,36 @@ import pickle
 import textwrap
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from sparktrain._util import html
 from sparktrain._util.arrays import Array
 from sparktrain._util.checks import one_of
 from sparktrain._util.forks import delaying_forks
 from sparktrain.data.columns import Columns, Features, Label, by_name
+from sparktrain.data.in_memory import arrow_columns, as_records, is_table
 from sparktrain.errors import ConfigurationError
+from sparktrain.inference.dataframes import like_given
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.nn import Module
 from sparktrain.objective.objective import OutputSignature
 from sparktrain.pytorch.module import TorchModule
 from sparktrain.report.history import History, charts, describe
 from sparktrain.report.timeline import Timeline
-from sparktrain.runtime.spark import shipping
-from sparktrain.runtime.spark.frames.dataframes import collations_of
-from sparktrain.runtime.spark.frames.summaries import is_spark
+from sparktrain.runtime.frame import Frame, frame_of, is_spark
+from sparktrain.runtime.local.frame import LocalFrame
+from sparktrain.runtime.pickling import serialize
+from sparktrain.runtime.spark.frames.frame import SparkFrame
 from sparktrain.runtime.vocabularies import Vocabulary
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import Location
 from sparktrain.storage.model_format import StoredModel, read_model, write_model
+from sparktrain.tabular import layers as _layers  # noqa: F401 (a stored model names them)
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.fitted import FittedTable
-
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame
 
 _AS_FITTED: Any = object()
 _NOT_LOADED = "Its network is not loaded: that needs trust=True."
@@ -114,17 +116,18 @@ class Model:
 
     def transform(
         self,
-        df: DataFrame,
+        df: Any,
         *,
         features: Features | None = None,
         output: str = "prediction",
         method: str | None = None,
         select: str | None = None,
         on_invalid: str = "error",
-    ) -> DataFrame:
-        """`df` with the network's outputs as an array, or its label, in `output`. It is lazy.
+    ) -> Any:
+        """`df` with the network's outputs as an array, or its label, in `output`.
 
-        Several outputs make a struct of arrays. `df` may be a stream.
+        Several outputs make a struct of arrays. On Spark it is lazy, and `df` may be a stream. A
+        pandas frame or an Arrow table gives one of its own kind, with no JVM.
 
         Args:
             method: Another method of the network, or a submodule, to call in its place. Then `df`
@@ -134,11 +137,13 @@ class Model:
                 a null.
         """
         one_of("on_invalid", on_invalid, ("error", "null"))
-        return self.fitted.transform(df, features, output, method, select, on_invalid)
+        frame = SparkFrame(df) if is_spark(df) else _frame_to_score(df)  # the first takes streams
+        scored = self.fitted.transform(frame, features, output, method, select, on_invalid)
+        return like_given(df, scored) if is_table(df) else scored
 
     def evaluate(
         self,
-        df: DataFrame,
+        df: Any,
         *,
         features: Features | None = None,
         label: Label = None,
@@ -146,23 +151,16 @@ class Model:
     ) -> dict[str, float]:
         """The loss and the metrics over all of `df`. Columns default to those of the fit.
 
-        A model of a raw table also takes what its `predict` does, with the label and no Spark.
+        `df` may also be a pandas frame, an Arrow table, records or columns, which need no JVM.
         """
-        columns = self.fitted.reading(features, label)
-        columns = columns if weight is _AS_FITTED else replace(columns, weight=weight)
-        if is_spark(df):
-            labels = list(columns.label_columns.values())
-            columns = replace(columns, collations=collations_of(df, labels))
-        return self.fitted.evaluate(columns.on_clocks(df), columns)
+        return self.fitted.evaluate(*_labelled(df, self.fitted.reading(features, label), weight))
 
     def importances(self, df: Any, *, weight: str | None = _AS_FITTED) -> dict[str, float]:
         """For a model of a raw table: how much the loss rises when each column is shuffled.
 
         `df` is what `evaluate` takes, at best rows that were not trained on. Up to 5,000 are used.
         """
-        columns = self.fitted.columns
-        columns = columns if weight is _AS_FITTED else replace(columns, weight=weight)
-        return self.fitted.importances(columns.on_clocks(df), columns)
+        return self.fitted.importances(*_labelled(df, self.fitted.columns, weight))
 
     def to_torch(self) -> Any:
         """A new copy of the trained torch module, on the CPU and in eval mode."""
@@ -217,7 +215,7 @@ class Model:
         try:
             pickle.dumps(parts)
         except (pickle.PicklingError, AttributeError, TypeError):
-            parts = shipping.serialize(parts)
+            parts = serialize(parts)
         return {
             "weights": self.weights,
             "history": self.history,
@@ -285,3 +283,18 @@ def load(
         signature=stored.signature,
         rows_at_once=stored.rows_at_once,
     )
+
+
+def _frame_to_score(data: Any) -> Frame:
+    """As in `predict`, a timestamp without a zone is on the clock of training."""
+    return LocalFrame(data, keeps_clocks=True) if is_table(data) else frame_of(data)
+
+
+def _labelled(data: Any, columns: Columns, weight: str | None) -> tuple[Frame, Columns]:
+    """The rows that `evaluate` is given, and how their labels and weights are read."""
+    columns = columns if weight is _AS_FITTED else replace(columns, weight=weight)
+    if isinstance(data, Mapping) or as_records(data, columns.names):
+        data = pa.table(arrow_columns(columns.on_clocks(data), columns.names))
+    frame = _frame_to_score(data)
+    collations = frame.schema.collations(columns.label_columns.values())
+    return frame, replace(columns, collations=collations)

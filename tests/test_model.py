@@ -93,6 +93,12 @@ print(st.load(sys.argv[1]).predict([[1, 2, 3, 4, 5]]).tolist())
     assert json.loads(printed) == make().predict([[1, 2, 3, 4, 5]]).tolist()
 
 
+def test_a_new_process_knows_the_layers_of_a_tables_model():
+    script = "import sys, sparktrain as st; print(st.load(sys.argv[1]))"
+    command = [sys.executable, "-c", script, VERSION_1.with_name("table-v2")]
+    assert "PiecewiseLinear" in subprocess.check_output(command, text=True, timeout=60)
+
+
 def test_format_version_1_stays_readable():
     model = st.load(VERSION_1)
     np.testing.assert_allclose(

@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from sparktrain._util.arrays import Array
 from sparktrain.data.collate import Collator
-from sparktrain.data.columns import Columns, Encoding, Features, Label, RawEncoding
+from sparktrain.data.columns import (
+    Columns,
+    Encoding,
+    Features,
+    Inputs,
+    Label,
+    RawEncoding,
+    Table,
+    from_names,
+)
 from sparktrain.data.in_memory import by_columns, column_names
-from sparktrain.errors import ConfigurationError, StorageError
-from sparktrain.inference import dataframes
+from sparktrain.data.schema import Schema
+from sparktrain.data.vocabulary import UNKNOWN
+from sparktrain.errors import ConfigurationError, DataError, StorageError
+from sparktrain.inference.dataframes import FlatOutputs, Predictions, add_column, predict_in_task
+from sparktrain.inference.evaluation import Evaluation
+from sparktrain.inference.invalid_rows import NullIfInvalid
 from sparktrain.inference.predictor import Predictor, inputs_of
 from sparktrain.nn import Module
 from sparktrain.objective.objective import Objective, OutputSignature
 from sparktrain.objective.outputs import as_logits, centered, selected_output, softmax
-from sparktrain.runtime.spark.frames.dataframes import has_column
+from sparktrain.runtime.frame import Frame
+from sparktrain.runtime.spark.frames.new_columns import Compute
 from sparktrain.runtime.vocabularies import require_own, taken_apart
 from sparktrain.storage.model_format import CODE
 
@@ -146,27 +161,70 @@ class FittedNetwork:
 
     def transform(
         self,
-        data: Any,
+        frame: Frame,
         features: Features | None,
         output: str,
         method: str | None,
         select: str | None,
         on_invalid: str,
     ) -> Any:
+        """The frame's `data`, with a column of each row's outputs."""
         columns = self.reading(features)
         if method is not None and features is None:
-            present = [x for x in columns.encoding.columns if has_column(data, x)]
+            present = [name for name in columns.encoding.columns if name in frame.schema]
             columns = replace(columns, encoding=self.encoding_for(method, present))
         predictor = self.new_predictor(columns, method) if features or method else self.predictor
-        return dataframes.transform(data, predictor, columns.encoding, output, select, on_invalid)
+        encoding, names = columns.encoding, predictor.output_names
+        if on_invalid == "null":  # or these mistakes would make every result null
+            _require_numbers(frame.schema, encoding.never_null)
+            if select:
+                selected_output(dict.fromkeys(names or [select], np.zeros(0)), select)
+        flat = FlatOutputs(self.dtype, select, None if select else names)
+        return self.with_predictions(
+            frame, predictor, encoding, output, flat.kind, flat, on_invalid
+        )
 
-    def evaluate(self, data: Any, columns: Columns) -> dict[str, float]:
-        return dataframes.evaluate(data, self.new_predictor(columns), columns, self.objective)
+    def with_predictions(
+        self,
+        frame: Frame,
+        predictor: Predictor,
+        encoding: Encoding,
+        output: str,
+        kind: pa.DataType,
+        convert: Callable[[Any], pa.Array],
+        on_invalid: str = "error",
+    ) -> Any:
+        """The frame's `data`, with the column that `convert` makes of the network's outputs."""
+        compute: Compute = Predictions(predictor, self.reader(encoding, frame.schema), convert)
+        if on_invalid == "null":
+            zeros = self._zeros(encoding)
+            control = None if zeros is None else functools.partial(_predict, predictor, zeros)
+            compute = NullIfInvalid(compute, kind, encoding.never_null, control)
+        return add_column(frame, output, kind, encoding.columns, compute)
 
-    def importances(self, data: Any, columns: Columns) -> dict[str, float]:
+    def reader(self, encoding: Encoding, schema: Schema) -> Callable[[Table], Inputs]:
+        """What makes inputs of such a frame's rows. A wrong type raises here, before any task."""
+        return functools.partial(encoding.on(schema).inputs, dtype=self.dtype)
+
+    def evaluation(self, columns: Columns) -> Evaluation:
+        return Evaluation(self.new_predictor(columns), columns, self.objective)
+
+    def evaluate(self, frame: Frame, columns: Columns) -> dict[str, float]:
+        columns = replace(columns, encoding=columns.encoding.on(frame.schema))
+        return self.evaluation(columns).run(frame)
+
+    def importances(self, frame: Frame, columns: Columns) -> dict[str, float]:
         raise ConfigurationError(
             "importances needs a model of a NeuralClassifier or a NeuralRegressor."
         )
+
+    def _zeros(self, encoding: Encoding) -> Inputs | None:
+        """A row on which only a broken network fails, for one that takes plain numbers."""
+        facts = [one for one in self.columns.facts.inputs if one.name in encoding.sources]
+        if type(encoding) is not Encoding or len(facts) < len(encoding.sources):
+            return None
+        zeros = {one.name: np.zeros((1, *one.shape), one.dtype) for one in facts}
+        return from_names(zeros | dict.fromkeys(encoding.vocabularies, np.full(1, UNKNOWN)))
 
     @property
     def _collates(self) -> bool:
@@ -175,3 +233,16 @@ class FittedNetwork:
     @functools.cached_property
     def _by_method(self) -> dict[str, Predictor]:
         return {}
+
+
+def _predict(predictor: Predictor, inputs: Inputs) -> list[Any]:
+    return list(predict_in_task(predictor, inputs))
+
+
+def _require_numbers(schema: Schema, columns: Collection[str]) -> None:
+    for field in schema.readable(columns):
+        if field.element_kind in ("string", "binary", "date", "timestamp"):
+            raise DataError(
+                f"Column {field.name!r} is a {field.type_name}. It must hold numbers, arrays of "
+                "them or Vectors."
+            )

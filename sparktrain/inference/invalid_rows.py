@@ -6,16 +6,14 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from sparktrain._util.arrays import Array
+from sparktrain.data.columns import Table
 from sparktrain.errors import ConfigurationError, DataError
-
-# It is given some rows' columns by name, and gives the new column in consecutive parts.
-Compute: TypeAlias = Callable[[dict[str, pa.Array]], Iterator[pa.Array]]
+from sparktrain.runtime.spark.frames.new_columns import Compute
 
 _OF_NO_ROW = ConfigurationError, ImportError, MemoryError, NameError
 _MOST_UNEXPLAINED = 10
@@ -39,7 +37,7 @@ class NullIfInvalid:
     control: Callable[[], object] | None = None
     has_warned: bool = False
 
-    def __call__(self, table: dict[str, pa.Array]) -> Iterator[pa.Array]:
+    def __call__(self, table: Table) -> Iterator[pa.Array]:
         is_complete = np.ones(len(next(iter(table.values()))), bool)
         for name in self.never_null:
             is_complete &= table[name].is_valid().to_numpy(zero_copy_only=False)
@@ -56,7 +54,7 @@ class NullIfInvalid:
             yield pa.nulls(len(is_complete) - done, self.kind)
 
     def _valid(
-        self, table: dict[str, pa.Array], rows: Array, unexplained: list[Exception]
+        self, table: Table, rows: Array, unexplained: list[Exception]
     ) -> Iterator[tuple[Array, pa.Array]]:
         """In order, some of the `rows` at a time with their values."""
         is_checked = False
@@ -82,7 +80,7 @@ class NullIfInvalid:
         for half in np.array_split(rows, 2) if len(rows) else ():
             yield from self._valid(table, half, unexplained)
 
-    def _score(self, table: dict[str, pa.Array]) -> list[pa.Array]:
+    def _score(self, table: Table) -> list[pa.Array]:
         return list(self.compute(table))
 
     def _warn(self, error: Exception) -> None:
@@ -91,7 +89,7 @@ class NullIfInvalid:
         self.has_warned = True
 
 
-def _taken(table: dict[str, pa.Array], rows: Array) -> dict[str, pa.Array]:
+def _taken(table: Table, rows: Array) -> Table:
     return {name: column.take(rows) for name, column in table.items()}
 
 

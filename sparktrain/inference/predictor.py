@@ -21,6 +21,7 @@ from sparktrain.objective.objective import Objective, OutputSignature
 from sparktrain.objective.outputs import with_row_axis
 from sparktrain.objective.runner import runner_for
 from sparktrain.objective.scorer import Scorer
+from sparktrain.objective.totals import Totals
 from sparktrain.pytorch.module import TorchModule, gpu_for, torch_modules
 from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.resources import GpuOffer
@@ -99,8 +100,7 @@ class Predictor:
         *,
         threads: int,
         gpu: GpuOffer,
-    ) -> Any:
-        """Of the loss and the metrics, as JSON for `scores_of`."""
+    ) -> Totals:
         root = objective.joined_to(self.network)
         context = Context(self.dtype, threads=threads, gpu=gpu_for(root, gpu))
         bound = _Bound(root, self.weights, context)
@@ -115,7 +115,7 @@ class Predictor:
             bound.roll_back()
             on_batch()
 
-        return scorer.validate(batches, after_batch).to_array().tolist()
+        return scorer.validate(batches, after_batch)
 
     def _batches(self, rows: Batch, collate: Callable[..., Batch] | None) -> Iterator[Batch]:
         """Rows as the network takes them, some at a time."""

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.data.columns import Batch
-from sparktrain.inference.dataframes import scores_of
 from sparktrain.inference.predictor import Predictor
 from sparktrain.objective.objective import OutputSignature
 from tests.oracle import (
@@ -239,7 +238,7 @@ def test_a_model_of_format_2_gives_its_loss_what_its_fit_did(returns):
     )
     report = predictor.totals(spec.objective, [Batch(X, BITS)], threads=1, gpu=None)
     wanted = loss(module(x)["guess"], y).mean().item()
-    assert scores_of(spec.objective, [report]) == pytest.approx({"loss": wanted})
+    assert spec.objective.results(report) == pytest.approx({"loss": wanted})
 
 
 def test_labels_with_fractions_are_no_classes():

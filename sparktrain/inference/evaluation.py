@@ -1,0 +1,58 @@
+"""A fitted network's loss and metrics over a frame, as totals that each partition sums."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from sparktrain.data.columns import Batch, Columns, RawEncoding, Table
+from sparktrain.errors import DataError
+from sparktrain.inference.predictor import Predictor
+from sparktrain.objective.gathering import chunk_count
+from sparktrain.objective.objective import Objective
+from sparktrain.objective.totals import Totals
+from sparktrain.runtime.frame import Frame, frame_of
+from sparktrain.runtime.task import current_resources
+
+_MOST_TASKS = 1024
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Sums the losses and the metrics of some rows. Those of no rows are None."""
+
+    predictor: Predictor
+    columns: Columns
+    objective: Objective
+
+    def run(self, frame: Frame) -> dict[str, float]:
+        signature = self.predictor.signature
+        if self.objective.couples_rows(signature) and not frame.is_local:
+            # A task gives the loss only its own rows, so none may have just a few.
+            chunks = chunk_count(frame.count(), signature, self.predictor.dtype)
+            frame = frame_of(frame.data.repartition(min(chunks, _MOST_TASKS)))
+        return self.scores(frame.map(self.columns.names, self._read, "evaluating"))
+
+    def totals(self, rows: Iterator[Batch], tick: Callable[[], None]) -> Totals | None:
+        if (first := next(rows, None)) is None:
+            return None
+        resources, rows = current_resources(), itertools.chain([first], rows)
+        return self.predictor.totals(
+            self.objective, rows, tick, threads=resources.cpus, gpu=resources.gpu()
+        )
+
+    def scores(self, totals: Iterable[Totals | None]) -> dict[str, float]:
+        if not (some := list(filter(None, totals))):
+            raise DataError(
+                "The DataFrame to evaluate has no rows. Check the filters that made it."
+            )
+        return self.objective.results(sum(some, Totals()))
+
+    def _read(self, tables: Iterator[Table], tick: Callable[[], None]) -> Totals | None:
+        # The metrics get labels that aren't rounded, unless a collate must see them as in training.
+        dtype, collates = self.predictor.dtype, isinstance(self.columns.encoding, RawEncoding)
+        of_labels = dtype if collates else np.dtype(np.float64)
+        return self.totals((self.columns.read(x, dtype, of_labels) for x in tables), tick)

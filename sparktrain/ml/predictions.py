@@ -1,0 +1,56 @@
+"""Predictions as columns, by Spark ML's conventions."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+from pyspark.ml.functions import array_to_vector
+from pyspark.sql import DataFrame, functions
+
+from sparktrain.data.collation import Collation
+from sparktrain.data.columns import Encoding
+from sparktrain.inference.dataframes import StageOutputs
+from sparktrain.inference.fitted import FittedNetwork
+from sparktrain.runtime.spark.frames.dataframes import quoted
+from sparktrain.runtime.spark.frames.frame import SparkFrame
+from sparktrain.runtime.spark.frames.new_columns import like_label
+
+_ALL = "sparktrain predictions"
+
+
+def with_predictions(
+    data: DataFrame,
+    fitted: FittedNetwork,
+    encoding: Encoding,
+    prediction: str,
+    probability: str,
+    raw: str,
+    *,
+    logits: bool,
+) -> DataFrame:
+    """Lazily add the columns that have a name. Without classes, there is only a prediction.
+
+    `logits` says that a plain network's outputs are those of classes numbered from 0.
+    """
+    if fitted.table:
+        label = fitted.table.label
+        kind, name, collation = label.arrow_type, label.name, label.collation
+        convert = StageOutputs(label.classes is not None, None, None, label.predictions)
+    else:
+        kind = pa.string() if logits and fitted.classes else pa.float64()
+        name = fitted.columns.label_columns.get(None, "")
+        collation = Collation(*fitted.columns.facts.collations.get(name, ()))
+        convert = StageOutputs(logits, fitted.squashed_by(), fitted.classes, None)
+    vectors = {"probability": probability, "raw": raw} if convert.classifies else {}
+    frame = SparkFrame(data)
+    for column in filter(None, [prediction, *vectors.values()]):
+        frame.schema.require_absent(column)
+
+    struct = pa.struct({"prediction": kind} | dict.fromkeys(vectors, pa.list_(pa.float64())))
+    scored = fitted.with_predictions(frame, fitted.predictor, encoding, _ALL, struct, convert)
+    fields = functions.col(quoted(_ALL))
+    for field in filter(vectors.get, reversed(vectors)):
+        scored = scored.withColumn(vectors[field], array_to_vector(fields[field]))
+    if prediction:
+        scored = scored.withColumn(prediction, fields["prediction"])
+        scored = like_label(scored, prediction, name, collation) if kind == pa.string() else scored
+    return scored.drop(_ALL)
