@@ -17,9 +17,9 @@ from sparktrain.errors import DataError
 from sparktrain.files.on_spark import plain_names, spark_schema
 from sparktrain.files.options import say
 from sparktrain.files.source import Rows, Source
-from sparktrain.inference.dataframes import with_column
 from sparktrain.runtime.frame import frame_of, is_spark
 from sparktrain.runtime.spark.frames.dataframes import quoted
+from sparktrain.runtime.spark.frames.new_columns import with_column
 from sparktrain.tabular.spelling import TYPES, Spelling, present
 
 _TYPED = "sparktrain typed"

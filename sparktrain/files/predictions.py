@@ -15,13 +15,14 @@ from sparktrain.errors import DataError
 from sparktrain.files.conversion import Conversion, as_struct
 from sparktrain.files.on_spark import plain_names, spark_schema
 from sparktrain.files.source import Rows, Source
-from sparktrain.inference.dataframes import predict_in_task, with_column
+from sparktrain.inference.dataframes import predict_in_task
 from sparktrain.inference.predictor import Predictor
 from sparktrain.model import Model
 from sparktrain.objective.outputs import centered, softmax
 from sparktrain.runtime.frame import frame_of, is_spark
 from sparktrain.runtime.frame_batches import BATCH_BYTES, slices
 from sparktrain.runtime.spark.frames.dataframes import quoted
+from sparktrain.runtime.spark.frames.new_columns import with_column
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
 

@@ -16,6 +16,7 @@ from sparktrain._util.arrays import Array
 from sparktrain.ml import trials
 from sparktrain.ml.options import Options
 from sparktrain.ml.persistence import Persistent
+from sparktrain.ml.predictions import with_predictions
 from sparktrain.ml.spark_rows import SparkRows
 from sparktrain.ml.summary import Summary
 from sparktrain.ml.trials import EstimatorRun, SharedRows, Tuning
@@ -23,7 +24,6 @@ from sparktrain.model import Model, load
 from sparktrain.pyfunc import MLflow
 from sparktrain.report.notebook import in_notebook
 from sparktrain.storage.locations import Location
-from sparktrain.tabular.predictions import with_predictions
 
 
 class BaseEstimator(Estimator, Persistent):
@@ -111,15 +111,7 @@ class BaseModel(SparkModel, Persistent):
         if self.getHandleInvalid() == "skip":
             dataset = SparkRows(dataset).without_gaps(encoding.columns).data
         names = self.getPredictionCol(), self.getProbabilityCol(), self.getRawPredictionCol()
-        return with_predictions(
-            dataset,
-            model.fitted.predictor,
-            encoding,
-            *names,
-            logits=self._has_logits(),
-            squashed_by=model.fitted.squashed_by(None),
-            classes=None if model.fitted.table else model.classes,
-        )
+        return with_predictions(dataset, model.fitted, encoding, *names, logits=self._has_logits())
 
     def _has_logits(self) -> bool:
         return False

@@ -129,9 +129,12 @@ class WholeBatch:
             descend(1.0)
             self._gradients = trees.leaves(given.forward.gradients())
 
-    def value(self, part: int, given: LossInputs) -> Value:
-        """One piece's fraction of the whole, with the gradient for that piece's own outputs."""
-        term, forward, fraction = self._term, given.forward, given.rows / self._whole.rows
+    def value(self, term: Term, part: int, given: LossInputs) -> Value:
+        """One piece's fraction of the whole, with the gradient for that piece's own outputs.
+
+        A worker's replicas share the whole, so `term` is that of the replica which has the piece.
+        """
+        forward, fraction = given.forward, given.rows / self._whole.rows
         direct = None
         if term.has_parameters:  # those of this replica, which the outputs' gradient misses
             again = self._whole.as_inputs(given.batch_rows, forward.device)

@@ -173,7 +173,7 @@ class Scorer:
         values, loss = [], 0.0
         for (name, term), factor, whole in zip(self._terms.items(), factors, wholes, strict=True):
             given = self._inputs(name, forward, batch, batch_rows)
-            values.append(value := whole.value(part, given) if whole else term.value(given))
+            values.append(value := whole.value(term, part, given) if whole else term.value(given))
             if factor:
                 value.descend(scale * factor)
                 loss += factor * value.total

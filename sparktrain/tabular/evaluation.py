@@ -9,12 +9,9 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from sparktrain.data.columns import Batch, Columns, Table, row_weights
-from sparktrain.inference.dataframes import Totals, scores_of
-from sparktrain.inference.predictor import Predictor
-from sparktrain.objective.objective import Objective
-from sparktrain.runtime.spark.frames.dataframes import schema_of
-from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
+from sparktrain.data.columns import Batch, Table, row_weights
+from sparktrain.inference.evaluation import Evaluation
+from sparktrain.runtime.frame import Frame
 from sparktrain.tabular.columns import ClassLabel
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
@@ -41,16 +38,12 @@ class _Misses:
         self.labels = sorted({*self.labels, *other.labels})[:5]
 
 
-def evaluate(
-    rows: Any, predictor: Predictor, columns: Columns, objective: Objective
-) -> dict[str, float]:
-    """`rows` are a DataFrame, or a table in memory."""
+def evaluate(frame: Frame, evaluation: Evaluation) -> dict[str, float]:
+    columns = evaluation.columns
     encoding, label = columns.encoding, columns.label_columns[None]
     assert isinstance(encoding, TableEncoding)
-    if is_spark(rows):
-        encoding = encoding.for_schema(schema_of(rows), label)
-    work = _Evaluation(Totals(predictor, columns, objective), encoding, label)
-    reports = summaries(rows, columns.names, work, "evaluating")
+    encoding = encoding.for_schema(frame.schema, label)
+    reports = frame.map(columns.names, _Evaluation(evaluation, encoding, label), "evaluating")
     misses = _Misses()
     for report in reports:
         misses.add(_Misses(**report["misses"]))
@@ -58,7 +51,7 @@ def evaluate(
         assert isinstance(encoding.label, ClassLabel)
         raise encoding.label.unknown_labels(label, misses.labels)
 
-    scores = scores_of(objective, [report["totals"] for report in reports])
+    scores = evaluation.scores([report["totals"] for report in reports])
     encoding.warn_of(UnknownValues.total(report["unknown"] for report in reports))
     if misses.rows:
         warnings.warn(
@@ -76,7 +69,7 @@ def evaluate(
 class _Evaluation:
     """`Totals` of the rows with a known label, and what was unknown."""
 
-    totals: Totals
+    evaluation: Evaluation
     encoding: TableEncoding
     label: str
 
@@ -84,7 +77,7 @@ class _Evaluation:
         unknown, misses = UnknownValues(), _Misses()
         known = (self._with_known_labels(table, misses) for table in tables)
         batches = (self._batch(table, unknown) for table in known if len(table[self.label]))
-        totals = self.totals.of_batches(batches, tick)
+        totals = self.evaluation.totals(batches, tick)
         return {"totals": totals, "unknown": asdict(unknown), "misses": asdict(misses)}
 
     def _with_known_labels(self, table: Table, misses: _Misses) -> Table:
@@ -99,11 +92,11 @@ class _Evaluation:
         return {name: pc.filter(x, ~is_new) for name, x in table.items()} if labels else table
 
     def _batch(self, table: Table, unknown: UnknownValues) -> Batch:
-        dtype = self.totals.predictor.dtype
+        dtype = self.evaluation.predictor.dtype
         inputs = self.encoding.inputs(table, dtype, unknown)
         labels = self.encoding.labels(table[self.label], self.label, dtype)
         return Batch(inputs, labels, self._weights(table))
 
     def _weights(self, table: Table) -> Any:
-        name = self.totals.columns.weight
+        name = self.evaluation.columns.weight
         return None if name is None else row_weights(table[name], name)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from sparktrain._util.arrays import Array
-from sparktrain.data.columns import Columns, Features
+from sparktrain.data.columns import Columns, Encoding, Features, Inputs, Table
 from sparktrain.data.in_memory import as_records
+from sparktrain.data.schema import Schema
 from sparktrain.errors import ConfigurationError
-from sparktrain.inference.dataframes import Totals
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.inference.predictor import Predictor
+from sparktrain.runtime.frame import Frame
+from sparktrain.runtime.spark.frames.new_columns import like_label
 from sparktrain.tabular import evaluation, importances
 from sparktrain.tabular.columns import ClassLabel
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.members import as_predicted
-from sparktrain.tabular.predictions import with_predictions
 from sparktrain.tabular.records import RecordEncoder
+from sparktrain.tabular.unknown import UnknownValues
 
 
 class FittedTable(FittedNetwork):
@@ -65,7 +69,7 @@ class FittedTable(FittedNetwork):
 
     def transform(
         self,
-        data: Any,
+        frame: Frame,
         features: Features | None,
         output: str,
         method: str | None,
@@ -73,19 +77,44 @@ class FittedTable(FittedNetwork):
         on_invalid: str,
     ) -> Any:
         if features is not None or method is not None:
-            return super().transform(data, features, output, method, select, on_invalid)
-        return with_predictions(data, self.predictor, self.table, output, on_invalid=on_invalid)
+            return super().transform(frame, features, output, method, select, on_invalid)
+        table, label = self.table, self.table.label
+        scored = self.with_predictions(
+            frame, self.predictor, table, output, label.arrow_type, label.predictions, on_invalid
+        )
+        is_comparable = frame.is_local or label.kind != "string"
+        return scored if is_comparable else like_label(scored, output, label.name, label.collation)
 
-    def evaluate(self, data: Any, columns: Columns) -> dict[str, float]:
+    def reader(self, encoding: Encoding, schema: Schema) -> Callable[[Table], Inputs]:
+        if not isinstance(encoding, TableEncoding):
+            return super().reader(encoding, schema)
+        return _Reader(encoding.for_schema(schema), self.dtype)
+
+    def evaluate(self, frame: Frame, columns: Columns) -> dict[str, float]:
         if not isinstance(columns.encoding, TableEncoding):  # the user has named other features
-            return super().evaluate(data, columns)
-        return evaluation.evaluate(data, self.new_predictor(columns), columns, self.objective)
+            return super().evaluate(frame, columns)
+        return evaluation.evaluate(frame, self.evaluation(columns))
 
-    def importances(self, data: Any, columns: Columns) -> dict[str, float]:
-        return importances.importances(data, Totals(self.predictor, columns, self.objective))
+    def importances(self, frame: Frame, columns: Columns) -> dict[str, float]:
+        return importances.importances(frame, self.evaluation(columns))
 
     @functools.cached_property
     def _for_records(self) -> tuple[RecordEncoder, Predictor]:
         predictor = self.new_predictor(self.columns)
         predictor.serves = True
         return RecordEncoder(self.table, self.dtype), predictor
+
+
+@dataclass
+class _Reader:
+    """A worker warns of one batch's unknown values only, since the counts always differ."""
+
+    encoding: TableEncoding
+    dtype: np.dtype
+    has_warned: bool = False
+
+    def __call__(self, table: Table) -> Inputs:
+        unknown = None if self.has_warned else UnknownValues()
+        inputs = self.encoding.inputs(table, self.dtype, unknown)
+        self.has_warned = unknown is None or self.encoding.warn_of(unknown)
+        return inputs

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from sparktrain.data.columns import Batch, Table, row_weights
 from sparktrain.errors import DataError
-from sparktrain.inference.dataframes import Totals, scores_of
-from sparktrain.runtime.spark.frames.dataframes import plain_struct, schema_of
-from sparktrain.runtime.spark.frames.summaries import is_spark, summaries
+from sparktrain.inference.evaluation import Evaluation
+from sparktrain.runtime.frame import Frame, frame_of
+from sparktrain.runtime.spark.frames.dataframes import plain_struct
 from sparktrain.tabular.columns import ClassLabel
 from sparktrain.tabular.columns.base import Parts
 from sparktrain.tabular.encoding import TableEncoding
@@ -21,18 +20,18 @@ from sparktrain.tabular.encoding import TableEncoding
 MOST_ROWS = 5000
 
 
-def importances(rows: Any, totals: Totals) -> dict[str, float]:
-    """`rows` are a DataFrame, or a table in memory."""
-    encoding, names = totals.columns.encoding, totals.columns.names
+def importances(frame: Frame, evaluation: Evaluation) -> dict[str, float]:
+    encoding, names = evaluation.columns.encoding, evaluation.columns.names
     assert isinstance(encoding, TableEncoding)
-    label = totals.columns.label_columns[None]
-    if is_spark(rows):
+    label = evaluation.columns.label_columns[None]
+    encoding = encoding.for_schema(frame.schema, label)
+    if not frame.is_local:
         from pyspark.sql import functions as F
 
-        encoding = encoding.for_schema(schema_of(rows), label)
-        rows = rows.orderBy(F.xxhash64(plain_struct(rows, names))).limit(MOST_ROWS).coalesce(1)
+        rows = frame.data.orderBy(F.xxhash64(plain_struct(frame.data, names)))
+        frame = frame_of(rows.limit(MOST_ROWS).coalesce(1))
     found = dict.fromkeys((feature.name for feature in encoding.features), 0.0)
-    rises = summaries(rows, names, _Shuffling(totals, encoding, label), "measuring importances")
+    rises = frame.map(names, _Shuffling(evaluation, encoding, label), "measuring importances")
     if not any(rises):
         raise DataError(
             "Importances need rows with labels that the model knows, but there are none."
@@ -45,7 +44,7 @@ def importances(rows: Any, totals: Totals) -> dict[str, float]:
 class _Shuffling:
     """Gives the loss's rise for each column whose values are shuffled among the rows."""
 
-    totals: Totals
+    evaluation: Evaluation
     encoding: TableEncoding
     label: str
 
@@ -53,15 +52,15 @@ class _Shuffling:
         rng = np.random.default_rng(0)
         if not (table := self._sample(list(tables), rng)):
             return {}
-        dtype, weight = self.totals.predictor.dtype, self.totals.columns.weight
+        dtype, weight = self.evaluation.predictor.dtype, self.evaluation.columns.weight
         parts = self.encoding.parts(table, dtype)
         labels = self.encoding.labels(table[self.label], self.label, dtype)
         weights = row_weights(table[weight], weight) if weight else None
 
         def loss(given: list[Parts]) -> float:
             batch = Batch(self.encoding.joined(given, dtype), labels, weights)
-            totals = self.totals.of_batches(iter([batch]), tick)
-            return scores_of(self.totals.objective, [totals])["loss"]
+            totals = self.evaluation.totals(iter([batch]), tick)
+            return self.evaluation.scores([totals])["loss"]
 
         unshuffled, order, rises = loss(parts), rng.permutation(len(labels)), {}
         for at, name in enumerate(self.encoding.columns):
