@@ -124,7 +124,7 @@ class Collator:
         return hidden._replace(labels=true.labels) if _shapes(true) == _shapes(hidden) else true
 
     def labelled(self, batch: Batch, stream: tuple[int, ...], *, training: bool = False) -> Batch:
-        """The same, for a batch whose loss is wanted."""
+        """Collate a batch whose loss is wanted, and so must have all its labels."""
         batch = self(batch, stream, training=training)
         for name, column in self.columns.labels.items() if self.columns.made else ():
             if name not in by_name(batch.labels):

@@ -153,7 +153,7 @@ class Encoding(Described):
         return other
 
     def read_as(self, collations: Mapping[str, Collation]) -> Encoding:
-        """For a DataFrame whose columns have these collations. See `KnownKeys`."""
+        """Adapt it to columns that have these collations now. See `KnownKeys`."""
         ids = {
             name: known.read_as(collations.get(self.sources[name][0]))
             for name, known in self.vocabularies.items()
@@ -161,7 +161,7 @@ class Encoding(Described):
         return self if ids == self.vocabularies else self.with_vocabularies(ids)
 
     def on(self, schema: Schema) -> Encoding:
-        """For a frame's columns. Ids of a wrong type raise here, and not late in a task."""
+        """Adapt it to a frame. Ids of a wrong type raise here, and not late in a task."""
         for name, known in self.vocabularies.items():
             field = schema[self.sources[name][0]]
             known.require_readable(field.id_kind, field.name)
@@ -176,7 +176,7 @@ class Encoding(Described):
         return self.reading_from({x: self.features[x] for x in old.sources}) if is_plain else self
 
     def id_dropouts(self, *, has_label: bool) -> dict[Any, IdDropout]:
-        """For the inputs in which training hides some ids, by name."""
+        """How training hides some ids, for each input that has any."""
         return {
             name: known.id_dropout(len(self.vocabularies), may_be_label=not has_label)
             for name, known in self.vocabularies.items()
@@ -184,7 +184,7 @@ class Encoding(Described):
         }
 
     def clocks(self) -> dict[str, Clock]:
-        """For the columns whose time of day it reads."""
+        """The clock of each column whose time of day it reads."""
         return {}
 
     def only(self, names: Collection[str]) -> Encoding:
@@ -192,11 +192,11 @@ class Encoding(Described):
         return self.reading_from({name: x for name, x in self.features.items() if name in names})
 
     def reading(self, column: str) -> Encoding:
-        """For an encoding of one column: the same, of a column by another name."""
+        """This encoding of one column, with another column in its place."""
         return self.reading_from(column)
 
     def reading_from(self, features: Features) -> Encoding:
-        """For a fitted model's inputs, from other columns."""
+        """An encoding that makes a fitted model's inputs of other columns."""
         other = Encoding(features).with_vocabularies(self.vocabularies)
         if self.vocabularies and not other.sources.keys() <= self.sources.keys():
             raise ConfigurationError(
@@ -257,7 +257,7 @@ class Encoding(Described):
 
     @property
     def names(self) -> list[str]:
-        """Those of its inputs and its columns. A mapping of values may use either."""
+        """The names of its inputs and its columns. A mapping of values may use either."""
         return [*filter(None, self.sources), *self.columns]
 
     def _of_named_arrays(self, x: Mapping[str, Any], dtype: np.dtype) -> Inputs:
@@ -314,7 +314,7 @@ class RawEncoding(Encoding):
         return super().labels(column, name, dtype)
 
     def in_memory(self, x: Any, dtype: np.dtype) -> Inputs:
-        """Also from the plain values of a lone feature, such as a list of texts."""
+        """It also takes the plain values of a lone feature, such as a list of texts."""
         x = by_columns(x, self.names)
         if not (is_table(x) or isinstance(x, Mapping)):
             if len(self.sources) > 1:
@@ -389,7 +389,7 @@ class Columns:
 
     @cached_property
     def label_columns(self) -> dict[Any, str]:
-        """The same, for the labels that are read and not made."""
+        """The column of each label that is read, and not made by `collate`."""
         return {name: x for name, x in self.labels.items() if x not in self.made}
 
     @property

@@ -16,7 +16,7 @@ _DRAWS_A_ROW = 2**24
 
 
 def usual_rate(ids: int, columns: int, *, may_be_label: bool = False) -> float:
-    """Twice the share of an average id, within limits, for one of so many `columns` of ids.
+    """The share to hide in one of so many `columns`: twice that of an average id, within limits.
 
     Where the network may be learning to name these ids, the unknown one must not become commoner
     than an average one, or it would be named first.
@@ -26,7 +26,7 @@ def usual_rate(ids: int, columns: int, *, may_be_label: bool = False) -> float:
 
 
 class IdDropout(NamedTuple):
-    """For each column of one input, the share of its ids to hide and the number for unknown ones.
+    """Hides ids in one input. Each of its columns has a rate, and a number for unknown ids.
 
     Attributes:
         padding: The number that is no id, if the input is one column of ids or of arrays of them.

@@ -132,7 +132,7 @@ class KnownKeys:
         return vars(self) | {"_by_form": {}}
 
     def _other_forms(self, kind: str) -> Iterator[Form]:
-        """In which to look, in turn, for the values whose keys are unknown."""
+        """The forms in which to look, in turn, for the values whose keys are unknown."""
         if self._read_as and kind == "string":
             yield self._keys_as_read
         if self._has_changed(kind):
@@ -186,7 +186,7 @@ class Index:
         self._is_sorted = is_sorted
 
     def places(self, given: pa.Array) -> Array:
-        """Or `UNKNOWN`, or `MISSING` for a null."""
+        """Each value's place among the keys, or `UNKNOWN`, or `MISSING` for a null."""
         # Arrow hashes all keys anew at each call, which is too much for a few values.
         if len(given) == 1 and len(self._keys) <= _MOST_IN_DICT:
             return np.array([self._dict.get(given[0].as_py(), UNKNOWN)], np.int64)
@@ -228,7 +228,7 @@ class Index:
 
 
 def as_text(column: pa.Array, *, exact: bool = True) -> pa.Array:
-    """The same for 5 and 5.0, and a null for NaN.
+    """Write values as text, which is the same for 5 and 5.0, and a null for NaN.
 
     Without `exact`, decimals and floats go through doubles, as models of format 1 expect.
     """
@@ -296,7 +296,7 @@ def is_all_missing(column: pa.Array) -> bool:
 
 
 def _plain_numbers(text: pa.Array) -> pa.Array:
-    """Without a plus, and without zeros that say nothing."""
+    """Strip a number's plus, and the zeros that say nothing."""
     if pc.all(pc.match_substring_regex(text, "^(0|-?[1-9][0-9]*)$"), min_count=0).as_py():
         return text
     for pattern, replacement in _TO_PLAIN_NUMBER:

@@ -56,7 +56,7 @@ def with_large_offsets(kind: pa.DataType) -> pa.DataType:
 
 
 def nominal_bytes(column: pa.Array) -> int:
-    """Unlike `nbytes`, it depends on the values alone, and so adds up the same in any batches."""
+    """A size that depends on the values alone, and so adds up the same in any batches."""
     if is_list(column.type):
         return nominal_bytes(column.flatten())
     if pa.types.is_struct(column.type):

@@ -79,7 +79,7 @@ def machine_zone() -> str:
 
 
 def with_arrow_zone(column: pa.Array) -> pa.Array:
-    """The same values. Timestamps, also inside arrays, get their zone's name in Arrow."""
+    """Give timestamps, also inside arrays, the name that their zone has in Arrow."""
     kind = _renamed(column.type)
     return column if kind == column.type else column.cast(kind)
 
@@ -143,7 +143,7 @@ class Clock(NamedTuple):
         return _mapped(self._show, values)
 
     def read(self, values: Any, column: str, *, from_spark: bool) -> Any:
-        """The same, for a caller's values. One without a zone may be on the machine's clock."""
+        """Put a caller's values in this zone. One without a zone may be on the machine's clock."""
         return _mapped(partial(self._read, column=column, from_spark=from_spark), values)
 
     def _show(self, moment: datetime.datetime) -> datetime.datetime:

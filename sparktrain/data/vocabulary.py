@@ -60,14 +60,14 @@ class KnownIds:
             stored = json.loads((batch.schema.metadata or {}).get(_SETTINGS, "{}"))
             ids, numbers = batch.columns
             known = cls(ids, numbers, min_count, **_from_json(**stored))
-            known._validate()
+            _validate(known)
         except (pa.ArrowException, OSError, ValueError, TypeError) as error:
             raise StorageError(f"A vocabulary's file is damaged: {error}") from None
         return known
 
     def to_bytes(self) -> bytes:
         """An Arrow file with the columns "id" and "number". Its metadata has any rare settings."""
-        given, usual = self._settings(), KnownIds(self.ids, self.numbers)._settings()
+        given, usual = _settings(self), _settings(KnownIds(self.ids, self.numbers))
         batch = pa.record_batch([self.ids, self.numbers], ["id", "number"])
         if settings := {name: x for name, x in given.items() if x != usual[name]}:
             batch = batch.replace_schema_metadata({_SETTINGS: json.dumps(settings)})
@@ -93,7 +93,7 @@ class KnownIds:
         return self.rule.collation
 
     def read_as(self, collation: Collation | None) -> KnownIds:
-        """For a column that has this collation now."""
+        """Adapt these ids to a column that has this collation now."""
         is_new = collation not in (None, self.collation, self.as_read) and not self.are_integers
         return replace(self, as_read=collation) if is_new else self
 
@@ -115,7 +115,7 @@ class KnownIds:
         return self.ids.take(places)
 
     def extended(self, ids: pa.Array, counts: Array, column: str) -> KnownIds:
-        """Those that are new get the next numbers, the most frequent first."""
+        """Add the ids that are new. They get the next numbers, the most frequent first."""
         is_new = self._places(ids, column) == keys.UNKNOWN
         new, counts = self.merged(self._as_kept(pc.filter(ids, is_new), column), counts[is_new])
         joined = pa.concat_arrays([self.ids, new])
@@ -203,21 +203,23 @@ class KnownIds:
         is_sorted = self.collation.is_binary
         return KnownKeys(self.ids, self.rule, read_as=self.as_read, is_sorted=is_sorted)
 
-    def _settings(self) -> dict[str, Any]:
-        rule = {name: getattr(self.rule, name) for name in ("kind", "collation", "time_zone")}
-        return rule | {"as_read": self.as_read, "dropout": self.dropout}
 
-    def _validate(self) -> None:
-        ids, numbers = self.ids, self.numbers
-        if ids.type not in (pa.int64(), pa.large_string()) or numbers.type != pa.int32():
-            raise TypeError(f"it has columns of {ids.type} and {numbers.type}.")
-        places = numbers.to_numpy() - FIRST_ID  # which refuses a null
-        if ids.null_count or ((places < 0) | (places >= len(ids))).any():
-            raise ValueError("it has a null, or a number outside its table.")
-        if not np.bincount(places, minlength=len(ids)).all():
-            raise ValueError("two of its ids have one number.")
-        if not all(one.is_supported for one in (self.collation, self.as_read) if one):
-            raise ValueError("it names an unknown collation.")
+def _settings(known: KnownIds) -> dict[str, Any]:
+    rule = {name: getattr(known.rule, name) for name in ("kind", "collation", "time_zone")}
+    return rule | {"as_read": known.as_read, "dropout": known.dropout}
+
+
+def _validate(known: KnownIds) -> None:
+    ids, numbers = known.ids, known.numbers
+    if ids.type not in (pa.int64(), pa.large_string()) or numbers.type != pa.int32():
+        raise TypeError(f"it has columns of {ids.type} and {numbers.type}.")
+    places = numbers.to_numpy() - FIRST_ID  # which refuses a null
+    if ids.null_count or ((places < 0) | (places >= len(ids))).any():
+        raise ValueError("it has a null, or a number outside its table.")
+    if not np.bincount(places, minlength=len(ids)).all():
+        raise ValueError("two of its ids have one number.")
+    if not all(one.is_supported for one in (known.collation, known.as_read) if one):
+        raise ValueError("it names an unknown collation.")
 
 
 def _from_json(

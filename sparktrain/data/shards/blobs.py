@@ -41,7 +41,7 @@ def encode_blocks(rank: int, shards: Sequence[Shard]) -> Iterator[tuple[BlockId,
 def fetched_shards(
     blobs: Iterable[bytes], wanted: Sequence[BlockId], layout: DataLayout, space: Space
 ) -> dict[int, Shard]:
-    """By rank, shards that have only the `wanted` blocks, which are all of one part."""
+    """Decode each rank's shard, which has only the `wanted` blocks. They are all of one part."""
     if not wanted:
         return {}
     stats, shares = layout.stats[wanted[0].part], layout.shares(wanted[0].part)

@@ -45,7 +45,7 @@ class DataLayout:
         return self.plan.shares(self.workers)
 
     def shares(self, part: int) -> Sequence[Share | ValidationShare]:
-        """By rank."""
+        """Each rank's share of one part."""
         if part == TRAINING:
             return self.training_shares
         stats = self.stats[part]

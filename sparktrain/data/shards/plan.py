@@ -70,13 +70,13 @@ class BatchPlan:
 
     @functools.cached_property
     def bands(self) -> int:
-        """Not counting that of the long strata's last rows, which has this number."""
+        """The number of bands. The long strata's last rows make one more, which has this number."""
         turns = max(1, self._band_bytes // self._batch_bytes)
         return -(-self.full_steps // turns)
 
     @functools.cached_property
     def window_bands(self) -> int:
-        """Fewer where one batch is larger than a band should be."""
+        """The bands of a window, which are fewer if a batch is larger than a band should be."""
         fitting = WINDOW_BANDS * self._band_bytes // self._batch_bytes
         return max(2, min(WINDOW_BANDS, fitting))
 
@@ -86,7 +86,7 @@ class BatchPlan:
 
     @functools.cached_property
     def long_strata(self) -> Array:
-        """Evenly spread, and in adjacent pairs, so that a worker can always be given two."""
+        """The strata with one more row. They lie evenly, in pairs, so that a worker gets two."""
         count = self.rows % self.strata
         pairs = max(count // 2, 1)
         pair = np.minimum(np.arange(count) // 2, pairs - 1)  # an odd one joins the last

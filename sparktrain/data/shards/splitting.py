@@ -45,7 +45,7 @@ class Splitter:
         self._enough_bytes = min(buckets * _PIECE_BYTES, _MOST_WAITING_BYTES)
 
     def pieces(self, tables: Iterable[Table]) -> Iterator[tuple[int, Rows]]:
-        """Each piece, after its bucket."""
+        """Yield each piece with its bucket."""
         waiting, nbytes = [], 0
         for table in tables:
             waiting.append(self._rows(table))

@@ -130,6 +130,6 @@ def _bytes_in(value: Column, kind: Any) -> Column:
 
 
 def _sum(terms: Sequence[Column]) -> Column:
-    """As a balanced tree, since Spark walks an expression by recursion."""
+    """Add them as a balanced tree, since Spark walks an expression by recursion."""
     half = len(terms) // 2
     return _sum(terms[:half]) + _sum(terms[half:]) if half else terms[0]

@@ -56,7 +56,7 @@ def _field(field: StructField) -> Field:
 
 
 def _element_names(field: StructField) -> tuple[str, ...]:
-    """Of a wide Vector, only the first are kept."""
+    """The names of a Vector's elements, or of the first ones if it is wide."""
     groups = field.metadata.get("ml_attr", {}).get("attrs", {}).values()
     named = {one["idx"]: one["name"] for group in groups for one in group if "name" in one}
     return tuple(named.get(at, "") for at in range(min(max(named, default=-1) + 1, DENSE_WIDTH)))
@@ -123,7 +123,7 @@ def as_table(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, pa.Array]
 
 
 def blob_array(blobs: Sequence[Any]) -> pa.Array:
-    """Built from buffers, since `pa.array` copies a memoryview and then never lets go of it."""
+    """Build it from buffers, since `pa.array` copies a memoryview and never lets go of it."""
     offsets = np.cumsum([0, *map(len, blobs)], dtype=np.int32)
     data = blobs[0] if len(blobs) == 1 else b"".join(blobs)
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
