@@ -9,7 +9,7 @@ import pkgutil
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,7 +20,6 @@ TABLE = "collation.json.gz"  # made of ICU's root collation, by `python -m tests
 _BINARY = "UTF8_BINARY"
 # The languages are those for which ICU has no rules of their own.
 _NAME = re.compile(r"(UTF8_BINARY|UTF8_LCASE|UNICODE|de|en|fr|it|nl|pt)((?:_CI)?(?:_AI)?)(_RTRIM)?")
-_DECLARED_TYPE = "__CHAR_VARCHAR_TYPE_STRING"  # where Spark notes that a string was a char(n)
 
 
 class Collation(NamedTuple):
@@ -32,12 +31,6 @@ class Collation(NamedTuple):
 
     name: str = _BINARY
     padded: bool = False
-
-    @classmethod
-    def of(cls, field: Any) -> Collation:
-        """Of a Spark column, or of its elements. Any type but a string has the binary one."""
-        kind = getattr(field.dataType, "elementType", field.dataType)
-        return cls(getattr(kind, "collation", None) or _BINARY, char_length(field) is not None)
 
     @property
     def is_binary(self) -> bool:
@@ -87,13 +80,6 @@ class Collation(NamedTuple):
         for key, spelling in zip(keys, spellings, strict=True):
             firsts.setdefault(key, spelling)
         return list(firsts.values())
-
-
-def char_length(field: Any) -> int | None:
-    """Of a Spark column of char(n), or of arrays of that."""
-    declared = field.metadata.get(_DECLARED_TYPE, field.dataType.simpleString())
-    found = re.match(r"(?:array<)?char\((\d+)\)", declared)
-    return int(found[1]) if found else None
 
 
 @functools.cache

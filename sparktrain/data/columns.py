@@ -397,10 +397,6 @@ class Columns:
         weight = [] if self.weight is None else [self.weight]
         return list(dict.fromkeys([*self.encoding.columns, *self.label_columns.values(), *weight]))
 
-    def label_for(self, name: Name) -> str | None:
-        """The column of an output's own label, or else of the lone one."""
-        return self.labels.get(name) or self.labels.get(None)
-
     def sources(self, role: str, name: Name) -> list[str]:
         """The columns of one input or label."""
         return [self.label_columns[name]] if role == "label" else self.encoding.sources[name]

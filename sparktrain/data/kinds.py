@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import pyarrow as pa
 
 from sparktrain.data.ragged import is_bytes, is_list, is_text
@@ -11,18 +9,6 @@ from sparktrain.errors import DataError
 
 NUMBERS = "integer", "decimal", "float", "double"
 MOMENTS = "date", "timestamp"
-_OF_SPARK = {
-    **dict.fromkeys(("byte", "short", "long"), "integer"),
-    **dict.fromkeys(("char", "varchar"), "string"),
-    "timestamp_ntz": "timestamp",
-    "vectorudt": "array",
-    "void": "null",
-}
-
-
-def of_spark(kind: Any) -> str:
-    name: str = kind.typeName()
-    return _OF_SPARK.get(name, name)
 
 
 def of_arrow(kind: pa.DataType) -> str:

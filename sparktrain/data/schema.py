@@ -21,6 +21,7 @@ class Field:
         element_kind: The kind of its innermost values, which is `kind` unless it has arrays.
         depth: How deeply its arrays are nested: 0 for single values, and 1 for a Vector.
         is_zoned: Whether its timestamps are moments, and not times without a zone.
+        char_length: The n of a char(n), which Spark fills up with spaces.
         element_names: The names that Spark ML gave to a Vector's elements, or "" for none.
     """
 
@@ -32,6 +33,7 @@ class Field:
     is_vector: bool = False
     is_zoned: bool = False
     collation: Collation = Collation()  # noqa: RUF009 (it is a tuple)
+    char_length: int | None = None
     element_names: Sequence[str] = ()
 
     @property

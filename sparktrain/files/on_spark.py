@@ -20,9 +20,9 @@ from sparktrain.files import folders
 from sparktrain.files.delimited import HEAD_LINES, Delimited
 from sparktrain.files.options import TableOptions, say
 from sparktrain.files.text import not_an_object
-from sparktrain.runtime.frame_batches import BATCH_BYTES, slices
+from sparktrain.runtime.frame_batches import BATCH_BYTES, real_rows, slices
 from sparktrain.runtime.outbox import held
-from sparktrain.runtime.spark.frames.batches import cached, in_bounded_batches, real_rows
+from sparktrain.runtime.spark.frames.batches import cached, in_bounded_batches
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task, read_reports

@@ -116,7 +116,7 @@ class FittedNetwork:
     def encoding_for(self, method: str, given: Collection[str]) -> Encoding:
         """For the inputs that a part of the network reads or, if that is unclear, those `given`."""
         encoding = self.columns.encoding
-        if type(encoding) is not Encoding or None in encoding.sources:
+        if type(encoding) is not Encoding or encoding.is_lone:
             return encoding
         names = inputs_of(self.network, method, list(encoding.sources)) or [
             name

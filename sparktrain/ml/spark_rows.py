@@ -17,13 +17,9 @@ from pyspark.sql import functions as F
 from sparktrain.data.columns import Table
 from sparktrain.ml.rows import DRAWS, FEATURES_KEY, KEY, KeyedRows, Rows, Values
 from sparktrain.runtime.frame import Frame, frame_of
+from sparktrain.runtime.frame_batches import real_rows
 from sparktrain.runtime.outbox import held
-from sparktrain.runtime.spark.frames.batches import (
-    cached,
-    in_bounded_batches,
-    real_rows,
-    varying_bytes,
-)
+from sparktrain.runtime.spark.frames.batches import cached, in_bounded_batches, varying_bytes
 from sparktrain.runtime.spark.frames.dataframes import (
     is_sql_name,
     plain_frame,

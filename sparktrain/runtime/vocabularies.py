@@ -15,7 +15,6 @@ from sparktrain.data.keys import KeyRule
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.runtime.frame import frame_of
-from sparktrain.runtime.spark.frames.dataframes import schema_of
 
 _OF_INTEGERS = "integer", "float", "double"  # pandas makes floats of integers that have gaps
 
@@ -119,8 +118,3 @@ def require_own(vocabularies: Mapping[Any, KnownIds], fitted: Encoding) -> None:
                 "A model numbers ids with the vocabularies of its fit, and features= has another. "
                 "Name only the column."
             )
-
-
-def require_readable_ids(frame: Any, encoding: Encoding) -> None:
-    """`Encoding.on` under its earlier name, until its callers use that."""
-    encoding.on(schema_of(frame))

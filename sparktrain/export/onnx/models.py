@@ -158,7 +158,7 @@ def _samples(predictor: Predictor, columns: Columns, example: Any) -> Mapping[An
     first = predictor.network
     while isinstance(first, nn.Sequential):
         first = next(iter(first._children.values()))
-    if None in encoding.sources and isinstance(first, nn.Linear):
+    if encoding.is_lone and isinstance(first, nn.Linear):
         return {None: np.zeros((_SAMPLE_ROWS, first.in_features), FLOAT)}
     raise ConfigurationError(
         "This model was saved without the shapes of its inputs. Call to_onnx with example=, a row "

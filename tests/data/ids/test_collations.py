@@ -14,6 +14,7 @@ import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.data.collation import Collation
 from sparktrain.ml import NeuralClassifier
+from sparktrain.runtime.frame import frame_of
 
 needs_collations = pytest.mark.skipif(not hasattr(F, "collate"), reason="Spark 4 has them")
 NAMES = [
@@ -85,7 +86,7 @@ def as_char(df, name, length):
 def test_a_char_column_of_a_table_is_known_to_be_padded(spark, tmp_path):
     spark.sql(f"CREATE TABLE padded (a char(4), b varchar(4)) USING parquet LOCATION '{tmp_path}'")
     try:
-        assert [Collation.of(x).padded for x in spark.table("padded").schema] == [True, False]
+        assert [x.collation.padded for x in frame_of(spark.table("padded")).schema] == [True, False]
     finally:
         spark.sql("DROP TABLE padded")
 

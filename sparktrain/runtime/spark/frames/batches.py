@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sparktrain.runtime.frame_batches import BATCH_BYTES, FILLED_ROW, real_rows, slices
+from sparktrain.runtime.frame_batches import BATCH_BYTES, FILLED_ROW
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.runtime import SparkRuntime
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame
     from pyspark.sql.types import DataType
 
-__all__ = ["BATCH_BYTES", "real_rows", "slices"]  # until all import them from frame_batches
+
 _WIDTHS = {"boolean": 1, "byte": 1, "short": 2, "integer": 4, "float": 4, "date": 4, "decimal": 16}
 _FILLER_BYTES_PER_COLUMN = 16  # at the least, since a filler costs a null in every column
 _LEAST_FILLER_BYTES = 128

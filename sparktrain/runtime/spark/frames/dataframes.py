@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from sparktrain.data import kinds
 from sparktrain.data.arrow import DENSE_WIDTH
 from sparktrain.data.collation import Collation
 from sparktrain.data.schema import Field, Schema
@@ -17,6 +17,15 @@ from sparktrain.data.schema import Field, Schema
 if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame
     from pyspark.sql.types import StructField
+
+_DECLARED_TYPE = "__CHAR_VARCHAR_TYPE_STRING"  # where Spark notes that a string was a char(n)
+_KINDS = {  # where Spark's name for a type is not that in `data.kinds`
+    **dict.fromkeys(("byte", "short", "long"), "integer"),
+    **dict.fromkeys(("char", "varchar"), "string"),
+    "timestamp_ntz": "timestamp",
+    "vectorudt": "array",
+    "void": "null",
+}
 
 
 def quoted(name: str) -> str:
@@ -29,29 +38,31 @@ def is_sql_name(name: str) -> bool:
 
 
 def schema_of(frame: DataFrame) -> Schema:
-    """It may be a stream."""
+    """The schema of a DataFrame, which may be a stream."""
     return Schema(map(_field, frame.schema.fields))
 
 
 def _field(field: StructField) -> Field:
     name, kind = field.name, field.dataType
-    type_name = kind.simpleString()
+    type_name, names = kind.simpleString(), _element_names(field)
     if type(kind).__name__ == "VectorUDT":
-        names = _element_names(field)
         return Field(name, "array", type_name, "double", 1, is_vector=True, element_names=names)
     element: Any = kind
     depth = 0
     while element.typeName() == "array":
         element, depth = element.elementType, depth + 1
+    char = re.match(r"(?:array<)?char\((\d+)\)", field.metadata.get(_DECLARED_TYPE, type_name))
+    collation = getattr(getattr(kind, "elementType", kind), "collation", None)
     return Field(
         name,
-        "struct" if hasattr(kind, "sqlType") else kinds.of_spark(kind),
+        "struct" if hasattr(kind, "sqlType") else _KINDS.get(kind.typeName(), kind.typeName()),
         type_name,
-        kinds.of_spark(element),
+        _KINDS.get(element.typeName(), element.typeName()),
         depth,
         is_zoned=element.typeName() == "timestamp",
-        collation=Collation.of(field),
-        element_names=_element_names(field),
+        collation=Collation(collation or Collation().name, padded=bool(char)),
+        char_length=int(char[1]) if char else None,
+        element_names=names,
     )
 
 
@@ -60,27 +71,6 @@ def _element_names(field: StructField) -> tuple[str, ...]:
     groups = field.metadata.get("ml_attr", {}).get("attrs", {}).values()
     named = {one["idx"]: one["name"] for group in groups for one in group if "name" in one}
     return tuple(named.get(at, "") for at in range(min(max(named, default=-1) + 1, DENSE_WIDTH)))
-
-
-def resolve(frame: DataFrame, name: str) -> str:
-    return schema_of(frame)[name].name
-
-
-def fields_named(frame: DataFrame, names: Sequence[str]) -> list[StructField]:
-    schema, fields = schema_of(frame), {field.name: field for field in frame.schema.fields}
-    return [fields[schema[name].name] for name in names]
-
-
-def collations_of(frame: DataFrame, names: Sequence[str]) -> dict[str, Collation]:
-    return schema_of(frame).collations(names)
-
-
-def has_column(frame: DataFrame, name: str) -> bool:
-    return name in schema_of(frame)
-
-
-def require_absent(frame: DataFrame, name: str) -> None:
-    schema_of(frame).require_absent(name)
 
 
 def plain_columns(frame: DataFrame, names: Sequence[str]) -> list[Column]:
@@ -116,10 +106,6 @@ def _plain_sql(frame: DataFrame, names: Sequence[str]) -> list[str] | None:
     if any(field.is_vector or not is_sql_name(field.name) for field in fields):
         return None
     return [f"{quoted(field.name)} AS c{at}" for at, field in enumerate(fields)]
-
-
-def as_table(batch: pa.RecordBatch, names: Sequence[str]) -> dict[str, pa.Array]:
-    return dict(zip(names, batch.columns, strict=True))
 
 
 def blob_array(blobs: Sequence[Any]) -> pa.Array:

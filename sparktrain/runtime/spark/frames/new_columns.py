@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import pyarrow as pa
 
 from sparktrain._util.logging import swallowed
-from sparktrain.data.collation import Collation, char_length
+from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Table
 from sparktrain.runtime.frame_batches import BATCH_BYTES, real_rows, slices
 from sparktrain.runtime.spark.frames.batches import in_bounded_batches
@@ -78,10 +78,12 @@ def like_label(frame: DataFrame, prediction: str, label: str, collation: Collati
     from pyspark.sql import functions as F
 
     text = F.col(quoted(prediction))
-    fields = [x for x in frame.schema if x.name.lower() == label.lower() and x.name != prediction]
+    fields = [
+        x for x in schema_of(frame) if x.name.lower() == label.lower() and x.name != prediction
+    ]
     if len(fields) == 1:
-        text, collation = F.rtrim(text) if collation.padded else text, Collation.of(fields[0])
-        if length := char_length(fields[0]):
+        text, collation = F.rtrim(text) if collation.padded else text, fields[0].collation
+        if length := fields[0].char_length:
             text = F.when(F.length(text) < length, F.rpad(text, length, " ")).otherwise(text)
     is_collated = collation.name != Collation().name and hasattr(F, "collate")  # from Spark 4
     return frame.withColumn(prediction, F.collate(text, collation.name) if is_collated else text)
