@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sparktrain.cli.job import JobConfig
 from sparktrain.cli.session import LazySpark
@@ -19,6 +19,9 @@ from sparktrain.files.output import LocalOutput, SparkOutput
 from sparktrain.files.predictions import with_predictions
 from sparktrain.files.roles import Roles, choose_roles
 from sparktrain.files.source import Rows, read
+from sparktrain.ml.options import Options
+from sparktrain.ml.summary import Summary
+from sparktrain.ml.table_fit import fit_table
 from sparktrain.model import Model, load, with_fitted
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.progress import ConsoleProgress
@@ -26,6 +29,7 @@ from sparktrain.report.tensorboard import TensorBoard
 from sparktrain.runtime.frame import frame_of, is_spark
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import local_path
+from sparktrain.tabular.fitted import FittedTable
 
 Result = dict[str, Any]
 _MOST_LISTED = 20
@@ -35,8 +39,6 @@ _SHOWN = "epoch", "step", "loss", "val_loss", "rows_per_second"
 
 def train(spark: LazySpark, job: JobConfig) -> Result:
     """Learn one column of a table from the others."""
-    from sparktrain.ml import NeuralClassifier, NeuralRegressor
-
     job.require("data", "initial" if job.initial else "label", "out")
     initial, folder = load(job.initial) if job.initial else None, Folder(job.out)
     if not (job.overwrite or folder.is_free()):
@@ -48,20 +50,20 @@ def train(spark: LazySpark, job: JobConfig) -> Result:
         source, roles = read_for_training(spark.reader, job, initial)
     else:
         source = read(spark.reader, job, [job.label, *job.features])
-        zone = frame_of(spark.session.range(0) if spark.is_wanted else source.rows).time_zone
+        zone = frame_of(spark.session.range(0) if spark.reader.is_wanted else source.rows).time_zone
         roles = choose_roles(source, zone)
     params = _params(roles, job) | {"callbacks": callbacks, "verbose": False, "initial": initial}
     rows, _ = labelled_rows(source, roles.conversion, [roles.label])
 
-    kind = NeuralClassifier if roles.task == "classification" else NeuralRegressor
-    fitted = kind(**params).fit(spark.frame_of(rows))
-    inner = fitted.model.fitted
+    rows = spark.place(rows, roles.conversion.time_zone)
+    model = fit_table(rows, Options.of(**params), classifies=roles.task == "classification")
+    inner = cast(FittedTable, model.fitted)
     model = with_fitted(
-        fitted.model, inner.with_table(inner.table.with_spellings(roles.conversion.spellings))
+        model, inner.with_table(inner.table.with_spellings(roles.conversion.spellings))
     )
     model.save(job.out, overwrite=job.overwrite)
 
-    summary, classes = fitted.summary, model.classes
+    summary, classes = Summary(model), model.classes
     task = f"{roles.task} into {len(classes)} classes" if classes else roles.task
     return {
         "text": f"{summary}\nSaved the model of {roles.label!r} ({task}) to {job.out}",
@@ -133,7 +135,7 @@ def _labelled(spark: LazySpark, job: JobConfig, model: Model) -> tuple[Rows, int
     source, conversion = read_for_scoring(spark.reader, job, model, labelled=True)
     labels = list(model.fitted.columns.label_columns.values())
     rows, count = labelled_rows(source, conversion, labels)
-    return spark.frame_of(rows) if spark.is_wanted else rows, count
+    return spark.place(rows, conversion.time_zone), count
 
 
 def predict(spark: LazySpark, job: JobConfig) -> Result:
@@ -142,17 +144,18 @@ def predict(spark: LazySpark, job: JobConfig) -> Result:
     if any(_resolved(x).is_relative_to(_resolved(job.out)) for x in (job.data, job.model)):
         raise ConfigurationError(f"--out {job.out} holds this command's own input. Name another.")
     model = load(job.model, trust=job.trust)
-    is_local = model.fitted.table and not spark.is_wanted and local_path(job.out) is not None
+    is_local = model.fitted.table and not spark.reader.is_wanted and local_path(job.out) is not None
     output: LocalOutput | SparkOutput
     if is_local:
         output = LocalOutput(job.out, overwrite=job.overwrite)
     else:
         output = SparkOutput(spark.session, job.out, overwrite=job.overwrite)
-    source, conversion = read_for_scoring(spark.reader, job, model, labelled=False)
+    reader = replace(spark.reader, is_wanted=not is_local)
+    source, conversion = read_for_scoring(reader, job, model, labelled=False)
     if is_local and is_spark(source.rows):
         output = SparkOutput(spark.session, job.out, overwrite=job.overwrite)
-    elif not is_local:
-        source = replace(source, rows=spark.frame_of(source.rows))
+    elif not (is_local or is_spark(source.rows)):
+        source = replace(source, rows=reader.frame_of(source.rows))
     scored, count = with_predictions(source, conversion, model)
     output.write(scored, source.options.format)
     return {"text": f"Wrote {count:,} predictions to {job.out}", "rows": count, "out": job.out}

@@ -19,10 +19,11 @@ from sparktrain.cli.job import JobConfig
 from sparktrain.errors import ClusterError
 from sparktrain.files.on_spark import SparkReader
 from sparktrain.runtime.frame import is_spark
+from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.runtime.spark.runtime import SparkRuntime
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql import SparkSession
 
 logger = logging.getLogger(__name__)
 
@@ -41,20 +42,19 @@ class LazySpark:
 
     Attributes:
         is_elsewhere: Whether a path with no scheme may mean another file system than this one.
-        is_wanted: Whether Spark is to do the work even for a small file. A cluster's manager
-            counts a job that never starts its session as failed.
     """
 
     def __init__(self, job: JobConfig, resources: contextlib.ExitStack) -> None:
         self._job, self._resources, settings = job, resources, job.settings()
-        self.reader = SparkReader(lambda: self.session, resources)
         self.is_elsewhere = (
             not (job.master or settings.get("spark.master", "local")).startswith("local")
             or "spark.hadoop.fs.defaultFS" in settings
             or any(map(os.environ.get, _SIGNS_OF_A_CLUSTER))
         )
         is_dist_belief = str(job.strategy.get("name")).lower() == "distbelief"
-        self.is_wanted = bool(self.is_elsewhere or job.master or settings or is_dist_belief)
+        # A cluster's manager counts a job that never starts its session as failed.
+        is_wanted = bool(self.is_elsewhere or job.master or settings or is_dist_belief)
+        self.reader = SparkReader(lambda: self.session, resources, is_wanted)
 
     @cached_property
     def session(self) -> SparkSession:
@@ -74,8 +74,13 @@ class LazySpark:
         self._resources.enter_context(SparkRuntime(spark).supervised())
         return spark
 
-    def frame_of(self, rows: Any) -> DataFrame:
-        return rows if is_spark(rows) else self.reader.frame_of(rows)
+    def place(self, rows: Any, time_zone: str) -> Any:
+        """Give the rows in the form for the runtime that is to work on them."""
+        if is_spark(rows):
+            return rows
+        if self.reader.is_wanted:
+            return self.reader.frame_of(rows)
+        return LocalFrame(rows, time_zone, keeps_clocks=True)  # a file's times have no zone
 
 
 def java_version() -> str:

@@ -42,10 +42,15 @@ _WHOLE_FILES = dict.fromkeys(
 
 @dataclass(frozen=True)
 class SparkReader:
-    """Makes DataFrames that last until `resources` close. `session` is called only when needed."""
+    """Makes DataFrames that last until `resources` close. `session` is called only when needed.
+
+    Attributes:
+        is_wanted: Whether Spark is to do the work even for a small file.
+    """
 
     session: Callable[[], SparkSession]
     resources: contextlib.ExitStack
+    is_wanted: bool
 
     def format_of(self, given: TableOptions) -> str:
         """Find the format of what is not on this machine, or refuse it."""

@@ -152,7 +152,7 @@ def _write_by_driver(table: pa.Table, kind: str, path: Path) -> None:
     if kind not in (*_DELIMITERS, "jsonl"):
         import pyarrow.parquet as pq
 
-        pq.write_table(table, path, coerce_timestamps="us", allow_truncated_timestamps=True)
+        pq.write_table(table, path)
         return
     with path.open("w", encoding="utf-8", newline="") as file:
         if kind in _DELIMITERS:
@@ -172,7 +172,6 @@ def _write_delimited(table: pa.Table, file: TextIO, delimiter: str) -> None:
 
 
 def _cells(column: pa.Array) -> Iterator[Any]:
-    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
     if is_text(column.type):
         return iter(guarded(column).to_pylist())
     if pa.types.is_nested(column.type) or pa.types.is_boolean(column.type):

@@ -16,6 +16,7 @@ from sparktrain.files.delimited import Delimited
 from sparktrain.files.on_spark import SparkReader
 from sparktrain.files.options import TableOptions, folded, no_column, say
 from sparktrain.runtime.frame import frame_of
+from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.storage.locations import escaped, local_path
 
 Rows: TypeAlias = Any  # an Arrow table, or a DataFrame
@@ -60,7 +61,9 @@ def read(spark: SparkReader, given: TableOptions, wanted: Sequence[str], width: 
     given = replace(given, format=given.format or folders.format_of_files(given.data, files))
     for file in files if given.format != "parquet" else ():
         text.check_limits(file, is_json=given.format == "jsonl")
-    if folders.suit_driver(files) and (source := _read_here(path, files, given, wanted)):
+    # Spark is given a small text file's rows, since its executors may not see the driver's disk.
+    is_small = folders.suit_driver(files) and not (spark.is_wanted and given.format == "parquet")
+    if is_small and (source := _read_here(path, files, given, wanted)):
         return source
     reachable = escaped(folders.reachable(path, files, spark.resources))
     return Source(*spark.read(reachable, given, wanted, width))
@@ -100,4 +103,4 @@ def _read_parquet(files: list[Path]) -> pa.Table | None:
         return None
     if any(table.schema != tables[0].schema for table in tables):
         return None
-    return pa.concat_tables(tables).replace_schema_metadata()
+    return LocalFrame(pa.concat_tables(tables), keeps_clocks=True).data  # with Spark's types
