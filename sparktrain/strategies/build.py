@@ -141,7 +141,8 @@ def _whole_gradient_reducer(
 ) -> Reducer:
     if group.size == 1 or not spec.spans:
         return Reducer()
+    gradient = parameters.gradient
     if placement.backend:
-        return DistributedReducer(spec, comm, group, parameters.gradient, placement.backend)
-    allocate = group.zeros if placement.home is None else pinned_zeros
-    return WholeGradientReducer(spec, comm, group, parameters.gradient, allocate)
+        return DistributedReducer(spec, comm, group, gradient, placement.backend)
+    on_host = gradient if placement.home is None else pinned_zeros(len(gradient), spec.dtype)
+    return WholeGradientReducer(spec, comm, group, gradient, on_host)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -92,7 +92,7 @@ class RingReducer(Reducer):
             group, algorithm=comm.algorithm, packer=comm.packer, compression=comm.compression
         )
         self.halves = ops.sharded_all_reduce(gradient, gathered, spec.dense_sizes)
-        self._gradient, self._gathered = gradient, gathered
+        self._gradient = gradient
         self._overlap = False if group.size == 1 or comm.obstacle_to_overlap(spec) else comm.overlap
         self._probed_seconds: list[float] = []
 
@@ -117,36 +117,29 @@ class WholeGradientReducer(RingReducer):
     """Leaves the whole sum of the gradient on every rank.
 
     Args:
-        gradient: The flat one. If it lies on a GPU, it passes through the host's memory.
-        allocate: Makes an array in the host's memory, which for a GPU should be pinned.
+        gradient: The flat one, which may lie on a GPU.
+        on_host: That array itself or, for a GPU, pinned memory through which it passes.
     """
 
     def __init__(
-        self,
-        spec: TrainingSpec,
-        comm: CommConfig,
-        group: Group,
-        gradient: Array,
-        allocate: Callable[[int, np.dtype], Array],
+        self, spec: TrainingSpec, comm: CommConfig, group: Group, gradient: Array, on_host: Array
     ) -> None:
-        size = len(gradient)
-        on_host = gradient if isinstance(gradient, np.ndarray) else allocate(size, spec.dtype)
-        super().__init__(spec, comm, group, on_host, allocate(size, spec.dtype))
+        super().__init__(spec, comm, group, on_host, on_host)
         self._source = gradient
-        self._copied_from = size  # the host has the gradient from this element on
-
-    def _start_from(self, final_from: int) -> None:
-        self._copy_to_host(final_from)
-        super()._start_from(final_from)
+        self._copied_from = len(gradient)  # the host has the gradient from this element on
 
     def reduce(self) -> None:
         self._copy_to_host(0)
         self._copied_from = len(self._source)
         super().reduce()
-        for start, stop in self.halves.owned:
-            self._gathered[start:stop] = self._gradient[start:stop]
+        # A slice comes back only once it is summed, when no peer is reading our part of it.
         self.halves.all_gather()
-        self._source[:] = self._gathered
+        if self._source is not self._gradient:
+            self._source[:] = self._gradient
+
+    def _start_from(self, final_from: int) -> None:
+        self._copy_to_host(final_from)
+        super()._start_from(final_from)
 
     def _copy_to_host(self, start: int) -> None:
         if self._source is not self._gradient:

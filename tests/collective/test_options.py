@@ -144,7 +144,10 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize(("size", "shared_memory"), [(2, True), (3, False), (5, True)])
+@pytest.mark.parametrize(
+    ("size", "shared_memory"),
+    [(2, True), (3, False), pytest.param(5, True, marks=pytest.mark.slow)],
+)
 def test_any_two_different_calls_raise_with_both(size, shared_memory):
     for at, (usual, odd) in enumerate(itertools.combinations(CALLS, 2)):
 

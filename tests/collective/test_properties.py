@@ -29,7 +29,11 @@ TRANSPORTS = {
 }
 everywhere = pytest.mark.parametrize(
     ("size", "transport"),
-    [(1, "tcp"), *itertools.product((2, 3, 4, 7, 16), TRANSPORTS)],
+    [
+        (1, "tcp"),
+        *itertools.product((2, 3, 4, 7), TRANSPORTS),
+        *(pytest.param(16, transport, marks=pytest.mark.slow) for transport in TRANSPORTS),
+    ],
 )
 
 

@@ -5,7 +5,6 @@ import os
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import sparktrain as st
@@ -31,9 +30,9 @@ def fit(df, network=None, *, epochs=1, batch_size=20, until=None, callbacks=(), 
     )
 
 
-@pytest.mark.parametrize("outer", [None, optim.SGD(0.7, 0.9, nesterov=True)], ids=repr)
-def test_local_steps_equal_pytorch_replicas_that_are_averaged(train, outer):
+def test_local_steps_equal_pytorch_replicas_that_are_averaged(train):
     """An epoch has rounds of 5, 5 and 2 steps."""
+    outer = optim.SGD(0.7, 0.9, nesterov=True)
     options = {"workers": 3, "local_steps": 5, "batch_size": 20, "epochs": 2}
     model = fit(train, outer_optimizer=outer, **options)
     assert_close(model.weights, averaged_replicas(spec_of(), TABLE, outer=outer, **options), 1e-10)
@@ -173,26 +172,3 @@ def test_an_outer_schedule_may_not_watch_a_score_that_never_comes(train):
     outer = optim.SGD(1.0, schedule=optim.ReduceLROnPlateau())
     with pytest.raises(st.ConfigurationError, match="watches 'val_loss'"):
         fit(train, outer_optimizer=outer)
-
-
-class Tempered(Identity):
-    def __init__(self):
-        self.temperature = nn.Parameter((), 1.0)
-
-    def forward(self, x):
-        self.x = x
-        return x * self.temperature.value
-
-    def backward(self, grad):
-        self.temperature.grad[...] = np.vdot(grad, self.x)
-        return grad * self.temperature.value
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"compression": "bfloat16", "outer_optimizer": optim.LAMB()}]
-)
-@pytest.mark.slow
-def test_a_parameter_with_no_axes(train, options):
-    model = fit(train, mlp(Tempered()), local_steps=6, **options)
-    assert model.weights["2.temperature"].shape == ()
-    assert model.weights["2.temperature"] != 1

@@ -211,6 +211,7 @@ def test_only_a_lone_replica_may_change_a_buffer_that_has_no_aggregation(fit):
         fit(spec, TABLE, workers=2)
 
 
+@pytest.mark.slow
 def test_adagrads_sum_keeps_growing_under_bfloat16():
     """In the last rounds it grows by a thousandth, and bfloat16 shows no less than four."""
     spec = spec_of(nn.Linear(5, 3), optimizer=optim.Adagrad(1e-4), dtype="float32")
@@ -236,3 +237,26 @@ def test_a_buffer_whose_type_has_no_such_aggregation_is_refused(value, aggregati
     layer.note = nn.Buffer(value, aggregation=aggregation)
     with pytest.raises(st.ConfigurationError, match=f"'2.note' holds .* has no {aggregation}"):
         dist_belief_offline(spec_of(mlp(layer)), TABLE)
+
+
+class Tempered(Identity):
+    def __init__(self):
+        self.temperature = nn.Parameter((), 1.0)
+
+    def forward(self, x):
+        self.x = x
+        return x * self.temperature.value
+
+    def backward(self, grad):
+        self.temperature.grad[...] = np.vdot(grad, self.x)
+        return grad * self.temperature.value
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "bfloat16", "outer_optimizer": optim.LAMB()}]
+)
+def test_a_parameter_with_no_axes(options):
+    options = options | {"workers": 2, "local_steps": 6, "batch_size": 20}
+    weights = dist_belief_offline(spec_of(mlp(Tempered())), TABLE, **options).state.weights
+    assert weights["2.temperature"].shape == ()
+    assert weights["2.temperature"] != 1

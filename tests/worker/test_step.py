@@ -1,4 +1,4 @@
-"""Whole fits on ranks that are threads."""
+"""The step, in whole fits on ranks that are threads."""
 
 import threading
 from dataclasses import replace
