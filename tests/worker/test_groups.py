@@ -12,7 +12,7 @@ from sparktrain.worker.reducer import CommConfig
 from tests.offline import arrays, fit_offline
 from tests.problems import assert_close, classes, spec_of
 
-IDS = {"features": np.arange(60) % 9, "label": np.arange(60) % 3}
+IDS = {"features": np.arange(60)[:, None] % 9, "label": np.arange(60) % 3}
 
 
 def torch_sgd(rate):
@@ -27,7 +27,7 @@ def built_in():
 
 def of_torch():
     layers = pytest.importorskip("torch").nn
-    module = layers.Sequential(layers.Embedding(9, 4), layers.BatchNorm1d(4), layers.Linear(4, 3))
+    module = layers.Sequential(layers.Linear(1, 4), layers.BatchNorm1d(4), layers.Linear(4, 3))
     return spec_of(module, optimizer=torch_sgd(0.1))
 
 
