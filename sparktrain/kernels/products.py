@@ -10,6 +10,7 @@ from sparktrain.kernels.calls import kernel
 
 PANEL_VALUES = 64 * 1024  # of working memory, as in c/products.c
 _MOST_WEIGHTS = 2**19  # beyond that, BLAS gains more from packing than it costs
+_MOST_UNSHARED_TERMS = 2**24  # up to here, BLAS's threads mostly wait for each other
 
 _SHAPES = {
     "x": "real[rows, inputs]",
@@ -19,11 +20,12 @@ _SHAPES = {
 }
 
 
-def beat_blas(weight: Array, threads: int) -> bool:
+def beat_blas(weight: Array, rows: int, threads: int) -> bool:
     """Whether these kernels exist for such a layer, and are the quicker way."""
     loaded = library.active()
     has_them = loaded and loaded.instruction_set != "portable" and weight.dtype == np.float32
-    return bool(has_them) and threads == 1 and weight.size <= _MOST_WEIGHTS
+    suits_one_thread = threads == 1 or rows * weight.size <= _MOST_UNSHARED_TERMS
+    return bool(has_them) and suits_one_thread and weight.size <= _MOST_WEIGHTS
 
 
 @kernel(**_SHAPES, y="out real[rows, outputs]")

@@ -192,7 +192,7 @@ class _Planner(Recorder):
         self._calls.watched.append(call)
 
     def multiply(self, product: Kernel, weight: Array, *arrays: Array) -> None:
-        if products.beat_blas(weight, self._context.threads):
+        if products.beat_blas(weight, len(arrays[0]), self._context.threads):
             self.call(product, *arrays, self._panel)
         else:
             super().multiply(product, weight, *arrays)
