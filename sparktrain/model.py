@@ -137,7 +137,7 @@ class Model:
                 a null.
         """
         one_of("on_invalid", on_invalid, ("error", "null"))
-        frame = SparkFrame(df) if is_spark(df) else _frame_to_score(df)  # the first takes streams
+        frame = frame_to_score(df)
         scored = self.fitted.transform(frame, features, output, method, select, on_invalid)
         return like_given(df, scored) if is_table(df) else scored
 
@@ -285,8 +285,10 @@ def load(
     )
 
 
-def _frame_to_score(data: Any) -> Frame:
+def frame_to_score(data: Any, *, streams: bool = True) -> Frame:
     """As in `predict`, a timestamp without a zone is on the clock of training."""
+    if streams and is_spark(data):
+        return SparkFrame(data)
     return LocalFrame(data, keeps_clocks=True) if is_table(data) else frame_of(data)
 
 
@@ -295,6 +297,6 @@ def _labelled(data: Any, columns: Columns, weight: str | None) -> tuple[Frame, C
     columns = columns if weight is _AS_FITTED else replace(columns, weight=weight)
     if isinstance(data, Mapping) or as_records(data, columns.names):
         data = pa.table(arrow_columns(columns.on_clocks(data), columns.names))
-    frame = _frame_to_score(data)
+    frame = frame_to_score(data, streams=False)
     collations = frame.schema.collations(columns.label_columns.values())
     return frame, replace(columns, collations=collations)

@@ -10,14 +10,12 @@ from typing import Any
 
 from pyspark.ml import Estimator
 from pyspark.ml import Model as SparkModel
-from pyspark.sql import DataFrame
 
 from sparktrain._util.arrays import Array
 from sparktrain.ml import trials
 from sparktrain.ml.options import Options
 from sparktrain.ml.persistence import Persistent
-from sparktrain.ml.predictions import with_predictions
-from sparktrain.ml.spark_rows import SparkRows
+from sparktrain.ml.predictions import with_predictions, without_gaps
 from sparktrain.ml.summary import Summary
 from sparktrain.ml.trials import EstimatorRun, SharedRows, Tuning
 from sparktrain.model import Model, load
@@ -104,14 +102,14 @@ class BaseModel(SparkModel, Persistent):
     def _repr_html_(self) -> str:
         return self.summary._repr_html_()
 
-    def _transform(self, dataset: DataFrame) -> DataFrame:
-        model, encoding = self.model, self.model.fitted.columns.encoding
+    def _transform(self, dataset: Any) -> Any:
+        fitted, encoding = self.model.fitted, self.model.fitted.columns.encoding
         if self.isSet("featuresCol") and not self.getFeaturesCols():
             encoding = encoding.reading(self.getFeaturesCol())
         if self.getHandleInvalid() == "skip":
-            dataset = SparkRows(dataset).without_gaps(encoding.columns).data
+            dataset = without_gaps(dataset, encoding.columns)
         names = self.getPredictionCol(), self.getProbabilityCol(), self.getRawPredictionCol()
-        return with_predictions(dataset, model.fitted, encoding, *names, logits=self._has_logits())
+        return with_predictions(dataset, fitted, encoding, *names, logits=self._has_logits())
 
     def _has_logits(self) -> bool:
         return False

@@ -131,7 +131,7 @@ class NetworkEstimator(BaseEstimator):
             spec = replace(spec, optimizer=_at_rate(spec.optimizer, options.learningRate))
         trainer.spec = replace(spec, seed=options.given_or("seed", spec.seed))
         stage, stop = NetworkModel(), triggers.EarlyStopping(patience=options.patience)
-        with read_rows(rows, options, features, of_table=False) as fit:
+        with read_rows(rows, options, features, builds=False) as fit:
             if trainer.strategy is None or options.given & _STRATEGY_PARAMS:
                 trainer.strategy = fit.strategy
             split = fit.split(features, initial)

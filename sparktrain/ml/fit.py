@@ -111,9 +111,12 @@ class EstimatorFit:
 
 @contextlib.contextmanager
 def read_rows(
-    shared: SharedRows, options: Options, features: Sequence[str], *, of_table: bool
+    shared: SharedRows, options: Options, features: Sequence[str], *, builds: bool
 ) -> Iterator[EstimatorFit]:
-    """Check the options, and then read the rows and take the checkpoints' folder."""
+    """Check the options, and then read the rows and take the checkpoints' folder.
+
+    `builds` says that the fit will build a new network for the table.
+    """
     frame, skips = shared.frame, options.handleInvalid == "skip"
     options.check()
     _strategy(frame.runtime, options, 1, 1)
@@ -129,7 +132,7 @@ def read_rows(
         if not keyed.count:
             raise DataError("The training DataFrame has no rows. Check the filters that made it.")
         with checkpoint_folder(options, keyed.fingerprint) as folder:
-            defaults = defaults_for(keyed.count, folder, of_table=of_table)
+            defaults = defaults_for(keyed.count, folder, builds=builds)
             ready = shared.once((key, defaults), lambda it: keyed.ready_to_draw(defaults, it))
             yield EstimatorFit(shared, options, ready, defaults, folder, (key, defaults))
 
@@ -154,7 +157,7 @@ def initial_model(frame: Frame, options: Options) -> Model | None:
 
 def _rows_of(frame: Frame) -> Rows:
     if frame.is_local:
-        return LocalRows(frame.data, frame.time_zone)
+        return LocalRows(frame)
     from sparktrain.ml.spark_rows import SparkRows  # which imports pyspark
 
     return SparkRows(frame.data)

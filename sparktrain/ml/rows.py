@@ -173,14 +173,15 @@ def remainder(values: Values, divisor: int) -> Values:
 
 
 class LocalRows(Rows):
-    """An Arrow table. No operation changes the order of its rows."""
+    """A local frame, or a `table` that was made of one. No operation reorders its rows."""
 
-    def __init__(self, table: pa.Table, time_zone: str) -> None:
-        self._table, self._time_zone = table, time_zone
+    def __init__(self, origin: Frame, table: pa.Table | None = None) -> None:
+        self._origin, self._table = origin, origin.data if table is None else table
 
     @cached_property
     def frame(self) -> Frame:  # type: ignore[override]
-        return LocalFrame(self._table, self._time_zone)
+        origin: Any = self._origin
+        return LocalFrame(self._table, origin.time_zone, keeps_clocks=True, runtime=origin.runtime)
 
     def __getitem__(self, name: str) -> Values:
         return self._table[name].to_numpy()
@@ -204,16 +205,19 @@ class LocalRows(Rows):
         return list(np.sort(values)[:most].tolist())
 
     def where(self, condition: Values) -> LocalRows:
-        return LocalRows(self._table.filter(pa.array(condition)), self._time_zone)
+        return LocalRows(self._origin, self._table.filter(pa.array(condition)))
 
     def without_gaps(self, names: Sequence[str]) -> Rows:
+        return self.where(self.is_complete(names))
+
+    def is_complete(self, names: Sequence[str]) -> Values:
         gaps = (one.is_null(nan_is_null=True) for one in self.arrays(names))
-        return self.where(~np.any([one.to_numpy(zero_copy_only=False) for one in gaps], axis=0))
+        return ~np.any([one.to_numpy(zero_copy_only=False) for one in gaps], axis=0)
 
     def with_column(self, name: str, values: Values) -> Rows:
         table = self._table.drop_columns([name] if name in self._table.column_names else [])
         column = pa.array(np.broadcast_to(values, len(table)))
-        return LocalRows(table.append_column(name, column), self._time_zone)
+        return LocalRows(self._origin, table.append_column(name, column))
 
     def with_hashes(self, name: str, readings: Mapping[str, str]) -> Rows:
         columns = map(_read_as, readings.values(), self.arrays(list(readings)))
@@ -232,7 +236,7 @@ class LocalRows(Rows):
 
     def agreed(self, key: str, name: str, *, otherwise: int) -> Rows:
         groups = self._table.group_by(key).aggregate([(name, "min"), (name, "max")])
-        rows = LocalRows(groups, self._time_zone)
+        rows = LocalRows(self._origin, groups)
         least, most = rows[f"{name}_min"], rows[f"{name}_max"]
         return rows.with_column(name, np.where(least == most, least, otherwise))
 
@@ -245,7 +249,7 @@ class LocalRows(Rows):
         features_keys = xxhash64([salt], of_features)
         table = pa.table([keys, features_keys, *columns], [KEY, FEATURES_KEY, *names])
         return KeyedRows(
-            LocalRows(table, self._time_zone),
+            LocalRows(self._origin, table),
             count=len(table),
             distinct=len(np.unique(keys)),
             distinct_features=len(np.unique(features_keys)),

@@ -59,7 +59,7 @@ def fit_table(data: Any, options: Options, *, classifies: bool) -> Model:
         columns = _columns_to_fit(schema, options, classifies=classifies)
     _optimizer(options, Defaults(1), [])  # which raises before any row is read
     _metric(options, columns[-1])
-    with read_rows(data, options, [one.name for one in columns[:-1]], of_table=True) as fit:
+    with read_rows(data, options, [one.name for one in columns[:-1]], builds=not initial) as fit:
         return _go_on(fit, columns, initial) if initial else _start(fit, columns)
 
 

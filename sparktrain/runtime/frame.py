@@ -40,6 +40,9 @@ class Frame(Protocol):
 
     def count(self) -> int: ...
 
+    def sample(self, columns: Sequence[str], rows: int) -> Frame:
+        """One partition of at least so many rows, if it has them, drawn by these columns."""
+
     def partitions(self, columns: Sequence[str]) -> Partitions:
         """The named columns as the input of `Runtime.map`, whose tasks read it by `as_tables`."""
 

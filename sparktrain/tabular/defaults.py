@@ -106,13 +106,16 @@ class FirstDefaults(SecondDefaults):
         return Shape(hidden=(256, 128), dropout=0.2 if self.rows < 200_000 else 0.0)
 
 
-def defaults_for(rows: int, checkpoint: str | None, *, of_table: bool) -> Defaults:
-    """A fit that resumes keeps the defaults of the format in which it began."""
+def defaults_for(rows: int, checkpoint: str | None, *, builds: bool) -> Defaults:
+    """A fit that resumes keeps the defaults of the format in which it began.
+
+    `builds` says that the fit builds its own network, and takes none from a model or a trainer.
+    """
     stored = stored_fingerprint(checkpoint) if checkpoint else None
     if stored is None or stored.first_format > 2:
         return Defaults(rows)
     # Format 2 doesn't say whether a fit began in format 1, whose networks had no gates.
-    is_first = stored.first_format == 1 or (of_table and "Gates" not in stored.outline["network"])
+    is_first = stored.first_format == 1 or (builds and "Gates" not in stored.outline["network"])
     return FirstDefaults(rows) if is_first else SecondDefaults(rows)
 
 

@@ -11,8 +11,7 @@ import pyarrow as pa
 from sparktrain.data.columns import Batch, Table, row_weights
 from sparktrain.errors import DataError
 from sparktrain.inference.evaluation import Evaluation
-from sparktrain.runtime.frame import Frame, frame_of
-from sparktrain.runtime.spark.frames.dataframes import plain_struct
+from sparktrain.runtime.frame import Frame
 from sparktrain.tabular.columns import ClassLabel
 from sparktrain.tabular.columns.base import Parts
 from sparktrain.tabular.encoding import TableEncoding
@@ -25,13 +24,10 @@ def importances(frame: Frame, evaluation: Evaluation) -> dict[str, float]:
     assert isinstance(encoding, TableEncoding)
     label = evaluation.columns.label_columns[None]
     encoding = encoding.for_schema(frame.schema, label)
-    if not frame.is_local:
-        from pyspark.sql import functions as F
-
-        rows = frame.data.orderBy(F.xxhash64(plain_struct(frame.data, names)))
-        frame = frame_of(rows.limit(MOST_ROWS).coalesce(1))
     found = dict.fromkeys((feature.name for feature in encoding.features), 0.0)
-    rises = frame.map(names, _Shuffling(evaluation, encoding, label), "measuring importances")
+    rises = frame.sample(names, MOST_ROWS).map(
+        names, _Shuffling(evaluation, encoding, label), "measuring importances"
+    )
     if not any(rises):
         raise DataError(
             "Importances need rows with labels that the model knows, but there are none."

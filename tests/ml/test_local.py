@@ -76,7 +76,7 @@ def test_rows_of_every_type_hash_as_in_spark(spark):
             found = found if isinstance(found, pa.Table) else arrow_of(found)
             return found.to_pydict(), {**vars(keyed), "rows": None}
 
-    assert hashes(LocalRows(table, "UTC")) == hashes(SparkRows(frame.data))
+    assert hashes(LocalRows(frame_of(table))) == hashes(SparkRows(frame.data))
 
 
 def arrow_of(df):
@@ -176,6 +176,18 @@ def test_a_stage_is_fitted_saved_and_loaded_with_no_jvm_and_spark_opens_it(spark
     stage = NeuralClassificationModel.load(str(tmp_path / "stage"))
     assert (stage.getPredictionCol(), stage.classes) == ("new", ["a", "b", "c"])
     assert bits(stage.model.weights) == bits(st.load(tmp_path / "stage").weights)
+
+
+@pytest.mark.parametrize("form", [pd.DataFrame, pa.Table.from_pandas])
+def test_transform_gives_a_table_the_columns_that_a_dataframe_gets(form):
+    table = shops(90)
+    fitted = NeuralClassifier(**RAW, epochs=1, handleInvalid="skip").fit(form(table))
+    scored, complete = fitted.transform(form(table)), table.dropna()
+    assert type(scored) is type(form(table))
+    scored = scored.to_pandas() if isinstance(scored, pa.Table) else scored
+    assert list(scored) == [*table, "rawPrediction", "probability", "prediction"]
+    assert scored.prediction.tolist() == fitted.predict(complete).tolist()
+    np.testing.assert_allclose(np.stack(scored.probability), fitted.predictProbability(complete))
 
 
 def test_a_callback_gets_the_model_with_its_seen_rows():

@@ -70,6 +70,9 @@ class LocalFrame:
     def count(self) -> int:
         return len(self.data)
 
+    def sample(self, columns: Sequence[str], rows: int) -> LocalFrame:
+        return self
+
     def partitions(self, columns: Sequence[str]) -> Partitions:
         """There is one, which the calling thread reads, in batches of the size of Spark's."""
         return [_Batches(self.data.select([x.name for x in self.schema.readable(columns)]))]

@@ -15,7 +15,13 @@ from sparktrain.data.vocabulary import KnownIds, require_few_ids
 from sparktrain.runtime.frame_batches import Work, on_tables, slices
 from sparktrain.runtime.outbox import held
 from sparktrain.runtime.spark.frames.batches import in_bounded_batches, persist
-from sparktrain.runtime.spark.frames.dataframes import blob_array, plain_frame, quoted, schema_of
+from sparktrain.runtime.spark.frames.dataframes import (
+    blob_array,
+    plain_frame,
+    plain_struct,
+    quoted,
+    schema_of,
+)
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task, read_reports
 
@@ -41,6 +47,12 @@ class SparkFrame:
 
     def count(self) -> int:
         return self.data.count()
+
+    def sample(self, columns: Sequence[str], rows: int) -> SparkFrame:
+        from pyspark.sql import functions as F
+
+        shuffled = self.data.orderBy(F.xxhash64(plain_struct(self.data, columns)))
+        return SparkFrame(shuffled.limit(rows).coalesce(1))
 
     def partitions(self, columns: Sequence[str]) -> DataFrame:
         return in_bounded_batches(self.runtime, plain_frame(self.data, columns))
