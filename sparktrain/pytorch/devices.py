@@ -17,7 +17,7 @@ _confined_to: str | None = None  # the MIG instance that this process has been g
 
 
 def find_gpu(offer: GpuOffer) -> Any:
-    """A device of torch, or None. Python workers are reused, so each task asks anew."""
+    """The offered GPU as a device of torch, or None. Python workers are reused, so ask anew."""
     import torch
 
     if offer is None:
@@ -74,7 +74,7 @@ def described(device: Any) -> str:
 
 
 def make_current(device: Any) -> None:
-    """For this thread, so that `.cuda()` in a user's code means the task's GPU."""
+    """Set this thread's device, so that `.cuda()` in a user's code means the task's GPU."""
     if device.type == "cuda":
         sys.modules["torch"].cuda.set_device(device)
 
@@ -89,7 +89,7 @@ def reseed(device: Any, seed: int) -> None:
 
 @contextlib.contextmanager
 def flushing_denormals() -> Iterator[None]:
-    """On this thread. Rows that are well learned give denormal gradients, which slow a CPU."""
+    """Round denormals to zero on this thread. Well-learned rows give them, and they slow a CPU."""
     torch = sys.modules["torch"]
     was_flushing = sys.float_info.min / 2 == 0
     torch.set_flush_denormal(True)

@@ -41,7 +41,7 @@ class TorchModule(Module):
     Args:
         autocast: "bfloat16" or "float16" computes under `torch.autocast`, the second with loss
             scaling. The weights keep the fit's dtype.
-        device: "auto" takes the task's GPU if it has one, or in local mode the machine's. With
+        device: "auto" takes the task's GPU if it has one, or without a cluster the machine's. With
             "cuda", a fit that finds none is refused. "cpu" takes none.
     """
 

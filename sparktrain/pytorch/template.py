@@ -48,7 +48,7 @@ class Template(NamedTuple):
     def of(
         cls, module: Any, left_out: Mapping[str, Any], outside: Mapping[int, _Name] | None = None
     ) -> Template:
-        """Of a module, or of a function that uses one.
+        """Pickle a module, or a function that uses one.
 
         Args:
             left_out: The tensors whose data `build` will be given, by name.
@@ -247,7 +247,7 @@ class _Writer(pickle.Pickler):
         if isinstance(obj, types.FunctionType):
             return self._function(obj)
         if isinstance(obj, types.CellType):
-            contents = self._outside_shared(gc.get_referents(obj))
+            contents = self._share_unrelated(gc.get_referents(obj))
             return types.CellType, (), contents or None, None, None, _Reader.fill_cell
         if isinstance(obj, types.MethodType):  # by its name, it might be another function
             return types.MethodType, (obj.__func__, obj.__self__)
@@ -263,8 +263,8 @@ class _Writer(pickle.Pickler):
             self._shared.append(obj)
         return self._numbers[id(obj)]
 
-    def _outside_shared(self, used: list[Any]) -> list[Any]:
-        """A loss may use the same things as a hook, such as a dict of activations."""
+    def _share_unrelated(self, used: list[Any]) -> list[Any]:
+        """Share what doesn't reach the module, since a loss may use it as well as a hook does."""
         for one in used:
             if not isinstance(one, _VALUES) and not reaches(one, self._held):
                 self._share(one)
@@ -286,7 +286,7 @@ class _Writer(pickle.Pickler):
         return _Reader.constant, (type(tensor), data, learns, not tensor.is_cpu)
 
     def _instance(self, layer: Any) -> Any:
-        """One whose class reaches the module through a global or a closure gets a subclass."""
+        """An object whose methods reach the module, as through a global, gets a subclass."""
         if (kind := _own_class(layer)) not in self._methods:
             found = user_code.users_methods(kind).items() if self._held else ()
             self._methods[kind] = {name: x for name, x in found if reaches(x, self._parts)}
@@ -315,7 +315,7 @@ class _Writer(pickle.Pickler):
 
     def _function(self, function: types.FunctionType) -> tuple[Any, ...]:
         used, known = user_code.used_globals(function), function.__globals__
-        self._outside_shared([*used.values(), *user_code.defaults(function)])
+        self._share_unrelated([*used.values(), *user_code.defaults(function)])
         place = {"__name__": known.get("__name__"), "__package__": known.get("__package__")}
         scope = self._scopes.setdefault(id(known), place)
         names = "__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__"
@@ -331,7 +331,7 @@ def _leaf(kind: type, data: Any, requires_grad: bool) -> Any:
 
 
 def _is_ordinary(tensor: Any) -> bool:
-    """The others, such as quantized ones, know themselves how to be pickled."""
+    """Whether we pickle it. The others, such as quantized ones, pickle themselves."""
     torch = sys.modules["torch"]
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return not (wraps or tensor.is_quantized or tensor.is_nested)
@@ -345,7 +345,7 @@ def _lies_in(tensor: Any, base: Any) -> bool:
 
 
 def _own_class(instance: Any) -> Any:
-    """Not the one that torch has made for a parametrization."""
+    """Its class, apart from any subclass that torch has made for a parametrization."""
     from torch.nn.utils import parametrize
 
     is_layer = isinstance(instance, sys.modules["torch"].nn.Module)
@@ -353,7 +353,7 @@ def _own_class(instance: Any) -> Any:
 
 
 def _submodules(function: types.FunctionType) -> list[types.ModuleType]:
-    """Those that it names as attributes. Another process may not have imported them."""
+    """The modules that it names as attributes, which another process may not have imported."""
     names = {name for code in user_code.blocks(function.__code__) for name in code.co_names}
     used = {**user_code.used_globals(function), **user_code.parts(function)}.values()
     found = [one for one in used if isinstance(one, types.ModuleType)]
