@@ -156,7 +156,7 @@ class EditWatcher:
         self._touched: set[str] = set()
         self._modes_seen: set[bool] = set()
         self._tensors = [one.theirs for one in self._parameters.values()]
-        self._classes = [(one, type(one), _watched_class(type(one))) for one in self._tensors]
+        self._classes = [(x, x.__class__, _watched_class(x.__class__)) for x in self._tensors]
         self._on_touch = {
             id(one.theirs): functools.partial(self._touch, one) for one in self._parameters.values()
         }

@@ -166,7 +166,8 @@ class _Variables:
             elif isinstance(holder, types.FunctionType):
                 user_code.cells(holder)[key].cell_contents = value
             else:
-                (holder if isinstance(holder, dict | list) else vars(holder))[key] = value
+                items: Any = holder if isinstance(holder, dict | list) else vars(holder)
+                items[key] = value
 
     def _values(self) -> dict[str, Any]:
         holders = {id(holder): holder for holder, _ in self._places.values()}

@@ -144,7 +144,8 @@ def load_tree(key: str, fill: Fill, section: Section = Section.FOREIGN) -> Any:
         return None
     text = np.empty(length[0], np.uint8)
     fill([_slice(section, f"{key}/outline", text)])
-    outline, arrays = json.loads(text.tobytes()), {}
+    outline = json.loads(text.tobytes())
+    arrays: dict[str, Array] = {}
     _build_tree(outline, lambda leaf: arrays.setdefault(leaf["path"], _allocate(leaf)))
     fill([_slice(section, path, array) for path, array in arrays.items()])
     return _build_tree(outline, lambda leaf: _stored_tensor(leaf, arrays[leaf["path"]]))
