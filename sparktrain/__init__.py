@@ -55,7 +55,7 @@ from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import History
 from sparktrain.report.tensorboard import TensorBoard
 from sparktrain.report.timeline import Timeline
-from sparktrain.runtime.run import run
+from sparktrain.runtime.spark.run import run
 from sparktrain.runtime.vocabularies import Vocabulary
 from sparktrain.storage import migrations as _migrations
 from sparktrain.storage.checkpoints import Checkpoint

@@ -22,8 +22,8 @@ from sparktrain.data.time_zones import wall_clock
 from sparktrain.errors import SparkTrainError, StorageError
 from sparktrain.kernels import library
 from sparktrain.runtime.frame import frame_of
-from sparktrain.runtime.run import run
 from sparktrain.runtime.slots import first_slots
+from sparktrain.runtime.spark.run import run
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task
 from sparktrain.storage.folder import Folder

@@ -17,11 +17,10 @@ from sparktrain.ml.trials import SharedRows, checkpoint_folder
 from sparktrain.model import Model, load
 from sparktrain.runtime.base import Runtime
 from sparktrain.runtime.frame import Frame
-from sparktrain.strategies.base import Strategy
+from sparktrain.strategies.base import Strategy, default_workers
 from sparktrain.strategies.choice import choose_strategy
 from sparktrain.strategies.distbelief.strategy import DistBelief
 from sparktrain.strategies.ring.strategy import RingAllReduce
-from sparktrain.strategies.workers import default_workers
 from sparktrain.tabular.defaults import BATCH_ROWS_PER_WORKER, Defaults, defaults_for
 from sparktrain.trainer import Trainer, rows_to_stage
 

@@ -9,7 +9,6 @@ import traceback
 import uuid
 from dataclasses import asdict, dataclass
 from types import FrameType
-from typing import Any
 
 from sparktrain._util.user_code import is_users_file
 from sparktrain.collective.rendezvous.addresses import PortsTakenError
@@ -139,21 +138,6 @@ class Failure:
     def to_exception(self, tag: str) -> RuntimeError:
         """Make the error that a task raises, with the driver's `TAG`."""
         return RuntimeError(f"{self.message}\n{tag}{self.encode()}")
-
-
-def failure_report(error: BaseException) -> str:
-    """For an ordinary task to return as a row, since Spark would run one that raised again."""
-    from pyspark import TaskContext
-
-    task = TaskContext.get().partitionId()  # type: ignore[union-attr]
-    return Failure.of(error, task).encode()
-
-
-def read_report(text: str) -> Any:
-    """A task's JSON, on the driver. Raises if it is a `failure_report`."""
-    if text.startswith(MARKER) and (failure := Failure.find(text)):
-        raise failure.to_error()
-    return json.loads(text)
 
 
 def is_cut_off(error: BaseException) -> bool:

@@ -39,7 +39,3 @@ def held(outputs: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     outbox = open_outbox()
     extents = [(x.schema, outbox.append([memoryview(x.serialize())])) for x in outputs]
     return (pa.ipc.read_record_batch(pa.py_buffer(outbox.read(*at)), x) for x, at in extents)
-
-
-def after_input(outputs: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    yield from held(outputs)

@@ -77,7 +77,7 @@ class RankJob:
         partitions = runtime.empty_partitions(self.workers) if partitions is None else partitions
         with runtime.task_in_driver(partitions, trains=True) as task:
             if task:
-                task.link = self.assembler and DirectLink(self.assembler, on_event)
+                task.link = DirectLink(self.assembler, on_event) if self.assembler else None
                 with alone() as group:
                     return [self.work(task, group)]
 

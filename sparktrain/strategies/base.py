@@ -1,4 +1,4 @@
-"""What the fit loop asks of a strategy."""
+"""What the fit loop asks of a strategy, and the worker count of a fit that was given none."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from sparktrain.data.collate import Collator
 from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.runtime.base import Runtime
+from sparktrain.runtime.base import Platform, Runtime
 from sparktrain.runtime.staging.store import ShardedRows
 from sparktrain.state.training import Snapshot
 from sparktrain.worker.timing import TimedSnapshot
@@ -87,3 +87,23 @@ class Strategy(Described, ABC):
 
     @abstractmethod
     def driver(self, context: FitContext) -> StrategyDriver: ...
+
+
+def default_workers(
+    platform: Platform,
+    slots: int,
+    batch_size: int,
+    rows: int | None = None,
+    *,
+    batch_rows_per_worker: int = 1,
+) -> int:
+    """Choose a worker for each slot, as far as the batch and the data give each enough rows."""
+    most = min(slots, batch_size // batch_rows_per_worker)
+    if rows is not None:
+        most = min(most, rows // platform.least_rows_per_worker)
+    return max(1, most)
+
+
+def workers_for(platform: Platform, plan: BatchPlan, slots: int) -> int:
+    """Choose `default_workers` for a fit that has read its rows."""
+    return default_workers(platform, plan.busy_workers(slots), plan.batch_size, plan.rows)

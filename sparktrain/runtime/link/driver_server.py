@@ -108,7 +108,8 @@ class DriverServer:
     def take_silent(self, seconds: float) -> TaskLink | None:
         """Hang up on a task that has been silent for so long, and return it."""
         for number, link in self.tasks.copy().items():
-            if time.monotonic() - link.heard_at > seconds and self.tasks.pop(number, None):
+            if time.monotonic() - link.heard_at > seconds:
+                self.tasks.pop(number, None)
                 hang_up(link.socket)
                 return link
         return None

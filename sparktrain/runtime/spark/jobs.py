@@ -158,7 +158,3 @@ def own_interrupts() -> Iterator[None]:
     finally:
         if ours:
             signal.signal(signal.SIGINT, handler)
-
-
-def supervised(cluster: Any) -> Any:
-    return cluster.supervised()

@@ -81,14 +81,6 @@ class SparkRuntime(Runtime):
         return cls(frame.sparkSession)
 
     @property
-    def shares_disk(self) -> bool:
-        return self.platform.shares_disk
-
-    @property
-    def allocates_dynamically(self) -> bool:
-        return self.platform.allocates_dynamically
-
-    @property
     def arrow_batch_rows(self) -> int:
         """The most rows that Spark hands to Python at once."""
         name = "spark.sql.execution.arrow.maxRecordsPerBatch"

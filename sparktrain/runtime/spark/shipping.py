@@ -22,7 +22,6 @@ from sparktrain._util import version as _version
 from sparktrain._util.logging import swallowed
 from sparktrain.kernels.library import compiled_files
 from sparktrain.runtime.failures import MARKER
-from sparktrain.runtime.pickling import serialize as serialize
 from sparktrain.runtime.spark.tasks import DriverFacts
 
 if TYPE_CHECKING:
@@ -32,10 +31,6 @@ logger = logging.getLogger(__name__)
 
 _shipping = threading.Lock()
 _shipped_to: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def task(cluster: Any, work: Any) -> Any:
-    return cluster.shipped(work)
 
 
 def bootstrap(payload: Any, facts: DriverFacts) -> Callable[..., Any]:

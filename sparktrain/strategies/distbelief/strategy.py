@@ -16,14 +16,13 @@ from sparktrain.runtime.slots import first_slots
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.staging.store import ShardedRows
 from sparktrain.state.training import Snapshot
-from sparktrain.strategies.base import FitContext, OnUpdate, Staffing, Strategy
+from sparktrain.strategies.base import FitContext, OnUpdate, Staffing, Strategy, workers_for
 from sparktrain.strategies.distbelief.block_store import BlockStore
 from sparktrain.strategies.distbelief.compression import WIRE_BITS
 from sparktrain.strategies.distbelief.loop import Downpour, DownpourOptions
 from sparktrain.strategies.distbelief.scheduler import SparkRoundScheduler
 from sparktrain.strategies.distbelief.task import RoundTask
 from sparktrain.strategies.stragglers import DropStragglers
-from sparktrain.strategies.workers import workers_for
 
 
 @dataclass(frozen=True, kw_only=True)

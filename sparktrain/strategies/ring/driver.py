@@ -7,7 +7,7 @@ import logging
 import math
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sparktrain.data.collate import Collator
 from sparktrain.data.shards.plan import BatchPlan
@@ -23,17 +23,15 @@ from sparktrain.strategies.base import Event, FitContext, OnUpdate, ProgressUpda
 from sparktrain.strategies.ring.membership import Membership
 from sparktrain.strategies.ring.round import RingRoundSpec
 from sparktrain.strategies.ring.task import RingTask
+from sparktrain.strategies.stragglers import DropStragglers
 from sparktrain.worker.reducer import CommConfig
 from sparktrain.worker.timing import TimedSnapshot
-
-if TYPE_CHECKING:
-    from sparktrain.strategies.ring.strategy import RingAllReduce
 
 logger = logging.getLogger(__name__)
 
 _UNLINKED_ROUND_SECONDS = 60.0
 _TOTALS_BYTES = 2**26  # room for the metrics' totals, whose size only the workers know
-_FOREIGN_SLOTS = 64  # and for another library's optimizer, whose state may have preconditioners
+_TORCH_SLOTS = 64  # and for an optimizer of torch's, whose state may have preconditioners
 
 
 class RingDriver:
@@ -42,10 +40,17 @@ class RingDriver:
     Without links, a round gets its first snapshot by broadcast and returns its last as its result.
     """
 
-    def __init__(self, options: RingAllReduce, comm: CommConfig, context: FitContext) -> None:
-        self._options, self._comm, self._context = options, comm, context
-        self._runtime = context.runtime
-        self._membership = Membership(self._runtime, options.workers, options.min_workers)
+    def __init__(
+        self,
+        context: FitContext,
+        comm: CommConfig,
+        membership: Membership,
+        steps_per_round: int | None,
+        stragglers: DropStragglers | None,
+    ) -> None:
+        self._context, self._runtime, self._comm = context, context.runtime, comm
+        self._membership, self._stragglers = membership, stragglers
+        self._steps_per_round = steps_per_round
         self._linked = self._runtime.platform.can_link
         self._link_has_worked = False
         size = context.spec.state_size()
@@ -55,7 +60,7 @@ class RingDriver:
         constants = sum(one.blueprint.constant_bytes for one in torch_modules(context.spec.root))
         self._room += copies_of_weights * constants  # and those
         if context.spec.has_torch_optimizer:
-            self._room += _FOREIGN_SLOTS * size.weights
+            self._room += _TORCH_SLOTS * size.weights
 
     def most_workers(self) -> int:
         workers = self._membership.most_workers()
@@ -118,10 +123,10 @@ class RingDriver:
             return False
         if not self._linked:
             return True
-        return bool(self._options.steps_per_round) and nbytes <= self._runtime.result_limit()[0]
+        return bool(self._steps_per_round) and nbytes <= self._runtime.result_limit()[0]
 
     def _go_on_unlinked(self, error: DriverLinkError) -> None:
-        """Or raise, where the fit can't do without the link. It then restarts, and dials again."""
+        """Where the fit can't do without the link, this raises, and the fit dials again."""
         is_too_large = self._snapshot_bytes > self._runtime.result_limit()[0]
         if not self._runtime.platform.has_barrier or (is_too_large and self._link_has_worked):
             raise error
@@ -183,8 +188,8 @@ class RingDriver:
             plan=data.layout.plan,
             edited_frozen=start.state.frozen.keys() & start.state.weights.keys(),
             totals_size=0 if start.state.totals is None else len(start.state.totals),
-            stragglers=self._options.stragglers,
-            most_steps=self._options.steps_per_round or math.inf,
+            stragglers=self._stragglers,
+            most_steps=self._steps_per_round or math.inf,
             most_seconds=math.inf if self._linked else _UNLINKED_ROUND_SECONDS,
             snapshot_seconds=interval if self._linked else math.inf,
         )

@@ -15,7 +15,7 @@ from sparktrain.runtime.base import Runtime
 from sparktrain.runtime.failures import NoSlotsError
 from sparktrain.runtime.jobs import Deadlines, Job
 from sparktrain.runtime.slots import Standbys, await_executors, obtain_slots, require_slots
-from sparktrain.strategies.workers import workers_for
+from sparktrain.strategies.base import workers_for
 
 logger = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from sparktrain.collective.options import check_algorithm
 from sparktrain.errors import ConfigurationError
 from sparktrain.strategies.base import FitContext, Strategy
 from sparktrain.strategies.ring.driver import RingDriver
+from sparktrain.strategies.ring.membership import Membership
 from sparktrain.strategies.stragglers import DropStragglers
 from sparktrain.worker.reducer import CommConfig
 
@@ -76,4 +77,5 @@ class RingAllReduce(Strategy):
         )
         if self.overlap and (obstacle := comm.obstacle_to_overlap(context.spec)):
             warnings.warn(f"overlap=True has no effect on this fit: {obstacle}.", stacklevel=4)
-        return RingDriver(self, comm, context)
+        membership = Membership(context.runtime, self.workers, self.min_workers)
+        return RingDriver(context, comm, membership, self.steps_per_round, self.stragglers)

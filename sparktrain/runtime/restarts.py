@@ -1,5 +1,0 @@
-"""Going away."""
-
-from sparktrain.runtime.failures import Restarts
-
-__all__ = ["Restarts"]

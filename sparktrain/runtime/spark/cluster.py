@@ -1,5 +1,0 @@
-"""Going away."""
-
-from sparktrain.runtime.spark.runtime import SparkRuntime as Cluster
-
-__all__ = ["Cluster"]
