@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import textwrap
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ from sparktrain.runtime.spark.frames.frame import SparkFrame
 from sparktrain.runtime.vocabularies import Vocabulary
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import Location
-from sparktrain.storage.model_format import StoredModel, read_model, write_model
+from sparktrain.storage.model_format import ModelContents, read_model, write_model
 from sparktrain.tabular import layers as _layers  # noqa: F401 (a stored model names them)
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.fitted import FittedTable
@@ -196,17 +196,9 @@ class Model:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Write a folder at a path or URI. A failed save leaves what was there as it was."""
-        stored = StoredModel(
-            parts=dict(self.fitted.all_parts()),
-            weights=self.weights,
-            dtype=self.fitted.dtype,
-            columns=self.fitted.columns,
-            history=self.history,
-            events=self.history.events,
-            signature=self.fitted.signature,
-            rows_at_once=self.fitted.rows_at_once,
-        )
-        write_model(Folder(path, storage_options), stored, overwrite=overwrite)
+        folder, whole = Folder(path, storage_options), self.fitted.all_parts()
+        contents = replace(self.fitted, parts=whole)
+        write_model(folder, contents, self.history, self.history.events, overwrite=overwrite)
 
     def __getstate__(self) -> dict[str, Any]:
         """The fit's copies of a script's code can't be imported, so they travel by value."""
@@ -254,12 +246,7 @@ class Model:
 
 def with_fitted(model: Model, fitted: FittedNetwork) -> Model:
     """`model`'s history and timeline, with other internals. It is `model` if they are its own."""
-    if fitted is model.fitted:
-        return model
-    given = fitted.parts, fitted.weights, fitted.dtype, fitted.columns, model.history
-    return Model(
-        *given, model.timeline, signature=fitted.signature, rows_at_once=fitted.rows_at_once
-    )
+    return model if fitted is model.fitted else _model_of(fitted, model.history, model.timeline)
 
 
 def load(
@@ -272,17 +259,13 @@ def load(
             runs their code. The weights and the history load without it.
         storage_options: Passed to fsspec's file system.
     """
-    stored = read_model(Folder(path, storage_options), trust=trust)
-    history = History(stored.history, stored.events)
-    return Model(
-        stored.parts,
-        stored.weights,
-        stored.dtype,
-        stored.columns,
-        history,
-        signature=stored.signature,
-        rows_at_once=stored.rows_at_once,
-    )
+    contents, entries, events = read_model(Folder(path, storage_options), trust=trust)
+    return _model_of(contents, History(entries, events), None)
+
+
+def _model_of(contents: ModelContents, history: History, timeline: Timeline | None) -> Model:
+    given = {field.name: getattr(contents, field.name) for field in fields(contents)}
+    return Model(**given, history=history, timeline=timeline)
 
 
 def frame_to_score(data: Any, *, streams: bool = True) -> Frame:

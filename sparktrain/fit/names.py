@@ -25,14 +25,18 @@ def chosen_by(key: str, names: Sequence[str], argument: str) -> list[str]:
 def optimizer_keys(
     keys: Sequence[str], names: Sequence[str], aliases: Mapping[str, str]
 ) -> dict[str, str]:
-    """For each name that is covered, its key. `aliases` are further names of some of them."""
+    """For each name that is covered, its key. `aliases` are further names of some of them.
+
+    If any key is a pattern, the first match wins. Otherwise no two keys may overlap.
+    """
     everything = [*names, *aliases]
-    if any(_is_pattern(key, everything) for key in keys):
-        return _first_matches(keys, everything, aliases)
+    has_patterns = any(_is_pattern(key, everything) for key in keys)
     found: dict[str, str] = {}
     for key in keys:
         for name in chosen_by(key, everything, "optimizer"):
-            if found.setdefault(name, key) != key:
+            if has_patterns:
+                found.setdefault(aliases.get(name, name), key)
+            elif found.setdefault(name, key) != key:
                 raise ConfigurationError(
                     f"The optimizers for {found[name]!r} and {key!r} both cover {name!r}. Each "
                     "parameter needs exactly one."
@@ -46,16 +50,6 @@ def optimizer_keys(
 def listed(names: Iterable[str]) -> str:
     every = list(names)
     return ", ".join(map(repr, every[:8])) + (f" and {len(every) - 8} more" if every[8:] else "")
-
-
-def _first_matches(
-    keys: Sequence[str], names: Sequence[str], aliases: Mapping[str, str]
-) -> dict[str, str]:
-    found: dict[str, str] = {}
-    for key in keys:
-        matched = (aliases.get(name, name) for name in chosen_by(key, names, "optimizer"))
-        found |= {name: key for name in matched if name not in found}
-    return found
 
 
 def _is_pattern(key: str, names: Sequence[str]) -> bool:

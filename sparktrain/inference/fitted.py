@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,32 +31,20 @@ from sparktrain.inference.evaluation import Evaluation
 from sparktrain.inference.invalid_rows import NullIfInvalid
 from sparktrain.inference.predictor import Predictor, inputs_of
 from sparktrain.nn import Module
-from sparktrain.objective.objective import Objective, OutputSignature
+from sparktrain.objective.objective import Objective
 from sparktrain.objective.outputs import as_logits, centered, selected_output, softmax
+from sparktrain.objective.terms import unwrapped
 from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.spark.frames.new_columns import Compute
 from sparktrain.runtime.vocabularies import require_own, taken_apart
-from sparktrain.storage.model_format import CODE
+from sparktrain.storage.model_format import CODE, ModelContents
 
 
-@dataclass(frozen=True, eq=False)
-class FittedNetwork:
+class FittedNetwork(ModelContents):
     """A network with its trained weights, and the columns that it reads.
 
     A model of a raw table has a subclass, which reads labels and gives predictions in its own way.
-
-    Attributes:
-        parts: The network, the loss, the metrics and so on, less any that were not trusted.
-        signature: What the fit learned of the network's outputs.
-        rows_at_once: The most rows to give a `collate`.
     """
-
-    parts: dict[str, Any]
-    weights: dict[str, Array]
-    dtype: np.dtype
-    columns: Columns
-    signature: OutputSignature | None = None
-    rows_at_once: int | None = None
 
     @property
     def table(self) -> Any:
@@ -87,7 +75,7 @@ class FittedNetwork:
             )
         return self.parts[name]
 
-    def all_parts(self) -> Mapping[str, Any]:
+    def all_parts(self) -> dict[str, Any]:
         """Raises if one of them was not loaded."""
         needed = ["network", "loss", "metrics", *["collate"] * self._collates]
         return {name: self.part(name) for name in (*needed, *self.parts)}
@@ -128,7 +116,7 @@ class FittedNetwork:
     def squashed_by(self, select: str | None = None) -> str | None:
         """The function that made probabilities of an output, if one did."""
         if self.signature is None:  # format 1 kept none
-            loss = getattr(self.parts.get("loss"), "_function", None)
+            loss = unwrapped(self.parts.get("loss"))
             return "sigmoid" if type(loss).__name__ == "BCELoss" else None
         names = list(self.signature.shapes)
         name = str(select or ("logits" if "logits" in names or not names else names[0]))

@@ -100,7 +100,7 @@ class ScoreCounts(Summary):
         # Sorting is put off, so that it costs a step little.
         if both.entries <= 8 * self._bins_of_a_curve and len(both.pieces) <= _MOST_PIECES:
             return both
-        return ScoreCounts.of(self.bins, *both._compact())
+        return ScoreCounts.of(self.bins, *both.compact())
 
     def curves(self) -> Iterator[Array]:
         """For each, its distinct scores from the highest down, and their two weights."""
@@ -110,7 +110,7 @@ class ScoreCounts(Summary):
             yield np.array([-scores, *(np.bincount(places, x, len(scores)) for x in entries[1:])])
 
     def to_array(self) -> Array:
-        compact = self._compact()
+        compact = self.compact()
         return np.concatenate([[self.bins, compact.shape[1]], compact.ravel()])
 
     @classmethod
@@ -122,7 +122,7 @@ class ScoreCounts(Summary):
     def _bins_of_a_curve(self) -> int:
         return max(self.bins // int(self.pieces[0].shape[1]), min(self.bins, _FEWEST_BINS))
 
-    def _compact(self) -> Array:
+    def compact(self) -> Array:
         bins = self._bins_of_a_curve
         curves = [x if x.shape[1] <= 4 * bins else _merged(x, bins) for x in self.curves()]
         piece = np.zeros((3, len(curves), max(curve.shape[1] for curve in curves)))

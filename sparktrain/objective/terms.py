@@ -118,7 +118,7 @@ class TermLoss(Loss):
         raise NotImplementedError
 
 
-def unwrapped(loss: Loss) -> Any:
+def unwrapped(loss: object) -> Any:
     """The loss as its user gave it."""
     return loss.wrapped if isinstance(loss, TermLoss) else loss
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from dataclasses import asdict, dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,26 +26,35 @@ from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, unpack
 from sparktrain.storage.lock import in_turn
 from sparktrain.storage.stage_format import METADATA, stage_names, stage_rows
 
+Entries: TypeAlias = Sequence[Mapping[str, Any]]  # of a history, or its events
+
 FORMAT_VERSION = 3
 CODE = "code.pkl"
 _MANIFEST = "model.json"
 _WEIGHTS = "weights.safetensors"
 
 
-class StoredModel(NamedTuple):
-    """What a model's folder holds."""
+@dataclass(frozen=True, eq=False)
+class ModelContents:
+    """All that a model is, but for the record of its fit.
 
-    parts: dict[str, Any]  # the network, the loss and so on, less any that were not trusted
-    weights: Mapping[str, Array]
+    Attributes:
+        parts: The network, the loss, the metrics and so on, less any that were not trusted.
+        signature: What the fit learned of the network's outputs.
+        rows_at_once: The most rows to give a `collate`.
+    """
+
+    parts: dict[str, Any]
+    weights: dict[str, Array]
     dtype: np.dtype
     columns: Columns
-    history: Sequence[Mapping[str, float]]
-    events: Sequence[Mapping[str, Any]]
     signature: OutputSignature | None = None
     rows_at_once: int | None = None
 
 
-def write_model(folder: Folder, model: StoredModel, *, overwrite: bool) -> None:
+def write_model(
+    folder: Folder, model: ModelContents, history: Entries, events: Entries, *, overwrite: bool
+) -> None:
     described, code = {}, {}
     for name, part in model.parts.items():
         try:
@@ -65,8 +74,8 @@ def write_model(folder: Folder, model: StoredModel, *, overwrite: bool) -> None:
         "traits": model.signature and asdict(model.signature),
         "rows_at_once": model.rows_at_once,
         "weights": list(model.weights),
-        "history": list(model.history),
-        "events": model.events,
+        "history": list(history),
+        "events": events,
     }
     if "network" in described and (aliases := ties.aliases(model.parts["network"])):
         content["ties"] = aliases
@@ -83,11 +92,11 @@ def write_model(folder: Folder, model: StoredModel, *, overwrite: bool) -> None:
         folder.write("model", FORMAT_VERSION, content, files, outdated=stage_names(folder))
 
 
-def read_model(folder: Folder, *, trust: bool) -> StoredModel:
+def read_model(folder: Folder, *, trust: bool) -> tuple[ModelContents, Entries, Entries]:
     return folder.undisturbed(lambda: _read(folder, trust=trust))
 
 
-def _read(folder: Folder, *, trust: bool) -> StoredModel:
+def _read(folder: Folder, *, trust: bool) -> tuple[ModelContents, Entries, Entries]:
     names = folder.names()
     if METADATA in names and _MANIFEST not in names and (rows := stage_rows(folder)):
         with unpacked(rows) as copy:
@@ -105,7 +114,7 @@ def _read(folder: Folder, *, trust: bool) -> StoredModel:
     encoding = from_json(columns["encoding"])
     if "vocabularies" in manifest:
         encoding = encoding.with_vocabularies(_read_vocabularies(files, manifest))
-    return StoredModel(
+    contents = ModelContents(
         parts=parts,
         weights={name: weights[name] for name in manifest["weights"]},
         dtype=np.dtype(manifest["dtype"]),
@@ -116,11 +125,10 @@ def _read(folder: Folder, *, trust: bool) -> StoredModel:
             columns.get("made", ()),
             ColumnFacts.from_json(columns.get("facts", {})),
         ),
-        history=with_nan(manifest["history"]),
-        events=manifest["events"],
         signature=OutputSignature(**manifest["traits"]) if manifest.get("traits") else None,
         rows_at_once=manifest.get("rows_at_once"),
     )
+    return contents, with_nan(manifest["history"]), manifest["events"]
 
 
 def _listed(vocabularies: Mapping[Any, KnownIds], files: dict[str, bytes]) -> list[dict[str, Any]]:

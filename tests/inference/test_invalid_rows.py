@@ -76,7 +76,7 @@ def test_a_failure_that_passes_gives_no_null():
     assert not outage
 
 
-def test_a_lone_bad_row_is_told_from_a_broken_network(spark):
+def test_a_lone_bad_row_is_told_from_a_broken_network():
     class Picky(nn.Linear):
         is_broken = False
 
@@ -87,12 +87,12 @@ def test_a_lone_bad_row_is_told_from_a_broken_network(spark):
 
     spec = st.Trainer(Picky(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD())._spec
     model = model_offline(spec, {"features": np.eye(2), "label": np.ones(2)})
-    df = spark.range(0, 1, 1, 1).selectExpr("array(id, -1) AS features")
+    df = pa.table({"features": [[0, -1]]})
     with pytest.warns(UserWarning, match="A row gets a null: RuntimeError: no kernel"):
-        assert model.transform(df, on_invalid="null").collect()[0].prediction is None
-    model.network.is_broken = True
-    with pytest.raises(Exception, match="no kernel"):
-        model.transform(df, on_invalid="null").collect()
+        assert model.transform(df, on_invalid="null")["prediction"].to_pylist() == [None]
+    Picky.is_broken = True
+    with pytest.raises(RuntimeError, match="no kernel"):
+        model.transform(df, on_invalid="null")
 
 
 @pytest.fixture(scope="module")

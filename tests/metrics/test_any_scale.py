@@ -141,7 +141,7 @@ def test_a_fit_measures_narrow_scores_on_any_number_of_workers(fit):
         assert [entry[name], entry[f"val_{name}"]] == pytest.approx([value] * 2, 1e-9)
 
 
-def test_evaluate_does_not_round_the_labels_of_a_float32_model(spark):
+def test_evaluate_does_not_round_the_labels_of_a_float32_model():
     class InOneDtype(nn.MSELoss):
         def __call__(self, outputs, labels):
             assert labels.dtype == outputs.dtype
@@ -154,7 +154,6 @@ def test_evaluate_does_not_round_the_labels_of_a_float32_model(spark):
     outputs = np.float32(labels + 4 * np.cos(np.arange(900))).astype(float)
     model = model_offline(spec, {"features": outputs, "label": labels})
     model.weights["weight"] = np.ones((1, 1), np.float32)
-    rows = np.column_stack([outputs, labels]).tolist()
-    scores = model.evaluate(spark.createDataFrame(rows, "features double, label double"))
+    scores = model.evaluate({"features": outputs, "label": labels})
     assert scores["r2"] == pytest.approx(sk.r2_score(labels, outputs))
     assert scores["mae"] == pytest.approx(sk.mean_absolute_error(labels, outputs))

@@ -456,6 +456,18 @@ def test_a_loss_that_uses_the_network_uses_the_replica(way):
     assert history_of(snapshot) == pytest.approx(losses)
 
 
+def test_a_loss_of_the_users_own_may_call_a_torch_loss():
+    class Doubled(nn.Loss):
+        def __init__(self):
+            self.inner = st.TorchLoss(F.mse_loss)
+
+        def __call__(self, outputs, labels):
+            losses, gradient = self.inner(outputs, labels)
+            return 2 * losses, 2 * gradient
+
+    assert_exact((1, X, NUMBERS, Doubled(), lambda o, y: 2 * squared(o, y)), workers=2)
+
+
 def test_a_parameter_that_nobody_trains_is_told_of():
     stray = torch.nn.Parameter(torch.ones(1))
     with pytest.warns(UserWarning, match="neither to the network nor to a loss module"):

@@ -1,6 +1,7 @@
 """A torch model of raw rows, from the fit to a reloaded model and a resumed one."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch.nn import functional as F
@@ -10,12 +11,15 @@ from sparktrain import metrics, nn, optim
 from sparktrain.ml import NetworkEstimator
 
 TEXTS = [f"{'ab' * (at % 7)}{'z' * (at % 2)}." for at in range(42)]
+NOTES = pd.DataFrame(
+    [(text, "zed" if "z" in text else "plain", len(text) / 10) for text in TEXTS],
+    columns=["text", "kind", "size"],
+)
 
 
 @pytest.fixture(scope="module")
 def notes(spark):
-    rows = [(text, "zed" if "z" in text else "plain", len(text) / 10) for text in TEXTS]
-    return spark.createDataFrame(rows, "text string, kind string, size double")
+    return spark.createDataFrame(NOTES)
 
 
 def collate(batch):
@@ -122,11 +126,11 @@ def test_a_workers_warning_reaches_the_driver_once(notes, strategy):
     assert sum("'padding'" in str(one.message) for one in caught) == 1
 
 
-def test_a_checkpoint_refuses_another_loss_unless_told_otherwise(notes, tmp_path):
+def test_a_checkpoint_refuses_another_loss_unless_told_otherwise(tmp_path):
     def fit(loss, checkpoint, epochs):
         trainer = st.Trainer(torch.nn.Linear(1, 1), loss=loss, optimizer=optim.SGD(0.1))
         return trainer.fit(
-            notes,
+            NOTES,
             features="size",
             label="size",
             epochs=epochs,
@@ -141,11 +145,11 @@ def test_a_checkpoint_refuses_another_loss_unless_told_otherwise(notes, tmp_path
     assert [event["kind"] for event in events] == ["resume"]
 
 
-def test_classes_keep_the_numbers_of_the_initial_model(notes, tmp_path):
+def test_classes_keep_the_numbers_of_the_initial_model(tmp_path):
     trainer = st.Trainer(nn.Linear(1, 2), loss=nn.CrossEntropyLoss(), optimizer=optim.SGD(0.1))
     options = {"features": "size", "verbose": False}
-    first = trainer.fit(notes, label="kind", **options)
-    some = notes.where("kind = 'zed'").withColumnRenamed("kind", "sort")
+    first = trainer.fit(NOTES, label="kind", **options)
+    some = NOTES.query("kind == 'zed'").rename(columns={"kind": "sort"})
     options |= {"label": "sort", "checkpoint": tmp_path, "epochs": 9}
     second = trainer.fit(some, initial=first, **options)
     assert second.classes == ["plain", "zed"]
@@ -176,7 +180,7 @@ def test_a_stage_gives_the_probabilities_and_the_strings_of_a_sigmoid_network(no
         ({"label": "sise", "collate": lambda batch: batch["size"][:, None]}, "'sise'"),
     ],
 )
-def test_columns_that_do_not_suit_the_objective_are_refused(notes, options, message):
+def test_columns_that_do_not_suit_the_objective_are_refused(options, message):
     trainer = st.Trainer(nn.Linear(1, 1), loss=nn.MSELoss(), optimizer=optim.SGD(0.1))
     with pytest.raises((st.ConfigurationError, st.DataError), match=message):
-        trainer.fit(notes, **{"features": "size", "verbose": False} | options)
+        trainer.fit(NOTES, **{"features": "size", "verbose": False} | options)

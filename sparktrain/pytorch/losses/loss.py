@@ -129,21 +129,24 @@ class TorchLoss(TermLoss):
     def for_network(self, network: Module) -> Loss:
         if self._linked or self._state or type(self).__call__ is not TorchLoss.__call__:
             return self
-        own, function = copy.copy(self), self._function
-        own._shown = repr(self)
-        own._linked = links.dumps(function, network)
+        function, linked = self._function, links.dumps(self._function, network)
         trains = is_torch_module(function) and links.own_parameters(function, network)
-        if trains and own._linked:
+        if trains and linked:
             raise ConfigurationError(
                 "The loss has parameters of its own, and holds the network's too. Move its own "
                 "into the network, or have the network return what the loss needs."
             )
-        if not (trains or own._linked or _may_change(function)):
+        if not (trains or linked or _may_change(function)):
             return self
         device = network.device if isinstance(network, TorchModule) else "auto"
-        own._state = None if own._linked else TorchModule(function, device=device)
-        own._function, own._arguments = None, ((own._state or own._linked,), {})
-        return own
+        state = None if linked else TorchModule(function, device=device)
+        return copy.copy(self)._hold_as(linked, state)
+
+    def _hold_as(self, linked: links.Linked | None, state: TorchModule | None) -> TorchLoss:
+        """Put one of these in the place of the function."""
+        self._shown, self._linked, self._state = repr(self), linked, state
+        self._function, self._arguments = None, ((state or linked,), {})
+        return self
 
 
 class ModelLoss(TermLoss):

@@ -24,6 +24,7 @@ class StandardTerm(Term):
     def __init__(self, function: Any) -> None:
         self._function, self._reduction = function, function.reduction
         self._name, self._counts_labels = type(function).__name__, counts_labels(function)
+        self._has_buffers = bool(list(function.buffers()))
         function.reduction = "none"
 
     def infer_form(self, given: LossInputs) -> dict[str, Any]:
@@ -47,7 +48,7 @@ class StandardTerm(Term):
         if self._counts_labels and outputs.ndim > 2 and labels.shape != outputs.shape:
             outputs = outputs.movedim(self._class_axis(outputs.shape[1:], labels), 1)
         wanted = fitted_labels(function, outputs, torch.tensor(labels, device=outputs.device))
-        if function._buffers:
+        if self._has_buffers:
             function.to(outputs.device, outputs.dtype)
         losses = function(outputs, wanted)
 
