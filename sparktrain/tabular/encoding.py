@@ -118,7 +118,7 @@ class TableEncoding(Encoding):
     def read_as(self, collations: Mapping[str, Collation]) -> TableEncoding:
         return self._mapped(lambda one: one.with_collation(collations.get(one.name)))
 
-    def for_schema(self, schema: Schema, label: str | None = None) -> TableEncoding:
+    def on(self, schema: Schema, label: str | None = None) -> TableEncoding:
         """The encoding for these columns' collations. It checks their types before any job."""
         readers = [*self.used, self.label] if label else self.used
         names = [*self.columns, label] if label else self.columns

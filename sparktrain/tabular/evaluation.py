@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow.compute as pc
 
 from sparktrain.data.columns import Batch, Table, row_weights
 from sparktrain.inference.evaluation import Evaluation
+from sparktrain.objective.totals import Totals
 from sparktrain.runtime.frame import Frame
-from sparktrain.tabular.columns import ClassLabel
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
 
@@ -20,83 +22,62 @@ from sparktrain.tabular.unknown import UnknownValues
 _FEW_ROWS, _SMALL_SHARE = 3, 0.1
 
 
-@dataclass
-class _Misses:
-    """The rows whose label is none of the classes, beside all rows."""
+class _Report(NamedTuple):
+    """What a partition found. Its `totals` leave out the *misses*, whose labels are no class."""
 
-    rows: int = 0
-    weight: float = 0.0
-    all_rows: int = 0
-    all_weight: float = 0.0
-    labels: list[str] = field(default_factory=list)
-
-    def add(self, other: _Misses) -> None:
-        self.rows += other.rows
-        self.weight += other.weight
-        self.all_rows += other.all_rows
-        self.all_weight += other.all_weight
-        self.labels = sorted({*self.labels, *other.labels})[:5]
+    totals: Totals | None
+    unknown: UnknownValues
+    sums: Counter[str]
+    labels: list[str]
 
 
-def evaluate(frame: Frame, evaluation: Evaluation) -> dict[str, float]:
-    columns = evaluation.columns
-    encoding, label = columns.encoding, columns.label_columns[None]
-    assert isinstance(encoding, TableEncoding)
-    encoding = encoding.for_schema(frame.schema, label)
-    reports = frame.map(columns.names, _Evaluation(evaluation, encoding, label), "evaluating")
-    misses = _Misses()
-    for report in reports:
-        misses.add(_Misses(**report["misses"]))
-    if misses.rows > min(max(_FEW_ROWS, _SMALL_SHARE * misses.all_rows), misses.all_rows - 1) >= 0:
-        assert isinstance(encoding.label, ClassLabel)
-        raise encoding.label.unknown_labels(label, misses.labels)
+def evaluate(frame: Frame, evaluation: Evaluation, encoding: TableEncoding) -> dict[str, float]:
+    name, work = evaluation.columns.label_columns[None], partial(_report, evaluation, encoding)
+    reports = frame.map(evaluation.columns.names, work, "evaluating")
+    sums: Counter[str] = sum((one.sums for one in reports), Counter())
+    labels = sorted({label for one in reports for label in one.labels})
+    misses, rows = sums["misses"], sums["rows"]
+    if misses and (misses == rows or misses > max(_FEW_ROWS, _SMALL_SHARE * rows)):
+        raise encoding.label.unknown_labels(name, labels)
 
-    scores = evaluation.scores([report["totals"] for report in reports])
-    encoding.warn_of(UnknownValues.total(report["unknown"] for report in reports))
-    if misses.rows:
+    scores = evaluation.scores(one.totals for one in reports)
+    encoding.warn_of(UnknownValues.total(one.unknown for one in reports))
+    if misses:
         warnings.warn(
-            f"In {misses.rows:,} of {misses.all_rows:,} rows, column {label!r} has a label that "
-            f"training lacked, such as {misses.labels[0]!r}. The accuracy counts them as misses, "
-            "and the other scores leave them out.",
+            f"In {misses:,} of {rows:,} rows, column {name!r} has a label that training lacked, "
+            f"such as {labels[0]!r}. The accuracy counts them as misses, and the other scores "
+            "leave them out.",
             stacklevel=3,
         )
-        for name in ("accuracy", "baseline_accuracy"):
-            scores[name] *= 1 - misses.weight / misses.all_weight
+        for score in ("accuracy", "baseline_accuracy"):
+            scores[score] *= 1 - sums["missed weight"] / sums["weight"]
     return scores
 
 
-@dataclass(frozen=True)
-class _Evaluation:
-    """`Totals` of the rows with a known label, and what was unknown."""
+def _report(
+    evaluation: Evaluation,
+    encoding: TableEncoding,
+    tables: Iterator[Table],
+    tick: Callable[[], None],
+) -> _Report:
+    name, weight = evaluation.columns.label_columns[None], evaluation.columns.weight
+    dtype, unknown = evaluation.predictor.dtype, UnknownValues()
+    sums: Counter[Any] = Counter()
+    labels: list[str] = []
 
-    evaluation: Evaluation
-    encoding: TableEncoding
-    label: str
+    def batches() -> Iterator[Batch]:
+        for table in tables:
+            is_new = encoding.label.is_new(table[name], name)
+            weights = row_weights(table[weight], weight) if weight else np.ones(len(is_new))
+            sums.update({"rows": len(is_new), "weight": float(weights.sum())})
+            if misses := int(is_new.sum()):
+                sums.update({"misses": misses, "missed weight": float(weights[is_new].sum())})
+                new = map(str, pc.filter(table[name], is_new).unique().to_pylist())
+                labels[:] = sorted({*labels, *new})[:5]
+                table = {column: pc.filter(values, ~is_new) for column, values in table.items()}
+            if misses < len(is_new):
+                inputs = encoding.inputs(table, dtype, unknown)
+                known = encoding.labels(table[name], name, dtype)
+                yield Batch(inputs, known, weights[~is_new] if weight else None)
 
-    def __call__(self, tables: Iterator[Table], tick: Callable[[], None]) -> dict[str, Any]:
-        unknown, misses = UnknownValues(), _Misses()
-        known = (self._with_known_labels(table, misses) for table in tables)
-        batches = (self._batch(table, unknown) for table in known if len(table[self.label]))
-        totals = self.evaluation.totals(batches, tick)
-        return {"totals": totals, "unknown": asdict(unknown), "misses": asdict(misses)}
-
-    def _with_known_labels(self, table: Table, misses: _Misses) -> Table:
-        if not isinstance(self.encoding.label, ClassLabel):
-            return table
-        is_new = self.encoding.label.class_numbers(table[self.label], self.label) < 0
-        weights = self._weights(table)
-        weights = is_new | True if weights is None else weights
-        labels = list(map(str, pc.filter(table[self.label], is_new).unique().to_pylist()))
-        new_rows, new_weight = int(is_new.sum()), float(weights[is_new].sum())
-        misses.add(_Misses(new_rows, new_weight, len(is_new), float(weights.sum()), labels))
-        return {name: pc.filter(x, ~is_new) for name, x in table.items()} if labels else table
-
-    def _batch(self, table: Table, unknown: UnknownValues) -> Batch:
-        dtype = self.evaluation.predictor.dtype
-        inputs = self.encoding.inputs(table, dtype, unknown)
-        labels = self.encoding.labels(table[self.label], self.label, dtype)
-        return Batch(inputs, labels, self._weights(table))
-
-    def _weights(self, table: Table) -> Any:
-        name = self.evaluation.columns.weight
-        return None if name is None else row_weights(table[name], name)
+    return _Report(evaluation.totals(batches(), tick), unknown, sums, labels)

@@ -88,15 +88,20 @@ class FittedTable(FittedNetwork):
     def reader(self, encoding: Encoding, schema: Schema) -> Callable[[Table], Inputs]:
         if not isinstance(encoding, TableEncoding):
             return super().reader(encoding, schema)
-        return _Reader(encoding.for_schema(schema), self.dtype)
+        return _Reader(encoding.on(schema), self.dtype)
 
     def evaluate(self, frame: Frame, columns: Columns) -> dict[str, float]:
         if not isinstance(columns.encoding, TableEncoding):  # the user has named other features
             return super().evaluate(frame, columns)
-        return evaluation.evaluate(frame, self.evaluation(columns))
+        return evaluation.evaluate(frame, self.evaluation(columns), self._on(frame, columns))
 
     def importances(self, frame: Frame, columns: Columns) -> dict[str, float]:
-        return importances.importances(frame, self.evaluation(columns))
+        return importances.importances(frame, self.evaluation(columns), self._on(frame, columns))
+
+    def _on(self, frame: Frame, columns: Columns) -> TableEncoding:
+        """Local rows are checked as they are read, since pandas gives an empty column any type."""
+        label = columns.label_columns[None]
+        return self.table if frame.is_local else self.table.on(frame.schema, label)
 
     @functools.cached_property
     def _for_records(self) -> tuple[RecordEncoder, Predictor]:

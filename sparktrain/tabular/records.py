@@ -50,7 +50,8 @@ class RecordEncoder:
 
     def inputs(self, record: Mapping[str, Any]) -> Parts:
         require_columns(record, self._names)
-        unknown, dtype, own = UnknownValues(), self._dtype, {}
+        unknown, dtype = UnknownValues(), self._dtype
+        own: Parts = {}
         if len(numbers := self._read_numbers(record, unknown)):
             own["quantiles"] = self._bins.places(numbers).astype(dtype)[None]
         if self._scaling:

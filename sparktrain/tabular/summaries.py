@@ -82,7 +82,8 @@ class Summarizer:
         defaults = self.defaults
         bins = defaults.bins(max(sum(len(one.least) for one in totals), 1))
         shared = defaults.rows, bins, defaults.scales_numbers, defaults.embeds_levels
-        observed = (Observed(*own, *shared) for own in zip(totals, by_column, sample, strict=True))
+        own = zip(totals, by_column, sample, strict=True)
+        observed = (Observed._make((*one, *shared)) for one in own)
         return list(map(_summary, self.columns, observed))
 
     def _frequent(self, at: int, *fields: pa.Array) -> list[Count]:

@@ -15,7 +15,7 @@ _MOST_COLUMNS = 10
 
 @dataclass
 class UnknownValues:
-    """Plain JSON by column, which adds up over batches and tasks.
+    """Counts by column, which add up over batches and tasks.
 
     Attributes:
         values: How many were looked up.
@@ -47,13 +47,12 @@ class UnknownValues:
         _add(self.missing, {name: count})
 
     @classmethod
-    def total(cls, parts: Iterable[Mapping[str, Any]]) -> UnknownValues:
-        """Add up several, each as `asdict` gives it."""
+    def total(cls, parts: Iterable[UnknownValues]) -> UnknownValues:
         whole = cls()
         for part in parts:
             for counts in ("values", "expected", "unknown", "missing"):
-                _add(getattr(whole, counts), part[counts])
-            for name, example in part["examples"].items():
+                _add(getattr(whole, counts), getattr(part, counts))
+            for name, example in part.examples.items():
                 whole._offer(name, example)
         return whole
 

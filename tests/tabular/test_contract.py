@@ -6,6 +6,7 @@ import warnings
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -113,6 +114,20 @@ def test_evaluate_counts_a_few_unseen_labels_as_misses(cars):
         assert cars.evaluate(rows)["accuracy"] == pytest.approx(0.98)
     with pytest.raises(st.DataError, match=r"\['clean.'\], but the model knows only"):
         cars.evaluate(rows | {"y": ["clean."] * 100})
+
+
+def test_misses_count_by_their_weights(cars):
+    rows = {"kind": ["EV"] * 4, "noise": [0.0] * 4, "y": ["new", "clean", "dirty", "clean"]}
+    with pytest.warns(UserWarning, match="In 1 of 4 rows"):
+        scores = cars.evaluate(rows | {"w": [4.0, 2.0, 1.0, 3.0]}, weight="w")
+    assert scores["accuracy"] == pytest.approx(0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*never was in training")
+def test_an_empty_pandas_column_may_have_any_type(cars):
+    rows = pd.DataFrame({"kind": np.nan, "noise": [0.0, 1.0], "y": "dirty"})
+    assert cars.evaluate(rows) == cars.evaluate(rows.assign(kind=None))
+    assert cars.importances(rows)["kind"] == 0
 
 
 def test_importances_are_the_rise_of_the_loss(cars):

@@ -31,7 +31,8 @@ def widened(model, table, most=1000, **roles):
     columns.append(old.label.for_new_rows("label", kind))
     summarizer = Summarizer(columns, old.rules, Defaults(len(table["label"])), 1000)
     initial = Initial(model, classifies=old.classes is not None)
-    features, label = initial.widened(summarizer.of_whole(list(table.values())), most)
+    *summaries, of_label = summarizer.of_whole(list(table.values()))
+    features, label = initial.grown_features(summaries, most), old.label.grown(of_label)
     return initial.grown(TableEncoding.of(features, label, old.rules))
 
 

@@ -264,7 +264,7 @@ class Feature(Column):
 
     def _ignored(self, why: str) -> IgnoredColumn:
         shared = {one.name: getattr(self, one.name) for one in fields(Column)}
-        return IgnoredColumn(**shared | {"values": (), "stored_keys": self._FIRST_KEYS}, why=why)
+        return replace(IgnoredColumn(**shared), values=(), stored_keys=self._FIRST_KEYS, why=why)
 
     def _note_gaps(self, gaps: int, unknown: UnknownValues | None) -> None:
         if gaps and self.rules.strict:

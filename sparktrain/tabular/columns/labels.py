@@ -78,6 +78,16 @@ class Label(Column):
         """What the loss takes. `name` is that of the column which the values came from."""
         raise NotImplementedError
 
+    def is_new(self, values: pa.Array, name: str) -> Array:
+        """Which of the values it can't encode, since training never had them."""
+        return np.zeros(len(values), bool)
+
+    def unknown_labels(self, name: str, labels: list[Any]) -> DataError:
+        return DataError(
+            f"Column {name!r} has the labels {labels[:5]}, but the model knows only "
+            f"{self.values[:20]}. Spell them as in training."
+        )
+
     def predictions(self, outputs: Array) -> pa.Array:
         raise NotImplementedError
 
@@ -181,18 +191,11 @@ class ClassLabel(KeyedColumn, Label):
             )
         return replace(self, thresholds=checked)
 
-    def class_numbers(self, values: pa.Array, name: str) -> Array:
-        """`UNKNOWN` stands for a label that is none of the classes."""
-        return self.places(self._present(values, name))
-
-    def unknown_labels(self, name: str, labels: list[Any]) -> DataError:
-        return DataError(
-            f"Column {name!r} has the labels {labels[:5]}, but the model knows only "
-            f"{self.values[:20]}. Spell them as in training."
-        )
+    def is_new(self, values: pa.Array, name: str) -> Array:
+        return self.places(self._present(values, name)) < 0
 
     def encode(self, values: pa.Array, name: str, dtype: np.dtype) -> Array:
-        found = self.class_numbers(values, name)
+        found = self.places(self._present(values, name))
         if UNKNOWN in found:
             raise self.unknown_labels(name, pc.filter(values, found < 0).unique().to_pylist())
         return found
