@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -88,7 +88,7 @@ class _TableScorer:
         for table in tables:
             self.encoding.parts(self.conversion.of_batch(table), self.predictor.dtype, unknown)
             rows += len(table[self.conversion.columns[0]])
-        return rows, asdict(unknown)
+        return rows, unknown
 
     def _structs(self, table: Table, unknown: UnknownValues | None = None) -> Iterator[pa.Array]:
         inputs = self.encoding.inputs(

@@ -55,7 +55,7 @@ class Initial:
         """Check the options and the types. A column that the model ignores gets another chance."""
         given = {field.name.lower() for field in feature_fields(schema, options)}
         self._check(options, given)
-        self.table.for_schema(schema, options.labelCol)
+        self.table.on(schema, options.labelCol)
         self.table = self.table.read_as(schema.collations(self.table.columns))
         features = (one for one in self.table.features if one.name.lower() in given)
         label = schema[options.labelCol]

@@ -12,18 +12,14 @@ from sparktrain.data.columns import Batch, Table, row_weights
 from sparktrain.errors import DataError
 from sparktrain.inference.evaluation import Evaluation
 from sparktrain.runtime.frame import Frame
-from sparktrain.tabular.columns import ClassLabel
 from sparktrain.tabular.columns.base import Parts
 from sparktrain.tabular.encoding import TableEncoding
 
 MOST_ROWS = 5000
 
 
-def importances(frame: Frame, evaluation: Evaluation) -> dict[str, float]:
-    encoding, names = evaluation.columns.encoding, evaluation.columns.names
-    assert isinstance(encoding, TableEncoding)
-    label = evaluation.columns.label_columns[None]
-    encoding = encoding.for_schema(frame.schema, label)
+def importances(frame: Frame, evaluation: Evaluation, encoding: TableEncoding) -> dict[str, float]:
+    names, label = evaluation.columns.names, evaluation.columns.label_columns[None]
     found = dict.fromkeys((feature.name for feature in encoding.features), 0.0)
     rises = frame.sample(names, MOST_ROWS).map(
         names, _Shuffling(evaluation, encoding, label), "measuring importances"
@@ -69,6 +65,5 @@ class _Shuffling:
             return {}
         whole = {name: pa.concat_arrays([x[name] for x in tables]) for name in tables[0]}
         kept = rng.permutation(len(whole[self.label]))
-        if isinstance(label := self.encoding.label, ClassLabel):
-            kept = kept[label.class_numbers(whole[self.label], self.label)[kept] >= 0]
+        kept = kept[~self.encoding.label.is_new(whole[self.label], self.label)[kept]]
         return {name: x.take(kept[:MOST_ROWS]) for name, x in whole.items() if len(kept)}

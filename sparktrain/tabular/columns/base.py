@@ -13,6 +13,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparktrain._util.arrays import Array
 from sparktrain.data import kinds
@@ -197,7 +198,8 @@ class Column:
         return self.spelling.read(values, self.name, self.rules.time_zone)
 
     def measure(self, values: pa.Array) -> ColumnTotals:
-        return ColumnTotals(gaps=self.read(values).is_null(nan_is_null=True).true_count)
+        is_gap = self.read(values).is_null(nan_is_null=True)
+        return ColumnTotals(gaps=pc.sum(is_gap, min_count=0).as_py())
 
     def count(self, values: pa.Array) -> tuple[pa.Array, pa.Array, pa.Array] | None:
         """The keys, spellings and rows of its `Count`s. A key may have several spellings."""

@@ -131,7 +131,7 @@ class CategoryColumn(EmbeddedColumn):
                 f"holds {kind}s as strings, such as {example!r}, so they have no order. Cast it "
                 "to that type or, if they are codes, list it in categoricalCols."
             )
-        is_wordy = 2 * pc.match_substring_regex(examined, WORDY).true_count > len(examined)
+        is_wordy = pc.mean(pc.match_substring_regex(examined, WORDY)).as_py() > 0.5
         if self.rare_share > 0.5 and is_wordy:
             advice = "To learn from it, list it in textCols."
             return f"looks like free text, such as {example!r}. {advice}"

@@ -113,7 +113,7 @@ class Label(Column):
 
     def _present(self, values: pa.Array, name: str) -> pa.Array:
         values = self.read(values)
-        if values.is_null(nan_is_null=True).true_count:
+        if pc.any(values.is_null(nan_is_null=True)).as_py():
             advice = 'Drop such rows, or set handleInvalid to "skip".'
             raise DataError(f"Column {name!r} has a missing label. {advice}")
         return values
