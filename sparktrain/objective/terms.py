@@ -48,7 +48,7 @@ class Value(NamedTuple):
     """A term's value on some rows."""
 
     total: float
-    count: float
+    count: float  # type: ignore[assignment]
     descend: Callable[[float], None] = lambda factor: None  # adds factor * gradient to the pass
     counts_rows: bool = False  # whether the count is in proportion to the rows' weight
 
@@ -142,7 +142,7 @@ class ArrayTerm(Term):
         forward, selected, labels, weights = given[:4]
         if isinstance(selected, np.ndarray):
             losses, gradient = self._loss(selected, labels)
-            leaves = [(selected, selected, gradient)]
+            leaves: list[tuple[Any, ...]] = [(selected, selected, gradient)]
         else:
             selected = self.select(selected)
             outputs = trees.mapped(forward.array, selected)
