@@ -144,7 +144,7 @@ def predict(spark: LazySpark, job: JobConfig) -> Result:
     if any(_resolved(x).is_relative_to(_resolved(job.out)) for x in (job.data, job.model)):
         raise ConfigurationError(f"--out {job.out} holds this command's own input. Name another.")
     model = load(job.model, trust=job.trust)
-    is_local = model.fitted.table and not spark.reader.is_wanted and local_path(job.out) is not None
+    is_local = not spark.reader.is_wanted and local_path(job.out) is not None
     output: LocalOutput | SparkOutput
     if is_local:
         output = LocalOutput(job.out, overwrite=job.overwrite)

@@ -13,7 +13,7 @@ from sparktrain.data.columns import Table
 from sparktrain.data.in_memory import arrow_columns
 from sparktrain.errors import DataError
 from sparktrain.files.conversion import Conversion, as_struct
-from sparktrain.files.on_spark import plain_names, spark_schema
+from sparktrain.files.on_spark import plain_names
 from sparktrain.files.source import Rows, Source
 from sparktrain.inference.dataframes import predict_in_task
 from sparktrain.inference.predictor import Predictor
@@ -39,6 +39,9 @@ def with_predictions(source: Source, conversion: Conversion, model: Model) -> tu
         raise DataError(f"{source.options.data} already has a column {name!r}. Rename it.")
     if scorer:
         return scorer.add_to_frame(rows) if is_spark(rows) else scorer.add_to_table(rows)
+    if not is_spark(rows):
+        outputs = model.transform(conversion.of_rows(rows))["prediction"]
+        return rows.append_column("prediction", outputs), len(rows)
     from pyspark.sql import functions as F
 
     converted = conversion.of_rows(rows, F.struct(*map(quoted, rows.columns)).alias(_KEPT))
@@ -77,9 +80,10 @@ class _TableScorer:
         # This takes a pass of its own, since the job that writes can tell the driver nothing.
         parts = frame_of(frame).map(self.conversion.columns, self._find_unknown, "checking values")
         self.encoding.warn_of(UnknownValues.total(unknown for _, unknown in parts))
-        fields = zip(plain_names(len(self.schema)), self.schema.types, strict=True)
-        kind = spark_schema(pa.schema(fields))
-        scored = with_column(frame, _ADDED, kind, self.conversion.columns, self._structs)
+        fields = list(zip(plain_names(len(self.schema)), self.schema.types, strict=True))
+        scored = with_column(
+            frame, _ADDED, pa.struct(fields), self.conversion.columns, self._structs
+        )
         scored = scored.select(*map(quoted, frame.columns), f"`{_ADDED}`.*")
         return scored.toDF(*frame.columns, *self.schema.names), sum(rows for rows, _ in parts)
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -103,14 +102,14 @@ def profiles_of(
     work = partial(_profile_part, missing, traits)
     for part in frame_of(rows).map(list(missing), work, "reading") if missing else ():
         for name, profile in part.items():
-            for trait, count in profile["counts"].items():
-                totals[name].add(trait, count, profile["examples"][trait])
+            for trait, count in profile.counts.items():
+                totals[name].add(trait, count, profile.examples[trait])
     return totals
 
 
 def _profile_part(
     missing: Mapping[str, Sequence[str]], traits: Traits, tables: Iterator[Table], _: object
-) -> dict[str, Any]:
+) -> dict[str, Profile]:
     totals = {name: Profile() for name in missing}
     for table in tables:
         for name, words in missing.items():
@@ -121,7 +120,7 @@ def _profile_part(
                 if len(places := np.flatnonzero(mask)):
                     examples = [values[at].as_py()[:80] for at in places[: _examples_of(trait)]]
                     totals[name].add(trait, int(rows[places].sum()), examples)
-    return {name: asdict(profile) for name, profile in totals.items()}
+    return totals
 
 
 def _examples_of(trait: str) -> int:

@@ -133,6 +133,8 @@ def guess_kind(text: pa.Array) -> str | None:
     """
     if not (is_text(text.type) and len(text := present(text, MISSING + NO_AMOUNT).drop_null())):
         return None
+    if not numbers.matches(text, r"\p{Nd}").all():
+        return None
     if numbers.resemble_numbers(bare := numbers.bare(text)).all():
         return None if numbers.matches(bare, numbers.CODE).any() else "number"
     if pc.coalesce(*(dates.parse(text, order) for order in dates.ORDERS)).null_count:

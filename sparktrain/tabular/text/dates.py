@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 
 import numpy as np
@@ -19,6 +20,7 @@ WITH_TIME = r"(?i)[ t]\d\d?[:.]\d\d|\dt\d{4}"
 # A month, or else a name such as that of the season 2011-12.
 TWO_NUMBERS = r"^\d+[-/]\d+$"
 
+_ISO = r"^[1-9]\d{3}-\d\d-\d\d$"  # the commonest form, which takes shorter paths
 _MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
 _MONTH = rf"({'|'.join(_MONTHS)})[a-z.]*"
 _MONTH_NUMBER = "(0[1-9]|1[0-2])"
@@ -61,6 +63,9 @@ def have_separator(text: pa.Array, separators: str) -> Array:
 
 def parse(text: pa.Array, order: str, time_zone: str = "UTC") -> pa.Array:
     """Wall-clock times, with a null for what is none. An offset is converted to `time_zone`."""
+    if matches(text, _ISO).all():
+        with contextlib.suppress(pa.ArrowInvalid):  # for a day that no calendar has
+            return text.cast(pa.timestamp("us"))
     pattern = rf"{_DATE}(?:[ t,]+{_CLOCK} ?{_ZONE})?$"
     fields = _fields(_rewritten(text, order), pattern)
     days, is_day = _days(fields)
@@ -88,6 +93,8 @@ def _tidied(text: pa.Array) -> pa.Array:
 
 
 def _rewritten(text: pa.Array, order: str) -> pa.Array:
+    if matches(text, _ISO).all():
+        return pc.replace_substring(text, "-", "|")
     text = _tidied(text)
     for pattern, replacement in (*_REWRITES, (_EITHER_ORDER, _REORDERED[order])):
         text = pc.replace_substring_regex(text, pattern, replacement)

@@ -50,7 +50,7 @@ def matches(text: pa.Array, pattern: str) -> Array:
 
 def bare(text: pa.Array) -> pa.Array:
     """Remove currencies and spaces, and turn scales into exponents. `parse` takes this form."""
-    if (matches(text, _PLAIN) | ~matches(text, r"\p{Nd}")).all():
+    if matches(text, _PLAIN).all() or not matches(text, r"\p{Nd}").any():
         return text
     # Normalizing turns full-width digits into plain ones, and must not do so with a power.
     text = pc.utf8_normalize(pc.replace_substring_regex(text, r"\p{No}", "^"), "NFKC")
