@@ -117,7 +117,7 @@ def _count_gaps(
     for table in tables:
         labels = conversion.of_batch(table)
         is_gap = _gaps(labels, list(labels))
-        rows, gaps = rows + len(is_gap), gaps + is_gap.true_count
+        rows, gaps = rows + len(is_gap), gaps + pc.sum(is_gap, min_count=0).as_py()
         for name in (name for name, x in conversion.spellings.items() if x.kind == "category"):
             given = table[conversion.sources[name]].filter(labels[name].is_null())
             words += present(given, ()).drop_null()[:1].to_pylist()

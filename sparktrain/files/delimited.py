@@ -94,7 +94,7 @@ class Delimited:
             )
         for title in filter(None, (x.strip().rstrip(_SEPARATORS) for x in head[: layout.titles])):
             say(f"Skipped a line above the data: {title[:80]!r}")
-        for block in _blocks(_records(file, head, lines, layout, say)):
+        for block in _blocks(file, head, lines, layout, say):
             in_folders = partition_values(file, self.given.data).items()
             columns = {folded(x): pa.array([y] * len(block), pa.string()) for x, y in in_folders}
             columns |= zip(map(folded, layout.names), _parse(file, block, layout), strict=True)
@@ -191,34 +191,28 @@ def _with_plain_spaces(line: str) -> str:
 
 
 class _Record(NamedTuple):
-    """The text of one row, and the number of its first line."""
+    """The text of one row, with the number of its first line."""
 
     number: int
     text: str
+    lines: int = 1
+
+    @property
+    def start(self) -> str:
+        return self.text.strip().splitlines()[0][:200]
 
     def error(self, file: str, problem: str) -> DataError:
-        line = self.text.strip().splitlines()[0][:200]
-        return DataError(f"In {file}:{self.number}, the line {line!r} {problem}")
+        return DataError(f"In {file}:{self.number}, the line {self.start!r} {problem}")
 
 
-def _records(
-    file: str, head: list[str], rest: Iterable[str], layout: Layout, say: Say
-) -> Iterator[_Record]:
-    """Give the rows of data, without the spaces that follow a separator."""
-    separator, lines = layout.separator, itertools.chain(head[layout.start :], rest)
-    between = re.escape(separator)
+def _records(file: str, lines: Iterable[str], layout: Layout) -> Iterator[_Record]:
+    """Join the lines of each row, and remove the spaces that follow a separator."""
+    separator, between = layout.separator, re.escape(layout.separator)
     quotes = re.compile(f'(?:^|{between}) *"{_INSIDE_QUOTES}("?)')  # the group is the closing one
-    padded = re.compile(f'(^|{between}) *("{_INSIDE_QUOTES}")?')
     well_closed = re.compile(rf'{_INSIDE_QUOTES}("\s*($|{between})|$)')
-    # Files that were joined end to end repeat their titles and their header.
-    has_words = len(layout.names) > 1 and any(map(str.isalpha, "".join(layout.names)))
-    repeated = {line.strip() for line in head[: layout.start if has_words else layout.titles]}
-    numbered, has_warned = enumerate(lines, layout.start + 1), False
+    padded = re.compile(f'(^|{between}) *("{_INSIDE_QUOTES}")?')
+    numbered = enumerate(lines, layout.start + 1)
     for number, line in numbered:
-        if not line.strip(f'{separator}" \t\r\n\ufeff') and line.count('"') % 2 == 0:
-            continue
-        if line.lstrip("\ufeff").strip() in repeated:
-            continue
         parts, size = [_with_plain_spaces(line) if separator == _SPACES else line], 0
         is_open = '"' in line and "" in quotes.findall(parts[0])
         while is_open:
@@ -232,24 +226,36 @@ def _records(
                 )
             parts.append(line)
             is_open = "" in quotes.findall(f'"{line}')
-        if len(parts) > 1 and not has_warned:
-            has_warned = min(x.count(separator) for x in parts) >= len(layout.names) - 1 > 0
-            if has_warned:
-                say(
-                    f"In {file}, a quoted value from the line {parts[0].strip()[:200]!r} on holds "
-                    "lines that look like rows. Check it."
-                )
         text = "".join(parts)
-        if text[0] == " " or f"{separator} " in text:
-            text = padded.sub(r"\1\2", text)
-        yield _Record(number, text)
+        is_padded = text.startswith(" ") or f"{separator} " in text
+        yield _Record(number, padded.sub(r"\1\2", text) if is_padded else text, len(parts))
 
 
-def _blocks(records: Iterable[_Record]) -> Iterator[list[_Record]]:
-    block, size = [], 0
-    for record in records:
+def _blocks(
+    file: str, head: list[str], rest: Iterable[str], layout: Layout, say: Say
+) -> Iterator[list[_Record]]:
+    """Give the rows of data, a few megabytes at a time."""
+    blank = re.compile(rf'(?:[\s\ufeff{re.escape(layout.separator)}]|"\s*"(?!"))*')
+    # Files that were joined end to end repeat their titles and their header.
+    has_words = len(layout.names) > 1 and any(map(str.isalpha, "".join(layout.names)))
+    above = head[: layout.start if has_words else layout.titles]
+    repeated = {"".join(line.split()) for line in above}
+    longest = max(map(len, above), default=0) + 2
+    block, size, has_warned = [], 0, False
+    for record in _records(file, itertools.chain(head[layout.start :], rest), layout):
+        text = record.text
+        is_repeated = len(text) <= longest and "".join(text.lstrip("\ufeff").split()) in repeated
+        if is_repeated or blank.fullmatch(text):
+            continue
+        if record.lines > 1 and not has_warned:
+            fewest = min(line.count(layout.separator) for line in text.splitlines())
+            if has_warned := fewest >= len(layout.names) - 1 > 0:
+                say(
+                    f"In {file}, a quoted value from the line {record.start!r} on holds lines that "
+                    "look like rows. Check it."
+                )
         block.append(record)
-        if (size := size + len(record.text)) >= CHUNK_BYTES:
+        if (size := size + len(text)) >= CHUNK_BYTES:
             yield block
             block, size = [], 0
     if block:

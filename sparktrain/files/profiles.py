@@ -22,6 +22,7 @@ from sparktrain.tabular.text import dates, numbers
 Traits = Callable[[pa.Array, Array], dict[str, Array]]
 _MOST_VALUES, _MOST_EXAMPLES = 100, 4
 _OFTEN = 5
+_MEASURE = r"^-?\d+[.,]\d+ ?[a-zA-Z°µ/²³]+$|^-?\d+ [a-zA-Z°µ/²³]{1,4}$"
 # A number that a double is sure to keep, and that is written back as it was read, but for a ".0".
 _ROUND_TRIPS = r"^-?(0|[1-9]\d*)([.,](0|\d*[1-9]))?$"
 _MOST_CHARACTERS = 15
@@ -65,6 +66,7 @@ def feature_traits(values: pa.Array, rows: Array) -> dict[str, Array]:
     - "short year": a date whose year has two digits.
     - "impossible": it has the form of a date, but is none.
     - "timed": a date with a time.
+    - "measure": a number with a unit, such as 12.5 kg.
     - "prose": many words that seldom come again in the same batch, unlike a category's name.
     """
     none = np.zeros(len(values), bool)
@@ -73,6 +75,7 @@ def feature_traits(values: pa.Array, rows: Array) -> dict[str, Array]:
         traits["prose"] = numbers.matches(values, WORDY) & (rows < _OFTEN)
         # Most columns are all numbers or all words, and need none of the work on dates.
         if (~traits["number"] & numbers.matches(values, r"\p{Nd}")).any():
+            traits["measure"] = numbers.matches(values, _MEASURE)
             traits |= _date_traits(values) | {"time": _is_valid(dates.parse_times(values))}
     return traits | {f"no {kind}": ~traits[kind] for kind in ("number", "date", "time")}
 

@@ -87,6 +87,12 @@ def _guess_kinds(profiles: dict[str, Profile], label: str) -> dict[str, str]:
             f"Values such as {profiles[codes[0]].example('code')!r} look like codes, so they are "
             f"taken for categories in {some_columns(codes)}. If they are amounts, give --numeric."
         )
+    measured = (name for name, x in profiles.items() if 2 * x["measure"] > x["value"])
+    if measures := [name for name in measured if guessed[name] == "category"]:
+        say(
+            f"Values such as {profiles[measures[0]].example('measure')!r} are taken for categories "
+            f"in {some_columns(measures)}. If they are amounts, remove the unit."
+        )
     if guessed.get(label, "number") != "number":
         guessed[label] = "category"
     return guessed | dict.fromkeys(codes, "category")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -54,6 +55,11 @@ def read(spark: SparkReader, given: TableOptions, wanted: Sequence[str], width: 
     """`wanted` are columns that a header should have. `width` is that of libsvm's vectors."""
     location = local_path(given.data)
     if given.format == "table" or not (location and Path(location).exists()):
+        # Spark may know of other paths, but only if it has settings of its own.
+        has_settings = spark.is_wanted or os.environ.keys() & {"SPARK_HOME", "SPARK_CONF_DIR"}
+        is_plain = location and given.format != "table" and not set(location) & set("*?[{\\")
+        if is_plain and folders.format_of(location) and not has_settings:
+            raise DataError(f"{given.data} does not exist.")
         given = replace(given, format=spark.format_of(given))
         return Source(*spark.read(given.data, given, wanted, width))
     if not (files := folders.files_in(path := Path(location).absolute())):

@@ -6,6 +6,9 @@ import resource
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
@@ -27,7 +30,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def command(spark, folder):
+def command(folder):
     def run(words):
         result = CliRunner().invoke(app, words.format(folder).split())
         assert "Traceback" not in result.stderr
@@ -110,7 +113,7 @@ def test_cells_go_out_as_they_came_in_but_no_formula_runs(by_either, command, fo
     ]
 
 
-def test_spark_scores_as_the_driver_does(command, folder, trained, monkeypatch):
+def test_spark_scores_as_the_driver_does(spark, command, folder, trained, monkeypatch):
     text = (folder / "rows.csv").read_text().replace("0001,1,a,No", "0001,1,a,")
     (folder / "gap.csv").write_text(text.replace("0002,2,a,No", '0002,"2,0",c,Yes'))
     words = "evaluate {0}/model {0}/gap.csv --json --skip-unlabelled"
@@ -124,17 +127,53 @@ def test_spark_scores_as_the_driver_does(command, folder, trained, monkeypatch):
     assert "such as 'c'" in by_spark.stderr
 
 
+def test_spark_trains_as_the_driver_does(spark, command, folder):
+    lines = [
+        f"${n % 17}.5M,{'abc'[n % 3]},2024-03-10 {n % 24:02}:30,Aug-{60 + n % 40},{n % 17}.5"
+        for n in range(200)
+    ]
+    (folder / "mixed.csv").write_text("\n".join(["gross,kind,at,since,y", *lines]))
+    (folder / "small.toml").write_text("[network]\nhidden_layers = [4]\nmembers = 2")
+    words = "train {0}/mixed.csv --config {0}/small.toml --label y --epochs 2 --workers 1 --json"
+    reports = [
+        json.loads(command(f"{words} {flags}").stdout)
+        for flags in ("--out {0}/here", "--out {0}/there --master local")
+    ]
+    kinds = {name: role.split(",")[0] for name, role in reports[0]["columns"].items()}
+    assert kinds == {"gross": "number", "kind": "category", "at": "timestamp", "since": "date"}
+    assert reports[0]["columns"] == reports[1]["columns"]
+    here, there = st.load(folder / "here"), st.load(folder / "there")
+    for ours, theirs in zip(here.fitted.table.used, there.fitted.table.used, strict=True):
+        assert ours == theirs
+    for name, weight in here.weights.items():
+        assert weight == pytest.approx(there.weights[name], abs=1e-4), name
+
+
+def test_parquet_from_pandas_is_trained_on_and_scored(command, folder):
+    frame = pd.DataFrame({"n": np.arange(60, dtype="uint8"), "kind": pd.Categorical([*"ab"] * 30)})
+    frame = frame.assign(at=pd.date_range("2024-03-10", periods=60, freq="h"), y=frame.n > 30)
+    frame.to_parquet(folder / "typed.parquet")
+    result = command("train {0}/typed.parquet --label y --epochs 1 --out {0}/typed --json")
+    assert json.loads(result.stdout)["classes"] == [False, True], result.stderr
+    assert command("predict {0}/typed {0}/typed.parquet --out {0}/typed-scored").exit_code == 0
+    scored = pd.read_parquet(folder / "typed-scored")
+    assert scored["at"].tolist() == frame["at"].tolist()
+    assert scored["prediction"].tolist() == list(st.load(folder / "typed").predict(frame))
+
+
 def test_importances(command, trained):
     rises = json.loads(command("importances {0}/model {0}/rows.csv --json").stdout)["importances"]
     assert list(rises) == ["the.x", "kind"]
     assert min(rises.values()) > 0.1
 
 
-def test_a_small_file_is_scored_with_no_spark(folder, trained):
+def test_a_small_file_needs_no_spark(folder, trained):
     script = f"""
 import sys
 sys.modules["pyspark"] = None
 from sparktrain.cli.app import app
+words = "train {folder}/rows.csv --label good --epochs 1 --out {folder}/quick"
+assert not app(words.split(), standalone_mode=False)
 for words in (["evaluate"], ["importances"], ["predict", "--out", "{folder}/alone"]):
     assert not app([*words, "{folder}/model", "{folder}/rows.csv"], standalone_mode=False)
 """
@@ -147,7 +186,9 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("name", ["shared[1]", "shared.parquet", "shared.jsonl"])
-def test_overwrite_replaces_only_earlier_predictions(command, folder, trained, name, monkeypatch):
+def test_overwrite_replaces_only_earlier_predictions(
+    spark, command, folder, trained, name, monkeypatch
+):
     (out := folder / name / "notes").mkdir(parents=True)
     (out / "old.txt").write_text("mine")
     (out.parent / "part-one.csv").write_text("also mine")
@@ -174,11 +215,12 @@ def test_overwrite_replaces_only_earlier_predictions(command, folder, trained, n
     ],
 )
 def test_overwrite_never_deletes_an_input_or_another_table(
-    spark, command, folder, trained, data, out, message
+    command, folder, trained, data, out, message
 ):
     (folder / "input").mkdir(exist_ok=True)
     (folder / "input" / "rows.csv").write_text((folder / "rows.csv").read_text())
-    spark.range(3).write.mode("ignore").parquet(str(folder / "table"))
+    (folder / "table").mkdir(exist_ok=True)
+    pq.write_table(pa.table({"id": [1]}), folder / f"table/part-00000-{'0' * 36}.parquet")
     before = contents(folder)
     result = command(f"predict {{0}}/model {data} --out {out} --overwrite")
     assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
@@ -235,7 +277,7 @@ def test_a_large_file_with_every_flag_for_tables(spark, command, folder, monkeyp
 
 
 @pytest.mark.slow
-def test_a_job_file_with_a_flag_over_it(command, folder):
+def test_a_job_file_with_a_flag_over_it(spark, command, folder):
     (folder / "job.toml").write_text(
         'data = "rows.csv"\nlabel = "the.x"\nout = "amounts"\nepochs = 1\ntask = "classification"\n'
         '[network]\nhidden_layers = [3]\nmembers = 1\n[optimizer]\nname = "sgd"\nlr = 0.1\n'
@@ -314,12 +356,12 @@ def test_a_line_that_would_kill_spark_is_refused(command, folder, name, line, pr
     assert f"Line 2 of {folder / name} {problem}" in result.stderr
 
 
-def test_a_model_of_raw_text_gets_the_text_as_it_is_in_the_file(spark, command, folder):
+def test_a_model_of_raw_text_gets_the_text_as_it_is_in_the_file(command, folder):
     texts = ["N/A", "007", "", "  a, b  ", "some more words"]
     rows = [(text, "long" if len(text) > 5 else "short") for text in texts]
     trainer = st.Trainer(nn.Linear(1, 2), loss=nn.CrossEntropyLoss(), optimizer=optim.SGD(0.1))
     model = trainer.fit(
-        df := spark.createDataFrame(rows, ["note", "size"]),
+        df := pa.table({"note": texts, "size": [size for _, size in rows]}),
         features=["note"],
         label="size",
         collate=lambda batch: [[float(len(text.strip()))] for text in batch["note"]],

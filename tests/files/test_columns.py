@@ -186,3 +186,8 @@ def test_advice_names_flags_and_leaves_the_users_own_text():
 def test_amounts_and_months_are_read_as_meant_and_names_stay_names(tmp_path, text, expected):
     path = table(tmp_path, a=text, y="|".join("p" * len(text.split("|"))))
     assert [a for a, _ in rows(path, ["a", "y"])] == (expected or text.split("|"))
+
+
+def test_numbers_with_a_unit_get_a_notice(tmp_path, capsys):
+    assert rows(table(tmp_path, a="12.5 kg|3 kg", y="p|q"), ["a", "y"])[0] == ("12.5 kg", "p")
+    assert "in column 'a'. If they are amounts, remove the unit" in capsys.readouterr().err

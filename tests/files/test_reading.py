@@ -49,6 +49,7 @@ VARIANTS = {
     "spaces": separated(" , "),
     "missing words": CLEAN.replace("\n,b", "\nNA,b").replace(",,", ",?,"),
     "blank rows": CLEAN.replace("yes\n", "yes\n\n,,,\n  \n"),
+    "blank rows in quotes": CLEAN.replace("yes\n", 'yes\n""," ","",""\n'),
     "titles": "Sales by label\nExported today,,,\n\n" + CLEAN,
     "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "mixed line ends": CLEAN.replace("yes\n", '"yes"\r\n\r\n'),
@@ -194,9 +195,10 @@ def test_json_however_it_is_laid_out(tmp_path, text):
     assert rows(written(tmp_path, text, name="x.json"), ["a", "b"]) == [(1, "x"), (2.5, "y")]
 
 
-@pytest.mark.parametrize("suffix", ["csv", "parquet"])
-@pytest.mark.parametrize("name", ["data [1]", "_data", "export 12:30"])
-def test_a_file_may_have_any_name(spark, tmp_path, name, suffix):
+@pytest.mark.parametrize(
+    ("name", "suffix"), [("data [1]", "csv"), ("_data", "parquet"), ("export 12:30", "parquet")]
+)
+def test_a_file_may_have_any_name(by_either, tmp_path, name, suffix):
     write = pq.write_table if suffix == "parquet" else pyarrow.csv.write_csv
     for stem, number in (("data 1", 2), (name, 1)):
         with (tmp_path / f"{stem}.{suffix}").open("wb") as file:
@@ -280,3 +282,16 @@ def test_a_format_that_we_would_misread_is_refused_by_name(by_either, tmp_path, 
     pattern = "tabl[e]" if by_either == "spark" else "table"  # which only Spark can list
     with pytest.raises(st.DataError, match=message):
         rows(tmp_path / pattern, ["a", "b"])
+
+
+def test_a_value_of_only_quotes_or_separators_is_no_blank_row(tmp_path):
+    assert rows(written(tmp_path, 'a\n","\n""""\n""\nx\n'), ["a"]) == [(",",), ('"',), ("x",)]
+
+
+def test_a_file_of_many_blocks_keeps_its_rows_and_their_numbers(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparktrain.files.delimited.CHUNK_BYTES", 50)
+    monkeypatch.setattr("sparktrain.files.text.CHUNK_BYTES", 7)
+    text = "a,b\r\n" + "".join(f'{n},"é\n{n}x"\r\n' for n in range(300))
+    assert rows(written(tmp_path, text), ["a", "b"]) == [(n, f"é\n{n}x") for n in range(300)]
+    with pytest.raises(st.DataError, match=r"data\.csv:602, the line '1,2,3'"):
+        rows(written(tmp_path, text + "1,2,3"), ["a", "b"])
