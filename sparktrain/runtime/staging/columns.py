@@ -39,11 +39,11 @@ def _encoding(features: Any, *, collates: bool) -> Encoding:
     if isinstance(features, Encoding):
         return features
     features, vocabularies = taken_apart(features)
-    if not collates:
-        return Encoding(features).with_vocabularies(vocabularies)
-    # To `collate`, a lone input is known by its column.
-    named = {name or features: known for name, known in vocabularies.items()}
-    return RawEncoding(features).with_vocabularies(named)
+    encoding = RawEncoding(features) if collates else Encoding(features)
+    if collates:  # to `collate`, a lone input is known by its column
+        vocabularies = {name or features: known for name, known in vocabularies.items()}
+    # Even an empty mapping would show in the fingerprint, which stored checkpoints must match.
+    return encoding.with_vocabularies(vocabularies) if vocabularies else encoding
 
 
 def with_element_names(schema: Schema, columns: Columns) -> Columns:
