@@ -84,6 +84,8 @@ class JobConfig(TableOptions):
                 raise ConfigurationError(f"{name} must be {kind}, not {value!r}.")
             values[name] = _checked(name, value)
         _check_keys(values.get("network", {}), _NETWORK_PARAMS, f"[network] of {config}")
+        if not isinstance(layers := values.get("network", {}).get("hidden_layers", []), list):
+            raise ConfigurationError(f"hidden_layers must be a list such as [64], not {layers!r}.")
         return cls(**values)
 
     def require(self, *names: str) -> None:
@@ -119,7 +121,7 @@ class JobConfig(TableOptions):
         }
         for section in ("optimizer", "strategy"):
             options = dict(getattr(self, section))
-            given |= {section: options.pop("name", None), f"{section}Options": options}
+            given |= {section: str(options.pop("name", "")), f"{section}Options": options}
         params = {name: value for name, value in given.items() if value}
         params |= {_NETWORK_PARAMS[key]: value for key, value in self.network.items()}
         if self.case_sensitive or not self.initial:  # or else it is the initial model's

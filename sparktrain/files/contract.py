@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from sparktrain.data import kinds
@@ -81,7 +82,7 @@ def read_for_training(
 
 def conversion_for(expected: list[Column], source: Source, time_zone: str) -> Conversion:
     sources = {one.name: source.find(one.name) for one in expected}
-    readable = ("string", *kinds.NUMBERS) if source.options.missing else ("string",)
+    readable = ["string", *(kinds.NUMBERS if source.options.missing else ())]
     drafts = {
         one.name: draft
         for one in expected
@@ -126,7 +127,7 @@ def _check_flags(source: Source, table: TableEncoding, label: str) -> None:
     """A job file that made the initial model may be used again as it is."""
     roles = {source.find(one.name): one.role for one in table.used}
     ignored = {folded(one.name) for one in table.of_role(IgnoredColumn)}
-    allowed = {
+    allowed: dict[str, Collection[str | None]] = {
         "features": set(roles.values()),
         "ignore": {None},
         "categorical": {"category", "tags"},

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import datetime
 import json
 import os
 import re
@@ -176,7 +177,16 @@ def _cells(column: pa.Array) -> Iterator[Any]:
         return iter(guarded(column).to_pylist())
     if pa.types.is_nested(column.type) or pa.types.is_boolean(column.type):
         return (None if value is None else _as_json(value) for value in column.to_pylist())
+    if pa.types.is_timestamp(column.type):
+        return (value and _as_text(value) for value in column.to_pylist())
     return iter(column.to_pylist())
+
+
+def _as_text(value: Any) -> str:
+    """Write a time in the form that Spark gives it."""
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return str(value)
 
 
 def _as_cells(field: StructField) -> Column:
@@ -193,7 +203,9 @@ def _header(names: list[str]) -> list[str]:
 
 
 def _as_json(value: Any) -> str:
-    return json.dumps(_without_nulls(value), separators=(",", ":"), ensure_ascii=False, default=str)
+    return json.dumps(
+        _without_nulls(value), separators=(",", ":"), ensure_ascii=False, default=_as_text
+    )
 
 
 def _without_nulls(value: Any) -> Any:

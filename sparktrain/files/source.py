@@ -109,4 +109,5 @@ def _read_parquet(files: list[Path]) -> pa.Table | None:
         return None
     if any(table.schema != tables[0].schema for table in tables):
         return None
-    return LocalFrame(pa.concat_tables(tables), keeps_clocks=True).data  # with Spark's types
+    frame = LocalFrame(pa.concat_tables(tables), keeps_clocks=True)  # with Spark's types
+    return None if any(field.kind == "mixed" for field in frame.schema) else frame.data

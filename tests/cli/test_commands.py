@@ -156,6 +156,8 @@ def test_parquet_from_pandas_is_trained_on_and_scored(command, folder):
     result = command("train {0}/typed.parquet --label y --epochs 1 --out {0}/typed --json")
     assert json.loads(result.stdout)["classes"] == [False, True], result.stderr
     assert command("predict {0}/typed {0}/typed.parquet --out {0}/typed-scored").exit_code == 0
+    assert command("predict {0}/typed {0}/typed.parquet --out {0}/typed.csv").exit_code == 0
+    assert dict(predictions(folder / "typed.csv")[1])["at"] == "2024-03-10T01:00:00.000"
     scored = pd.read_parquet(folder / "typed-scored")
     assert scored["at"].tolist() == frame["at"].tolist()
     assert scored["prediction"].tolist() == list(st.load(folder / "typed").predict(frame))
@@ -297,6 +299,7 @@ def test_a_job_file_with_a_flag_over_it(spark, command, folder):
         ("train {0}/rows.csv --out {0}/x", "", "Give --label"),
         ("train --config {0}/bad.toml", "epoch = 3", "unknown key 'epoch'. Did you mean 'epochs'"),
         ("train --config {0}/bad.toml", "[network]\nlayers = [3]", "Did you mean 'hidden_layers'"),
+        ("train --config {0}/bad.toml", "[network]\nhidden_layers = 3", "must be a list"),
         ("train --config {0}/bad.toml", 'epochs = "3"', "epochs must be a whole number"),
         ("train --config {0}/bad.toml", "epochs 3", "Could not read the job file"),
         ("train --config {0}/bad.toml", 'class_weight = "even"', "must be balanced, or weights"),
