@@ -248,7 +248,8 @@ class Trainer:
             reporter.notice(why)
         checkpoints = None
         if checkpoint:
-            parts = spec, schedule, strategy, collator, snapshot.state, initial and initial.weights
+            given = initial.weights if initial else None
+            parts = spec, schedule, strategy, collator, snapshot.state, given
             fingerprint = fingerprint_of(*parts, validated=rows.has_validation)
             checkpoints = FitCheckpoints(CheckpointStore(checkpoint), fingerprint, schedule)
         context = FitContext(runtime, spec, schedule, scores)

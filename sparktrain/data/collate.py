@@ -112,7 +112,8 @@ class Collator:
             if not self.function:
                 return Batch(from_names(inputs), from_names(labels), batch.weights)
             made = self._collated(self.function, inputs, labels, stream, training)
-            return Batch(*map(from_names, self._split(made, labels)), batch.weights, batch.size)
+            inputs, own_labels = self._split(made, labels)
+            return Batch(from_names(inputs), from_names(own_labels), batch.weights, batch.size)
 
         if not (training and self._id_dropouts):
             return finished(inputs)
@@ -217,7 +218,7 @@ class Collator:
     def _collated(
         self,
         function: Callable[[RawBatch], Any],
-        inputs: Named,
+        inputs: Mapping[Any, Input],
         labels: Named,
         stream: tuple[int, ...],
         training: bool,

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from sparktrain._util.arrays import Array, even_bounds
 from sparktrain.data.columns import Table
@@ -58,7 +59,7 @@ def _taken(column: pa.Array, kept: Array) -> pa.Array:
     if not (pa.types.is_struct(column.type) or pa.types.is_list(column.type)):
         return column.take(kept)
     nulls = column.is_null().take(kept)
-    mask = nulls if nulls.true_count else None
+    mask = nulls if pc.any(nulls).as_py() else None  # `true_count` can crash pyarrow 14
     if pa.types.is_struct(column.type):
         fields = list(column.type)
         parts = [_taken(column.field(at), kept) for at in range(len(fields))]

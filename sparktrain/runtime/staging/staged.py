@@ -90,7 +90,7 @@ class StagedRows:
                     self._shared.store = CacheStore(runtime, parts, split)
                 else:
                     self._shared.store = FileStore(runtime, parts, split)
-            store = self._shared.store
+            store: Store = self._shared.store
             stats = store.fill(runtime)
         for what, one in zip(("training", "validation"), stats, strict=False):
             one.require_rows(what, self.columns)
