@@ -1,7 +1,7 @@
-"""Fits without Spark, on the real data path and the real workers.
+"""What a local fit can't do: many ranks in one process, any first snapshot, and DistBelief.
 
-The ring's ranks are threads with sockets. DistBelief's tasks run in turn, and all that passes
-between them and the driver is pickled.
+The ring's ranks are threads with sockets, so a test can look into each, and they start at once.
+DistBelief's tasks run in turn, and all that passes between them and the driver is pickled.
 """
 
 import collections
@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 
-from sparktrain import DistBelief, History, Model
+from sparktrain import DistBelief, Trainer
 from sparktrain.data.collate import Collator
 from sparktrain.data.columns import Columns, Encoding, RawEncoding, by_name
 from sparktrain.data.facts import column_facts
@@ -119,17 +119,11 @@ def fit_offline(spec, table, **options):
     return snapshot
 
 
-def model_offline(spec, table, *, features="features", label="label", collate=None, **options):
-    """The model of `fit_offline`."""
-    given = {"features": features, "label": label, "collate": collate}
-    snapshot = fit_offline(spec, table, **given, **options)
-    schedule = FitSchedule(batch_size=256, until=MaxEpochs(1))
-    *_, collator = datasets(spec, [table], weight=None, workers=1, schedule=schedule, **given)
-    parts = {"network": spec.network, "loss": spec.loss, "metrics": list(spec.metrics)}
-    parts |= {"collate": collate} if collate else {}
-    weights = {name: snapshot.final_weights[owner] for name, owner in spec.owners.items()}
-    signature = snapshot.progress.signature
-    return Model(parts, weights, spec.dtype, collator.columns, History([]), signature=signature)
+def model_offline(spec, table, **options):
+    """The model of an ordinary local fit on a mapping of columns. `options` are those of `fit`."""
+    trainer = Trainer(spec.network, loss=spec.loss, optimizer=spec.optimizer)
+    trainer.spec = spec
+    return trainer.fit(pa.table(arrow_columns(table, list(table))), verbose=False, **options)
 
 
 def errors_offline(
