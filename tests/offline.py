@@ -29,6 +29,7 @@ from sparktrain.fit.schedule import FitSchedule
 from sparktrain.kernels import library
 from sparktrain.runtime.link import messages
 from sparktrain.runtime.link.snapshots import SnapshotAssembler, snapshot_message
+from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.runtime.task import Task, warn_once
 from sparktrain.storage.checkpoint_format import flattened
 from sparktrain.strategies.build import build_cache
@@ -123,7 +124,9 @@ def model_offline(spec, table, **options):
     """The model of an ordinary local fit on a mapping of columns. `options` are those of `fit`."""
     trainer = Trainer(spec.network, loss=spec.loss, optimizer=spec.optimizer)
     trainer.spec = spec
-    return trainer.fit(pa.table(arrow_columns(table, list(table))), verbose=False, **options)
+    rows = pa.table(arrow_columns(table, list(table)))
+    zone = next((kind.tz for kind in rows.schema.types if getattr(kind, "tz", None)), None)
+    return trainer.fit(LocalFrame(rows, zone), verbose=False, **options)
 
 
 def errors_offline(

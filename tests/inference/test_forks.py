@@ -32,17 +32,25 @@ def exit_code_of_a_child(is_right):
     return child.exitcode
 
 
+WHILE_SCORING = {}  # a fit copies a closure, but not a function that it can import
+
+
+def collate(batch):
+    if threading.current_thread().name == "scoring":
+        WHILE_SCORING["do"]()
+    return batch["x"]
+
+
 @pytest.mark.parametrize("seconds", [0.05, None], ids=["a short call", "a call that is stuck"])
 def test_a_child_predicts_though_another_thread_was_predicting(seconds):
     entered, forked, calls = threading.Event(), threading.Event(), []
 
-    def collate(batch):
-        if threading.current_thread().name == "scoring":
-            entered.set()
-            forked.wait(seconds)
-            calls.append("ended")
-        return batch["x"]
+    def pause():
+        entered.set()
+        forked.wait(seconds)
+        calls.append("ended")
 
+    WHILE_SCORING["do"] = pause
     model = model_with(collate)
     wanted = model.predict(ROWS).tolist(), ["ended"] if seconds else []
     thread = threading.Thread(target=model.predict, args=[ROWS], name="scoring")

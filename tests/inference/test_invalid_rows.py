@@ -76,21 +76,22 @@ def test_a_failure_that_passes_gives_no_null():
     assert not outage
 
 
-def test_a_lone_bad_row_is_told_from_a_broken_network():
-    class Picky(nn.Linear):
-        is_broken = False
+class Picky(nn.Linear):
+    is_broken = False
 
-        def forward(self, x):
-            if self.is_broken or x.min() < 0:
-                raise RuntimeError("no kernel")
-            return super().forward(x)
+    def forward(self, x):
+        if self.is_broken or x.min() < 0:
+            raise RuntimeError("no kernel")
+        return super().forward(x)
 
+
+def test_a_lone_bad_row_is_told_from_a_broken_network(monkeypatch):
     spec = st.Trainer(Picky(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD())._spec
     model = model_offline(spec, {"features": np.eye(2), "label": np.ones(2)})
     df = pa.table({"features": [[0, -1]]})
     with pytest.warns(UserWarning, match="A row gets a null: RuntimeError: no kernel"):
         assert model.transform(df, on_invalid="null")["prediction"].to_pylist() == [None]
-    Picky.is_broken = True
+    monkeypatch.setattr(Picky, "is_broken", True)
     with pytest.raises(RuntimeError, match="no kernel"):
         model.transform(df, on_invalid="null")
 

@@ -90,17 +90,15 @@ def test_a_tower_takes_raw_ids_in_any_form_and_needs_only_its_own(model):
 
 
 def test_arrays_have_one_width_in_every_batch_and_collate_gets_them_so():
-    widths = set()
-
     def collate(batch):
-        widths.add(batch["tags"].shape[1])
+        assert batch["tags"].shape[1] == 4
         return dict(batch)
 
     features = RawEncoding(list(IDS)).with_vocabularies(IDS)
-    model_offline(
+    model = model_offline(
         spec_of(towers()), VIEWS, features=features, label=None, collate=collate, batch_size=2
     )
-    assert widths == {4}
+    assert model.history[-1]["step"] > 1
 
 
 def test_vocabularies_are_saved_without_pickle(model, tmp_path):
