@@ -30,7 +30,6 @@ from sparktrain._util.described import Described
 from sparktrain._util.user_code import is_users_module
 from sparktrain.fingerprint import bytecode
 from sparktrain.nn.module import Buffer, Module, Parameter
-from sparktrain.pytorch import links
 from sparktrain.pytorch.losses.loss import TorchLoss
 from sparktrain.pytorch.module import TorchModule, is_torch_module
 from sparktrain.pytorch.optimizer import TorchOptimizer, functions_of
@@ -306,8 +305,7 @@ class Describer:
         return {"module": tree, "dtypes": self(sorted(kept.items()))} if kept else tree
 
     def _torch_loss(self, loss: TorchLoss) -> Tree:
-        function = links.loads(loss._linked, self._network) if loss._linked else loss._function
-        tree = self(loss._state or function)
+        tree = self(loss.state or loss.function_for(self._network))
         if type(loss) is TorchLoss:
             return tree
         own = {name: x for name, x in vars(loss).items() if name[0] != "_"}
