@@ -16,7 +16,7 @@ from sparktrain.errors import DataError
 
 
 def is_table(x: Any) -> bool:
-    return isinstance(x, pa.Table | pa.RecordBatch) or (hasattr(x, "iloc") and x.ndim == 2)
+    return isinstance(x, pa.Table | pa.RecordBatch) or (hasattr(type(x), "iloc") and x.ndim == 2)
 
 
 def is_spark_row(x: Any) -> bool:
@@ -70,7 +70,7 @@ def _as_mapping(x: Any, names: Sequence[str]) -> Mapping[str, Any] | None:
         return x
     if is_spark_row(x):
         keys = x.__fields__
-    elif hasattr(x, "iloc") and x.ndim == 1 and x.index.dtype.kind == "O":
+    elif hasattr(type(x), "iloc") and x.ndim == 1 and x.index.dtype.kind == "O":
         keys = x.index
     else:
         return None

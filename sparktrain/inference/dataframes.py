@@ -49,7 +49,7 @@ def add_column(
 def like_given(given: Any, scored: pa.Table) -> Any:
     """A pandas frame or an Arrow table, as it was given, with the last column of `scored`."""
     name, column = scored.column_names[-1], scored.columns[-1]
-    if hasattr(given, "iloc"):
+    if hasattr(type(given), "iloc"):
         return given.assign(**{name: column.to_pandas(integer_object_nulls=True).array})
     return pa.table([*given.columns, column], [*given.schema.names, name])
 

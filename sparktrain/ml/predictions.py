@@ -74,4 +74,4 @@ def without_gaps(data: Any, names: Sequence[str]) -> Any:
     if is_spark(data):
         return SparkRows(data).without_gaps(names).data
     is_complete = LocalRows(frame_of(data)).is_complete(names)
-    return data[is_complete] if hasattr(data, "iloc") else data.filter(pa.array(is_complete))
+    return data[is_complete] if hasattr(type(data), "iloc") else data.filter(pa.array(is_complete))

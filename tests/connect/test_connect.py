@@ -51,7 +51,7 @@ def test_what_connect_cannot_do_is_refused(spark):
     with pytest.raises(st.ConfigurationError, match="which Spark Connect lacks"):
         trainer(strategy=st.DistBelief()).fit(frame(spark, TABLE))
     cluster = SparkRuntime(spark)
-    cluster.conf |= {"spark.master": "yarn", "spark.dynamicAllocation.enabled": "true"}
+    cluster.platform = cluster.platform._replace(is_local=False, allocates_dynamically=True)
     with pytest.raises(st.ConfigurationError, match="No strategy can run here"):
         choose_strategy(cluster)
 

@@ -69,17 +69,6 @@ class SparkRuntime(Runtime):
         settings = Settings.read(self.conf)
         super().__init__(settings, _find_platform(self.conf, settings, is_connect=self.is_connect))
 
-    @classmethod
-    def of(cls, frame: DataFrame, argument: str = "The data") -> SparkRuntime:
-        if not hasattr(frame, "mapInArrow"):
-            raise ConfigurationError(
-                f"{argument} must be a Spark DataFrame, not {type(frame).__name__}. Convert it "
-                "with spark.createDataFrame."
-            )
-        if frame.isStreaming:
-            raise ConfigurationError(f"{argument} is a stream. Use spark.read, not readStream.")
-        return cls(frame.sparkSession)
-
     @property
     def arrow_batch_rows(self) -> int:
         """The most rows that Spark hands to Python at once."""
