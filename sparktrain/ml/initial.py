@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sparktrain.data.columns import Columns
+from sparktrain.data.columns import ColumnFacts, Columns
 from sparktrain.data.schema import Field, Schema
 from sparktrain.errors import ConfigurationError
 from sparktrain.ml.fit import feature_fields
@@ -102,10 +102,9 @@ class Initial:
         network, weights = warm_start.grown(
             model.network, model.weights, self.table, encoding, sparse=sparse
         )
-        parts, columns = (
-            model.fitted.parts | {"network": network},
-            Columns(encoding, encoding.label.name),
-        )
+        parts = model.fitted.parts | {"network": network}
+        facts = ColumnFacts(element_names=model.fitted.columns.facts.element_names)
+        columns = Columns(encoding, encoding.label.name, facts=facts)
         return with_fitted(
             model, replace(model.fitted, parts=parts, weights=weights, columns=columns)
         )
