@@ -183,7 +183,7 @@ class TableEncoding(Encoding):
     def warn_of(self, unknown: UnknownValues) -> bool:
         """Warn of what training never saw, and return whether there was anything to say."""
         for message in (messages := unknown.messages(self.columns)):
-            warnings.warn(message, stacklevel=6)
+            warnings.warn(message, stacklevel=7)
         return bool(messages)
 
     def _mapped(self, change: Callable[[Column], Column]) -> TableEncoding:

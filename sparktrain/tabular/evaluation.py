@@ -47,7 +47,7 @@ def evaluate(frame: Frame, evaluation: Evaluation, encoding: TableEncoding) -> d
             f"In {misses:,} of {rows:,} rows, column {name!r} has a label that training lacked, "
             f"such as {labels[0]!r}. The accuracy counts them as misses, and the other scores "
             "leave them out.",
-            stacklevel=3,
+            stacklevel=4,
         )
         for score in ("accuracy", "baseline_accuracy"):
             scores[score] *= 1 - sums["missed weight"] / sums["weight"]

@@ -41,7 +41,7 @@ class UnknownValues:
 
     def count_unseen(self, name: str, unseen: pa.Array, known: pa.Array) -> None:
         _add(self.unknown, {name: len(unseen)})
-        self._offer(name, _example(unseen.unique(), known))
+        self.offer_example(name, _example(unseen.unique(), known))
 
     def count_missing(self, name: str, count: int) -> None:
         _add(self.missing, {name: count})
@@ -53,7 +53,7 @@ class UnknownValues:
             for counts in ("values", "expected", "unknown", "missing"):
                 _add(getattr(whole, counts), getattr(part, counts))
             for name, example in part.examples.items():
-                whole._offer(name, example)
+                whole.offer_example(name, example)
         return whole
 
     def messages(self, names: Sequence[str]) -> list[str]:
@@ -83,7 +83,7 @@ class UnknownValues:
         expected = self.expected[name]
         return self.unknown[name] > 1.25 * expected + 3 * math.sqrt(expected)
 
-    def _offer(self, name: str, example: list[str]) -> None:
+    def offer_example(self, name: str, example: list[str]) -> None:
         """Prefer an example that resembles a known value, since it says more."""
         both = self.examples.get(name, example), example
         self.examples[name] = min(both, key=lambda one: (not one[1], one))

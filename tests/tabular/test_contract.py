@@ -96,8 +96,9 @@ def test_an_unknown_value_is_named_and_scored_alike_beside_any_rows(cars, strang
 
 
 def test_a_gap_that_training_never_had_is_named(cars):
-    with pytest.warns(UserWarning, match="'noise' is missing in 1 rows, and never was"):
+    with pytest.warns(UserWarning, match="'noise' is missing in 1 rows, and never was") as seen:
         cars.predict({"kind": ["EV", "EV"], "noise": [None, 1.0]})
+    assert seen[0].filename == __file__
 
 
 def test_new_names_in_a_column_of_names_are_no_news():
@@ -110,8 +111,9 @@ def test_new_names_in_a_column_of_names_are_no_news():
 
 def test_evaluate_counts_a_few_unseen_labels_as_misses(cars):
     rows = {"kind": ["EV"] * 100, "noise": [0.0] * 100, "y": ["clean"] * 98 + ["new"] * 2}
-    with pytest.warns(UserWarning, match="In 2 of 100 rows.*such as 'new'.*as misses"):
+    with pytest.warns(UserWarning, match="In 2 of 100 rows.*such as 'new'.*as misses") as seen:
         assert cars.evaluate(rows)["accuracy"] == pytest.approx(0.98)
+    assert seen[0].filename == __file__
     with pytest.raises(st.DataError, match=r"\['clean.'\], but the model knows only"):
         cars.evaluate(rows | {"y": ["clean."] * 100})
 

@@ -32,6 +32,7 @@ Graph: TypeAlias = Any  # a `TableGraph` of the ONNX export, which lies above th
 INPUTS = "quantiles", "scaled", "sparse", "categories", "words"
 UNKNOWN_SLOT, MISSING_SLOT, FIRST_KNOWN = range(3)  # a column's first rows in an embedding table
 SAMPLED_CHARACTERS = 200
+_BY_ROLE: dict[str, type[Column]] = {}  # each class that names a role enters itself
 
 
 class Rules(NamedTuple):
@@ -131,7 +132,6 @@ class Column:
     role: ClassVar[str]
     text_kind: ClassVar[Any] = None  # that of the `Spelling` by which a text file gives it
     is_array: ClassVar[bool] = False
-    _BY_ROLE: ClassVar[dict[str, type[Column]]] = {}
     _READABLE: ClassVar[Sequence[str]] = ()  # the kinds that it can be read from, unless all
     _FIRST_KEYS: ClassVar[Sequence[str]] = ("name", "type", "collation", "zoned", "role")
     _KEY_OF_FIELD: ClassVar[dict[str, str | None]] = {"kind": "type"}
@@ -150,11 +150,11 @@ class Column:
 
     def __init_subclass__(cls) -> None:
         if "role" in vars(cls):
-            Column._BY_ROLE[cls.role] = cls
+            _BY_ROLE[cls.role] = cls
 
     @staticmethod
     def from_json(stored: Json, rules: Rules) -> Any:
-        if (cls := Column._BY_ROLE.get(stored["role"])) is None:
+        if (cls := _BY_ROLE.get(stored["role"])) is None:
             raise StorageError(
                 f"The model has a column of the role {stored['role']!r}, which this sparktrain "
                 "lacks. Upgrade it."
