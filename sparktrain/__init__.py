@@ -123,7 +123,7 @@ __all__ = [
     "triggers",
 ]
 
-_migrations.install_old_names()
+_migrations.install()
 _numpy_pickles.accept_numpy_2()
 
 if not TYPE_CHECKING:

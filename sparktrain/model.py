@@ -30,6 +30,7 @@ from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.runtime.pickling import serialize
 from sparktrain.runtime.spark.frames.frame import SparkFrame
 from sparktrain.runtime.vocabularies import Vocabulary
+from sparktrain.storage import migrations
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import Location
 from sparktrain.storage.model_format import ModelContents, read_model, write_model
@@ -220,13 +221,14 @@ class Model:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = migrations.model_state(state)
         parts = state["_parts"]
         Model.__init__(
             self,
             pickle.loads(parts) if isinstance(parts, bytes) else parts,
             *(state[name] for name in ("weights", "_dtype", "_columns", "history", "timeline")),
-            signature=state.get("_traits"),
-            rows_at_once=state.get("_rows_at_once"),
+            signature=state["_traits"],
+            rows_at_once=state["_rows_at_once"],
         )
 
     def __repr__(self) -> str:

@@ -13,6 +13,7 @@ import pytest
 
 import sparktrain as st
 from sparktrain import metrics, nn
+from sparktrain._util.described import built_in_classes
 from sparktrain.data.columns import Columns, Encoding
 from sparktrain.nn.binding import first_values
 from tests.conftest import ROOT
@@ -174,7 +175,7 @@ def test_a_damaged_or_newer_folder_is_refused(saved, name, damage, message):
 
 
 def test_a_layer_from_a_later_release_is_named(saved, monkeypatch):
-    monkeypatch.delitem(nn.Module._built_in, "Dropout")
+    monkeypatch.delitem(built_in_classes, "Dropout")
     with pytest.raises(st.StorageError, match=r"'Dropout'.* Upgrade"):
         st.load(saved)
 

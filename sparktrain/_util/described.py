@@ -11,7 +11,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -20,16 +20,17 @@ from sparktrain.errors import StorageError
 _MISSING = object()
 _FIRST_VALUES = "_init"  # of a parameter
 
+built_in_classes: dict[str, type[Described]] = {}
+
 
 class Described:
     """The base of networks, losses, optimizers and options. Built-in ones can be saved as JSON."""
 
-    _built_in: ClassVar[dict[str, type[Described]]] = {}
     _arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("sparktrain."):
-            Described._built_in[cls.__name__] = cls
+            built_in_classes[cls.__name__] = cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         self = super().__new__(cls)
@@ -56,7 +57,7 @@ def as_it_is(value: Any, *, first_values: bool = False) -> Any:
 def to_json(value: Any, changes: Any = None) -> Any:
     inner = functools.partial(to_json, changes=changes)
     if isinstance(value, Described):
-        if Described._built_in.get(type(value).__name__) is not type(value):
+        if built_in_classes.get(type(value).__name__) is not type(value):
             raise NotBuiltInError(type(value).__name__)
         args, kwargs = value._arguments
         described = {
@@ -91,12 +92,12 @@ def from_json(description: Any) -> Any:
         return tuple(from_json(description["tuple"]))
     if "array" in description:
         return np.array(description["array"], description["dtype"])
-    if description["type"] not in Described._built_in:
+    if description["type"] not in built_in_classes:
         raise StorageError(
             f"The model uses {description['type']!r}, which this sparktrain lacks. Upgrade it."
         )
     kwargs = {name: from_json(item) for name, item in description["kwargs"].items()}
-    made = Described._built_in[description["type"]](*from_json(description["args"]), **kwargs)
+    made = built_in_classes[description["type"]](*from_json(description["args"]), **kwargs)
     for (*steps, last), item in description.get("changes", ()):
         holder = functools.reduce(lambda outer, step: _members(outer)[step], steps, made)
         _members(holder)[last] = from_json(item)

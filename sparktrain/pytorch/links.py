@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 from sparktrain._util.user_code import reaches
 from sparktrain.nn.module import Module
-from sparktrain.pytorch import old_pickles
 from sparktrain.pytorch.module import named_torch_modules
 from sparktrain.pytorch.template import Template
 from sparktrain.pytorch.tensors import tensor_at
@@ -32,8 +31,7 @@ def loads(linked: Linked, network: Module) -> Any:
         name: getattr(one, "bound", one.blueprint).module
         for name, one in named_torch_modules(network).items()
     }
-    template = Template(*old_pickles.migrated_link(linked))
-    return template.build({}, outside=lambda name: tensor_at(modules[name[0]], name[1]))
+    return Template(*linked).build({}, outside=lambda name: tensor_at(modules[name[0]], name[1]))
 
 
 def own_parameters(loss: Any, network: Module) -> bool:

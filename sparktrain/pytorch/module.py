@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.fit.copies import original
 from sparktrain.nn.module import Module
 from sparktrain.objective.outputs import with_row_axis
-from sparktrain.pytorch import devices, old_pickles
+from sparktrain.pytorch import devices
 from sparktrain.pytorch.attributes import ReplicaAttributes, stored_changes
 from sparktrain.pytorch.blueprint import Blueprint, Dtypes, aliases_of, held_tensors, state_of
 from sparktrain.pytorch.bound import BoundModule
@@ -80,15 +80,15 @@ class TorchModule(Module):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state) if "_template" in state else old_pickles.migrated(state)
+        """`storage.migrations` has brought the state up to date."""
         self.blueprint = Blueprint(
             Template(*state.pop("_template")),
             names=tuple(state["_state"]),
             dtypes=Dtypes(*state.pop("_dtypes")),
-            aliases=state.pop("_aliases", {}),
-            has_gradient_hooks=state.pop("_has_gradient_hooks", False),
-            changes=state.pop("_changes", {}),
-            convert_flags=old_pickles.as_flags if state.pop("_counts_with_booleans", 0) else None,
+            aliases=state.pop("_aliases"),
+            has_gradient_hooks=state.pop("_has_gradient_hooks"),
+            changes=state.pop("_changes"),
+            convert_flags=state.pop("_convert_flags"),
         )
         vars(self).update(state)
 
@@ -222,8 +222,3 @@ def replica_attributes(networks: Sequence[Module], group: Group) -> ReplicaAttri
     replicas = [named_torch_modules(network) for network in networks]
     modules = {name: [x[name].bound.watch_attributes() for x in replicas] for name in replicas[0]}
     return ReplicaAttributes(modules, group) if modules else None
-
-
-def _gone(*_: object) -> NoReturn:
-    """The first value of a fitted parameter, in the pickles of model format 1."""
-    raise ConfigurationError("This network's weights are in its model. Wrap model.to_torch().")

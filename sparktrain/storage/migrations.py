@@ -9,30 +9,72 @@ from __future__ import annotations
 import dis
 import functools
 import hashlib
-import pkgutil
+import io
+import pickle
 import re
 import sys
 import types
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from sparktrain._util.arrays import Array
+from sparktrain._util.described import built_in_classes, from_json, to_json
+from sparktrain.data.columns import ColumnFacts, Encoding, RawEncoding
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.metrics import PRAUC, R2, ROCAUC, Metric
 from sparktrain.metrics.summaries import Moments, ScoreCounts
-from sparktrain.objective.objective import Objective
+from sparktrain.nn import Normal
+from sparktrain.objective.objective import Objective, OutputSignature
 from sparktrain.objective.totals import MetricTotals, Totals
 from sparktrain.pytorch.losses.loss import ModelLoss, TorchLoss
-from sparktrain.pytorch.module import is_torch_module, torch_modules
+from sparktrain.pytorch.module import TorchModule, is_torch_module, torch_modules
+from sparktrain.pytorch.template import Template
+from sparktrain.pytorch.tensors import tensor_at
 from sparktrain.state.progress import UNRECORDED
 from sparktrain.state.training import Snapshot, TrainingState
+from sparktrain.storage.pickling import public_objects
+from sparktrain.worker.timing import PhaseTimes
 
 _OUTLINE = ("network", "loss", "optimizer", "list of metrics", "dtype", "seed", "training data")
 _CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _PLAIN = bool | int | float | str
+_FLOATS = "float16", "bfloat16", "float32", "float64"
+_ADDITIONS = "add", "add_", "__add__", "__radd__", "__iadd__"
+_SURELY_BOOLEAN = "eq", "ne", "gt", "ge", "lt", "le", "bool", "invert", "logical_not", "to", "type"
+
+# The modules that old pickles name, and which have gone or lost a name. Parents come first.
+_OLD_MODULES = """
+    _arrays _described _position backends backends.predictor backends.pytorch
+    backends.pytorch.loss backends.pytorch.module backends.pytorch.optimizer checkpoint
+    collective.cross_tower collective.packers collective.values collective.variables data.columns
+    data.tabular fit.objective metrics.tabular nn.embedding nn.piecewise nn.torch_loss
+    nn.torch_module report.trackers spark spark.accumulator spark.dist_belief spark.ring
+    spark.vocabularies tabular.known tabular.members tabular.metrics tabular.piecewise training
+    training.predictor training.stopwatch training.stragglers training.triggers
+"""
+
+
+class _Discarded:
+    """What an old `Model` had worked out from its parts, and today's works out again."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+
+_RENAMED: dict[str, Any] = {
+    "KnownValues": _Discarded,
+    "Laps": PhaseTimes,
+    "Predictor": _Discarded,
+    "Traits": OutputSignature,
+    "_Index": _Discarded,
+    "_Normal": Normal,
+    "_gone": None,  # the first value of a fitted parameter
+}
 
 
 def checkpoint_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -189,100 +231,129 @@ def _stable_text(value: Any) -> str:
     return type(value).__name__
 
 
-# By the old module: each old name, and its home as "module:name" below `sparktrain`.
-MOVED: dict[str, dict[str, str]] = {
-    "checkpoint": {"Checkpoint": "storage.checkpoints:Checkpoint"},
-    "collective.cross_tower": {
-        name: f"collective.cross_tower.ops:{name}"
-        for name in ("AllReduceCrossTowerOps", "CrossTowerOps", "SingleDeviceReduceCrossTowerOps")
-    },
-    "collective.packers": {
-        name: f"collective.cross_tower.packers:{name}"
-        for name in ("AggregateSmallTensors", "BucketByBytes", "ConcatenateAndSplit", "NoPacking")
-    },
-    "collective.values": {
-        name: f"collective.cross_tower.values:{name}"
-        for name in ("Device", "Mirrored", "PerDevice")
-    },
-    "collective.variables": {
-        name: f"collective.cross_tower.variables:{name}"
-        for name in ("MirroredVariable", "VariableSynchronization")
-    },
-    "data.tabular": {"TableEncoding": "tabular.encoding:TableEncoding"},
-    "fit.objective": {"Traits": "objective.objective:OutputSignature"},
-    "metrics.tabular": {
-        name: f"tabular.metrics:{name}" for name in ("CommonestClassAccuracy", "LabelUnitsRMSE")
-    },
-    "nn.embedding": {"_Normal": "nn.embedding:Normal"},
-    "tabular.piecewise": {"PiecewiseLinear": "tabular.layers:PiecewiseLinear"},
-    "nn.piecewise": {"PiecewiseLinear": "tabular.layers:PiecewiseLinear"},
-    "nn.torch_loss": {"TorchLoss": "pytorch.losses.loss:TorchLoss"},
-    "nn.torch_module": {
-        "TorchModule": "pytorch.module:TorchModule",
-        "_gone": "pytorch.module:_gone",
-    },
-    "report.trackers": {
-        "MLflow": "pyfunc:MLflow",
-        "TensorBoard": "report.tensorboard:TensorBoard",
-    },
-    "spark.accumulator": {
-        "WeightAccumulator": "strategies.distbelief.accumulator:WeightAccumulator"
-    },
-    "spark.dist_belief": {"DistBelief": "strategies.distbelief.strategy:DistBelief"},
-    "spark.ring": {"RingAllReduce": "strategies.ring.strategy:RingAllReduce"},
-    "training": {},
-    "training.predictor": {"Predictor": "inference.predictor:Predictor"},
-    "training.stopwatch": {"Laps": "worker.timing:PhaseTimes"},
-    "training.stragglers": {"DropStragglers": "strategies.stragglers:DropStragglers"},
-    "training.triggers": {
-        name: f"triggers:{name}"
-        for name in (
-            *("EarlyStopping", "EveryEpoch", "EverySteps", "MaxEpochs", "MaxScore", "MaxSteps"),
-            *("MaxTime", "MinLoss", "Trigger", "_All", "_Any"),
-        )
-    },
-}
-# Modules that moved whole.
-RENAMED = {
-    "_arrays": "_util.arrays",
-    "_described": "_util.described",
-    "_position": "_util.position",
-    "_trees": "_util.trees",
-    "backends.pytorch.device_array": "pytorch.device_array",
-    "backends.pytorch.devices": "pytorch.devices",
-    "backends.pytorch.distributed": "pytorch.distributed",
-    "backends.pytorch.hooks": "pytorch.hooks",
-    "backends.pytorch.inputs": "pytorch.inputs",
-    "backends.pytorch.links": "pytorch.links",
-    "backends.pytorch.loss": "pytorch.losses.loss",
-    "backends.pytorch.module": "pytorch.module",
-    "backends.pytorch.optimizer": "pytorch.optimizer",
-    "backends.pytorch.optimizer_state": "pytorch.optimizer_state",
-    "backends.pytorch.tensors": "pytorch.tensors",
-    "backends.predictor": "inference.predictor",
-    "spark.vocabularies": "runtime.vocabularies",
-    "data.row_format": "data.shards.row_format",
-}
+def model_state(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of a `Model` that its user pickled, with today's objects in it."""
+    if "_ready" not in state:  # only release 0.1.0 pickled its predictor
+        return state
+    columns, parts = state["_columns"], state["_parts"]
+    encoding = from_json(to_json(columns.encoding))
+    if type(encoding) not in (Encoding, RawEncoding):  # all of a table's parts are built in
+        parts = {name: from_json(to_json(part)) for name, part in parts.items()}
+    elif vocabularies := columns.encoding.vocabularies:
+        encoding = encoding.with_vocabularies(vocabularies)
+    columns = replace(columns, encoding=encoding, facts=ColumnFacts(**vars(columns.facts)))
+    return {"_traits": None, "_rows_at_once": None} | state | {"_columns": columns, "_parts": parts}
 
 
-def install_old_names() -> None:
-    """Make the old paths importable. A name is looked up only when a pickle asks for it."""
-    for old, homes in (
-        {name: {} for name in ("backends", "backends.pytorch", "spark", *RENAMED)} | MOVED
-    ).items():
+def install() -> None:
+    """Let any `pickle.load` find what earlier releases named, and bring its state up to date."""
+    for old in _OLD_MODULES.split():
         path = f"sparktrain.{old}"
         module = sys.modules.setdefault(path, types.ModuleType(path))
-        vars(module)["__getattr__"] = _finder(path, homes)
+        vars(module)["__getattr__"] = functools.partial(_find, path)
         parent, _, name = path.rpartition(".")
         setattr(sys.modules[parent], name, module)
+    _migrate_on_load(TorchModule, _torch_module_state)
+    _migrate_on_load(TorchLoss, _torch_loss_state)
 
 
-def _finder(path: str, homes: dict[str, str]) -> Any:
-    def find(name: str) -> Any:
-        if (new := RENAMED.get(path.removeprefix("sparktrain."))) and not name.startswith("__"):
-            return pkgutil.resolve_name(f"sparktrain.{new}:{name}")
-        if name not in homes:
-            raise AttributeError(f"module {path!r} has no attribute {name!r}")
-        return pkgutil.resolve_name(f"sparktrain.{homes[name]}")
+def _find(module: str, name: str) -> Any:
+    """No two of our classes have the same name, so it doesn't matter where one was."""
+    if name in _RENAMED:
+        return _RENAMED[name]
+    if found := built_in_classes.get(name) or public_objects().get(name):
+        return found
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
-    return find
+
+def _migrate_on_load(kind: Any, migrate: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    restore = getattr(kind, "__setstate__", lambda self, state: vars(self).update(state))
+    kind.__setstate__ = lambda self, state: restore(self, migrate(dict(state)))
+
+
+def _torch_loss_state(state: dict[str, Any]) -> dict[str, Any]:
+    if reduction := state.pop("_reduction", None):  # format 1 kept it apart
+        state["_function"].reduction = reduction
+    if isinstance(linked := state.get("_linked"), bytes):
+        # Format 2 pickled the function alone, where a template pairs it with a count of hooks.
+        paired = linked.removesuffix(pickle.STOP) + pickle.NEWFALSE + pickle.TUPLE2 + pickle.STOP
+        state["_linked"] = paired, []
+    return state
+
+
+def _torch_module_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 and 2 hold the module itself, which computed all floats in the fit's dtype."""
+    if "_template" not in state:
+        module = _revived(state.pop("_module"), {})
+        template = Template.of(module, {name: tensor_at(module, name) for name in state["_state"]})
+        state = {"device": "auto", "_aliases": {}} | state
+        state |= {
+            "_template": template,
+            "_dtypes": (_FLOATS, {}, None),
+            "_arguments": ((template.data,), state["_arguments"][1]),
+            "_has_gradient_hooks": False,
+            "_changes": {},
+            "_counts_with_booleans": True,
+        }
+    # It stays set when such a model is saved again.
+    counts = state.pop("_counts_with_booleans", False)
+    return state | {"_convert_flags": _as_flags if counts else None}
+
+
+def _as_flags(tensor: Any) -> Any:
+    """Such a module was fitted on booleans that are 0 and 1 wherever booleans won't do."""
+    return tensor.as_subclass(_flags_type())
+
+
+def _revived(layer: Any, made: dict[int, Any]) -> Any:
+    """TorchScript lies as bytes in a stand-in, and a parametrized layer has its first class."""
+    import torch
+    from torch.nn.utils import parametrize
+
+    if id(layer) in made:
+        return made[id(layer)]
+    if script := vars(layer).get("_sparktrain_script"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that TorchScript is deprecated
+            made[id(layer)] = torch.jit.load(io.BytesIO(script))
+        return made[id(layer)]
+    made[id(layer)] = layer
+    for name, child in layer._modules.items():
+        layer._modules[name] = child if child is None else _revived(child, made)
+    if parametrize.is_parametrized(layer):
+        parametrize._inject_new_class(layer)
+        for name in layer.parametrizations:
+            parametrize._inject_property(layer, name)
+    return layer
+
+
+@functools.cache
+def _flags_type() -> Any:
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    class Flags(torch.Tensor):  # type: ignore[misc]
+        """Booleans, or else integers."""
+
+        @classmethod
+        def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            def called(dtype: Any) -> Any:
+                given = tree_map_only(
+                    cls, lambda x: x.as_subclass(torch.Tensor).to(dtype), (args, kwargs or {})
+                )
+                return func(*given[0], **given[1])
+
+            name = getattr(func, "__name__", "")
+            adds = name in _ADDITIONS and all(isinstance(one, cls) for one in args)
+            with torch._C.DisableTorchFunctionSubclass():
+                if adds or (name == "__getitem__" and isinstance(args[0], torch.nn.Parameter)):
+                    return called(torch.int64)
+                try:
+                    result = called(torch.bool)
+                except (RuntimeError, TypeError, IndexError):
+                    return called(torch.int64)
+                is_flag = torch.is_tensor(result) and result.dtype == torch.bool
+                stays = is_flag and name.strip("_") not in _SURELY_BOOLEAN
+                return result.as_subclass(cls) if stays else result
+
+    return Flags

@@ -37,6 +37,10 @@ def dumps(value: Any) -> bytes:
         return file.getvalue()
 
 
+def public_objects() -> dict[str, Any]:
+    return {name.partition(":")[2]: pkgutil.resolve_name(name) for name in _public_names().values()}
+
+
 @functools.cache
 def _public_names() -> dict[int, str]:
     names = {}

@@ -3,12 +3,14 @@
 import pickle
 import re
 
+import numpy as np
 import pytest
 
 import sparktrain as st
 from sparktrain import metrics, nn, optim, triggers
 from sparktrain.storage import pickling
 from tests.problems import mlp
+from tests.releases import RELEASES, pickled
 from tests.spies import Counts
 
 
@@ -47,3 +49,13 @@ def test_a_pickle_names_no_private_module(build):
     assert modules_named(pickle.dumps(parts))
     assert modules_named(data := pickling.dumps(parts)) == set()
     assert repr(pickle.loads(data)) == repr(parts)
+
+
+def test_models_and_a_vocabulary_that_their_user_pickled_work_as_before(tmp_path):
+    pytest.importorskip("torch")
+    towns, models = pickle.loads((RELEASES["59c6341"] / "objects.pickle").read_bytes())
+    assert towns.values == ["Lyon", "Osaka", "Quito"]
+    for at, (model, answers) in enumerate(models):
+        model.save(tmp_path / str(at))
+        for one in (model, st.load(tmp_path / str(at), trust=True)):
+            np.testing.assert_allclose(one.predict(pickled.COLUMNS), answers, 1e-5)

@@ -63,11 +63,6 @@ class TorchLoss(TermLoss):
             function = getattr(torch.nn, _CLASSES_OF_FUNCTIONS[name])()
         self._function = function
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if reduction := vars(self).pop("_reduction", None):  # format 1 kept it apart
-            self._function.reduction = reduction
-
     def __repr__(self) -> str:
         return self._shown if self._linked or self._state else super().__repr__()
 
