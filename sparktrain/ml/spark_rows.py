@@ -81,8 +81,9 @@ class SparkRows(Rows):
         return int(self._aggregate("counting held-out rows", F.count("*"))[0])
 
     def lowest(self, values: Values, most: int) -> list[int]:
-        lowest = SparkRows(self.data.select(values.alias("x")).orderBy("x").limit(most))
-        return list(lowest._aggregate("noting which rows are trained on", F.collect_list("x"))[0])
+        lowest = self.data.select(values.alias("x")).orderBy("x").limit(most)
+        listed = lowest.agg(F.collect_list("x"))
+        return list(self._runtime.collect("noting which rows are trained on", listed)[0][0])
 
     def where(self, condition: Values) -> SparkRows:
         return SparkRows(self.data.where(condition))
