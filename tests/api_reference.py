@@ -29,17 +29,14 @@ NOT_BUILT_BY_USERS = {"CrossTowerOps", "Group", "Handle", "History", "Mirrored",
 NOT_BUILT_BY_USERS |= {"Summary", "Timeline", "TrainingPosition", "Vocabulary"}
 
 # Methods that one part of sparktrain calls on another. They are no promise to users.
-INTERNAL = {
-    "holding",
-    "slot_count",
-    "add",
-    "apply_direction",
-    "best_entry",
-    "cut",
-    "driver",
-    "find_direction",
-}
-INTERNAL |= {"first_value", "on_driver", "op_config", "trained_module", "with_defaults"}
+INTERNAL = """
+    activation_kind add apply_direction best_entry computes_in_float16 cut denominator_weights
+    direct_members driver find_direction first_value for_network function_for holding initializer
+    inputs_used keep_fitted known later_names make_term margins mark_as_first named_layers on_bound
+    on_driver outline_titles plan_steps record_passes replace_member shed_first_value
+    shed_first_values slot_count slots_for_weights spare_gradient state table_names takes_booleans
+    takes_sparse tied_names trained_columns trained_module has_untrained_columns wrapped
+"""
 
 
 def signature(function):
@@ -71,7 +68,7 @@ def members(kind, public):
         elif base.__module__.startswith("sparktrain"):
             found = dict(vars(base)) | found
     for name, member in sorted(found.items()):
-        if name.startswith("_") or name in INTERNAL or re.match("[gs]et[A-Z]|write$", name):
+        if name.startswith("_") or name in INTERNAL.split() or re.match("[gs]et[A-Z]|write$", name):
             continue
         if isinstance(member, property | functools.cached_property):
             yield f"`{name}`"

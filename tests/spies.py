@@ -25,7 +25,7 @@ class Saboteur(Identity):
         self.target = step - 1, rank
 
     def backward(self, grad):
-        step_and_rank = tuple(self._context.stream[2:4])
+        step_and_rank = tuple(self.replica_context.stream[2:4])
         return self.sabotage(grad) if step_and_rank == self.target else grad
 
 
@@ -163,7 +163,7 @@ class WaitsForItsCopy(Identity):
         self.folder = str(folder)
 
     def backward(self, grad):
-        if tuple(self._context.stream[2:4]) == (6, 1):
+        if tuple(self.replica_context.stream[2:4]) == (6, 1):
             Path(self.folder, str(os.getpid())).touch()
             deadline = time.monotonic() + 60
             while len(os.listdir(self.folder)) < 2 and time.monotonic() < deadline:

@@ -100,7 +100,7 @@ def following(ours: Fingerprint, stored: Fingerprint) -> Fingerprint:
 
 def outline_of(spec: TrainingSpec) -> dict[str, Tree]:
     """Checkpoints of every format hold these very texts."""
-    names = [name for name in spec.owners if name not in spec._later_names]
+    names = [name for name in spec.owners if name not in spec.later_names]
     shapes = {name: one.shape for name, one in spec.parameters.items()}
     shapes |= {name: one.value.shape for name, one in spec.buffers.items()}
     layers = (type(module).__name__ for _, module in spec.network.named_modules())

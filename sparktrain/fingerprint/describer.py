@@ -46,7 +46,7 @@ _SPARK = ("py4j", "pyspark")
 _SPARKS_VALUES = ("pyspark.ml.linalg", "pyspark.sql.types")
 _KNOWN_BY_TYPE = (random.Random, np.random.Generator, np.random.RandomState, logging.Logger)
 _BOOKKEEPING = {
-    *("_abc_impl", "_arguments", "_context", "_folded"),
+    *("_abc_impl", "_arguments", "replica_context", "_folded"),
     *("_compiled_call_impl", "dynamo_ctx"),  # of torch.compile
     *("deprecation_warnings", "init_kwargs"),  # of a tokenizer
 }
@@ -268,7 +268,7 @@ class Describer:
             name: x for name, x in _settings(type(value), vars(value)).items() if name[0] != "_"
         }
         if isinstance(value, Module):
-            layers = {name: x for name, x in value._members() if isinstance(x, Module)}
+            layers = {name: x for name, x in value.direct_members() if isinstance(x, Module)}
             parts |= layers | ({"(order)": " ".join(layers)} if layers else {})
         tree = self._each(self._without_dropout(value, parts))
         shown = {name: repr(x) for name, x in parts.items() if isinstance(x, str)}
@@ -288,9 +288,12 @@ class Describer:
         """First values that are given as an array may be random, and the checkpoint's win."""
         if isinstance(one, Buffer):
             return f"a buffer {list(one.value.shape)} by {one.aggregation.name}"
-        is_rule = callable(one._init) or isinstance(one._init, int | float)
+        is_rule = callable(one.initializer) or isinstance(one.initializer, int | float)
         kind = "a sparse parameter" if one.sparse else "a parameter"
-        return {"shape": f"{kind} {list(one.shape)}", "init": self(one._init if is_rule else None)}
+        return {
+            "shape": f"{kind} {list(one.shape)}",
+            "init": self(one.initializer if is_rule else None),
+        }
 
     def _torch_module(self, wrapper: TorchModule) -> Tree:
         module = wrapper.blueprint.module
@@ -329,7 +332,7 @@ class Describer:
         # Which private attributes lie unused depends on the version of torch.
         unused = [name for name, x in parts.items() if name[0] == "_" and _is_empty(x)]
         parts = {name: x for name, x in parts.items() if name not in unused}
-        order = {"(order)": " ".join(layer._modules)} if layer._modules else {}
+        order = {"(order)": " ".join(names)} if (names := layer._modules) else {}
         parts = members | self._without_dropout(layer, parts) | order
         return {"(type)": self._class(type(layer))} | self._each(parts)
 

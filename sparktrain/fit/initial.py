@@ -134,7 +134,7 @@ def _shapes(spec: TrainingSpec, old: Mapping[str, Array]) -> dict[str, tuple[int
     own = {name: one.shape for name, one in spec.parameters.items()}
     own |= {name: one.value.shape for name, one in spec.buffers.items()}
     shapes = {name: own[owner] for name, owner in spec.owners.items()}
-    for name in shapes.keys() - old.keys() - spec._later_names:
+    for name in shapes.keys() - old.keys() - spec.later_names:
         raise _another_network(name, None, shapes[name])
     for name in old.keys() - shapes.keys():
         if not name.startswith("loss."):
@@ -183,7 +183,7 @@ def _grown_tables(
     groups = [*itertools.combinations(vocabularies, 2), vocabularies]
     shared = {tuple(np.sum(some, axis=0)) for some in groups if len(some) > 1} - {*vocabularies}
     for prefix, module in spec.network.named_modules():
-        for name in (f"{prefix}.{own}".lstrip(".") for own in module._table_names()):
+        for name in (f"{prefix}.{own}".lstrip(".") for own in module.table_names()):
             if name not in shapes or len(old[name]) >= shapes[name][0]:
                 continue
             if (growth := (len(old[name]), shapes[name][0])) in shared:

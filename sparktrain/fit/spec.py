@@ -117,7 +117,7 @@ class TrainingSpec:
     @functools.cached_property
     def scales_loss(self) -> bool:
         """Whether some of it computes in float16, where small gradients would be lost."""
-        return any(module._computes_in_float16() for _, module in self.root.named_modules())
+        return any(module.computes_in_float16() for _, module in self.root.named_modules())
 
     @functools.cached_property
     def tables(self) -> list[str]:
@@ -213,8 +213,10 @@ class TrainingSpec:
     def first_snapshot(self, initial: Mapping[str, Array] | None = None) -> Snapshot:
         """`initial` has a value for each parameter and buffer, as `carried_over` gives them."""
         weights = dict(initial) if initial else first_values(self.root, self.seed, self.dtype)
-        given = (x for x in self.optimizers if initial or not callable(self.parameters[x]._init))
-        slots = {name: self.optimizers[name]._state_for(weights[name]) for name in given}
+        given = (
+            x for x in self.optimizers if initial or not callable(self.parameters[x].initializer)
+        )
+        slots = {name: self.optimizers[name].slots_for_weights(weights[name]) for name in given}
         state = TrainingState(weights, {name: some for name, some in slots.items() if some})
         return Snapshot(FitProgress(), self.frozen_apart(state))
 
@@ -234,11 +236,11 @@ class TrainingSpec:
         return self.owners.keys() - ties.owners(self.network).keys()
 
     @functools.cached_property
-    def _later_names(self) -> set[str]:
-        """The state that models and checkpoints of format 1 lack."""
+    def later_names(self) -> set[str]:
+        """The state that a stored model or checkpoint may lack, and which then starts anew."""
         names = set(self._loss_names)
         for prefix, module in self.network.named_modules():
-            names |= {_joined(prefix, name) for name in module._later_names()}
+            names |= {_joined(prefix, name) for name in module.later_names()}
         return names
 
     @functools.cached_property
@@ -247,7 +249,7 @@ class TrainingSpec:
         return {
             _joined(prefix, alias): _joined(prefix, name)
             for prefix, module in self.root.named_modules()
-            for alias, name in module._other_names().items()
+            for alias, name in module.tied_names().items()
             if _joined(prefix, name) in self.parameters
         }
 

@@ -178,7 +178,7 @@ def inputs_of(network: Module, method: str, names: Sequence[str]) -> Sequence[st
         return None
     if own := [name for name in method.split(".") if name in names]:
         return own[:1]
-    return part._inputs_used(names) if can_plan(part) else None
+    return part.inputs_used(names) if can_plan(part) else None
 
 
 def _check_method(network: Module, method: str) -> None:

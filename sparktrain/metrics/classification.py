@@ -11,7 +11,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.checks import one_of
 from sparktrain.errors import DataError
 from sparktrain.metrics.metric import ClassMetric
-from sparktrain.nn.labels import class_numbers
+from sparktrain.nn.losses import class_numbers
 
 
 class Accuracy(ClassMetric):

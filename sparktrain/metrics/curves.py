@@ -11,7 +11,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.checks import whole
 from sparktrain.metrics.metric import ClassMetric
 from sparktrain.metrics.summaries import ScoreCounts
-from sparktrain.nn.labels import class_numbers
+from sparktrain.nn.losses import class_numbers
 
 
 class _Curve(ClassMetric):

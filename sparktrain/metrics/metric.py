@@ -8,7 +8,7 @@ from typing import Any
 
 from sparktrain._util.arrays import Array
 from sparktrain._util.described import Described
-from sparktrain.nn.labels import check_classes
+from sparktrain.nn.losses import check_classes
 
 
 class Metric(Described):

@@ -11,7 +11,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.checks import whole
 from sparktrain.errors import DataError
 from sparktrain.metrics.metric import ClassMetric
-from sparktrain.nn.labels import check_classes, check_targets, class_numbers
+from sparktrain.nn.losses import check_classes, check_targets, class_numbers
 
 
 class _Ranking(ClassMetric):

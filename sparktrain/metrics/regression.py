@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from sparktrain._util.arrays import Array
 from sparktrain.metrics.metric import Metric
 from sparktrain.metrics.summaries import Moments
-from sparktrain.nn.labels import check_targets
+from sparktrain.nn.losses import check_targets
 
 
 class _Regression(Metric):

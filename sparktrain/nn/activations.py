@@ -15,7 +15,7 @@ from sparktrain.nn.recorder import Backward, Recorder, float_dtype, memory_order
 class Identity(BuiltIn):
     """`x` itself, such as for a branch that needs no layer."""
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         return x, unchanged
 
 
@@ -23,15 +23,17 @@ class ActivationLayer(BuiltIn):
     """The base of activations."""
 
     @property
-    def _kind(self) -> Activation:
+    def activation_kind(self) -> Activation:
         raise NotImplementedError
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
-        dtype = x.dtype if self._kind is Activation.RELU else float_dtype(x)
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+        dtype = x.dtype if self.activation_kind is Activation.RELU else float_dtype(x)
         axes = memory_order(x)
         x, back = recorder.packed(x.transpose(axes), dtype), np.argsort(axes)
         y = recorder.array(x.shape, dtype)
-        through = record_activation(recorder, self._kind, x.reshape(1, -1), None, y.reshape(1, -1))
+        through = record_activation(
+            recorder, self.activation_kind, x.reshape(1, -1), None, y.reshape(1, -1)
+        )
 
         def backward(grad: Array) -> Array:
             grad = recorder.overwritable(grad.transpose(axes), float_dtype(grad))
@@ -44,7 +46,7 @@ class ActivationLayer(BuiltIn):
 class TakesActivation(BuiltIn):
     """A layer that ends by adding a bias, and can apply an activation in the same pass."""
 
-    def _record(
+    def record_passes(
         self, recorder: Recorder, x: Array, kind: Activation = Activation.IDENTITY
     ) -> tuple[Array, Backward]:
         raise NotImplementedError
@@ -53,7 +55,7 @@ class TakesActivation(BuiltIn):
 class ReLU(ActivationLayer):
     """`max(x, 0)`. `inplace` is accepted, and has no effect."""
 
-    _kind = Activation.RELU
+    activation_kind = Activation.RELU
 
     def __init__(self, inplace: bool = False) -> None:
         pass
@@ -62,19 +64,19 @@ class ReLU(ActivationLayer):
 class Tanh(ActivationLayer):
     """`tanh(x)`."""
 
-    _kind = Activation.TANH
+    activation_kind = Activation.TANH
 
 
 class Sigmoid(ActivationLayer):
     """`1 / (1 + exp(-x))`."""
 
-    _kind = Activation.SIGMOID
+    activation_kind = Activation.SIGMOID
 
 
 class SiLU(ActivationLayer):
     """`x * sigmoid(x)`."""
 
-    _kind = Activation.SILU
+    activation_kind = Activation.SILU
 
 
 class GELU(ActivationLayer):
@@ -84,7 +86,7 @@ class GELU(ActivationLayer):
         self.approximate = one_of("approximate", approximate, ("none", "tanh"))
 
     @property
-    def _kind(self) -> Activation:
+    def activation_kind(self) -> Activation:
         return Activation.GELU_TANH if self.approximate == "tanh" else Activation.GELU
 
 

@@ -40,10 +40,10 @@ def bind(network: Module, context: Context, values: Mapping[str, Array]) -> Modu
     is_built_in = can_plan(module)  # a user's module may go backward even to predict
     for _, layer in module.named_modules():
         if is_built_in and isinstance(layer, BuiltIn):
-            layer._goes_backward = False
+            layer.goes_backward = False
     _start(module, context)
     if context.serves:
-        module._plan_steps()
+        module.plan_steps()
     return module
 
 
@@ -89,7 +89,7 @@ class TrainableNetwork:
             if name in gradients
         ]
         _start(self.module, context)
-        self.module._plan_steps()
+        self.module.plan_steps()
 
     def backward(self, grad: Any) -> Any:
         for shared in self._shared:
@@ -112,7 +112,7 @@ class _SharedGradient:
         self._stand_ins = [copy.copy(parameter) for _ in uses]
         self._terms = [None if parameter.sparse else np.zeros_like(parameter.grad) for _ in uses]
         for (holder, member), stand_in in zip(uses, self._stand_ins, strict=True):
-            holder._set_member(member, stand_in)
+            holder.replace_member(member, stand_in)
         self.clear()  # a plan binds the gradients before the first backward pass
 
     def clear(self) -> None:
@@ -147,7 +147,7 @@ def _holding(network: Module, values: Mapping[str, Array]) -> Module:
 
 
 def _start(network: Module, context: Context) -> None:
-    network._mark_first()
+    network.mark_as_first()
     for _, module in network.named_modules():
-        module._context = context
-        module._bound()
+        module.replica_context = context
+        module.on_bound()

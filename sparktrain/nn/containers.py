@@ -40,21 +40,25 @@ class Container(BuiltIn):
         args, kwargs = self._arguments
         self._arguments = _replaced(args, own), _replaced(kwargs, own)
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
+    @property
+    def named_layers(self) -> Mapping[str, Module]:
+        return self._children
+
+    def direct_members(self) -> Iterator[tuple[str, Any]]:
         return iter(self._children.items())
 
-    def _plan_steps(self) -> None:
+    def plan_steps(self) -> None:
         """The children's own plans are for when the whole has none, as for a sparse input."""
-        super()._plan_steps()
+        super().plan_steps()
         if is_as_built(self):
             for child in self._children.values():
-                child._plan_steps()
+                child.plan_steps()
 
 
 class Sequential(Container):
     """Layers applied in order. They are named "0", "1" and so on, or by keyword or a mapping."""
 
-    _reports_layers = True
+    reports_layers = True
     _stages: Sequence[Module] = ()  # the layers in training, where some have been joined in plans
 
     def __init__(self, *layers: Module | Mapping[str, Module], **named: Module) -> None:
@@ -63,13 +67,13 @@ class Sequential(Container):
             children.update(layer if isinstance(layer, Mapping) else {str(at): layer})
         super().__init__(children | named)
 
-    def _record(self, recorder: Recorder, x: Any) -> tuple[Any, Backward]:
-        by_stages = self._stages and self._context.follows_plans and not recorder.plans
+    def record_passes(self, recorder: Recorder, x: Any) -> tuple[Any, Backward]:
+        by_stages = self._stages and self.replica_context.follows_plans and not recorder.plans
         layers = self._stages if by_stages else list(self._children.values())
         recorded = []
         for layer, activation in _with_activations(layers, fuse=recorder.plans):
             if activation and isinstance(layer, TakesActivation):
-                x, through = layer._record(recorder, x, activation._kind)
+                x, through = layer.record_passes(recorder, x, activation.activation_kind)
             else:
                 x, through = recorder.layer(layer, x)
             recorded.append((layer, through))
@@ -85,9 +89,9 @@ class Sequential(Container):
 
         return x, backward
 
-    def _plan_steps(self) -> None:
+    def plan_steps(self) -> None:
         """Between a user's own layers, or after a first one that gets an input with no plan."""
-        super()._plan_steps()
+        super().plan_steps()
         if not is_as_built(self):
             return
         layers = list(self._children.values())
@@ -103,34 +107,34 @@ class Sequential(Container):
         # It must hold these very layers, which `__init__` would copy.
         stage = Sequential.__new__(Sequential)
         stage._children = {str(at): layer for at, layer in enumerate(run)}
-        stage._context = self._context
+        stage.replica_context = self.replica_context
         stage.needs_input_gradient = all(layer.needs_input_gradient for layer in run)
-        BuiltIn._plan_steps(stage)
+        BuiltIn.plan_steps(stage)
         return [stage]
 
-    def _mark_first(self) -> None:
+    def mark_as_first(self) -> None:
         """Backward can stop at the first layer that is trained."""
-        super()._mark_first()
+        super().mark_as_first()
         layers = list(self._children.values())
         for layer, following in zip(layers, [*layers[1:], None], strict=True):
             if is_trained(layer):
-                layer._mark_first()
-                if following and isinstance(layer, Branches) and layer._has_untrained_columns():
-                    following._spare_gradient(layer._trained_columns())
+                layer.mark_as_first()
+                if following and isinstance(layer, Branches) and layer.has_untrained_columns():
+                    following.spare_gradient(layer.trained_columns())
                 return
 
-    def _spare_gradient(self, wanted: Callable[[], slice]) -> None:
-        next(iter(self._children.values()))._spare_gradient(wanted)
+    def spare_gradient(self, wanted: Callable[[], slice]) -> None:
+        next(iter(self._children.values())).spare_gradient(wanted)
 
-    def _inputs_used(self, names: Sequence[str]) -> Sequence[str]:
+    def inputs_used(self, names: Sequence[str]) -> Sequence[str]:
         first = next(iter(self._children.values()))
-        return first._inputs_used(names) if is_as_built(self) else names
+        return first.inputs_used(names) if is_as_built(self) else names
 
-    def _takes_sparse(self, name: str | None) -> bool:
-        return next(iter(self._children.values()))._takes_sparse(name)
+    def takes_sparse(self, name: str | None) -> bool:
+        return next(iter(self._children.values())).takes_sparse(name)
 
-    def _takes_booleans(self) -> bool:
-        return next(iter(self._children.values()))._takes_booleans()
+    def takes_booleans(self) -> bool:
+        return next(iter(self._children.values())).takes_booleans()
 
 
 class Residual(Container):
@@ -139,7 +143,7 @@ class Residual(Container):
     def __init__(self, body: Module, shortcut: Module | None = None) -> None:
         super().__init__({"body": body, "shortcut": Identity() if shortcut is None else shortcut})
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         y, through_body = recorder.layer(self._children["body"], x)
         kept, through_shortcut = recorder.layer(self._children["shortcut"], x)
         if y.shape != kept.shape:
@@ -154,10 +158,10 @@ class Residual(Container):
 
         return recorder.combined(np.add, [y, kept]), backward
 
-    def _mark_first(self) -> None:
-        super()._mark_first()
+    def mark_as_first(self) -> None:
+        super().mark_as_first()
         for child in self._children.values():
-            child._mark_first()
+            child.mark_as_first()
 
 
 class Branches(Container):
@@ -176,7 +180,7 @@ class Branches(Container):
         super().__init__(instance("branches", branches, Mapping, '{"user": nn.Embedding(100, 8)}'))
         self.join = one_of("join", join, ("concat", "product", "sum", None))
 
-    def _record(self, recorder: Recorder, x: Any) -> tuple[Any, Backward]:
+    def record_passes(self, recorder: Recorder, x: Any) -> tuple[Any, Backward]:
         is_named = isinstance(x, dict)
         outputs, backwards = {}, []
         for name, child in self._children.items():
@@ -199,7 +203,7 @@ class Branches(Container):
 
     def _joined(self, recorder: Recorder, outputs: list[Array]) -> tuple[Any, Backward]:
         """The outputs as one, and what gives the gradient of each."""
-        dtype, is_concat = self._context.dtype, self.join == "concat"
+        dtype, is_concat = self.replica_context.dtype, self.join == "concat"
         parts = [y[:, None] if y.ndim == 1 else y for y in outputs]
         parts = [y if y.dtype == dtype else recorder.copy(y, dtype) for y in parts]
         if len({y.shape[: -1 if is_concat else None] for y in parts}) > 1:
@@ -226,15 +230,15 @@ class Branches(Container):
 
         return joined, shares_of
 
-    def _mark_first(self) -> None:
-        super()._mark_first()
+    def mark_as_first(self) -> None:
+        super().mark_as_first()
         for child in self._children.values():
-            child._mark_first()
+            child.mark_as_first()
 
-    def _has_untrained_columns(self) -> bool:
+    def has_untrained_columns(self) -> bool:
         return self.join == "concat" and not all(map(is_trained, self._children.values()))
 
-    def _trained_columns(self) -> Callable[[], slice]:
+    def trained_columns(self) -> Callable[[], slice]:
         """After a forward pass, it gives the joined columns whose gradient is of any use."""
         trained = [at for at, child in enumerate(self._children.values()) if is_trained(child)]
 
@@ -245,18 +249,18 @@ class Branches(Container):
 
         return columns
 
-    def _inputs_used(self, names: Sequence[str]) -> Sequence[str]:
+    def inputs_used(self, names: Sequence[str]) -> Sequence[str]:
         if not is_as_built(self):
             return names
         used: set[str] = set()
         for name, child in self._children.items():
-            used.update([name] if name in names else child._inputs_used(names))
+            used.update([name] if name in names else child.inputs_used(names))
         return [name for name in names if name in used]
 
-    def _takes_sparse(self, name: str | None) -> bool:
+    def takes_sparse(self, name: str | None) -> bool:
         return True  # each branch decides for itself
 
-    def _takes_booleans(self) -> bool:
+    def takes_booleans(self) -> bool:
         return True
 
 
@@ -289,7 +293,7 @@ def _copies(children: Mapping[str, Module]) -> dict[str, Module]:
     first_child: dict[int, str] = {}
     for name, child in children.items():
         for _, module in child.named_modules():
-            for member, one in module._members():
+            for member, one in module.direct_members():
                 if isinstance(one, Parameter | Buffer):
                     uses.setdefault(one, set()).add((id(module), member))
             if module.named_parameters() and first_child.setdefault(id(module), name) != name:

@@ -20,10 +20,10 @@ class Dropout(BuiltIn):
     def __init__(self, p: float = 0.5) -> None:
         self.p = number("Dropout's p", p, most=1)
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         if not (self.training and self.p):
             return x, unchanged
-        dtype, stream = self._context.dtype, np.empty(3, np.uint64)
+        dtype, stream = self.replica_context.dtype, np.empty(3, np.uint64)
         y = recorder.array(x.shape, dtype)
         recorder.call(self._name_stream, stream, x.size)
         recorder.call(drop_out, recorder.packed(x, dtype).ravel(), y.ravel(), stream, self.p)
@@ -36,11 +36,11 @@ class Dropout(BuiltIn):
         return y, backward
 
     def _name_stream(self, stream: Array, values: int) -> None:
-        places = self._context.places
-        stream[0] = hash((*self._context.step_stream, self._number)) % 2**64
+        places = self.replica_context.places
+        stream[0] = hash((*self.replica_context.step_stream, self._number)) % 2**64
         stream[1] = places.start
         stream[2] = -(-values // len(places))
 
-    def _bound(self) -> None:
-        self._context.dropouts += 1
-        self._number = self._context.dropouts
+    def on_bound(self) -> None:
+        self.replica_context.dropouts += 1
+        self._number = self.replica_context.dropouts

@@ -36,7 +36,7 @@ class Normal(Described):
 class _Table(BuiltIn):
     """A layer that looks up rows of `weight` by their numbers."""
 
-    _looks_up_rows = True
+    looks_up_rows = True
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class _Table(BuiltIn):
         self.padding_idx = None if padding_idx is None else padding_idx % shape[0]
         self.weight = Parameter(shape, Normal(number("std", std), self.padding_idx), sparse=sparse)
 
-    def _table_names(self) -> list[str]:
+    def table_names(self) -> list[str]:
         return ["weight"]
 
     def _require_array(self, x: object) -> None:
@@ -86,7 +86,7 @@ class Embedding(_Table):
         std: Of the first weights. PyTorch's 1 is often too large.
     """
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         self._require_array(x)
         table = self.weight.value
         ids = recorder.packed(x, np.dtype(np.int64)).ravel()
@@ -139,7 +139,7 @@ class EmbeddingBag(_Table):
         super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, std=std)
         self.mode = one_of("mode", mode, ("mean", "sum", "max"))
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         self._require_array(x)
         if x.ndim > 2:
             raise DataError(f"{self!r} takes a row of ids, but got {described_input(x)}.")

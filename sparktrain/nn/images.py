@@ -59,10 +59,15 @@ class Conv2d(TakesActivation):
         self.weight = Parameter((out_channels, in_channels, *self.kernel_size), first)
         self.bias = Parameter(out_channels, first) if bias else None
 
-    def _record(
+    @property
+    def margins(self) -> list[Pair]:
+        """The padding before and after each axis of an image."""
+        return self._margins
+
+    def record_passes(
         self, recorder: Recorder, x: Array, kind: Activation = Activation.IDENTITY
     ) -> tuple[Array, Backward]:
-        dtype = self._context.dtype
+        dtype = self.replica_context.dtype
         x = _channels_last(self, x, self.in_channels)
         padded = _padded(recorder, x, dtype, self._margins, 0)
         windows = _windows(self, padded, self.kernel_size, self.stride, self.dilation)
@@ -118,7 +123,7 @@ class _Pool2d(BuiltIn):
         if any(2 * n > k for n, k in zip(self.padding, self.kernel_size, strict=True)):
             raise ConfigurationError(f"{self!r} may pad by at most half of its kernel_size.")
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         x = _channels_last(self, x)
         dtype = float_dtype(x)
         padded = _padded(recorder, x, dtype, [(n, n) for n in self.padding], self._fill)

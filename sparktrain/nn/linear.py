@@ -42,7 +42,7 @@ class Linear(TakesActivation):
         self.weight = Parameter((out_features, in_features), FanInUniform(in_features))
         self.bias = Parameter(out_features, FanInUniform(in_features)) if bias else None
 
-    def _record(
+    def record_passes(
         self, recorder: Recorder, x: Array | SparseBatch, kind: Activation = Activation.IDENTITY
     ) -> tuple[Array, Backward]:
         if isinstance(x, dict) or len(x.shape) < 2 or x.shape[-1] != self.in_features:
@@ -52,7 +52,7 @@ class Linear(TakesActivation):
             )
         if isinstance(x, SparseBatch) and len(x.values) * self.out_features > math.prod(x.shape):
             x = x.to_dense()  # which is then the smaller of the two
-        dtype, leading, weight = self._context.dtype, x.shape[:-1], self.weight.value
+        dtype, leading, weight = self.replica_context.dtype, x.shape[:-1], self.weight.value
         if isinstance(x, SparseBatch):
             y = recorder.array((len(x), self.out_features), dtype)
             recorder.call(self._sparse_product, x, y)
@@ -98,8 +98,8 @@ class Linear(TakesActivation):
         terms = self.weight.value.T[x.columns] * x.values[:, None]
         y[some] = sum_runs(terms, (np.cumsum(x.counts) - x.counts)[some])
 
-    def _spare_gradient(self, wanted: Callable[[], slice]) -> None:
+    def spare_gradient(self, wanted: Callable[[], slice]) -> None:
         self._wanted = wanted
 
-    def _takes_sparse(self, name: str | None) -> bool:
+    def takes_sparse(self, name: str | None) -> bool:
         return True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -10,14 +12,10 @@ from sparktrain._util.checks import number
 from sparktrain._util.described import Described
 from sparktrain.errors import DataError
 from sparktrain.kernels.losses import ErrorLoss, binary_cross_entropy, cross_entropy, error_loss
-from sparktrain.nn.labels import check_classes, check_targets, class_numbers, targets
-from sparktrain.nn.module import Module
 
 
 class Loss(Described):
     """The base of losses. A subclass defines `__call__`."""
-
-    _state: Module | None = None  # holds the loss's own parameters, if it has any
 
     def __call__(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
         """Each row's loss, and its gradient with respect to that row's outputs."""
@@ -26,13 +24,9 @@ class Loss(Described):
     def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
         """Raise `st.DataError` if labels don't suit outputs with this shape a row."""
 
-    def _row_weights(self, labels: Array) -> Array | None:
+    def denominator_weights(self, labels: Array) -> Array | None:
         """What each row adds to the mean's denominator, if not 1."""
         return None
-
-    def _for_network(self, network: Module) -> Loss:
-        """The loss as a trainer of `network` keeps it."""
-        return self
 
 
 class CrossEntropyLoss(Loss):
@@ -64,7 +58,7 @@ class CrossEntropyLoss(Loss):
             raise DataError(f"there are {output_shape[0]} classes, but {self.weight.size} weights.")
         check_classes(labels, output_shape[0], "CrossEntropyLoss")
 
-    def _row_weights(self, labels: Array) -> Array | None:
+    def denominator_weights(self, labels: Array) -> Array | None:
         return None if self.weight is None else self.weight[class_numbers(labels)]
 
 
@@ -151,6 +145,34 @@ class HuberLoss(_OfError):
 
     def __init__(self, *, delta: float = 1.0) -> None:
         self.delta = number("delta", delta)
+
+
+def class_numbers(labels: Array) -> Array:
+    return labels.reshape(-1).astype(np.intp, copy=False)
+
+
+def check_classes(labels: Array, classes: int, user: str) -> None:
+    if labels.size != len(labels):
+        raise DataError(f"{user} needs one class number a row, not {labels[0].size} values.")
+    wrong = labels[(labels < 0) | (labels >= classes) | (labels != np.floor(labels))]
+    if wrong.size:
+        raise DataError(
+            f"the label {wrong[0]:g} is out of range: with this network's outputs, {user} needs "
+            f"whole numbers from 0 to {classes - 1}. Renumber the labels, or resize the last layer."
+        )
+
+
+def targets(labels: Array, outputs: Array) -> Array:
+    """`labels` in the shape and dtype of `outputs`, so that nothing is broadcast by mistake."""
+    return labels.reshape(outputs.shape).astype(outputs.dtype, copy=False)
+
+
+def check_targets(labels: Array, output_shape: tuple[int, ...], user: str) -> None:
+    if labels[0].size != math.prod(output_shape):
+        raise DataError(
+            f"{user} needs a label for each output, but a row has {labels[0].size} labels and "
+            f"{math.prod(output_shape)} outputs. Resize the last layer."
+        )
 
 
 def _packed_floats(outputs: Array) -> Array:

@@ -53,6 +53,13 @@ class Parameter:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def initializer(self) -> ArrayLike | Initializer | None:
+        return self._init
+
+    def shed_first_value(self) -> None:
+        self._init = None
+
     def first_value(self, rng: np.random.Generator, dtype: np.dtype) -> Array:
         if self._init is None:
             raise ConfigurationError(
@@ -155,9 +162,9 @@ class Module(Described):
     needs_input_gradient = True
     """False for a network's first layer, whose `backward` may return None."""
 
-    _context: Context
-    _looks_up_rows = False  # whether `backward` can give its parameters `SparseRows`
-    _reports_layers = False  # whether it calls `Context.between_layers`
+    replica_context: Context
+    looks_up_rows = False  # whether `backward` can give its parameters `SparseRows`
+    reports_layers = False  # whether it calls `Context.between_layers`
 
     def forward(self, x: Any) -> Any:
         """The outputs for a batch. Keep on `self` whatever `backward` will need."""
@@ -170,16 +177,16 @@ class Module(Described):
     @property
     def training(self) -> bool:
         """True in a training step; false in validation and prediction."""
-        return self._context.training
+        return self.replica_context.training
 
     @property
     def rng(self) -> np.random.Generator:
         """Random numbers that depend only on the seed, the step, the rank and the replica."""
-        return self._context.rng
+        return self.replica_context.rng
 
     def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
         yield prefix, self
-        for name, member in self._members():
+        for name, member in self.direct_members():
             if isinstance(member, Module):
                 yield from member.named_modules(f"{prefix}.{name}" if prefix else name)
 
@@ -204,21 +211,23 @@ class Module(Described):
         ]
         return html.table(("name", "layer", "parameters"), rows, texts=2)
 
-    def _titles(self, name: str) -> Iterator[tuple[str, str]]:
+    # What follows is how a fit works with a network. A user's module needs none of it.
+
+    def outline_titles(self, name: str) -> Iterator[tuple[str, str]]:
         """Its lines in an outline, each with its name in the network."""
-        has_layers = any(isinstance(member, Module) for _, member in self._members())
+        has_layers = any(isinstance(member, Module) for _, member in self.direct_members())
         yield name, type(self).__name__ if has_layers else textwrap.shorten(repr(self), 100)
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
+    def direct_members(self) -> Iterator[tuple[str, Any]]:
         for name, member in vars(self).items():
-            if name in ("_arguments", "_context"):
+            if name in ("_arguments", "replica_context"):
                 continue
             if isinstance(member, list | tuple):
                 yield from ((f"{name}.{at}", item) for at, item in enumerate(member))
             else:
                 yield name, member
 
-    def _set_member(self, name: str, member: Any) -> None:
+    def replace_member(self, name: str, member: Any) -> None:
         attribute, _, index = name.partition(".")
         if index:
             items = list(getattr(self, attribute))
@@ -230,54 +239,54 @@ class Module(Described):
         return {
             f"{prefix}.{name}" if prefix else name: member
             for prefix, module in self.named_modules()
-            for name, member in module._members()
+            for name, member in module.direct_members()
             if isinstance(member, kind)
         }
 
-    def _mark_first(self) -> None:
+    def mark_as_first(self) -> None:
         """Note that the input is data, which needs no gradient."""
         self.needs_input_gradient = False
 
-    def _spare_gradient(self, wanted: Callable[[], slice]) -> None:
+    def spare_gradient(self, wanted: Callable[[], slice]) -> None:
         """Note that `backward` need only get right the columns that `wanted()` gives."""
 
-    def _takes_sparse(self, name: str | None) -> bool:
+    def takes_sparse(self, name: str | None) -> bool:
         """Whether the input (the one called `name`, of several) may be a `SparseBatch`."""
         return False
 
-    def _takes_booleans(self) -> bool:
+    def takes_booleans(self) -> bool:
         """Whether a boolean input may stay one. If not, it becomes integers."""
         return False
 
-    def _computes_in_float16(self) -> bool:
+    def computes_in_float16(self) -> bool:
         return False
 
-    def _inputs_used(self, names: Sequence[str]) -> Sequence[str]:
+    def inputs_used(self, names: Sequence[str]) -> Sequence[str]:
         """Those of these named inputs that it may read."""
         return names
 
-    def _table_names(self) -> list[str]:
+    def table_names(self) -> list[str]:
         """Its own parameters that have a row for each id."""
         return []
 
-    def _other_names(self) -> Mapping[str, str]:
+    def tied_names(self) -> Mapping[str, str]:
         """For what it ties by itself: each further name, and the one that it is known by."""
         return {}
 
-    def _later_names(self) -> list[str]:
-        """Its state that models and checkpoints of format 1 lack."""
+    def later_names(self) -> list[str]:
+        """Its state that a stored model or checkpoint may lack, and which then starts anew."""
         return []
 
-    def _shed(self) -> None:
+    def shed_first_values(self) -> None:
         """Drop first values that the snapshot now holds, so that they travel only once."""
 
-    def _keep_fitted(self, name: str, weights: Mapping[str, Array]) -> None:
+    def keep_fitted(self, name: str, weights: Mapping[str, Array]) -> None:
         """Take what a fit's last weights hold for it beside parameters and buffers."""
 
-    def _bound(self) -> None:
+    def on_bound(self) -> None:
         """Called once parameters, buffers and the context are in place."""
 
-    def _plan_steps(self) -> None:
+    def plan_steps(self) -> None:
         """Have training repeat bound calls where it can.
 
         A user's module doesn't pass this on, since it may change its layers between steps.
@@ -296,23 +305,23 @@ def _outline(network: Module) -> list[tuple[int, str, str, int]]:
     return [
         (name.count(".") + bool(name), name.rpartition(".")[2], title, size_under(name))
         for prefix, module in network.named_modules()
-        for name, title in module._titles(prefix)
+        for name, title in module.outline_titles(prefix)
     ]
 
 
 def reports_layers(network: Module) -> bool:
     """Whether anything can be known of a backward pass before its end."""
-    return any(module._reports_layers for _, module in network.named_modules())
+    return any(module.reports_layers for _, module in network.named_modules())
 
 
 def shed_first_values(network: Module) -> None:
     for _, module in network.named_modules():
-        module._shed()
+        module.shed_first_values()
 
 
 def keep_fitted(network: Module, weights: Mapping[str, Array]) -> None:
     for name, module in network.named_modules():
-        module._keep_fitted(name, weights)
+        module.keep_fitted(name, weights)
 
 
 def run_forward(network: Module, inputs: Any, forward: Callable[[Any], Any] | None = None) -> Any:
@@ -320,9 +329,9 @@ def run_forward(network: Module, inputs: Any, forward: Callable[[Any], Any] | No
 
     def fitting(name: str | None, value: Any) -> Any:
         if isinstance(value, SparseBatch):
-            return value if network._takes_sparse(name) else value.to_dense()
+            return value if network.takes_sparse(name) else value.to_dense()
         boolean = isinstance(value, np.ndarray) and value.dtype.kind == "b"
-        return value.astype(np.int64) if boolean and not network._takes_booleans() else value
+        return value.astype(np.int64) if boolean and not network.takes_booleans() else value
 
     forward = forward or network.forward
     if isinstance(inputs, dict):

@@ -45,10 +45,10 @@ class _BatchNorm(_Normalization):
         self.running_var = Buffer(np.ones(size), aggregation="MEAN")
         self.num_batches_tracked = Buffer(0, aggregation="ONLY_FIRST_REPLICA")
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         if getattr(x, "ndim", 0) not in self._dimensions or x.shape[1] != self.num_features:
             raise DataError(f"{self!r} can't normalize {described_input(x)}. Change what feeds it.")
-        dtype = self._context.dtype
+        dtype = self.replica_context.dtype
         moved = recorder.packed(np.moveaxis(x, 1, -1), dtype)
         flat = as_matrix(moved)
         y, standard = (recorder.array(flat.shape, dtype) for _ in range(2))
@@ -118,10 +118,10 @@ class LayerNorm(_Normalization):
         self.weight = Parameter(self.shape, 1.0) if elementwise_affine else None
         self.bias = Parameter(self.shape, 0.0) if elementwise_affine and bias else None
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         if getattr(x, "shape", ())[1:][-len(self.shape) :] != self.shape:
             raise DataError(f"{self!r} can't normalize {described_input(x)}. Change what feeds it.")
-        dtype = self._context.dtype
+        dtype = self.replica_context.dtype
         flat = as_matrix(recorder.packed(x, dtype), len(self.shape))
         y, standard = (recorder.array(flat.shape, dtype) for _ in range(2))
         inverse = recorder.array((len(flat),), dtype)

@@ -24,17 +24,21 @@ _ALIGNMENT = 64
 
 
 class BuiltIn(Module):
-    """A layer that defines `_record`, from which `forward`, `backward` and its plans follow."""
+    """A layer that defines `record_passes`. Its `forward`, `backward` and plans follow from it."""
 
     _plans: _Plans | None = None
-    _goes_backward = True  # if not, it keeps nothing of a pass
+    goes_backward = True  # if not, it keeps nothing of a pass
 
     def forward(self, x: Any) -> Any:
-        if self._plans and self._context.follows_plans and (plan := self._plans.for_input(x)):
+        if (
+            self._plans
+            and self.replica_context.follows_plans
+            and (plan := self._plans.for_input(x))
+        ):
             self._backward: Backward = plan.backward
             return plan.forward(x)
-        y, backward = self._record(AT_ONCE, x)
-        if self._goes_backward:
+        y, backward = self.record_passes(AT_ONCE, x)
+        if self.goes_backward:
             self._backward = backward
         return y
 
@@ -45,10 +49,10 @@ class BuiltIn(Module):
         """Without its last pass and its plans, which are bound to this very layer."""
         return {key: x for key, x in vars(self).items() if key not in ("_backward", "_plans")}
 
-    def _record(self, recorder: Recorder, x: Any) -> tuple[Any, Backward]:
+    def record_passes(self, recorder: Recorder, x: Any) -> tuple[Any, Backward]:
         raise NotImplementedError
 
-    def _plan_steps(self) -> None:
+    def plan_steps(self) -> None:
         if can_plan(self):
             self._plans = _Plans(self)
 
@@ -91,7 +95,7 @@ class _Plans:
         inputs = x.values() if type(x) is dict else [x]
         if not all(map(self._can_bind, inputs)):
             return None
-        planner = _Planner(self._module._context, self._memory)
+        planner = _Planner(self._module.replica_context, self._memory)
         try:
             return _Plan(planner, self._module, x)
         except SignatureError as error:
@@ -103,7 +107,7 @@ class _Plans:
 
     def _can_bind(self, x: Any) -> bool:
         if isinstance(x, SparseBatch):
-            return self._module._context.serves  # where all batches have one row
+            return self._module.replica_context.serves  # where all batches have one row
         return bool(_signature(x) and x.size and x.dtype.kind in "fiu")
 
 
@@ -126,9 +130,9 @@ class _Plan:
                 return _SparseInput(array)
             return planner.array(array.shape, array.dtype)
 
-        self._context = module._context
+        self._context = module.replica_context
         self._x = {name: like(one) for name, one in x.items()} if type(x) is dict else like(x)
-        self._y, backward = module._record(planner, self._x)
+        self._y, backward = module.record_passes(planner, self._x)
         self._forward = planner.take()
         if self._context.serves:
             return
@@ -203,7 +207,7 @@ class _Planner(Recorder):
 
     def layer(self, module: Module, x: Any) -> tuple[Any, Backward]:
         assert isinstance(module, BuiltIn)  # as `can_plan` has seen
-        y, backward = module._record(self, x)
+        y, backward = module.record_passes(self, x)
         is_needed = module.needs_input_gradient or is_trained(module)
         return y, backward if is_needed else lambda grad: None
 

@@ -42,7 +42,7 @@ class Recorder:
 
     def between_layers(self, network: Module, finished: Module | None = None) -> None:
         """`finished` is the layer that has just gone backward."""
-        if tell := network._context.between_layers:
+        if tell := network.replica_context.between_layers:
             tell(finished.named_parameters().values() if finished else ())
 
     def overwritable(self, grad: Array, dtype: np.dtype) -> Array:

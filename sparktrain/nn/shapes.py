@@ -12,7 +12,7 @@ from sparktrain.nn.recorder import Backward, Recorder
 
 
 class _Reshaping(BuiltIn):
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         shape = x.shape
         return self._reshaped(recorder.packed(x)), lambda grad: recorder.packed(grad).reshape(shape)
 

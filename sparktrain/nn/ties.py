@@ -48,7 +48,7 @@ def sparse_parameters(network: Module) -> set[str]:
     dense = {
         owner
         for owner, uses in shared_parameters(network).items()
-        if not all(use.holder._looks_up_rows for use in uses)
+        if not all(use.holder.looks_up_rows for use in uses)
     }
     owner_of = owners(network)
     parameters = network.named_parameters().items()
@@ -61,12 +61,12 @@ def tie(network: Module, names: Mapping[str, str]) -> None:
     uses = _uses(network)
     for alias, owner in names.items():
         holder, member = uses[alias]
-        holder._set_member(member, named[owner])
+        holder.replace_member(member, named[owner])
 
 
 def _uses(network: Module) -> dict[str, Use]:
     return {
         f"{prefix}.{member}" if prefix else member: Use(module, member)
         for prefix, module in network.named_modules()
-        for member, _ in module._members()
+        for member, _ in module.direct_members()
     }

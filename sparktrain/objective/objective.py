@@ -128,11 +128,11 @@ class NetworkAndLosses(Module):
         for name, state in self.states.items():
             yield from state.named_modules(f"loss.{name}" if name else "loss")
 
-    def _mark_first(self) -> None:
-        self.network._mark_first()
+    def mark_as_first(self) -> None:
+        self.network.mark_as_first()
 
-    def _plan_steps(self) -> None:
-        self.network._plan_steps()
+    def plan_steps(self) -> None:
+        self.network.plan_steps()
 
 
 def _mean(total: float, count: float) -> float:

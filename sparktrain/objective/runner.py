@@ -39,9 +39,9 @@ class Runner:
         """The function that made probabilities of an output of the last pass, if one did."""
         layer = self.network
         if isinstance(layer, Sequential):
-            return runner_for(list(layer._children.values())[-1]).squashed_by(path, leaf)
+            return runner_for(list(layer.named_layers.values())[-1]).squashed_by(path, leaf)
         if isinstance(layer, Branches) and layer.join is None and path:
-            return runner_for(layer._children.get(path[0])).squashed_by(path[1:], leaf)
+            return runner_for(layer.named_layers.get(path[0])).squashed_by(path[1:], leaf)
         return "sigmoid" if isinstance(layer, Sigmoid) else None
 
 

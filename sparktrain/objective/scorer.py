@@ -245,7 +245,11 @@ class Scorer:
         if isinstance(labels, dict):
             return {name: self._in_own_dtype(one) for name, one in labels.items()}
         is_wide = isinstance(labels, np.ndarray) and labels.dtype == np.float64
-        return labels.astype(self._runner.network._context.dtype, copy=False) if is_wide else labels
+        return (
+            labels.astype(self._runner.network.replica_context.dtype, copy=False)
+            if is_wide
+            else labels
+        )
 
     def _inputs(self, name: str, forward: ForwardPass, batch: Batch, batch_rows: int) -> LossInputs:
         outputs, labels = forward.outputs, batch.labels

@@ -174,7 +174,7 @@ class ArrayTerm(Term):
 
     def _count(self, labels: Any, weights: Array | None, rows: int) -> tuple[float, bool]:
         """What the total is divided by, and whether that is the rows' own weight."""
-        if (of_labels := self._loss._row_weights(labels)) is not None:
+        if (of_labels := self._loss.denominator_weights(labels)) is not None:
             return _or_ones(weights, rows) @ of_labels, False
         return rows if weights is None else weights.sum(), True
 

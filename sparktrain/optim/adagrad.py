@@ -180,7 +180,7 @@ class FTRL(Optimizer):
     def slots(self) -> dict[str, float]:
         return {"z": 0.0, "n": 0.0}
 
-    def _state_for(self, weights: Array) -> dict[str, Array]:
+    def slots_for_weights(self, weights: Array) -> dict[str, Array]:
         return {"z": self._z_of(weights, 0, self.lr or 1)}
 
     def update(self, weights: Array, grad: Array, state: Slots, step: Step) -> None:

@@ -46,7 +46,7 @@ def require_keeps_weights(optimizer: Optimizer) -> None:
         return
     weights = (start := np.linspace(1, 2, _LENGTH) / 4).copy()
     state = fresh_state(optimizer, weights)
-    state.update(optimizer._state_for(weights))
+    state.update(optimizer.slots_for_weights(weights))
     step = Step(1, _TINY_RATE, np.empty_like(weights))
     optimizer.update(weights, np.full(_LENGTH, _TINY_RATE), state, step)
     if (np.abs(weights) < start / 100).all():

@@ -63,7 +63,7 @@ class Optimizer(Described):
         """The state that each weight has: each slot's name, and its first value."""
         return {}
 
-    def _state_for(self, weights: Array) -> dict[str, Array]:
+    def slots_for_weights(self, weights: Array) -> dict[str, Array]:
         """The slots that must start otherwise, if these first weights are to be built on."""
         return {}
 

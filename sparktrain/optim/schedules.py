@@ -210,7 +210,7 @@ class SequentialLR(Schedule):
                 f"{len(schedulers)} schedules need {len(schedulers) - 1} rising milestones, not "
                 f"{milestones!r}."
             )
-        units = set(self._units())
+        units = set(_units(self))
         if len(units) > 1:
             raise ConfigurationError("The schedules of a SequentialLR need the same unit=.")
         self.unit = units.pop() if units else "epoch"
@@ -229,12 +229,13 @@ class SequentialLR(Schedule):
     def monitors(self) -> Sequence[str]:
         return [key for part in self.schedulers for key in part.monitors()]
 
-    def _units(self) -> Iterator[str]:
-        for part in self.schedulers:
-            if isinstance(part, SequentialLR):
-                yield from part._units()
-            elif unit := getattr(part, "unit", None):
-                yield one_of("unit", unit, ("epoch", "step"))
+
+def _units(schedule: Schedule) -> Iterator[str]:
+    if isinstance(schedule, SequentialLR):
+        for part in schedule.schedulers:
+            yield from _units(part)
+    elif unit := getattr(schedule, "unit", None):
+        yield one_of("unit", unit, ("epoch", "step"))
 
 
 def _milestones(given: Sequence[int]) -> list[int]:

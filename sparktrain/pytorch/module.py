@@ -46,7 +46,7 @@ class TorchModule(Module):
     """
 
     bound: BoundModule  # only a copy that has been bound to values has it
-    _reports_layers = True
+    reports_layers = True
 
     def __init__(self, module: Any, *, autocast: str | None = None, device: str = "auto") -> None:
         if not is_torch_module(module):
@@ -157,42 +157,44 @@ class TorchModule(Module):
                     hook(layer, ())
         return module.eval()
 
-    def _bound(self) -> None:
-        gpu = None if self.device == "cpu" else self._context.gpu
-        self.bound = BoundModule(self.blueprint, self._state, self._context, self.autocast, gpu)
+    def on_bound(self) -> None:
+        gpu = None if self.device == "cpu" else self.replica_context.gpu
+        self.bound = BoundModule(
+            self.blueprint, self._state, self.replica_context, self.autocast, gpu
+        )
 
-    def _members(self) -> Iterator[tuple[str, Any]]:
+    def direct_members(self) -> Iterator[tuple[str, Any]]:
         return iter(self._state.items())
 
-    def _titles(self, name: str) -> Iterator[tuple[str, str]]:
+    def outline_titles(self, name: str) -> Iterator[tuple[str, str]]:
         for inner, module in self.blueprint.module.named_modules():
             title = f"{type(module).__name__}({module.extra_repr()})".removesuffix("()")
             yield ".".join(filter(None, (name, inner))), title if inner else f"TorchModule({title})"
 
-    def _takes_booleans(self) -> bool:
+    def takes_booleans(self) -> bool:
         return True
 
-    def _computes_in_float16(self) -> bool:
+    def computes_in_float16(self) -> bool:
         return self.autocast == "float16"
 
-    def _other_names(self) -> Mapping[str, str]:
+    def tied_names(self) -> Mapping[str, str]:
         return self.blueprint.aliases
 
-    def _table_names(self) -> list[str]:
+    def table_names(self) -> list[str]:
         import torch
 
         kinds = torch.nn.Embedding, torch.nn.EmbeddingBag
         layers = self.blueprint.module.named_modules()
         return [f"{name}.weight".lstrip(".") for name, one in layers if isinstance(one, kinds)]
 
-    def _later_names(self) -> list[str]:
+    def later_names(self) -> list[str]:
         return [name for name, one in self.named_buffers().items() if one.value.dtype == bool]
 
-    def _shed(self) -> None:
+    def shed_first_values(self) -> None:
         for one in self.named_parameters().values():
-            one._init = None
+            one.shed_first_value()
 
-    def _keep_fitted(self, name: str, weights: Mapping[str, Array]) -> None:
+    def keep_fitted(self, name: str, weights: Mapping[str, Array]) -> None:
         changes = dict(self.blueprint.changes)
         for layer, values in stored_changes(name, TrainingState(dict(weights)).fill).items():
             changes[layer] = changes.get(layer, {}) | values

@@ -165,9 +165,9 @@ def _of_loss(loss: object) -> dict[str, str] | None:
         return _of_code(loss.count)
     if not isinstance(loss, TorchLoss):
         return {}
-    if is_torch_module(function := loss._function):
+    if is_torch_module(function := loss.wrapped):
         return _of_module(function, constants=True)
-    return None if function is None else _of_code(function)
+    return None if function is loss else _of_code(function)
 
 
 def _of_module(module: Any, *, constants: bool = False) -> dict[str, str] | None:
@@ -318,8 +318,9 @@ def _revived(layer: Any, made: dict[int, Any]) -> Any:
             made[id(layer)] = torch.jit.load(io.BytesIO(script))
         return made[id(layer)]
     made[id(layer)] = layer
-    for name, child in layer._modules.items():
-        layer._modules[name] = child if child is None else _revived(child, made)
+    children = layer._modules
+    for name, child in children.items():
+        children[name] = child if child is None else _revived(child, made)
     if parametrize.is_parametrized(layer):
         parametrize._inject_new_class(layer)
         for name in layer.parametrizations:

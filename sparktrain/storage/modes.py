@@ -3,47 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import os
 import stat
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import BinaryIO
 
 
+@dataclass
 class Modes:
     """The modes of a folder's new files and subfolders. At first they are the process's own."""
 
-    def __init__(self) -> None:
-        self._file: os.stat_result | None = None
-        self._folder: os.stat_result | None = None
-        self._needed = stat.S_IWUSR  # a lock is written again and again
+    file: os.stat_result | None = None
+    folder: os.stat_result | None = None
+    needed: int = stat.S_IWUSR  # a lock is written again and again
 
     def like(self, path: str) -> Modes:
         """For the file that replaces `path`."""
-        other = copy.copy(self)
-        if found := _status(path):
-            other._file, other._needed = found, 0
-        return other
+        found = _status(path)
+        return replace(self, file=found, needed=0) if found else replace(self)
 
     def adopt(self, folder: str, paths: Iterable[str]) -> None:
         """Those of `folder`, and of the file among `paths` that others may do least with."""
         files = [found for found in map(_status, paths) if found and stat.S_ISREG(found.st_mode)]
-        self._file = min(files, key=_openness, default=self._file)
-        self._folder = _status(folder) or self._folder
+        self.file = min(files, key=_openness, default=self.file)
+        self.folder = _status(folder) or self.folder
 
     def make_folder(self, path: str) -> None:
         if not os.path.isdir(path):
             os.makedirs(path, exist_ok=True)
-            _follow(path, self._folder, stat.S_IRWXU)
+            _follow(path, self.folder, stat.S_IRWXU)
 
     @contextlib.contextmanager
     def create(self, path: str) -> Iterator[BinaryIO]:
         """Open a file for writing. It has its mode before it has any content."""
-        old = _status(path) or self._file
+        old = _status(path) or self.file
         first_mode = 0o600 if old else 0o666
         with open(path, "wb", opener=functools.partial(os.open, mode=first_mode)) as file:
-            _follow(path, old, self._needed)
+            _follow(path, old, self.needed)
             yield file
 
 

@@ -31,11 +31,16 @@ class PiecewiseLinear(BuiltIn):
         self.width, self._gain = len(self._columns), gain
 
     @property
+    def bin_table(self) -> tuple[Array, Array, Array]:
+        """The column, the middle and the gain of each bin."""
+        return self._columns, self._middles, self._gains
+
+    @property
     def gain(self) -> float:
         return self._gain
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
-        dtype = self._context.dtype
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+        dtype = self.replica_context.dtype
         last_bins = np.cumsum(np.bincount(self._columns), dtype=np.int64) - 1
         middles, gains = self._middles.astype(dtype), self._gains.astype(dtype)
         outputs = recorder.array((len(x), self.width), dtype)
@@ -69,8 +74,8 @@ class Gates(BuiltIn):
     def gain(self) -> float:
         return self._gain
 
-    def _record(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
-        dtype = self._context.dtype
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+        dtype = self.replica_context.dtype
         factors, y = recorder.array(x.shape[1:], dtype), recorder.array(x.shape, dtype)
         recorder.call(self._spread, factors)
         recorder.call(np.multiply, x, factors, y)
@@ -97,14 +102,14 @@ class WordBag(BuiltIn):
     They start at zero, so that a word which training never saw says nothing.
     """
 
-    _looks_up_rows = True
+    looks_up_rows = True
 
     def __init__(self, words: int, width: int, gain: float) -> None:
         self.weight = Parameter((words, width), sparse=True)
         self.gain = gain
 
-    def _record(self, recorder: Recorder, x: SparseBatch) -> tuple[Array, Backward]:
-        y = recorder.array((len(x), self.weight.shape[1]), self._context.dtype)
+    def record_passes(self, recorder: Recorder, x: SparseBatch) -> tuple[Array, Backward]:
+        y = recorder.array((len(x), self.weight.shape[1]), self.replica_context.dtype)
         recorder.call(self._add_up, x, y)
 
         def backward(grad: Array) -> None:
@@ -123,5 +128,5 @@ class WordBag(BuiltIn):
             starts = np.cumsum(x.counts) - x.counts
             y[some] = sum_runs(rows * factors[:, None], starts[some])
 
-    def _takes_sparse(self, name: str | None) -> bool:
+    def takes_sparse(self, name: str | None) -> bool:
         return True

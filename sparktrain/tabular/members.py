@@ -51,13 +51,13 @@ class Members(nn.Module):
         by_member = grad.reshape(len(grad), self._count, -1) * self._trains
         self.members.backward(by_member.reshape(grad.shape))
 
-    def _mark_first(self) -> None:
-        self.members._mark_first()
+    def mark_as_first(self) -> None:
+        self.members.mark_as_first()
 
-    def _plan_steps(self) -> None:
-        self.members._plan_steps()
+    def plan_steps(self) -> None:
+        self.members.plan_steps()
 
-    def _takes_sparse(self, name: str | None) -> bool:
+    def takes_sparse(self, name: str | None) -> bool:
         return True
 
 
@@ -75,8 +75,8 @@ class EachMember(nn.Loss):
     def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
         self.loss.check(labels, (self.outputs,))
 
-    def _row_weights(self, labels: Array) -> Array | None:
-        return self.loss._row_weights(labels)
+    def denominator_weights(self, labels: Array) -> Array | None:
+        return self.loss.denominator_weights(labels)
 
 
 class AsPredicted(Metric):
@@ -136,7 +136,9 @@ def as_predicted(metrics: Sequence[Metric], label: Label) -> list[Metric]:
 
 
 def members_of(network: nn.Module) -> list[nn.Module]:
-    return list(network.members._children.values()) if isinstance(network, Members) else [network]
+    return (
+        list(network.members.named_layers.values()) if isinstance(network, Members) else [network]
+    )
 
 
 def _mean_of(outputs: Array, chosen: Array) -> Array:

@@ -14,7 +14,7 @@ HOLD = os.path.abspath("hold")
 
 class Waits(nn.Dropout):
     def backward(self, grad):
-        while self.training and self._context.stream[2] == 25 and os.path.exists(HOLD):
+        while self.training and self.replica_context.stream[2] == 25 and os.path.exists(HOLD):
             time.sleep(0.1)
         return super().backward(grad)
 

@@ -165,7 +165,7 @@ def test_plans_compute_what_the_layers_do(case, plans_run, monkeypatch):
     assert len(plans_run) == plans_a_step * len(sizes)
     assert plans_run[-1] is plans_run[4 * plans_a_step - 1]
 
-    monkeypatch.setattr(plans.BuiltIn, "_plan_steps", lambda self: None)
+    monkeypatch.setattr(plans.BuiltIn, "plan_steps", lambda self: None)
     stepper, plans_run[:] = Stepper(build()), []
     for found, one in zip(planned, enumerate(sizes), strict=True):
         assert_close(found, stepper.step(draw, *one), 1e-10)

@@ -148,7 +148,7 @@ def test_parameters_are_views_and_weights_are_not_shipped_twice():
     values = {"weight": np.zeros((500, 500), np.float32), "bias": np.zeros(500, np.float32)}
     bound = bind(network, Context(np.dtype("float32")), values)
     assert bound.bound.module.weight.data_ptr() == values["weight"].ctypes.data
-    network._shed()
+    network.shed_first_values()
     assert len(pickle.dumps(network)) < 10_000
 
 

@@ -23,7 +23,7 @@ class Dawdles(Identity):
         self.rank, self.seconds = rank, seconds
 
     def backward(self, grad):
-        time.sleep(self.seconds * (self._context.stream[3] == self.rank))
+        time.sleep(self.seconds * (self.replica_context.stream[3] == self.rank))
         return grad
 
 

@@ -136,7 +136,7 @@ class Paces(Identity):
 
     def forward(self, x):
         if self.training:
-            time.sleep(0.1 if self._context.stream[2] < 4 else 0.2 * self.lasting)
+            time.sleep(0.1 if self.replica_context.stream[2] < 4 else 0.2 * self.lasting)
         return x
 
 

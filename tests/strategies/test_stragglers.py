@@ -40,7 +40,7 @@ class Slow(Identity):
 
     def forward(self, x):
         if self.training:
-            step, *device = self._context.stream[2:]
+            step, *device = self.replica_context.stream[2:]
             time.sleep(0.9 * (tuple(device) in self.devices) if step else 0.3)
         return x
 

@@ -55,13 +55,13 @@ def _as_float(graph: Graph, x: Value) -> str:
 
 
 def _sequential(graph: Graph, layer: nn.Sequential, x: Any) -> Any:
-    for child in layer._children.values():
+    for child in layer.named_layers.values():
         x = converted(graph, child, x)
     return x
 
 
 def _residual(graph: Graph, layer: nn.Residual, x: Value) -> Value:
-    body, shortcut = (converted(graph, child, x) for child in layer._children.values())
+    body, shortcut = (converted(graph, child, x) for child in layer.named_layers.values())
     return Value(
         graph.op("Add", _as_float(graph, body), _as_float(graph, shortcut)), floats(body.sample)
     )
@@ -70,7 +70,7 @@ def _residual(graph: Graph, layer: nn.Residual, x: Value) -> Value:
 def _branches(graph: Graph, layer: nn.Branches, x: Any) -> Any:
     outputs = {
         name: converted(graph, child, x.get(name, x) if isinstance(x, dict) else x)
-        for name, child in layer._children.items()
+        for name, child in layer.named_layers.items()
     }
     if layer.join is None:
         return outputs
@@ -113,7 +113,7 @@ def _linear(graph: Graph, layer: nn.Linear, x: Value) -> str:
 
 
 def _convolution(graph: Graph, layer: nn.Conv2d, x: Value) -> str:
-    (top, bottom), (left, right) = layer._margins
+    (top, bottom), (left, right) = layer.margins
     weights = [one.value for one in (layer.weight, layer.bias) if one]
     sizes = {
         "strides": layer.stride,
@@ -181,9 +181,10 @@ def _embedding_bag(graph: Graph, layer: nn.EmbeddingBag, x: Value) -> str:
 
 
 def _piecewise(graph: Graph, layer: PiecewiseLinear, x: Value) -> str:
-    places = graph.op("Gather", x.name, layer._columns.astype(np.int64), axis=1)
-    fullness = graph.op("Clip", graph.op("Sub", places, layer._middles), floats(-0.5), floats(0.5))
-    return graph.op("Mul", fullness, floats(layer._gains))
+    columns, middles, gains = layer.bin_table
+    places = graph.op("Gather", x.name, columns.astype(np.int64), axis=1)
+    fullness = graph.op("Clip", graph.op("Sub", places, middles), floats(-0.5), floats(0.5))
+    return graph.op("Mul", fullness, floats(gains))
 
 
 def _gates(graph: Graph, layer: Gates, x: Value) -> str:

@@ -157,7 +157,7 @@ def _samples(predictor: Predictor, columns: Columns, example: Any) -> Mapping[An
         }
     first = predictor.network
     while isinstance(first, nn.Sequential):
-        first = next(iter(first._children.values()))
+        first = next(iter(first.named_layers.values()))
     if encoding.is_lone and isinstance(first, nn.Linear):
         return {None: np.zeros((_SAMPLE_ROWS, first.in_features), FLOAT)}
     raise ConfigurationError(

@@ -12,8 +12,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.checks import instance
 from sparktrain._util.user_code import instructions, users_methods
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.nn.labels import check_classes
-from sparktrain.nn.losses import Loss
+from sparktrain.nn.losses import Loss, check_classes
 from sparktrain.nn.module import Module
 from sparktrain.objective.objective import Losses
 from sparktrain.objective.terms import ArrayTerm, Term, TermLoss
@@ -92,7 +91,7 @@ class TorchLoss(TermLoss):
             kept = labels[labels != self._function.ignore_index]
             check_classes(kept, output_shape[0], type(self._function).__name__)
 
-    def _row_weights(self, labels: Array) -> Array | None:
+    def denominator_weights(self, labels: Array) -> Array | None:
         function = self._function
         probabilities = labels.ndim > 1 and labels.dtype.kind == "f"
         if not counts_labels(function) or function.reduction != "mean" or probabilities:

@@ -11,7 +11,7 @@ from sparktrain import nn
 from sparktrain._util import trees
 from sparktrain._util.arrays import Array
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.nn.labels import check_classes, check_targets, class_numbers
+from sparktrain.nn.losses import check_classes, check_targets, class_numbers
 from sparktrain.objective.outputs import IGNORED, class_axis, no_row_axis, required_main_output
 from sparktrain.objective.terms import NOTHING, ArrayTerm, LossInputs, Term, Value
 

@@ -213,7 +213,7 @@ def _outer_step(
     number = state.outer_rounds + 1
     for name, change in changes.items():
         weights[name] = weights[name].copy()
-        kept = state.outer.get(name) or outer._state_for(weights[name])
+        kept = state.outer.get(name) or outer.slots_for_weights(weights[name])
         stored = _slots(outer, weights[name], kept)
         outer_state[name] = {slot: values.copy() for slot, values in stored.items()}
         slots = Slots({slot: values.reshape(-1) for slot, values in outer_state[name].items()})
