@@ -179,7 +179,7 @@ def set_attributes(module: Any, changes: Changes) -> None:
 
 def _overwrite(old: Any, value: Any, others: Sequence[Any], module: Any) -> Any:
     """Write in place, since a closure may hold it too, unless one of `others` is the same."""
-    new = tensors.as_real(sys.modules["torch"].as_tensor(value))
+    new = tensors.as_real(sys.modules["torch"].as_tensor(value, device="cpu"))
     if type(old) in _PLAIN:
         return new.to(next((one.device for one in module.parameters()), "cpu"), copy=True)
     if _is_dense(old) and tensors.as_real(old).shape == new.shape:  # or it has become a cache here

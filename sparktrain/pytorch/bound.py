@@ -43,6 +43,7 @@ class BoundModule:
         outputs: Those that `TorchModule.forward` has kept for `backward`.
     """
 
+    @devices.default_modes()
     def __init__(
         self,
         blueprint: Blueprint,
@@ -99,18 +100,17 @@ class BoundModule:
         import torch
 
         context = self.context
-        if context.training:
-            devices.reseed(self.device, context.next_seed())
         if context.threads not in (0, torch.get_num_threads()):
             torch.set_num_threads(context.threads)
         self._layer_hooks.attach_if_asked()
         with self.running(self._watcher), contextlib.ExitStack() as modes:
-            if not context.training:
+            if context.training:
+                devices.reseed(self.device, context.next_seed())
+            else:
+                modes.enter_context(torch.no_grad())
                 # Back again at once, since a module's own `train` may move weights to and fro.
                 self._set_mode(training=False)
                 modes.callback(self._set_mode, training=True)
-            if torch.is_grad_enabled() != context.training:
-                modes.enter_context(torch.set_grad_enabled(context.training))
             if self._autocast:
                 modes.enter_context(torch.autocast(self.device.type, self._autocast))
             return self._call(x, method, input_gradient and context.training)
@@ -145,10 +145,11 @@ class BoundModule:
     def running(self, watcher: EditWatcher | None = None) -> Iterator[None]:
         """The user's code meanwhile sees our values, and what it changes reaches them."""
         devices.make_current(self.device)
-        self._refresh_copies()
-        with watcher.watching() if watcher else contextlib.nullcontext():
-            yield
-        self._keep_buffers()
+        with devices.default_modes():
+            self._refresh_copies()
+            with watcher.watching() if watcher else contextlib.nullcontext():
+                yield
+            self._keep_buffers()
 
     def watch_attributes(self) -> Attributes:
         return Attributes(self.module, [tensor_at(self.module, name) for name in self._storage])

@@ -195,7 +195,8 @@ def pinned_zeros(length: int, dtype: Any) -> Array:
     import torch
 
     pinned = torch.cuda.is_available()
-    return np.asarray(torch.zeros(length, dtype=_torch_dtype(dtype), pin_memory=pinned).numpy())
+    zeros = torch.zeros(length, dtype=_torch_dtype(dtype), device="cpu", pin_memory=pinned)
+    return np.asarray(zeros.numpy())
 
 
 def upload(device: Any, array: Array) -> Array:

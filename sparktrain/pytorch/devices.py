@@ -1,4 +1,4 @@
-"""Finding a task's GPU, setting a device up, and giving its memory back."""
+"""Finding a task's GPU, and the state that torch keeps for a process or a thread."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def identity(device: Any) -> str | None:
     return _uuid(device.index) or None
 
 
-def described(device: Any) -> str:
+def describe(device: Any) -> str:
     import torch
 
     if device is None or device.type != "cuda":
@@ -99,12 +99,48 @@ def flushing_denormals() -> Iterator[None]:
         torch.set_flush_denormal(was_flushing)
 
 
+@contextlib.contextmanager
+def default_modes() -> Iterator[None]:
+    """Leave the `no_grad`, `inference_mode` and `autocast` that the calling thread may be in."""
+    torch = sys.modules["torch"]
+    with contextlib.ExitStack() as stack:
+        if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
+            stack.enter_context(torch.inference_mode(False))  # which turns gradients on too
+        if torch._C._is_any_autocast_enabled():
+            for kind in ("cpu", "cuda"):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        # Inside another autocast, even one that is off, torch keeps its casts of the old weights.
+        stack.callback(torch.clear_autocast_cache)
+        yield
+
+
+@contextlib.contextmanager
+def borrowing_torch() -> Iterator[None]:
+    """Let the user's own thread train as a worker's would, and then put torch's state back."""
+    with contextlib.ExitStack() as stack:
+        if torch := sys.modules.get("torch"):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            if torch.cuda.is_initialized():
+                stack.callback(torch.cuda.set_device, torch.cuda.current_device())
+                stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+            else:  # asking would start CUDA, which has drawn nothing since `torch.manual_seed`
+                stack.callback(_seed_cuda_if_started, torch.initial_seed())
+            stack.enter_context(default_modes())
+        yield
+
+
 def release_memory() -> None:
     """torch keeps the memory of freed tensors, and an idle Python worker lives on."""
     cuda = sys.modules.get("torch.cuda")
     if cuda and cuda.is_initialized():
         gc.collect()
         cuda.empty_cache()
+
+
+def _seed_cuda_if_started(seed: int) -> None:
+    if (cuda := sys.modules["torch"].cuda).is_initialized():
+        cuda.manual_seed_all(seed)
 
 
 def _uuid(number: int) -> str:

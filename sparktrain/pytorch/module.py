@@ -24,6 +24,7 @@ from sparktrain.pytorch import devices
 from sparktrain.pytorch.attributes import ReplicaAttributes, stored_changes
 from sparktrain.pytorch.blueprint import Blueprint, Dtypes, aliases_of, held_tensors, state_of
 from sparktrain.pytorch.bound import BoundModule
+from sparktrain.pytorch.device_array import as_tensor
 from sparktrain.pytorch.template import Template
 from sparktrain.pytorch.tensors import as_theirs, gradient_hooks, tensor_at
 from sparktrain.state.training import TrainingState
@@ -145,7 +146,10 @@ class TorchModule(Module):
         if not as_fitted:
             data, shared = blueprint.template
             blueprint = replace(blueprint, template=Template(data, list(map(original, shared))))
-        tensors = {x: as_theirs(torch.tensor(weights[x]), kept.get(x), "cpu") for x in self._state}
+        tensors = {
+            name: as_theirs(as_tensor(weights[name]), kept.get(name), "cpu", copy=True)
+            for name in self._state
+        }
         converted = (x.dtype for name, x in tensors.items() if name not in kept)
         dtype = next((x for x in converted if x.is_floating_point), torch.float32)
         module = blueprint.build(tensors, dtype, torch.device("cpu"))

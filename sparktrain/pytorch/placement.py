@@ -58,7 +58,7 @@ def find_placement(
 
     home = _home(spec, gpus)
     own = RankDevices(
-        description=" and ".join(dict.fromkeys(map(devices.described, gpus))),
+        description=" and ".join(dict.fromkeys(map(devices.describe, gpus))),
         has_home=home is not None,
         identity=None if home is None else devices.identity(home),
         backends=_backends(),
@@ -66,7 +66,7 @@ def find_placement(
     ranks = [RankDevices(*one) for one in all_gather_trees(group, own)]
     backend = choose_backend(comm, group.endpoint, ranks)
     replicates = backend or has_torch_update(spec) or any(one.has_home for one in ranks)
-    return Placement(gpus, home, not replicates, backend, _described(ranks, backend))
+    return Placement(gpus, home, not replicates, backend, _describe(ranks, backend))
 
 
 def replica_gpus(spec: TrainingSpec, resources: Resources, replicas: int) -> list[Any]:
@@ -119,7 +119,7 @@ def _backends() -> list[str]:
     return [name for name in TORCH_HINTS if getattr(dist, f"is_{name}_available")()]
 
 
-def _described(ranks: Sequence[RankDevices], backend: str | None) -> str:
+def _describe(ranks: Sequence[RankDevices], backend: str | None) -> str:
     if len(ranks) == 1:
         return f"Computing on {ranks[0].description}."
     counts = collections.Counter(one.description for one in ranks)

@@ -313,7 +313,9 @@ def _as_gradient(gradient: Array | SparseRows | None, parameter: Any) -> Any:
     if isinstance(gradient, SparseRows):
         indices = as_tensor(gradient.indices[None]).to(parameter.device)
         rows = as_tensor(gradient.rows).to(parameter)
-        return torch.sparse_coo_tensor(indices, rows, parameter.shape, check_invariants=False)
+        return torch.sparse_coo_tensor(
+            indices, rows, parameter.shape, device=parameter.device, check_invariants=False
+        )
     return tensors.as_theirs(as_tensor(gradient), tensors.dtype_name(parameter), parameter.device)
 
 

@@ -12,6 +12,7 @@ from sparktrain.collective.group import alone
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.pytorch.device_array import device_zeros, pinned_zeros, upload
+from sparktrain.pytorch.devices import borrowing_torch
 from sparktrain.pytorch.distributed import DistributedReducer
 from sparktrain.pytorch.module import replica_attributes, torch_modules
 from sparktrain.pytorch.placement import Placement, find_placement
@@ -102,6 +103,7 @@ class LoneUpdate:
     def squared_norm(self) -> float:
         return sum(group.squared_norm() for group in self._groups)
 
+    @borrowing_torch()
     def stepped(self, state: TrainingState, sums: StepSums, rates: Rates) -> TrainingState:
         self._edits.lasting.update(state.weights.keys() & self._spec.untrained)
         for group in self._groups:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from sparktrain._util.blas import blas_threads
 from sparktrain.collective.rendezvous import addresses
 from sparktrain.kernels import library
+from sparktrain.pytorch.devices import borrowing_torch
 from sparktrain.runtime.base import Partitions, Platform, Runtime
 from sparktrain.runtime.link.driver_client import Address
 from sparktrain.runtime.local.processes import ProcessJob
@@ -104,7 +105,5 @@ def _borrowed_process(cpus: int, uses_kernels: bool) -> Iterator[None]:
         stack.enter_context(blas_threads(cpus))
         stack.callback(library.use, library.active())
         library.prefer(uses_kernels)
-        if torch := sys.modules.get("torch"):
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(borrowing_torch())
         yield
