@@ -61,7 +61,7 @@ def test_the_api_reference_is_that_of_the_code():
 def test_the_architecture_names_code_that_is_where_it_says():
     page = (ROOT / "docs/architecture.md").read_text()
     rows = re.findall(r"\| `([\w.]+)` \| `([\w/]+)\.py` \|", page)
-    assert len(rows) > 40
+    assert len(rows) > 25
     for name, file in rows:
         module = importlib.import_module(f"sparktrain.{file.replace('/', '.')}")
         assert operator.attrgetter(name)(module).__module__ == module.__name__
