@@ -10,6 +10,7 @@ import socket
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -19,7 +20,7 @@ from sparktrain.runtime.jobs import Deadlines, Job, JobWatch
 from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, Address
 from sparktrain.runtime.link.driver_server import DriverServer
 from sparktrain.runtime.settings import Settings
-from sparktrain.runtime.task import Report, Task, TaskRunner, read_reports
+from sparktrain.runtime.task import Report, Task, TaskRunner
 
 logger = logging.getLogger(__name__)
 
@@ -68,23 +69,23 @@ class Runtime(ABC):
 
     @abstractmethod
     def offered_slots(self) -> int:
-        """The slots that are there, or that the settings say are on their way."""
+        """Count the slots that are there, or that the settings say are on their way."""
 
     def slots(self) -> int | None:
-        """How many tasks can run at once. None means that no limit is known."""
+        """Count the tasks that can run at once. None means that no limit is known."""
         return None
 
     def age(self) -> float:
-        """The seconds that executors have had to start."""
+        """Return the seconds that executors have had to start."""
         return math.inf
 
     @abstractmethod
-    def scratch_root(self) -> str:
-        """A folder for the driver's files, which tasks see too if the platform `shares_disk`."""
+    def scratch_folder(self) -> contextlib.AbstractContextManager[Path]:
+        """Make a folder for a `with` block. Tasks see it too if the platform `shares_disk`."""
 
     @abstractmethod
     def empty_partitions(self, count: int) -> Partitions:
-        """The input of a job of `count` tasks that read no rows."""
+        """Make the input of a job of `count` tasks that read no rows."""
 
     @abstractmethod
     def listen(self) -> tuple[socket.socket, Address]:
@@ -102,8 +103,8 @@ class Runtime(ABC):
         """Start a task for each partition. The job's result is their reports, in order."""
 
     @contextlib.contextmanager
-    def task_in_driver(self, partitions: Partitions, *, trains: bool) -> Iterator[Task | None]:
-        """Yield the job's only task if the calling thread is to run it, and otherwise None."""
+    def rank_in_driver(self, workers: int) -> Iterator[Task | None]:
+        """Yield the task of a lone rank if the calling thread is to run it, and otherwise None."""
         yield None
 
     @contextlib.contextmanager
@@ -117,7 +118,7 @@ class Runtime(ABC):
         yield SimpleNamespace(value=value)
 
     def result_limit(self) -> tuple[float, str]:
-        """The bytes that one job may return, and what sets that."""
+        """Return the bytes that one job may return, and what sets that."""
         return math.inf, ""
 
     def check_result_size(self, nbytes: int, what: str, way_out: str) -> None:
@@ -128,6 +129,7 @@ class Runtime(ABC):
         """Name a stopped process that a quiet job may be waiting for."""
         return None
 
+    @abstractmethod
     def map(
         self,
         partitions: Partitions,
@@ -142,20 +144,6 @@ class Runtime(ABC):
             description: What the job does, such as "reading the data".
             restarts: False for a caller that starts again by itself after a lost worker.
         """
-        with self.task_in_driver(partitions, trains=False) as task:
-            if task:
-                return [work(task)]
-        runner = TaskRunner(work, self.settings.links.timeout)
-
-        def attempt() -> list[T]:
-            with (
-                self.hear_heartbeats() as server,
-                self.start(partitions, runner, description, server.address) as job,
-            ):
-                return read_reports(self.watch(job, server).wait())
-
-        with self.supervised():
-            return self.retrying(description, attempt) if restarts else attempt()
 
     def retrying(self, description: str, attempt: Callable[[], T]) -> T:
         """Call `attempt` again after each lost worker, as far as `maxRestarts` allows."""

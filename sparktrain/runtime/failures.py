@@ -167,6 +167,6 @@ class Restarts:
         if self._failures > self._most:
             raise ClusterError(
                 f"{error}\n{self._what} gave up after {self._most} restarts without progress "
-                "(spark.sparktrain.maxRestarts). The executors' logs may say more. If a "
-                "batch or a UDF is only slow, raise spark.sparktrain.timeout."
+                "(spark.sparktrain.maxRestarts). The workers' logs may say more. If a batch "
+                "or a UDF is only slow, raise spark.sparktrain.timeout."
             ) from None

@@ -11,25 +11,31 @@ from sparktrain._util.user_code import references
 from sparktrain.errors import ConfigurationError
 
 
-def serialize(value: Any, pickler: Any = None) -> bytes:
-    """`pickler` is a copy of cloudpickle: by default Spark's, which is all that executors have."""
+def serialize(value: Any) -> bytes:
+    """Pickle by Spark's copy of cloudpickle if that is loaded, since executors have no other."""
     import cloudpickle
 
-    pickler = pickler or sys.modules.get("pyspark.cloudpickle", cloudpickle)
+    pickler = sys.modules.get("pyspark.cloudpickle", cloudpickle)
     # Each copy has its own list of the modules that a user has registered.
     ours, theirs = (one.cloudpickle._PICKLE_BY_VALUE_MODULES for one in (pickler, cloudpickle))
     borrowed = theirs - ours
     ours |= borrowed
     try:
-        return bytes(pickler.dumps(value))
-    except Exception as error:
-        raise ConfigurationError(
-            f"{_unsendable(value, pickler.dumps)} can't be sent to the workers: "
-            f"{str(error).splitlines()[0][:200]} Keep sessions, DataFrames, locks and open files "
-            "out of code that runs there."
-        ) from None
+        return serialize_by(pickler.dumps, value)
     finally:
         ours -= borrowed
+
+
+def serialize_by(dumps: Callable[[Any], bytes], value: Any) -> bytes:
+    """Call `dumps`. If it fails, name the part of `value` that is at fault."""
+    try:
+        return dumps(value)
+    except Exception as error:
+        reason = str(error).partition("\n")[0][:200].rstrip(".")
+        raise ConfigurationError(
+            f"{_unsendable(value, dumps)} can't be sent to the workers: {reason}. Keep sessions, "
+            "DataFrames, locks and open files out of code that runs there."
+        ) from None
 
 
 def _unsendable(value: Any, dumps: Callable[[Any], bytes]) -> str:

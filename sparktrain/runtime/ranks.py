@@ -74,13 +74,13 @@ class RankJob:
     def run(self, on_event: OnEvent = lambda event: None) -> list[Any]:
         """Return the ranks' results. `on_event` gets their progress and snapshots meanwhile."""
         runtime, settings, partitions = self.runtime, self.runtime.settings, self.partitions
-        partitions = runtime.empty_partitions(self.workers) if partitions is None else partitions
-        with runtime.task_in_driver(partitions, trains=True) as task:
+        with runtime.rank_in_driver(self.workers) as task:
             if task:
                 task.link = DirectLink(self.assembler, on_event) if self.assembler else None
                 with alone() as group:
                     return [self.work(task, group)]
 
+        partitions = runtime.empty_partitions(self.workers) if partitions is None else partitions
         credentials = Credentials.create(encrypted=settings.encryption)
         with contextlib.ExitStack() as stack:
             server = DriverServer(

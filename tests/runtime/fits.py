@@ -4,6 +4,7 @@ import contextlib
 import time
 from pathlib import Path
 
+import pyarrow as pa
 from pyspark import InheritableThread
 
 import sparktrain as st
@@ -22,6 +23,11 @@ def frame(spark, table):
         return spark.createDataFrame(rows, "features array<double>, label long, weight double")
     finally:
         spark.conf.set("spark.sql.execution.arrow.pyspark.enabled", before)
+
+
+def arrow_table(table):
+    """The same rows for a fit without Spark."""
+    return pa.table(table | {"features": list(table["features"])})
 
 
 def trainer(network=None, *, workers=2, steps_per_round=None, **options):

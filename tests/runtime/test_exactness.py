@@ -7,7 +7,7 @@ import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.nn.binding import first_values
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
-from tests.runtime.fits import frame, trainer
+from tests.runtime.fits import arrow_table, frame, trainer
 from tests.spies import Counts
 
 TABLE, HELD_OUT = classes(90), classes(101, seed=1)
@@ -51,9 +51,11 @@ def test_validation_scores_are_global(full_batch_models):
         assert_close({name: model.history[-1][f"val_{name}"] for name in expected}, expected, 1e-12)
 
 
-def mini_batch_fit(df, steps_per_round=None):
+def mini_batch_fit(df, steps_per_round=None, workers=2):
     """Six steps, with dropout, Adam and a short last batch: all that a fit must reproduce."""
-    fitting = trainer(mlp(nn.Dropout(0.2)), steps_per_round=steps_per_round, seed=7)
+    fitting = trainer(
+        mlp(nn.Dropout(0.2)), workers=workers, steps_per_round=steps_per_round, seed=7
+    )
     model = fitting.fit(df, epochs=2, batch_size=33, verbose=False)
     history = [(entry["step"], entry["rows"], entry["loss"]) for entry in model.history]
     return bits(model.weights), history, [entry["accuracy"] for entry in model.history]
@@ -64,9 +66,10 @@ def reference(spark):
     return mini_batch_fit(frame(spark, TABLE))
 
 
-@pytest.mark.parametrize("steps_per_round", [1, 4])
-def test_rounds_change_no_bit(spark, reference, steps_per_round):
-    assert mini_batch_fit(frame(spark, TABLE), steps_per_round) == reference
+def test_rounds_change_no_bit(spark, reference):
+    assert mini_batch_fit(frame(spark, TABLE), 4) == reference
+    rows = arrow_table(TABLE)
+    assert mini_batch_fit(rows, 1, workers=1) == mini_batch_fit(rows, workers=1)
 
 
 def test_order_and_partitioning_change_no_bit(spark, reference):
@@ -80,12 +83,12 @@ def test_a_fit_without_the_driver_link_gives_the_same_bits(spark, configured, re
 
 
 def test_two_replicas_match_one(spark, strategy):
-    one, two = (
-        trainer(strategy=strategy(workers=2, replicas=replicas), dtype="float64").fit(
-            frame(spark, TABLE), weight="weight", batch_size=31, verbose=False
-        )
-        for replicas in (1, 2)
-    )
+    def fit(df, chosen):
+        fitting = trainer(strategy=chosen, dtype="float64")
+        return fitting.fit(df, weight="weight", batch_size=31, verbose=False)
+
+    one = fit(arrow_table(TABLE), st.RingAllReduce(workers=1))
+    two = fit(frame(spark, TABLE), strategy(workers=2, replicas=2))
     assert_close(two.weights, one.weights, 1e-10)
 
 

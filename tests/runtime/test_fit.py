@@ -3,18 +3,17 @@
 import os
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors
 
 import sparktrain as st
 from sparktrain import triggers
 from tests.problems import assert_close, bits, classes, mlp, scores
-from tests.runtime.fits import Recorder, frame, trainer
+from tests.runtime.fits import Recorder, arrow_table, frame, trainer
 from tests.spies import WaitsForFile
 
 TABLE = classes(60)
-ROWS = pa.table(TABLE | {"features": list(TABLE["features"])})
+ROWS = arrow_table(TABLE)
 
 
 def test_an_epoch_is_shown_while_the_fit_runs(spark, tmp_path, capsys):
@@ -102,10 +101,10 @@ def test_transform_is_lazy_and_overwrites_no_column(spark, model):
     ("options", "obstacle"),
     [({"micro_batch_size": 8}, "with micro_batch_size"), ({}, "the whole gradient is one pack")],
 )
-def test_overlap_that_cannot_happen_gets_a_warning(spark, options, obstacle):
-    fitting = trainer(strategy=st.RingAllReduce(workers=2, overlap=True), **options)
+def test_overlap_that_cannot_happen_gets_a_warning(options, obstacle):
+    fitting = trainer(strategy=st.RingAllReduce(workers=1, overlap=True), **options)
     with pytest.warns(UserWarning, match=f"overlap=True has no effect on this fit: {obstacle}"):
-        fitting.fit(frame(spark, TABLE), verbose=False)
+        fitting.fit(ROWS, verbose=False)
 
 
 class FiresOnWorkers(triggers.Trigger):

@@ -8,8 +8,8 @@ from pyspark import TaskContext
 import sparktrain as st
 from sparktrain import nn
 from sparktrain.kernels import library
-from tests.problems import assert_close, classes
-from tests.runtime.fits import Recorder, frame, trainer
+from tests.problems import assert_close, classes, mlp
+from tests.runtime.fits import Recorder, arrow_table, frame, trainer
 
 STEPS, WORKERS = 6, 2
 
@@ -50,9 +50,8 @@ def rows(spark):
 @pytest.fixture
 def fit(rows, spark):
     def run(strategy, kernels="true", marker=None, **options):
-        width, outputs = len(rows.first().features), 3
-        body = nn.Linear(width, 8), nn.LayerNorm(8), nn.GELU(), nn.Dropout(0.2)
-        network = nn.Sequential(*body, CountsPaths(marker), nn.Linear(8, outputs))
+        body = nn.Linear(5, 8), nn.LayerNorm(8), nn.GELU(), nn.Dropout(0.2)
+        network = nn.Sequential(*body, CountsPaths(marker), nn.Linear(8, 3))
         before = spark.conf.get("spark.sparktrain.kernels")
         spark.conf.set("spark.sparktrain.kernels", kernels)
         try:
@@ -104,8 +103,10 @@ def test_one_worker_without_kernels_turns_all_to_numpy_for_good(
     assert_close(weights, fit(strategy)[0], 1e-10)
 
 
-def test_a_copy_that_was_never_compiled_says_so(fit, monkeypatch):
+def test_a_copy_that_was_never_compiled_says_so(monkeypatch):
     monkeypatch.setattr(library, "compiled_files", list)
-    _, steps, (event,) = fit(st.RingAllReduce(workers=WORKERS))
-    assert steps == (STEPS, 0)
-    assert "python -m sparktrain.kernels" in event
+    fitting = trainer(mlp(CountsPaths()), workers=1)
+    model = fitting.fit(arrow_table(classes(60)), epochs=STEPS, batch_size=60, verbose=False)
+    (event,) = model.history.events
+    assert tuple(model.weights["2.passes"]) == (STEPS, 0)
+    assert "python -m sparktrain.kernels" in event["message"]

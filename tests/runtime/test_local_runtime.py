@@ -1,6 +1,7 @@
 """The runtime without Spark: tasks in the calling thread, and in child processes."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +18,6 @@ import sparktrain as st
 from sparktrain.kernels import library
 from sparktrain.runtime.local.runtime import LocalRuntime
 from sparktrain.runtime.ranks import RankJob
-from tests.spies import signal_once
 
 
 def on_ranks(work, workers=2, runtime=None, **options):
@@ -61,23 +61,45 @@ def test_a_second_thread_trains_in_a_process_of_its_own():
     assert len(set(pids) - {os.getpid()}) == 1
 
 
-def test_ranks_may_outnumber_the_cores_and_their_warnings_come_once():
+def test_ranks_may_outnumber_the_cores_and_hash_alike_and_their_warnings_come_once(monkeypatch):
     def work(task, group):
         warnings.warn("from a rank", stacklevel=1)
-        return group.rank, group.all_reduce(np.ones(1)).item()
+        return group.rank, group.all_reduce(np.ones(1)).item(), hash("word")
 
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     with pytest.warns(UserWarning, match="from a rank") as seen:
-        assert on_ranks(work, 3) == [(0, 3), (1, 3), (2, 3)]
+        results = on_ranks(work, 3)
+    assert results == [(rank, 3, results[0][2]) for rank in range(3)]
     assert len(seen) == 1
 
 
-def test_a_map_starts_again_after_a_killed_task(tmp_path):
-    def work(task):
-        signal_once(tmp_path / "fired", signal.SIGKILL)
-        return sum(task.batches)
+@pytest.mark.parametrize(
+    ("end", "how"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "by signal 9"),
+        (lambda: os._exit(0), "code 0"),
+    ],
+)
+def test_a_child_that_ends_with_no_report_is_a_lost_worker(end, how):
+    with pytest.raises(st.ClusterError, match=f"Lost a worker: the process of rank 1 .* {how}"):
+        on_ranks(lambda task, group: group.rank and end())
 
-    with pytest.warns(UserWarning, match="Restarting the job for adding. Lost a worker.*signal 9"):
-        assert LocalRuntime().map([[1, 2], [3, 4]], work, "adding") == [3, 7]
+
+def test_a_child_refuses_a_breakpoint_with_the_way_out(monkeypatch):
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+    with pytest.raises(st.ConfigurationError, match=r"breakpoint\(\) can't stop .*workers=1"):
+        on_ranks(lambda task, group: breakpoint())
+
+
+def test_a_later_fit_removes_only_the_rows_of_a_process_that_was_killed(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with LocalRuntime().scratch_folder() as live:
+        (live / "rows").touch()
+        killed = shutil.copytree(live, f"{live}2")  # like it, but nobody holds its lock
+        with LocalRuntime().scratch_folder():
+            assert (live / "rows").exists()
+            assert not os.path.exists(killed)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_first_cause_is_raised_and_not_its_effect_on_a_peer():
@@ -86,8 +108,9 @@ def test_the_first_cause_is_raised_and_not_its_effect_on_a_peer():
             raise KeyError("missing")
         group.barrier()
 
-    with pytest.raises(st.WorkerError, match=r"^KeyError: 'missing'\n  on rank 1"):
+    with pytest.raises(st.WorkerError, match=r"^KeyError: 'missing'\n  on rank 1") as caught:
         on_ranks(work)
+    assert f"in work, {__file__} line" in str(caught.value)
 
 
 def test_a_rank_that_is_stuck_is_named(monkeypatch):
@@ -111,13 +134,14 @@ def test_a_misspelt_setting_is_refused(monkeypatch):
 SCRIPT = """
 import os, sys, time
 from sparktrain.runtime.local.runtime import LocalRuntime
+from sparktrain.runtime.ranks import RankJob
 
 class Sleeper:
-    def __call__(self, task):
+    def __call__(self, task, group):
         os.write(1, f"{os.getpid()} {'pyspark' in sys.modules}\\n".encode())
         time.sleep(100)
 
-LocalRuntime().map([(), ()], Sleeper(), "sleeping")
+RankJob(runtime=LocalRuntime(), workers=2, description="", work=Sleeper(), linked=True).run()
 """
 
 
@@ -175,6 +199,27 @@ def test_a_breakpoint_in_a_layer_stops_there(tmp_path):
         fit(nn.Sequential(nn.Linear(2, 1), Stops()), 1)
     """
     assert run_script(tmp_path, code, "p x.shape\nc\n" * 2).count("(20, 1)") == 2
+
+
+def test_a_module_that_fits_as_it_is_imported_starts_no_endless_processes(tmp_path):
+    code = """
+        import os
+
+        class Own(nn.Linear):
+            pass
+
+        os.environ["DEPTH"] = os.environ.get("DEPTH", "") + "."
+        assert len(os.environ["DEPTH"]) < 3
+        fit(Own(2, 1), 2)
+    """
+    (tmp_path / "fits_at_once.py").write_text(FIT + textwrap.dedent(code))
+    code = """
+        try:
+            import fits_at_once
+        except st.ConfigurationError as error:
+            print(error)
+    """
+    assert "move a fit at the top level" in run_script(tmp_path, code)
 
 
 @pytest.mark.slow

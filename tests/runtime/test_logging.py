@@ -6,20 +6,29 @@ import sys
 
 import pytest
 
+import sparktrain as st
 from tests.problems import classes, mlp
 from tests.ranks import run_ranks
-from tests.runtime.fits import frame, trainer
-from tests.spies import Dies
+from tests.runtime.fits import arrow_table, trainer
+from tests.spies import Saboteur
 
 
-def test_rounds_restarts_and_checkpoints_are_logged(spark, tmp_path, caplog):
-    died = tmp_path / "died"
+class LosesWorkerOnce(Saboteur):
+    has_fired = False
+
+    def sabotage(self, grad):
+        if LosesWorkerOnce.has_fired:
+            return grad
+        LosesWorkerOnce.has_fired = True
+        raise st.ClusterError("A worker was lost.")
+
+
+def test_rounds_restarts_and_checkpoints_are_logged(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "sparktrain"):
-        trainer(mlp(Dies(1, 2, died))).fit(
-            frame(spark, classes(60)), batch_size=20, checkpoint=tmp_path / "run", verbose=False
+        trainer(mlp(LosesWorkerOnce(0, 2)), workers=1).fit(
+            arrow_table(classes(60)), batch_size=20, checkpoint=tmp_path / "run", verbose=False
         )
-    assert died.exists()
-    assert caplog.text.count("Starting a round of the ring at step 0, on 2 workers.") == 2
+    assert caplog.text.count("Starting a round of the ring at step 0, on 1 workers.") == 2
     assert "Restarting from step 0." in caplog.text
     assert "Wrote the checkpoint" in caplog.text
 

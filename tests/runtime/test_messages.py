@@ -22,7 +22,8 @@ def parse(data, most_bytes=1000):
             raise EOFError("the parser waited for bytes that it should have refused")
 
     message = messages.read_message(read_into)
-    messages.read_slices(message, read_into, arrays, most_bytes)
+    for place in messages.place_slices(message, arrays, most_bytes):
+        read_into(place)
     return message, arrays
 
 

@@ -88,13 +88,21 @@ def test_a_driver_link_that_always_drops(train, undisturbed, monkeypatch):
     assert [entry["epoch"] for entry in recorder.entries] == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("drops", "events"), [(1, []), (8, ["restart"])])
-def test_a_model_too_large_to_go_unlinked_dials_again(train, monkeypatch, drops, events):
-    def large_fit():
-        network = nn.Sequential(nn.Linear(5, 700), nn.Linear(700, 700), nn.Linear(700, 3))
-        return trainer(network).fit(train, batch_size=50, verbose=False)
+def large_fit(df):
+    network = nn.Sequential(nn.Linear(5, 700), nn.Linear(700, 700), nn.Linear(700, 3))
+    return trainer(network).fit(df, batch_size=50, verbose=False)
 
-    expected, assemble, left = result(large_fit()), DriverServer._assemble, list(range(drops))
+
+@pytest.fixture(scope="module")
+def undisturbed_large(train):
+    return result(large_fit(train))
+
+
+@pytest.mark.parametrize(("drops", "events"), [(1, []), (8, ["restart"])])
+def test_a_model_too_large_to_go_unlinked_dials_again(
+    train, undisturbed_large, monkeypatch, drops, events
+):
+    assemble, left = DriverServer._assemble, list(range(drops))
 
     def drop_at_first(self, assembler, link, sock, message):
         if left:
@@ -103,10 +111,10 @@ def test_a_model_too_large_to_go_unlinked_dials_again(train, monkeypatch, drops,
         assemble(self, assembler, link, sock, message)
 
     monkeypatch.setattr(DriverServer, "_assemble", drop_at_first)
-    model = large_fit()
+    model = large_fit(train)
     assert not left
     assert [event["kind"] for event in model.history.events] == events
-    assert result(model) == expected
+    assert result(model) == undisturbed_large
 
 
 def test_tls_over_tcp_and_spilled_rows_change_no_bit(spark, configured):

@@ -15,8 +15,10 @@ from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, DriverC
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import TaskRunner
 from tests.problems import bits, classes, mlp
-from tests.runtime.fits import Recorder, another_job, frame, trainer
+from tests.runtime.fits import Recorder, another_job, arrow_table, frame, trainer
 from tests.spies import Freezes, Identity, Paced, signal_once
+
+ROWS = arrow_table(classes(100))
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +65,7 @@ def test_a_worker_that_freezes_while_the_data_is_read(train, calm, store, config
     assert bits(model.weights) == bits(calm.weights)
 
 
+@pytest.mark.slow
 def test_a_udf_that_hangs_meets_the_long_deadline_and_a_slow_one_does_not(
     train, calm, configured, tmp_path, monkeypatch
 ):
@@ -131,11 +134,12 @@ def test_a_rank_that_freezes_before_it_dials_while_the_others_hold_every_slot(
     assert bits(model.weights) == bits(expected.weights)
 
 
+@pytest.mark.slow
 def test_an_evaluation_that_advances_outlasts_every_deadline(
     train, configured, tmp_path, monkeypatch
 ):
     (quick := tmp_path / "quick").touch()
-    model = trainer(mlp(Paced(0.3, quick))).fit(train, verbose=False)
+    model = trainer(mlp(Paced(0.3, quick)), workers=1).fit(ROWS, verbose=False)
     expected = model.evaluate(train)
     quick.unlink()
     rows = train.crossJoin(train.sparkSession.range(ROWS_AT_ONCE // 5)).coalesce(1)  # 20 batches
@@ -158,7 +162,9 @@ class DiesInEvaluation(Identity):
 
 
 def test_a_worker_that_is_killed_in_an_evaluation(train, tmp_path):
-    model = trainer(mlp(DiesInEvaluation(tmp_path / "fired"))).fit(train, verbose=False)
+    (fired := tmp_path / "fired").touch()  # the fit runs in this process
+    model = trainer(mlp(DiesInEvaluation(fired)), workers=1).fit(ROWS, verbose=False)
+    fired.unlink()
     with pytest.warns(UserWarning, match="Restarting the job for evaluating"):
         scores = model.evaluate(train)
     assert scores == model.evaluate(train)

@@ -41,7 +41,7 @@ def chunks(values: Array) -> Iterator[memoryview]:
 
 
 def read_message(read_into: Reader) -> Message:
-    """The JSON part. The bytes of its "slices" are still to be read."""
+    """Read the JSON part. The bytes of its "slices" are still to be read."""
     read_into(prefix := memoryview(bytearray(_LENGTH.size)))
     (length,) = _LENGTH.unpack(prefix)
     if length > _MOST_JSON_BYTES:
@@ -56,10 +56,11 @@ def read_message(read_into: Reader) -> Message:
     return message
 
 
-def read_slices(
-    message: Message, read_into: Reader, arrays: dict[StateKey, Array], most_bytes: int
-) -> None:
-    """Read a message's slices into their places in `arrays`, which may grow to `most_bytes`."""
+def place_slices(
+    message: Message, arrays: dict[StateKey, Array], most_bytes: int
+) -> list[memoryview]:
+    """Find where a message's slices belong in `arrays`, which may grow to `most_bytes`."""
+    places = []
     room = most_bytes - sum(array.nbytes for array in arrays.values())
     try:
         for place, shape, start, length, dtype_name in message["slices"]:
@@ -75,6 +76,7 @@ def read_slices(
             values = arrays[key].reshape(-1)[start : start + length]
             if start < 0 or len(values) != length or values.dtype != dtype:
                 raise ValueError(f"a slice lies outside {place}")
-            read_into(values.view(np.uint8).data)
+            places.append(values.view(np.uint8).data)
     except (TypeError, ValueError) as error:
         raise BadMessageError(f"a message holds a bad array: {error}") from None
+    return places

@@ -44,13 +44,11 @@ class SnapshotAssembler:
         self._warnings: list[str] = []
 
     def reserve(self, message: Message) -> list[memoryview]:
-        """Where to read the bytes that follow a rank's message."""
-        places: list[memoryview] = []
-        messages.read_slices(message, places.append, self._arrays, self._most_bytes)
-        return places
+        """Return where to read the bytes that follow a rank's message."""
+        return messages.place_slices(message, self._arrays, self._most_bytes)
 
     def complete(self, message: Message) -> TimedSnapshot | None:
-        """Those bytes are in place. Returns the snapshot, once all ranks' are."""
+        """Note that those bytes are in place. Return the snapshot once all ranks' are."""
         if message["progress"]:
             self._progress = FitProgress.from_json(message["progress"], self._progress.history)
         self._times.append(PhaseTimes(**message["times"]))

@@ -9,10 +9,13 @@ import logging
 import math
 import pickle
 import re
+import shutil
 import socket
+import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -30,7 +33,7 @@ from sparktrain.runtime.spark import shipping, tasks
 from sparktrain.runtime.spark.jobs import SparkJob, own_interrupts
 from sparktrain.runtime.spark.jvm import Jvm
 from sparktrain.runtime.spark.versions import arrow_calls
-from sparktrain.runtime.task import Report, Task, TaskRunner
+from sparktrain.runtime.task import Report, Task, TaskRunner, read_reports
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, Row, SparkSession
@@ -108,11 +111,16 @@ class SparkRuntime(Runtime):
             raise DriverLinkError(f"The driver could not listen on {bound}: {error}") from None
         return server, (host, server.getsockname()[1])
 
-    def scratch_root(self) -> str:
+    @contextlib.contextmanager
+    def scratch_folder(self) -> Iterator[Path]:
         from pyspark import SparkFiles
 
-        # It lies under spark.local.dir, where Spark removes it if this process is killed.
-        return str(SparkFiles.getRootDirectory())
+        # The root lies under spark.local.dir, where Spark removes it if this process is killed.
+        folder = Path(tempfile.mkdtemp("", "sparktrain-", SparkFiles.getRootDirectory()))
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
 
     def empty_partitions(self, count: int) -> DataFrame:
         return self.spark.range(count, numPartitions=count)
@@ -137,6 +145,26 @@ class SparkRuntime(Runtime):
             job = self.submit(description, collect, heartbeats, on_done)
             job.resources.push(stack.pop_all())
         return job
+
+    def map(
+        self,
+        partitions: DataFrame,
+        work: Callable[[Task], T],
+        description: str,
+        *,
+        restarts: bool = True,
+    ) -> list[T]:
+        runner = TaskRunner(work, self.settings.links.timeout)
+
+        def attempt() -> list[T]:
+            with (
+                self.hear_heartbeats() as server,
+                self.start(partitions, runner, description, server.address) as job,
+            ):
+                return read_reports(self.watch(job, server).wait())
+
+        with self.supervised():
+            return self.retrying(description, attempt) if restarts else attempt()
 
     def submit(
         self,

@@ -6,8 +6,6 @@ With Spark, the rows then cross from the JVM to Python once, and never go back.
 from __future__ import annotations
 
 import array
-import shutil
-import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -32,7 +30,8 @@ class FileStore:
 
     def __init__(self, runtime: Runtime, parts: Sequence[Partitions], split: SplitTask) -> None:
         self._parts, self._split = parts, split
-        self._folder = Path(tempfile.mkdtemp("", "sparktrain-", runtime.scratch_root()))
+        self._resources = ExitStack()
+        self._folder = self._resources.enter_context(runtime.scratch_folder())
         self._names: list[str] = []  # of the files, leaving out those of attempts that failed
         self._stats: list[DatasetStats] = []
 
@@ -50,7 +49,7 @@ class FileStore:
         return ShardedRows(runtime.empty_partitions(layout.workers), load)
 
     def close(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._resources.close()
 
 
 def _write_pieces(
