@@ -113,7 +113,7 @@ class _BriefProgress(ConsoleProgress):
 def evaluate(spark: LazySpark, job: JobConfig) -> Result:
     """Score a model on rows that have labels."""
     job.require("data")
-    rows, count = _labelled(spark, job, model := load(job.model, trust=job.trust))
+    rows, count = _read_labelled(spark, job, model := load(job.model, trust=job.trust))
     scores = model.evaluate(rows, weight=None)
     text = "\n".join(f"{name:18} {value:.4f}" for name, value in scores.items())
     return {"text": text, "rows": count, **scores}
@@ -124,14 +124,14 @@ def importances(spark: LazySpark, job: JobConfig) -> Result:
     job.require("data")
     if not (model := load(job.model, trust=job.trust)).fitted.table:
         raise ConfigurationError("importances needs a model of a table, such as `train` makes.")
-    rows, count = _labelled(spark, job, model)
+    rows, count = _read_labelled(spark, job, model)
     rises = model.importances(rows, weight=None)
     width = max(map(len, rises))
     text = "\n".join(f"{name:{width}} {rise:8.4f}" for name, rise in rises.items())
     return {"text": text, "rows": count, "importances": rises}
 
 
-def _labelled(spark: LazySpark, job: JobConfig, model: Model) -> tuple[Rows, int]:
+def _read_labelled(spark: LazySpark, job: JobConfig, model: Model) -> tuple[Rows, int]:
     source, conversion = read_for_scoring(spark.reader, job, model, labelled=True)
     labels = list(model.fitted.columns.label_columns.values())
     rows, count = labelled_rows(source, conversion, labels)
@@ -141,7 +141,7 @@ def _labelled(spark: LazySpark, job: JobConfig, model: Model) -> tuple[Rows, int
 def predict(spark: LazySpark, job: JobConfig) -> Result:
     """Write a table's rows with their predictions."""
     job.require("data", "out")
-    if any(_resolved(x).is_relative_to(_resolved(job.out)) for x in (job.data, job.model)):
+    if any(_resolve(x).is_relative_to(_resolve(job.out)) for x in (job.data, job.model)):
         raise ConfigurationError(f"--out {job.out} holds this command's own input. Name another.")
     model = load(job.model, trust=job.trust)
     is_local = not spark.reader.is_wanted and local_path(job.out) is not None
@@ -161,7 +161,7 @@ def predict(spark: LazySpark, job: JobConfig) -> Result:
     return {"text": f"Wrote {count:,} predictions to {job.out}", "rows": count, "out": job.out}
 
 
-def _resolved(location: str) -> Path:
+def _resolve(location: str) -> Path:
     local = local_path(location)
     return Path(location) if local is None else Path(local).resolve()
 

@@ -90,7 +90,7 @@ def examine(spark: SparkSession) -> dict[str, Any]:
             )
         _examine_executors(findings, runtime, driver, slots or 2)
         if findings.problems:  # the jobs below would only fail of the same causes
-            return _reported(findings)
+            return _report(findings)
         check_time_zone(findings, runtime, slots or 2)
         check_kernels(findings, runtime, slots or 2)
         if isinstance(strategy, RingAllReduce) and (ranks := min(slots or 2, _MOST_RANKS)) > 1:
@@ -100,7 +100,7 @@ def examine(spark: SparkSession) -> dict[str, Any]:
             report["bytes_per_second"] = min(speeds)
     except SparkTrainError as error:
         findings.problems.append(str(error))
-    return _reported(findings)
+    return _report(findings)
 
 
 def _examine_executors(
@@ -225,7 +225,7 @@ def check_shared_folder(findings: Findings, executors: Sequence[Python]) -> None
         )
 
 
-def _reported(findings: Findings) -> dict[str, Any]:
+def _report(findings: Findings) -> dict[str, Any]:
     report = findings.facts
     shown = {key: value for key, value in report.items() if key not in _ONLY_IN_JSON}
     shown["executors"] = "\n".ljust(21).join(report.get("executors", ["unknown"]))

@@ -82,7 +82,7 @@ class JobConfig(TableOptions):
             if KINDS[name] not in (Any, type(value)) and (type(value), KINDS[name]) != (int, float):
                 kind = _KIND_NAMES[KINDS[name]]
                 raise ConfigurationError(f"{name} must be {kind}, not {value!r}.")
-            values[name] = _checked(name, value)
+            values[name] = _normalize(name, value)
         _check_keys(values.get("network", {}), _NETWORK_PARAMS, f"[network] of {config}")
         if not isinstance(layers := values.get("network", {}).get("hidden_layers", []), list):
             raise ConfigurationError(f"hidden_layers must be a list such as [64], not {layers!r}.")
@@ -93,6 +93,10 @@ class JobConfig(TableOptions):
             if not getattr(self, name):
                 way = "the data's path" if name == "data" else f"--{name}"
                 raise ConfigurationError(f"Give {way}, or `{name}` in a job file.")
+
+    def own_folders(self) -> list[str]:
+        named = self.out, self.model, self.initial, self.checkpoint, self.tensorboard
+        return list(filter(None, named))
 
     def settings(self) -> dict[str, str]:
         """`[spark]`, where TOML has made tables of any dotted names that weren't quoted."""
@@ -134,8 +138,8 @@ class JobConfig(TableOptions):
 KINDS = {name: get_origin(hint) or hint for name, hint in get_type_hints(JobConfig).items()}
 
 
-def _checked(name: str, value: Any) -> Any:
-    """A value of the right type, in the one form that the commands take."""
+def _normalize(name: str, value: Any) -> Any:
+    """Check a value of the right type, and put it in the one form that the commands take."""
     if name in _CHOICES:
         return one_of(name, value.lower(), _CHOICES[name])
     if name in _READERS:

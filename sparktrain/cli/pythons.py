@@ -87,13 +87,13 @@ def explain_failed_start(error: Exception, driver: Python) -> str:
 
 
 def check_driver(findings: Findings, driver: Python, spark_version: str, is_connect: bool) -> None:
-    with warnings.catch_warnings(record=True) as doubts:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FutureWarning)
         findings.problems += driver_problems()
     findings.notes += [
-        f"{doubt.message} sparktrain passes no rows through pandas, but your own code may."
-        for doubt in doubts
-        if doubt.category is FutureWarning
+        f"{warning.message} sparktrain passes no rows through pandas, but your own code may."
+        for warning in caught
+        if warning.category is FutureWarning
     ]
     pyspark = driver.versions["pyspark"]
     if _numbers(pyspark) != _numbers(spark_version):
@@ -109,8 +109,8 @@ def check_executors(findings: Findings, driver: Python, executors: Sequence[Pyth
     for library, least in NEEDED_ON_EXECUTORS.items():
         for fault, hosts in _hosts_by_fault(executors, library, least).items():
             findings.problems.append(
-                f"On {_listed(hosts)}, {fault}. Install {library} {least} or later there, or name "
-                "another Python with spark.pyspark.python."
+                f"On {_name_hosts(hosts)}, {fault}. Install {library} {least} or later there, or "
+                "name another Python with spark.pyspark.python."
             )
     # Pickles pass between the two sides, and the rest of Python's version is Spark's to check.
     for library, digits in (("numpy", 1), ("pyarrow", 1), ("pandas", 1), ("pyspark", 2)):
@@ -136,7 +136,7 @@ def _hosts_by_fault(executors: Sequence[Python], library: str, least: str) -> di
     return hosts
 
 
-def _listed(hosts: set[str]) -> str:
+def _name_hosts(hosts: set[str]) -> str:
     first, *others = sorted(hosts)
     return f"{first} and {len(others)} more" if others else first
 

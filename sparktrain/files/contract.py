@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from sparktrain.data import kinds
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.files.conventions import require_kind, settle
+from sparktrain.files.conventions import complete_spellings, require_kind
 from sparktrain.files.conversion import Conversion
 from sparktrain.files.on_spark import SparkReader
-from sparktrain.files.options import TableOptions, folded, say, some_columns
+from sparktrain.files.options import TableOptions, name_key, say, some_columns
 from sparktrain.files.profiles import profiles_of
 from sparktrain.files.roles import Roles
 from sparktrain.files.source import Source, read
@@ -65,15 +65,15 @@ def read_for_training(
     _check_flags(source, table, source.find(label.name))
     # The columns that the model ignores may say something by now.
     chosen = set(map(source.find, given.features)) or source.kinds.keys()
-    offered = {folded(name): name for name in chosen - set(map(source.find, given.ignore))}
+    offered = {name_key(name): name for name in chosen - set(map(source.find, given.ignore))}
     retried = [
         one
         for one in table.of_role(IgnoredColumn)
-        if (name := offered.pop(folded(one.name), None))
+        if (name := offered.pop(name_key(one.name), None))
         if one.spelling or source.kinds[name] == one.kind
     ]
     conversion = conversion_for([*retried, *expected], source, table.time_zone)
-    new = [x for x in source.kinds if folded(x) in offered and x not in conversion.columns]
+    new = [x for x in source.kinds if name_key(x) in offered and x not in conversion.columns]
     if new and not given.features:
         say(f"The initial model lacks {some_columns(new)}, so nothing is learned from that.")
     features = [*table.columns, *(one.name for one in retried)]
@@ -106,7 +106,7 @@ def conversion_for(expected: list[Column], source: Source, time_zone: str) -> Co
         if column.has_times and not profile["timed"]:
             say(f"Column {name!r} had times of day in training. Now they are missing, so 00:00.")
     trained = {one.name for one in expected if one.spelling}
-    return Conversion(sources, settle(source, drafts, profiles, trained), time_zone)
+    return Conversion(sources, complete_spellings(source, drafts, profiles, trained), time_zone)
 
 
 def _draft(column: Column, source: Source) -> Spelling | None:
@@ -126,7 +126,7 @@ def _width(table: TableEncoding) -> int:
 def _check_flags(source: Source, table: TableEncoding, label: str) -> None:
     """A job file that made the initial model may be used again as it is."""
     roles = {source.find(one.name): one.role for one in table.used}
-    ignored = {folded(one.name) for one in table.of_role(IgnoredColumn)}
+    ignored = {name_key(one.name) for one in table.of_role(IgnoredColumn)}
     allowed: dict[str, Collection[str | None]] = {
         "features": set(roles.values()),
         "ignore": {None},
@@ -136,7 +136,7 @@ def _check_flags(source: Source, table: TableEncoding, label: str) -> None:
     }
     for flag, fitting in allowed.items():
         for name in map(source.find, getattr(source.options, flag)):
-            if roles.get(name) not in fitting and name != label and folded(name) not in ignored:
+            if roles.get(name) not in fitting and name != label and name_key(name) not in ignored:
                 taken = f"takes it for a {roles[name]}" if name in roles else "does not have it"
                 raise ConfigurationError(
                     f"--{flag} lists {name!r}, but the initial model {taken}. Leave it out of "

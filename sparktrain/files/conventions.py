@@ -1,4 +1,4 @@
-"""Settling each column's decimal mark or date order.
+"""How each column's decimal mark or date order is chosen.
 
 A flag comes first. Then comes what the column proves, with a value such as 12,5 or 31.01.2024 that
 has only one reading. Then comes what training read, unless other columns prove that the file has
@@ -28,7 +28,7 @@ class _Question(NamedTuple):
     subject: str
     answers: tuple[str, str]
     trait: str
-    doubt: str
+    ambiguity: str
     flag: str
 
 
@@ -40,7 +40,7 @@ _ORDER = _Question(
 )
 
 
-def settle(
+def complete_spellings(
     source: Source,
     drafts: Mapping[str, Spelling],
     profiles: Mapping[str, Profile],
@@ -73,6 +73,12 @@ def require_kind(name: str, kind: str, profile: Profile, *, guessed: bool = Fals
     """Raise if a column of numbers, dates or times has other values."""
     trait = "date" if kind == "timestamp" else kind
     way_out = f" or --categorical {name!r}." if guessed else "."
+    if trait == "date" and (serial := profile.example("serial")):
+        raise DataError(
+            f"Column {name!r} holds dates, but {serial!r} looks like a spreadsheet's serial number "
+            f"for one. Format its cells as dates and save again, or give --missing {serial!r}"
+            f"{way_out}"
+        )
     if stray := profile.example(f"no {trait}"):
         raise DataError(
             f"Column {name!r} holds {trait}s, but {profile[f'no {trait}']:,} of its values don't "
@@ -96,7 +102,7 @@ def _answer(
     """Answer for those columns whose `stored` answer doesn't do as it is."""
     if told:
         return dict.fromkeys(stored, told)
-    answers = {name: x for name in stored if (x := _proven(question, name, profiles[name]))}
+    answers = {name: x for name in stored if (x := _proven_answer(question, name, profiles[name]))}
     has_changed = any(stored[name] not in ("", x) for name, x in answers.items())
     proven = set(answers.values())
     of_file = proven.pop() if len(proven) == 1 else ""
@@ -108,7 +114,7 @@ def _answer(
                 one, other = question.answers
                 raise DataError(
                     f"In column {name!r}, {profiles[name].example(question.trait)!r} could "
-                    f"{question.doubt}. Give {question.flag} {one} or {question.flag} {other}"
+                    f"{question.ambiguity}. Give {question.flag} {one} or {question.flag} {other}"
                 )
             answers[name] = "."
     for answer in question.answers:
@@ -120,7 +126,7 @@ def _answer(
     return answers
 
 
-def _proven(question: _Question, name: str, profile: Profile) -> str:
+def _proven_answer(question: _Question, name: str, profile: Profile) -> str:
     proven = [answer for answer in question.answers if profile[f"only {answer}"]]
     if len(proven) > 1:
         one, other = (profile.example(f"only {answer}") for answer in proven)

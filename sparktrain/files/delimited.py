@@ -20,14 +20,15 @@ import pyarrow.csv
 
 from sparktrain.errors import DataError
 from sparktrain.files.folders import partition_values
-from sparktrain.files.options import TableOptions, folded, no_column, require_distinct
-from sparktrain.files.text import CHUNK_BYTES, MOST_LINE_BYTES, lines_of, unguarded
+from sparktrain.files.options import TableOptions, name_key, no_column, require_distinct
+from sparktrain.files.text import CHUNK_BYTES, MOST_LINE_BYTES, lines_of, remove_guards
 
 Say = Callable[[str], None]
 HEAD_LINES = 200
 _MOST_TITLES = 20
 _SEPARATORS = ",;\t|"
 _SPACES = " "  # as a separator, any run of spaces and tabs
+_UNIT_SEPARATOR = "\x1f"  # it stands in for a separator outside ASCII, which Arrow refuses
 _INSIDE_QUOTES = r'[^"]*(?:""[^"]*)*'
 
 
@@ -68,8 +69,8 @@ class Delimited:
         """It reads the start of each of the `files`, until one has a row."""
         for file, chunks in files:
             head = _head(lines_of(chunks, given.encoding, file))
-            in_folders = set(map(folded, partition_values(file, given.data)))
-            in_file = [name for name in wanted if folded(name) not in in_folders]
+            in_folders = set(map(name_key, partition_values(file, given.data)))
+            in_file = [name for name in wanted if name_key(name) not in in_folders]
             if layout := _find_layout(file, head, given, in_file):
                 return cls(given, file, layout)
         raise DataError(f"{given.data} has no rows.")
@@ -87,7 +88,7 @@ class Delimited:
                 return
             layout = own
         theirs, names = self._names_in(file, layout), self.names
-        for name in sorted(set(map(folded, theirs)) ^ set(map(folded, names))):
+        for name in sorted(set(map(name_key, theirs)) ^ set(map(name_key, names))):
             raise DataError(
                 f"Only one of {self.first} and {file} has the column {name!r}. Give all files of a "
                 "folder the same columns, or move one away."
@@ -96,13 +97,13 @@ class Delimited:
             say(f"Skipped a line above the data: {title[:80]!r}")
         for block in _blocks(file, head, lines, layout, say):
             in_folders = partition_values(file, self.given.data).items()
-            columns = {folded(x): pa.array([y] * len(block), pa.string()) for x, y in in_folders}
-            columns |= zip(map(folded, layout.names), _parse(file, block, layout), strict=True)
-            yield pa.record_batch([columns[folded(name)] for name in names], names)
+            columns = {name_key(x): pa.array([y] * len(block), pa.string()) for x, y in in_folders}
+            columns |= zip(map(name_key, layout.names), _parse(file, block, layout), strict=True)
+            yield pa.record_batch([columns[name_key(name)] for name in names], names)
 
     def _names_in(self, file: str, layout: Layout) -> list[str]:
-        own = set(map(folded, layout.names))
-        in_folders = (x for x in partition_values(file, self.given.data) if folded(x) not in own)
+        own = set(map(name_key, layout.names))
+        in_folders = (x for x in partition_values(file, self.given.data) if name_key(x) not in own)
         return [*filter(None, layout.names), *in_folders]
 
 
@@ -145,43 +146,43 @@ def _layout(
     records = [([cell.strip() for cell in cells], reader.line_num) for cells in reader]
     if not (rows := [cells for cells, _ in records if any(cells)]):
         return None
-    spelled = {folded(name): name for name in columns or wanted}
+    spelled = {name_key(name): name for name in columns or wanted}
     width = Counter(map(len, reversed(rows))).most_common(1)[0][0]  # titles come first
 
-    def promise(cells: list[str]) -> tuple[int, bool, bool]:
+    def rank(cells: list[str]) -> tuple[int, bool, bool]:
         # A title is narrower than the table, or has been padded with empty cells.
         is_filled = 2 * sum(map(bool, cells)) > min(width, 4)
-        named = len(spelled.keys() & map(folded, cells))
+        named = len(spelled.keys() & map(name_key, cells))
         is_header = not columns or 2 * named > len(columns)
         return named * is_header, is_filled, len(cells) >= width
 
-    header = max(rows[:_MOST_TITLES], key=promise)
+    header = max(rows[:_MOST_TITLES], key=rank)
     at = next(at for at, (cells, _) in enumerate(records) if cells is header)
-    titles, start, named = records[at - 1][1] if at else 0, records[at][1], promise(header)[0]
+    titles, start, named = records[at - 1][1] if at else 0, records[at][1], rank(header)[0]
     if columns and not named:
         start = titles
     below = [cells for cells, end in records if any(cells) and end > start] or [header]
     width = Counter(map(len, below)).most_common(1)[0][0]
-    names = unguarded(pa.array(header, pa.string())).to_pylist()
+    names = remove_guards(pa.array(header, pa.string())).to_pylist()
     if columns:
         # A header with these very names may have them in another order.
-        names = [spelled.get(folded(x), "") for x in names] if named == len(columns) else columns
+        names = [spelled.get(name_key(x), "") for x in names] if named == len(columns) else columns
         is_whole = len(columns) <= width and not any(any(x[len(names) :]) for x in below[:1])
         names, named = (names, len(columns)) if is_whole else (header, 0)
     # A separator may end the header and not the rows, or the rows and not the header.
     if not any(any(cells[min(width, len(names)) :]) for cells in (names, *below)):
         names = [*names, *[""] * width][:width]
     regularity = sum(len(cells) == len(names) for cells in below) / len(below)
-    return Layout(separator, _filled(names, below), titles, start, named, round(regularity, 1))
+    return Layout(separator, _fill_names(names, below), titles, start, named, round(regularity, 1))
 
 
-def _filled(names: list[str], rows: list[list[str]]) -> list[str]:
+def _fill_names(names: list[str], rows: list[list[str]]) -> list[str]:
     """Make up a name for each column that has values and none, such as the index of pandas."""
     filled = list(names)
     for at, name in enumerate(names):
         if not name and any(any(cells[at : at + 1]) for cells in rows):
             filled[at] = f"column_{at + 1}"
-            while filled[at] in map(folded, names):
+            while filled[at] in map(name_key, names):
                 filled[at] += "_"
     return filled
 
@@ -239,13 +240,12 @@ def _blocks(
     # Files that were joined end to end repeat their titles and their header.
     has_words = len(layout.names) > 1 and any(map(str.isalpha, "".join(layout.names)))
     above = head[: layout.start if has_words else layout.titles]
-    repeated = {"".join(line.split()) for line in above}
-    longest = max(map(len, above), default=0) + 2
+    repeated = set(map(_without_padding, above))
+    longest = max(map(len, above), default=0) + 3 * len(layout.names)  # with quotes and spaces
     block, size, has_warned = [], 0, False
     for record in _records(file, itertools.chain(head[layout.start :], rest), layout):
         text = record.text
-        is_repeated = len(text) <= longest and "".join(text.lstrip("\ufeff").split()) in repeated
-        if is_repeated or blank.fullmatch(text):
+        if (len(text) <= longest and _without_padding(text) in repeated) or blank.fullmatch(text):
             continue
         if record.lines > 1 and not has_warned:
             fewest = min(line.count(layout.separator) for line in text.splitlines())
@@ -262,9 +262,15 @@ def _blocks(
         yield block
 
 
+def _without_padding(line: str) -> str:
+    return "".join(line.lstrip("\ufeff").replace('"', "").lower().split())
+
+
 def _parse(file: str, block: list[_Record], layout: Layout) -> list[pa.Array]:
     """Give a column for each of the layout's names."""
-    data, places = "".join(x.text for x in block).encode(), list(map(str, range(len(layout.names))))
+    separator = layout.separator if layout.separator.isascii() else _UNIT_SEPARATOR
+    data = "".join(record.text for record in block).replace(layout.separator, separator).encode()
+    places = list(map(str, range(len(layout.names))))
     invalid: list[pyarrow.csv.InvalidRow] = []
 
     def note(row: pyarrow.csv.InvalidRow) -> str:
@@ -275,7 +281,7 @@ def _parse(file: str, block: list[_Record], layout: Layout) -> list[pa.Array]:
         pa.BufferReader(data),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=places),
         pyarrow.csv.ParseOptions(
-            delimiter=layout.separator, newlines_in_values=True, invalid_row_handler=note
+            delimiter=separator, newlines_in_values=True, invalid_row_handler=note
         ),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(places, pa.string()),
@@ -289,15 +295,17 @@ def _parse(file: str, block: list[_Record], layout: Layout) -> list[pa.Array]:
             f"doesn't have {len(places)} values like the others. Correct it, or put quotes around "
             "a value that holds the separator.",
         )
-    columns = [unguarded(column.combine_chunks()) for column in table.columns]
+    columns = [remove_guards(column.combine_chunks()) for column in table.columns]
+    if separator != layout.separator:
+        columns = [pc.replace_substring(x, separator, layout.separator) for x in columns]
     for name, column in zip(layout.names, columns, strict=True):
         if not name and (at := pc.index(column.is_valid(), True).as_py()) >= 0:
             raise block[at].error(file, "has a value in a column with no name. Name it.")
     # Two values, such as home and away, may well be the names of their columns. More are not.
-    keys = sorted(map(folded, layout.names))
+    keys = sorted(map(name_key, layout.names))
     if len(keys) > 2 and any(map(str.isalpha, "".join(keys))):
         first = pc.utf8_lower(pc.utf8_trim(columns[0], " \ufeff"))
         for at in pc.indices_nonzero(pc.is_in(first, pa.array(keys))).to_pylist():
-            if sorted(folded((x[at].as_py() or "").lstrip("\ufeff")) for x in columns) == keys:
+            if sorted(name_key((x[at].as_py() or "").lstrip("\ufeff")) for x in columns) == keys:
                 raise block[at].error(file, "is another header. Put each table in its own file.")
     return columns

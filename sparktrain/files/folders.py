@@ -86,6 +86,13 @@ def files_in(path: Path) -> list[Path]:
     return list(filter(is_data, found))
 
 
+def without_subfolders(path: Path, files: list[Path], locations: Iterable[str]) -> list[Path]:
+    """Leave out the `files` of those `locations` that lie inside `path`."""
+    resolved = (Path(local).resolve() for local in map(local_path, locations) if local)
+    inside = {folder for folder in resolved if path.resolve() in folder.parents}
+    return [x for x in files if inside.isdisjoint(x.resolve().parents)] if inside else files
+
+
 def partition_values(file: str, data: str) -> dict[str, str | None]:
     """The columns that a file has from the names of its folders below `data`, as in year=2024."""
     above = Path(local_path(data) or data).absolute().parts
@@ -98,10 +105,13 @@ def suit_driver(files: list[Path]) -> bool:
     return sum(sizes) <= MOST_DRIVER_BYTES and not any(x.suffix in _ONLY_FOR_SPARK for x in files)
 
 
-def reachable(path: Path, files: list[Path], resources: contextlib.ExitStack) -> Path:
-    """Give `path`, or links to its files if Hadoop would pass over a name or take it for a URI."""
-    if not any(x.name[0] in "._" or ":" in x.name for x in files) and ":" not in path.name:
-        return path
+def suit_hadoop(path: Path, files: list[Path]) -> bool:
+    """Whether it would neither pass over one of these names, nor take one for a URI."""
+    return not any(x.name[0] in "._" or ":" in x.name for x in files) and ":" not in path.name
+
+
+def link_files(path: Path, files: list[Path], resources: contextlib.ExitStack) -> Path:
+    """Make a temporary folder like `path` that has only these files, under plain names."""
     links = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="sparktrain-")))
     for at, file in enumerate(files):
         folder = links / file.relative_to(path).parent

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ from sparktrain.files.options import TableOptions, say
 from sparktrain.files.text import not_an_object
 from sparktrain.runtime.frame_batches import BATCH_BYTES, real_rows, slices
 from sparktrain.runtime.outbox import held
-from sparktrain.runtime.spark.frames.batches import cached, in_bounded_batches
+from sparktrain.runtime.spark.frames.batches import cached, configured, in_bounded_batches
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task, read_reports
@@ -55,9 +55,10 @@ class SparkReader:
     def format_of(self, given: TableOptions) -> str:
         """Find the format of what is not on this machine, or refuse it."""
         data, is_name = given.data, re.fullmatch(r"\w+(\.\w+){0,2}", given.data)
-        named = given.format or folders.format_of_files(data, [data], "")
+        named = given.format or folders.format_of(data)
         if named == "table" or (not named and is_name and self.session().catalog.tableExists(data)):
             return "table"
+        named = given.format or folders.format_of_files(data, [data], "")
         from pyspark.errors import AnalysisException
 
         with contextlib.suppress(AnalysisException):  # there is no log
@@ -70,10 +71,14 @@ class SparkReader:
         """Give the rows, and the options with what was found out."""
         if given.format == "table":
             return self.session().table(path), given
-        if given.format in ("csv", "tsv"):
-            return self._read_delimited(path, given, wanted)
-        # Spark looks either for partitions or for other subfolders, and skips the rest in silence.
         files = self._files(path)
+        for own in (x.rstrip("/") for x in given.own_folders()):
+            is_inside = own.startswith(f"{path.rstrip('/')}/")
+            if is_inside and any(f"{urlsplit(own).path}/" in file for file in files):
+                raise DataError(f"{own} would be read as rows of {given.data}. Put it outside.")
+        if given.format in ("csv", "tsv"):
+            return self._read_delimited(path, files, given, wanted)
+        # Spark looks either for partitions or for other subfolders, and skips the rest in silence.
         outside = [file for file in files if not folders.partition_values(file, given.data)]
         if (is_partitioned := len(outside) < len(files)) and outside:
             raise DataError(f"{outside[0]} is outside the partitions of its folder. Move it in.")
@@ -109,7 +114,7 @@ class SparkReader:
         return sorted(map(unquote, reader.load(path).inputFiles()))
 
     def _read_delimited(
-        self, path: str, given: TableOptions, wanted: Sequence[str]
+        self, path: str, files: list[str], given: TableOptions, wanted: Sequence[str]
     ) -> tuple[DataFrame, TableOptions]:
         from pyspark.sql import functions as F
 
@@ -120,16 +125,13 @@ class SparkReader:
         def head(file: str) -> list[bytes]:
             return [b"\n".join(row[1] for row in lines(escaped(file)).head(HEAD_LINES))]
 
-        self.resources.enter_context(configured(self.session(), _WHOLE_FILES))
-        runtime, every_line = SparkRuntime(self.session()), lines(path)
-        files = sorted(map(unquote, every_line.inputFiles()))
+        runtime = SparkRuntime(self.session())
+        self.resources.enter_context(configured(runtime, _WHOLE_FILES))
         reader = Delimited.of(((file, head(file)) for file in files), given, wanted)
         places = plain_names(len(reader.names))
-        schema, work = (
-            pa.schema(dict.fromkeys(places, pa.string())),
-            partial(_parse, reader, places),
-        )
-        parsing = runtime.lazy_map(in_bounded_batches(runtime, every_line), work, schema)
+        schema = pa.schema(dict.fromkeys(places, pa.string()))
+        work = partial(_parse, reader, places)
+        parsing = runtime.lazy_map(in_bounded_batches(runtime, lines(path)), work, schema)
         parsed = self.resources.enter_context(parsing).select(F.lit(1).alias("present"), "*")
         parsed = cached(runtime, parsed, self.resources)
         reports = runtime.collect("reading", parsed.select("report").dropna())
@@ -138,18 +140,6 @@ class SparkReader:
             say(notice)
         frame = parsed.where("report IS NULL").select(places).toDF(*reader.names)
         return frame, replace(given, delimiter=reader.layout.separator)
-
-
-@contextlib.contextmanager
-def configured(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        for name, value in settings.items():
-            if (before := spark.conf.get(name, None)) is None:
-                undo.callback(spark.conf.unset, name)
-            else:
-                undo.callback(spark.conf.set, name, before)
-            spark.conf.set(name, value)
-        yield
 
 
 def plain_names(count: int) -> list[str]:

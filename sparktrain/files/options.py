@@ -43,6 +43,10 @@ class TableOptions:
     weight: str = flag("", "A column of row weights.")
     skip_unlabelled: bool = flag(False, "Leave out rows with no label.")
 
+    def own_folders(self) -> list[str]:
+        """Those of the command's other inputs and outputs, which hold no rows of the table."""
+        return []
+
 
 def say(message: str) -> None:
     print(f"sparktrain: {message}", file=sys.stderr, flush=True)
@@ -56,19 +60,19 @@ def some_columns(names: list[str]) -> str:
     return f"the columns {', '.join(map(repr, names[:5]))}{more}"
 
 
-def folded(name: str) -> str:
+def name_key(name: str) -> str:
     """A column's name in the form in which letter case and spacing don't count."""
     return " ".join(unicodedata.normalize("NFC", name).lower().split())
 
 
 def require_distinct(names: Iterable[str], way_out: str) -> None:
-    for name, count in Counter(map(folded, filter(None, names))).items():
+    for name, count in Counter(map(name_key, filter(None, names))).items():
         if count > 1:
             raise DataError(f"{count} columns are named {name!r}. {way_out}")
 
 
 def no_column(file: str, name: str, names: Sequence[str], otherwise: str) -> DataError:
-    spelled = {folded(one): one for one in names}
-    nearest = difflib.get_close_matches(folded(name), spelled, 1)
+    spelled = {name_key(one): one for one in names}
+    nearest = difflib.get_close_matches(name_key(name), spelled, 1)
     hint = f"Did you mean {spelled[nearest[0]]!r}?" if nearest else otherwise
     return DataError(f"{file} has no column {name!r}. {hint}")

@@ -5,10 +5,12 @@ Its files are alike whether Spark or the driver writes them.
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import csv
 import datetime
 import json
+import math
 import os
 import re
 import shutil
@@ -24,8 +26,8 @@ import pyarrow as pa
 from sparktrain.data.ragged import is_text
 from sparktrain.errors import StorageError
 from sparktrain.files.folders import format_of
-from sparktrain.files.on_spark import configured
-from sparktrain.files.text import FORMULA, NUMBER, guarded
+from sparktrain.files.text import FORMULA, NUMBER, guard_formulas
+from sparktrain.runtime.spark.frames.batches import configured
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.frames.folders import DRAFT, open_folder
 from sparktrain.runtime.spark.runtime import SparkRuntime
@@ -51,7 +53,7 @@ class SparkOutput:
     def __init__(self, spark: SparkSession, out: str, *, overwrite: bool) -> None:
         self._spark, self._path = spark, out.rstrip("/")
         self._folder = open_folder(SparkRuntime(spark), out)
-        self._outdated = _outdated(out, overwrite, self._folder.names(), self._are_predictions)
+        self._outdated = _find_outdated(out, overwrite, self._folder.names(), self._are_predictions)
 
     def write(self, frame: DataFrame, input_format: str) -> None:
         """Write in the format that the folder's name says, or else in that of the input."""
@@ -75,7 +77,7 @@ class LocalOutput:
             if self._path.is_file() and self._path.stat().st_size:
                 raise StorageError(f"{out} is a file, but --out is a folder. Name another.")
             names = sorted(os.listdir(self._path)) if self._path.is_dir() else []
-            self._outdated = _outdated(out, overwrite, names, self._are_predictions)
+            self._outdated = _find_outdated(out, overwrite, names, self._are_predictions)
 
     def write(self, table: pa.Table, input_format: str) -> None:
         kind = format_of(self._out.rstrip("/")) or input_format
@@ -120,7 +122,7 @@ class LocalOutput:
             raise StorageError(f"Could not write to {self._out}: {error}") from None
 
 
-def _outdated(
+def _find_outdated(
     out: str, overwrite: bool, names: list[str], are_predictions: Callable[[list[str]], bool]
 ) -> list[str]:
     """Find those of a folder's `names` that new predictions replace."""
@@ -140,7 +142,7 @@ def _outdated(
 
 def _write_by_spark(frame: DataFrame, kind: str, path: str, mode: str) -> None:
     # The classes AA and Aa each have a column.
-    with configured(frame.sparkSession, {"spark.sql.caseSensitive": "true"}):
+    with configured(SparkRuntime(frame.sparkSession), {"spark.sql.caseSensitive": "true"}):
         if kind in _DELIMITERS:
             cells = frame.select(*map(_as_cells, frame.schema)).toDF(*_header(frame.columns))
             writer = cells.write.mode(mode).options(**_AS_THEY_ARE)
@@ -155,6 +157,9 @@ def _write_by_driver(table: pa.Table, kind: str, path: Path) -> None:
 
         pq.write_table(table, path)
         return
+    for at, field in enumerate(table.schema):
+        if pa.types.is_float32(field.type):  # or 0.1 would be written as 0.10000000149011612
+            table = table.set_column(at, field.name, table[at].cast("string").cast("double"))
     with path.open("w", encoding="utf-8", newline="") as file:
         if kind in _DELIMITERS:
             _write_delimited(table, file, _DELIMITERS[kind])
@@ -174,18 +179,27 @@ def _write_delimited(table: pa.Table, file: TextIO, delimiter: str) -> None:
 
 def _cells(column: pa.Array) -> Iterator[Any]:
     if is_text(column.type):
-        return iter(guarded(column).to_pylist())
+        return iter(guard_formulas(column).to_pylist())
     if pa.types.is_nested(column.type) or pa.types.is_boolean(column.type):
         return (None if value is None else _as_json(value) for value in column.to_pylist())
-    if pa.types.is_timestamp(column.type):
-        return (value and _as_text(value) for value in column.to_pylist())
-    return iter(column.to_pylist())
+    return map(_plain_value, column.to_pylist())
 
 
-def _as_text(value: Any) -> str:
-    """Write a time in the form that Spark gives it."""
-    if isinstance(value, datetime.datetime):
-        return value.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+def _plain_value(value: Any) -> Any:
+    """Give a value that JSON can hold, in the form in which Spark's JSON has it."""
+    match value:
+        case float() if not math.isfinite(value):
+            return json.dumps(value)
+        case float() | int() | str() | None:
+            return value
+        case list() | tuple():
+            return list(map(_plain_value, value))
+        case dict():
+            return {key: _plain_value(item) for key, item in value.items() if item is not None}
+        case datetime.datetime():
+            return value.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        case bytes():
+            return base64.b64encode(value).decode()
     return str(value)
 
 
@@ -199,16 +213,8 @@ def _as_cells(field: StructField) -> Column:
 
 
 def _header(names: list[str]) -> list[str]:
-    return list(guarded(pa.array(names, pa.string())).to_pylist())
+    return list(guard_formulas(pa.array(names, pa.string())).to_pylist())
 
 
 def _as_json(value: Any) -> str:
-    return json.dumps(
-        _without_nulls(value), separators=(",", ":"), ensure_ascii=False, default=_as_text
-    )
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+    return json.dumps(_plain_value(value), separators=(",", ":"), ensure_ascii=False)

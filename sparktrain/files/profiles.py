@@ -26,6 +26,7 @@ _MEASURE = r"^-?\d+[.,]\d+ ?[a-zA-Z°µ/²³]+$|^-?\d+ [a-zA-Z°µ/²³]{1,4}$"
 # A number that a double is sure to keep, and that is written back as it was read, but for a ".0".
 _ROUND_TRIPS = r"^-?(0|[1-9]\d*)([.,](0|\d*[1-9]))?$"
 _MOST_CHARACTERS = 15
+_SERIAL = r"^[2-4]\d{4}([.,]\d+)?$"
 
 
 @dataclass
@@ -65,6 +66,7 @@ def feature_traits(values: pa.Array, rows: Array) -> dict[str, Array]:
     - "date with /" and so on: a date that needs an order, and has that separator.
     - "short year": a date whose year has two digits.
     - "impossible": it has the form of a date, but is none.
+    - "serial": a number that a spreadsheet would store for a date from 1954 to 2036.
     - "timed": a date with a time.
     - "measure": a number with a unit, such as 12.5 kg.
     - "prose": many words that seldom come again in the same batch, unlike a category's name.
@@ -138,6 +140,7 @@ def _number_traits(values: pa.Array) -> dict[str, Array]:
         traits[f"has {mark}"] = traits["number"] & numbers.matches(text, f"[{mark}]")
         traits[f"only {mark}"] = readable[mark] & ~readable[other]
     traits["either number"] = readable["."] & readable[","] & (traits["has ."] | traits["has ,"])
+    traits["serial"] = numbers.matches(values, _SERIAL)
     return traits | {"weak number": traits["number"] & numbers.matches(values, numbers.LETTERED)}
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from sparktrain.data import kinds
 from sparktrain.errors import ConfigurationError
-from sparktrain.files.conventions import require_kind, settle
+from sparktrain.files.conventions import complete_spellings, require_kind
 from sparktrain.files.conversion import Conversion
 from sparktrain.files.options import say, some_columns
 from sparktrain.files.profiles import Profile, label_traits, profiles_of
@@ -56,7 +56,7 @@ def choose_roles(source: Source, time_zone: str) -> Roles:
             require_kind(name, found[name], profile, guessed=name not in told)
 
     drafts = {name: x for name in names if (x := _draft(source, name, found.get(name)))}
-    spellings = settle(source, drafts, profiles)
+    spellings = complete_spellings(source, drafts, profiles)
     task, spelling = _task_and_spelling(source, label, spellings.pop(label, None))
     spellings |= {label: spelling} if spelling else {}
     coded = [name for name in features if name in told or _are_codes(profiles.get(name))]
@@ -93,12 +93,21 @@ def _guess_kinds(profiles: dict[str, Profile], label: str) -> dict[str, str]:
             f"Values such as {profiles[measures[0]].example('measure')!r} are taken for categories "
             f"in {some_columns(measures)}. If they are amounts, remove the unit."
         )
+    if serials := [name for name, x in profiles.items() if name != label and x.all_are("serial")]:
+        say(
+            f"Values such as {profiles[serials[0]].example('serial')!r} are taken for numbers in "
+            f"{some_columns(serials)}. If they are a spreadsheet's dates, save them as dates, so "
+            "that weekdays and seasons count too. If they are amounts, --numeric says so."
+        )
     if guessed.get(label, "number") != "number":
         guessed[label] = "category"
     return guessed | dict.fromkeys(codes, "category")
 
 
 def _guess_kind(profile: Profile) -> str:
+    # A spreadsheet turns only those dates into numbers that fit its own order of day and month.
+    if profile["date"] > profile["weak date"] and profile["serial"] == profile["no date"] > 0:
+        return "date"
     if _mostly(profile, "number"):
         return "number"
     # 18.00.00 has the form of a date too.

@@ -15,7 +15,7 @@ from sparktrain.errors import DataError
 from sparktrain.files import folders, text
 from sparktrain.files.delimited import Delimited
 from sparktrain.files.on_spark import SparkReader
-from sparktrain.files.options import TableOptions, folded, no_column, say
+from sparktrain.files.options import TableOptions, name_key, no_column, say
 from sparktrain.runtime.frame import frame_of
 from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.storage.locations import escaped, local_path
@@ -45,7 +45,7 @@ class Source:
         if name in self.kinds:
             return name
         for column in self.kinds:
-            if folded(column) == folded(name):
+            if name_key(column) == name_key(name):
                 return column
         names = list(self.kinds)
         raise no_column(self.options.data, name, names, f"It has {names[:30]}.")
@@ -62,7 +62,8 @@ def read(spark: SparkReader, given: TableOptions, wanted: Sequence[str], width: 
             raise DataError(f"{given.data} does not exist.")
         given = replace(given, format=spark.format_of(given))
         return Source(*spark.read(given.data, given, wanted, width))
-    if not (files := folders.files_in(path := Path(location).absolute())):
+    listed = folders.files_in(path := Path(location).absolute())
+    if not (files := folders.without_subfolders(path, listed, given.own_folders())):
         raise DataError(f"{given.data} has no rows.")
     given = replace(given, format=given.format or folders.format_of_files(given.data, files))
     for file in files if given.format != "parquet" else ():
@@ -71,8 +72,9 @@ def read(spark: SparkReader, given: TableOptions, wanted: Sequence[str], width: 
     is_small = folders.suit_driver(files) and not (spark.is_wanted and given.format == "parquet")
     if is_small and (source := _read_here(path, files, given, wanted)):
         return source
-    reachable = escaped(folders.reachable(path, files, spark.resources))
-    return Source(*spark.read(reachable, given, wanted, width))
+    if files != listed or not folders.suit_hadoop(path, files):
+        path = folders.link_files(path, files, spark.resources)
+    return Source(*spark.read(escaped(path), given, wanted, width))
 
 
 def _read_here(

@@ -124,14 +124,14 @@ def _json_column(values: list[Any]) -> pa.Array:
     return pa.array(texts, pa.string())
 
 
-def guarded(cells: pa.Array) -> pa.Array:
+def guard_formulas(cells: pa.Array) -> pa.Array:
     """Put an apostrophe before each cell that a spreadsheet would run, such as =1+1."""
     at_risk = matches(cells, f"^{FORMULA}") & ~matches(cells, f"^{NUMBER}")
     return pc.if_else(at_risk, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
 
 
-def unguarded(cells: pa.Array) -> pa.Array:
-    """Undo `guarded`."""
+def remove_guards(cells: pa.Array) -> pa.Array:
+    """Undo `guard_formulas`."""
     if not pc.any(pc.starts_with(cells, "'")).as_py():
         return cells
     has_guard = matches(cells, f"^'{FORMULA}") & ~matches(cells, f"^'{NUMBER}")

@@ -163,6 +163,15 @@ def test_parquet_from_pandas_is_trained_on_and_scored(command, folder):
     assert scored["prediction"].tolist() == list(st.load(folder / "typed").predict(frame))
 
 
+def test_typed_values_are_written_as_text_that_others_can_read(command, folder, trained):
+    extra = {"f": pa.array([0.1, np.nan], pa.float32()), "b": [b"ab", None]}
+    pq.write_table(pa.table({"the.x": [1, 2], "kind": ["a", "b"], **extra}), folder / "f.parquet")
+    for out, tenth in (("f.csv", "0.1"), ("f.jsonl", 0.1)):
+        assert command(f"predict {{0}}/model {{0}}/f.parquet --out {{0}}/{out}").exit_code == 0
+        first, second = map(dict, predictions(folder / out))
+        assert (first["f"], first["b"], second["f"]) == (tenth, "YWI=", "NaN")
+
+
 def test_importances(command, trained):
     rises = json.loads(command("importances {0}/model {0}/rows.csv --json").stdout)["importances"]
     assert list(rises) == ["the.x", "kind"]
@@ -269,7 +278,7 @@ def test_a_large_file_with_every_flag_for_tables(spark, command, folder, monkeyp
     )
     report, label = json.loads(result.stdout), st.load(folder / "wide").fitted.table.label
     assert (report["classes"], report["columns"]["note"][:4]) == (sorted(labels), "text")
-    assert (label["thresholds"], label["metric"]) == ([1, 1, 1, 2], "accuracy")
+    assert (label.thresholds, label.metric) == ([1, 1, 1, 2], "accuracy")
     assert "Leave it out with --ignore" in result.stderr
     assert list((folder / "curves").rglob("events*"))
     assert command("predict {0}/wide {0}/wide.csv --out {0}/wide-scored").exit_code == 0

@@ -188,6 +188,18 @@ def test_amounts_and_months_are_read_as_meant_and_names_stay_names(tmp_path, tex
     assert [a for a, _ in rows(path, ["a", "y"])] == (expected or text.split("|"))
 
 
+def test_a_spreadsheets_serial_dates_get_a_notice_and_a_model_of_dates_refuses_them(
+    tmp_path, capsys
+):
+    path = table(tmp_path, a="45292|45300.5", b="45292|61000", y="p|q")
+    assert rows(path, ["a", "b", "y"])[0] == (45292, 45292, "p")
+    assert "in column 'a'. If they are a spreadsheet's dates" in capsys.readouterr().err
+    rows(path, ["a", "b", "y"], numeric="a")
+    assert capsys.readouterr().err == ""
+    with pytest.raises(st.DataError, match="'45292' looks like a spreadsheet's serial number"):
+        rescored(tmp_path, {"a": "2024-01-31"}, {"a": "45292"})
+
+
 def test_numbers_with_a_unit_get_a_notice(tmp_path, capsys):
     assert rows(table(tmp_path, a="12.5 kg|3 kg", y="p|q"), ["a", "y"])[0] == ("12.5 kg", "p")
     assert "in column 'a'. If they are amounts, remove the unit" in capsys.readouterr().err

@@ -1,8 +1,10 @@
 """Files as people save them give the clean file's rows, or a message that names the cause."""
 
+import contextlib
 import datetime
 import gzip
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.csv
@@ -10,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sparktrain as st
+from sparktrain.files.on_spark import SparkReader
 from tests.files.reading import opened, rows, written
 
 CLEAN = """net.price,the `name`,sold on,label
@@ -43,6 +46,9 @@ VARIANTS = {
     "a separator after the header alone": CLEAN.replace("label\n", "label,\n"),
     "a separator after each row alone": CLEAN.replace("yes\n", "yes,\n").replace("no\n", "no,\n"),
     "joined files": CLEAN.replace("yes\n", "yes\n\ufeff" + CLEAN.splitlines()[0] + "\n"),
+    "a header again in quotes": CLEAN.replace(
+        "yes\n", 'yes\n"Net.Price","the `name`","sold on","Label"\n'
+    ),
     "decimal commas": separated(";").replace("1234.5", "1.234,5").replace("0.25", "0,25"),
     "full-width digits": CLEAN.replace("1234.5", "\uff11\uff12\uff13\uff14\uff0e\uff15"),
     "tabs": separated("\t"),
@@ -79,6 +85,11 @@ def test_no_header_a_junk_line_and_another_encoding(tmp_path):
     assert found == [(1, "caf\u00e9"), (2, "x"), (3, "y")]
 
 
+def test_a_separator_outside_ascii(tmp_path):
+    path = written(tmp_path, 'a§b\n1§"x§y"\n2§ z\n')
+    assert rows(path, ["a", "b"], delimiter="§") == [(1, "x§y"), (2, "z")]
+
+
 def test_many_columns(tmp_path):
     names = [f"x{at}" for at in range(40)]
     path = written(tmp_path, ",".join(names) + "\n" + ",".join(["1"] * 40))
@@ -104,6 +115,7 @@ def test_times_of_day(tmp_path):
         ("a,b\n1,x\n2\n4,x\n", "'2' doesn't have 2 values"),
         ("a,b\n1/2/2024,x\n3/4/2024,x\n", "--date-order"),
         ("a,b\n2024-02-30,x\n", "'2024-02-30', which is no date"),
+        ("a,b\n45292,x\n45293,x\n13/01/2024,x\n14/01/2024,x\n", "'45292' looks like a spreadsheet"),
         ("a;b\n1,234;x\n5,678;x\n", "--decimal"),
         ("a,A,b\n1,2,3\n", "2 columns are named 'a'"),
         ('a,b\n12.5,x\n"12,5",x\n', "mixes decimal marks"),
@@ -123,8 +135,9 @@ def test_other_formats(spark, tmp_path):
     frame = spark.createDataFrame([(1.0, "x")], ["a", "b"])
     frame.write.parquet(str(tmp_path / "folder"))
     frame.createOrReplaceTempView("in_the_catalog")
+    frame.createOrReplaceGlobalTempView("numbers")  # which is also a spreadsheet's suffix
     lines = written(tmp_path, '{"a": 1, "b": "x"}\n\n', name="rows.jsonl")
-    for source in (tmp_path / "folder", "in_the_catalog", lines):
+    for source in (tmp_path / "folder", "in_the_catalog", "global_temp.numbers", lines):
         assert rows(source, ["a", "b"]) == [(1, "x")]
     ((vector, label),) = rows(written(tmp_path, "1 2:5\n", name="x.libsvm"), ["features", "label"])
     assert (label, vector.toArray().tolist()) == (1, [0, 5])
@@ -246,6 +259,22 @@ def test_the_names_of_folders_are_columns(by_either, tmp_path):
     written(table, "a\n3\n", name="_temporary/part.csv")
     found = rows(table, ["a", "year", "kind"], features=None)
     assert sorted(found) == [(1, 2023, "x/y"), (2, 2024, None)]
+
+
+def test_a_commands_own_output_is_no_part_of_its_data(by_either, tmp_path):
+    for name in ("rows", "scored/part"):
+        written(tmp_path, '{"a": 1}', name=f"{name}.jsonl")
+    for out in (tmp_path / "scored", tmp_path):
+        expected = [(1,)] * (2 if out == tmp_path else 1)
+        assert rows(tmp_path, ["a"], task="regression", out=str(out)) == expected
+
+
+def test_output_inside_data_that_only_spark_can_list_is_refused(spark, tmp_path):
+    written(tmp_path, '{"a": 1}', name="table/scored/part.jsonl")
+    with opened(tmp_path / "table", ["a"]) as source, contextlib.ExitStack() as resources:
+        job = replace(source.options, out=str(tmp_path / "table/scored"))
+        with pytest.raises(st.DataError, match="would be read as rows"):
+            SparkReader(lambda: spark, resources, True).read(job.data, job, ["a"], 0)
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl"])

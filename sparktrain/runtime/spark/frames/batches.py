@@ -58,12 +58,12 @@ def persist(runtime: SparkRuntime, frame: DataFrame, batch_rows: int) -> DataFra
         # Spark switches this off for a cache, and to do so gives it a copy of all the settings.
         "spark.sql.sources.bucketing.autoBucketedScan.enabled": "true",
     }
-    with _session_settings, _temporarily(runtime, settings):
+    with _session_settings, configured(runtime, settings):
         return frame.persist(StorageLevel.DISK_ONLY)
 
 
 @contextlib.contextmanager
-def _temporarily(runtime: SparkRuntime, settings: Mapping[str, str]) -> Iterator[None]:
+def configured(runtime: SparkRuntime, settings: Mapping[str, str]) -> Iterator[None]:
     conf = runtime.spark.conf
     with contextlib.ExitStack() as undo:
         for name, value in settings.items():
