@@ -14,7 +14,7 @@ from sparktrain._util.arrays import Array
 from sparktrain.data.collate import Collator
 from sparktrain.data.shards.layout import TRAINING
 from sparktrain.data.shards.stats import DatasetStats
-from sparktrain.fingerprint.describer import Describer, folded, of_array
+from sparktrain.fingerprint.describer import Describer, of_array, summary
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.state.training import TrainingState
@@ -42,7 +42,7 @@ def fingerprint_of(
     *,
     validated: bool,
 ) -> Fingerprint:
-    """All that is known without a job. The checkpoints themselves hold the frozen weights."""
+    """Describe all that is known without a job. The checkpoints hold the frozen weights."""
     describe, columns = Describer(spec.network), collator.columns
     details: dict[str, Tree] = {
         "network": describe(spec.network),
@@ -58,7 +58,7 @@ def fingerprint_of(
         },
         "label": repr(columns.label),
         "weight": repr(columns.weight),
-        "initial": NONE if initial is None else f"weights {folded(of_arrays(initial))}",
+        "initial": NONE if initial is None else f"weights {summary(of_arrays(initial))}",
     }
     if not validated:
         details[VALIDATION] = NONE
@@ -92,9 +92,9 @@ def with_rows(
     return replace(ours, outline=outline, details=ours.details | details)
 
 
-def following(ours: Fingerprint, stored: Fingerprint) -> Fingerprint:
-    """Of a fit that goes on from the one that was stored."""
-    earlier = {*stored.earlier_settings, folded(stored.settings)} - {folded(ours.settings)}
+def after_resume(ours: Fingerprint, stored: Fingerprint) -> Fingerprint:
+    """The fingerprint of a fit that goes on from the stored one."""
+    earlier = {*stored.earlier_settings, summary(stored.settings)} - {summary(ours.settings)}
     return replace(ours, first_format=stored.first_format, earlier_settings=sorted(earlier))
 
 

@@ -47,7 +47,7 @@ class _Uses(NamedTuple):
 
 
 def as_text(value: Any) -> str:
-    """Of code or a constant. Comments, line numbers and the names of locals don't count."""
+    """Write out code or a constant. Comments, line numbers and the names of locals don't count."""
     if isinstance(value, CodeType):
         # The docstring is a constant too, but no instruction uses it.
         used = (_operand(value, one) for one in _instructions(value))

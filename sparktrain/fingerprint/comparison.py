@@ -7,14 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from sparktrain.errors import ConfigurationError
-from sparktrain.fingerprint.aspects import (
-    BUFFERS,
-    NONE,
-    UNTIL,
-    VALIDATION,
-    of_arrays,
-)
-from sparktrain.fingerprint.describer import folded
+from sparktrain.fingerprint.aspects import BUFFERS, NONE, UNTIL, VALIDATION, of_arrays
+from sparktrain.fingerprint.describer import summary
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.state.training import TrainingState
 from sparktrain.storage import migrations
@@ -52,7 +46,7 @@ class Comparison:
         self.stored = saved.fingerprint
 
     def check_start(self, ours: Fingerprint, spec: TrainingSpec, first: TrainingState) -> None:
-        """Before any job. `first` is the state that the fit would begin with."""
+        """Check what is known before any job. `first` is the state that the fit would start in."""
         self._require(differences(self.stored.outline, ours.outline))
         if not self._store.has_frozen(first.frozen):
             raise ConfigurationError(
@@ -76,8 +70,8 @@ class Comparison:
         self._require_details(theirs, ours.details, but=BUFFERS)
 
     def check_finished(self, ours: Fingerprint, step: int) -> None:
-        """For a fit that has nothing left to train, and would return the checkpoint's model."""
-        if folded(ours.settings) in self.stored.earlier_settings:
+        """Check a fit that has nothing left to train, and would return the checkpoint's model."""
+        if summary(ours.settings) in self.stored.earlier_settings:
             return  # a script of several stages is being run again
         changed = self.changed_settings(ours)
         if found := [one for one in changed if self._store.strict or one.aspect != UNTIL]:
@@ -124,17 +118,17 @@ class Comparison:
 
 
 def differences(theirs: Mapping[str, Tree], ours: Mapping[str, Tree]) -> list[Difference]:
-    """Of the aspects that both know."""
+    """Compare the aspects that both have."""
     unlike = (x for x in ours if x in theirs and theirs[x] != ours[x])
-    return [Difference(x, *next(_unlike(theirs[x], ours[x], ()))) for x in unlike]
+    return [Difference(x, *next(_find_differences(theirs[x], ours[x], ()))) for x in unlike]
 
 
-def _unlike(
+def _find_differences(
     theirs: Tree, ours: Tree, path: tuple[str, ...]
 ) -> Iterator[tuple[tuple[str, ...], str, str]]:
     if isinstance(theirs, dict) and isinstance(ours, dict):
         for name in ours | theirs:
-            yield from _unlike(
+            yield from _find_differences(
                 theirs.get(name, "nothing"), ours.get(name, "nothing"), (*path, name)
             )
     elif theirs != ours:
@@ -144,4 +138,4 @@ def _unlike(
 def _title(tree: Tree) -> str:
     if isinstance(tree, dict) and (name := tree.get("(type)", tree.get("name"))):
         return _title(name)
-    return "a function" if isinstance(tree, dict) and "(code)" in tree else folded(tree)
+    return "a function" if isinstance(tree, dict) and "(code)" in tree else summary(tree)

@@ -58,7 +58,8 @@ def digest(data: Any) -> str:
     ).hexdigest()[:16]
 
 
-def folded(tree: Tree) -> str:
+def summary(tree: Tree) -> str:
+    """A leaf's own text, or the digest of a larger tree."""
     return tree if isinstance(tree, str) else f"[{digest(json.dumps(tree, sort_keys=True))}]"
 
 
@@ -71,8 +72,8 @@ class Describer:
     """Describes the parts of a fit of `network`.
 
     Attributes:
-        dropout_rates: Those that it met, and left out of the trees.
-        precisions: The same, of each `TorchModule`'s `autocast`.
+        dropout_rates: The rates that it has met. They may change, so no tree has them.
+        precisions: Each `TorchModule`'s `autocast`, which no tree has either.
     """
 
     def __init__(self, network: Module) -> None:
@@ -95,12 +96,12 @@ class Describer:
                 # A second reference to a layer is not the same as another layer like it.
                 self._torch_parts += 1
                 self._seen[id(value)] = value, f"torch's part {self._torch_parts} again"
-                return _bounded(self._described(value))
+                return _shorten(self._describe(value))
             self._seen[id(value)] = value, "itself"
-            self._seen[id(value)] = value, _bounded(self._described(value))
+            self._seen[id(value)] = value, _shorten(self._describe(value))
         return self._seen[id(value)][1]
 
-    def _described(self, value: Any) -> Tree:
+    def _describe(self, value: Any) -> Tree:
         if _is_tensor(value):
             return self._tensor(value)
         if is_torch_module(value):
@@ -156,7 +157,7 @@ class Describer:
         return {str(at): self(item) for at, item in enumerate(items)}
 
     def _unordered(self, items: Iterable[Any]) -> Tree:
-        texts = sorted(repr(x) if type(x) in _PLAIN else folded(self(x)) for x in items)
+        texts = sorted(repr(x) if type(x) in _PLAIN else summary(self(x)) for x in items)
         return f"{len(texts)} items [{digest(repr(texts))}]"
 
     def _mapping(self, mapping: Mapping[Any, Any]) -> Tree:
@@ -170,7 +171,7 @@ class Describer:
         return {"keys": self._items(keys), "values": self._items([mapping[key] for key in keys])}
 
     def _arrow(self, array: Any) -> Tree:
-        """By its values, since its buffers may hold more."""
+        """Describe it by its values, since its buffers may hold more."""
         if array.null_count or not len(array):
             return self(array.to_pylist())
         if pa.types.is_primitive(array.type):
@@ -258,7 +259,7 @@ class Describer:
         return self._each({name: json.dumps(x, sort_keys=True) for name, x in kept.items()})
 
     def _built_in(self, value: Described) -> Tree:
-        """By its arguments and public attributes, which stay as they are in later releases."""
+        """Describe it by its arguments and public attributes, which later releases keep."""
         args, kwargs = value._arguments
         bound = inspect.signature(type(value).__init__).bind_partial(value, *args, **kwargs)
         bound.apply_defaults()
@@ -296,10 +297,9 @@ class Describer:
         }
 
     def _torch_module(self, wrapper: TorchModule) -> Tree:
-        module = wrapper.blueprint.module
-        named = (module.named_parameters, module.named_buffers)
-        tensors = (pair for listed in named for pair in listed())
-        self._fitted |= {id(one): one for name, one in tensors if name in wrapper.blueprint.names}
+        module, held = wrapper.blueprint.module, dict(wrapper.direct_members())
+        tensors = (*module.named_parameters(), *module.named_buffers())
+        self._fitted |= {id(one): one for name, one in tensors if name in held}
         self.precisions.append(wrapper.autocast)
         before, self._keeps_modes = self._keeps_modes, module.training
         tree = self(module)
@@ -347,11 +347,11 @@ class Describer:
         return {"(values)": shown} | attached if attached else shown
 
 
-def _bounded(tree: Tree) -> Tree:
+def _shorten(tree: Tree) -> Tree:
     if isinstance(tree, str) or len(json.dumps(tree)) <= _MOST_CHARACTERS:
         return tree
-    tree = {name: folded(branch) for name, branch in tree.items()}
-    return tree if len(json.dumps(tree)) <= _MOST_CHARACTERS else folded(tree)
+    tree = {name: summary(branch) for name, branch in tree.items()}
+    return tree if len(json.dumps(tree)) <= _MOST_CHARACTERS else summary(tree)
 
 
 def _settings(kind: type, attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from sparktrain.collective.group import Group, all_gather_trees
-from sparktrain.pytorch import tensors
+from sparktrain.pytorch import tensors, torch
 from sparktrain.state.training import Fill, Section, StateSlice
 
 Changes: TypeAlias = dict[str, dict[str, Any]]  # by layer, and then by attribute
@@ -32,10 +31,9 @@ class Attributes:
     """
 
     def __init__(self, module: Any, held: Iterable[Any]) -> None:
-        scripted = sys.modules["torch"].jit.ScriptModule
         self.module, self._held = module, tensors.storages(held)
         layers = module.named_modules()
-        self._layers = {name: one for name, one in layers if not isinstance(one, scripted)}
+        self._layers = {x: one for x, one in layers if not isinstance(one, torch.jit.ScriptModule)}
         self._first = {prefix: _record_all(self._values(prefix)) for prefix in self._layers}
 
     def changed_names(self) -> list[str]:
@@ -179,12 +177,12 @@ def set_attributes(module: Any, changes: Changes) -> None:
 
 def _overwrite(old: Any, value: Any, others: Sequence[Any], module: Any) -> Any:
     """Write in place, since a closure may hold it too, unless one of `others` is the same."""
-    new = tensors.as_real(sys.modules["torch"].as_tensor(value, device="cpu"))
+    new = tensors.as_real(torch.as_tensor(value, device="cpu"))
     if type(old) in _PLAIN:
         return new.to(next((one.device for one in module.parameters()), "cpu"), copy=True)
     if _is_dense(old) and tensors.as_real(old).shape == new.shape:  # or it has become a cache here
         if old.grad_fn or not old.is_contiguous() or any(old is other for other in others):
-            old = old.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
+            old = old.detach().clone(memory_format=torch.contiguous_format)
         tensors.as_real(old.data).copy_(new)
     return old
 
@@ -220,7 +218,6 @@ def _combine(parts: Sequence[tuple[int, Mapping[str, Any]]]) -> dict[str, Any]:
 
 
 def _is_dense(value: Any) -> bool:
-    torch = sys.modules["torch"]
     is_tensor = type(value) is torch.Tensor and value.layout == torch.strided
     return is_tensor and not (value.is_quantized or value.is_nested or value.is_meta)
 
@@ -256,4 +253,4 @@ def _differs(recorded: Any, value: Any) -> bool:
 
 @functools.cache
 def _torchs_own() -> frozenset[str]:
-    return frozenset(vars(sys.modules["torch"].nn.Module())) - {"training"}
+    return frozenset(vars(torch.nn.Module())) - {"training"}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from sparktrain.errors import ConfigurationError
 from sparktrain.nn.module import Buffer, Parameter
+from sparktrain.pytorch import torch
 from sparktrain.pytorch.attributes import Changes, set_attributes
 from sparktrain.pytorch.template import Template
 from sparktrain.pytorch.tensors import as_array, byte_span, dtype_name, transient_buffers
@@ -47,7 +48,6 @@ class Blueprint:
     """It never changes, so the copies of a `TorchModule` share it.
 
     Attributes:
-        names: Those of the parameters and persistent buffers, whose values a fit holds.
         aliases: For each further name of a tied tensor, its first name.
         changes: Those that its fit made to plain attributes.
         convert_flags: What a module of an old model needs done to a boolean input.
@@ -55,7 +55,6 @@ class Blueprint:
     """
 
     template: Template
-    names: tuple[str, ...]
     dtypes: Dtypes
     aliases: Mapping[str, str]
     has_gradient_hooks: bool
@@ -76,8 +75,6 @@ class Blueprint:
     @property
     def constant_bytes(self) -> int:
         """The size of the tensors that are neither parameters nor persistent buffers."""
-        import torch
-
         tensors = (x for x in self.template.shared if torch.is_tensor(x) and not x.is_sparse)
         return sum(one.numel() * max(one.element_size(), 4) for one in tensors)
 
@@ -95,8 +92,6 @@ class Blueprint:
 
 def held_tensors(module: Any) -> dict[str, Any]:
     """Its parameters and persistent buffers, each under its first name."""
-    import torch
-
     if any(map(torch.nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
         raise ConfigurationError("The module has lazy parameters. Call it on a batch first.")
     persistent = {

@@ -12,21 +12,13 @@ from sparktrain._util import trees
 from sparktrain._util.arrays import Array
 from sparktrain.errors import ConfigurationError
 from sparktrain.nn.module import Buffer, Context, Parameter
-from sparktrain.pytorch import devices
+from sparktrain.pytorch import devices, torch
 from sparktrain.pytorch.attributes import Attributes
 from sparktrain.pytorch.blueprint import Blueprint
 from sparktrain.pytorch.device_array import as_tensor
 from sparktrain.pytorch.hooks import EditWatcher, LayerHooks, defer_hooks
 from sparktrain.pytorch.inputs import Routing, routing
-from sparktrain.pytorch.tensors import (
-    BoundParameter,
-    as_real,
-    as_rows,
-    as_theirs,
-    copy_back,
-    tensor_at,
-    touched_rows,
-)
+from sparktrain.pytorch.tensors import BoundParameter, as_real, as_theirs, copy_back, tensor_at
 
 _LARGE_TABLE = 2**20  # elements
 
@@ -52,8 +44,6 @@ class BoundModule:
         autocast: str | None,
         gpu: Any,
     ) -> None:
-        import torch
-
         self.context, self.device = context, torch.device("cpu") if gpu is None else gpu
         self.dtype = getattr(torch, context.dtype.name)
         self.outputs: Any = None
@@ -90,15 +80,13 @@ class BoundModule:
         rescaled = {id(one) for layer in bounded for one in layer.parameters(recurse=False)}
         suspects = [one.name for one in self.parameters if id(one.theirs) in rescaled]
         self._watcher = EditWatcher(self.parameters, context, suspects)
-        self._layer_hooks = LayerHooks(module, self._trained, context, _store_gradient)
+        self._layer_hooks = LayerHooks(module, self._trained, context)
         self._routings: dict[tuple[str | None, ...], Routing] = {}
         self._in_eval: list[Any] = []
         self._input: Any = None
 
-    def run(self, x: Any, method: str | None = None, *, input_gradient: bool = False) -> Any:
-        """Whatever the module returns, or one of its methods or submodules. The graph is kept."""
-        import torch
-
+    def run(self, x: Any, method: str | None, *, input_gradient: bool) -> Any:
+        """Run a forward pass. With `input_gradient`, `backward` will return the input's."""
         context = self.context
         if context.threads not in (0, torch.get_num_threads()):
             torch.set_num_threads(context.threads)
@@ -116,7 +104,7 @@ class BoundModule:
             return self._call(x, method, input_gradient and context.training)
 
     def prepare(self) -> Any:
-        """Get a loss's module ready for its term to call it, and return its device."""
+        """Bring the module up to date for a caller that runs it itself, and return its device."""
         for name in self._buffers:  # one that was replaced with no backward since is not kept
             if name not in self._copies and not self._lies_on_storage(name):
                 self._set_buffer(name, self._storage[name])
@@ -126,8 +114,6 @@ class BoundModule:
 
     def backward(self, grad: Any) -> Array | None:
         """`grad` is that of `outputs`, a scalar from what `run` returned, or None for no loss."""
-        import torch
-
         outputs, self.outputs = self.outputs, None
         if grad is not None and not isinstance(grad, torch.Tensor):
             pairs = zip(trees.leaves(outputs), trees.leaves(grad), strict=True)
@@ -166,8 +152,6 @@ class BoundModule:
         return self._routings[key].call(function, trees.mapped(self._as_input, x))
 
     def _as_input(self, array: Array) -> Any:
-        import torch
-
         tensor = torch.from_numpy(np.array(array, order="C")).to(self.device)
         if (half := self._blueprint.dtypes.of_inputs) and tensor.is_floating_point():
             return tensor.to(getattr(torch, half))
@@ -224,29 +208,8 @@ def weighted_sum(tensor: Any, factors: Array) -> Any:
     return tensor.reshape(-1).dot(tensor.new_tensor(np.ascontiguousarray(factors)).reshape(-1))
 
 
-def _store_gradient(parameter: BoundParameter) -> None:
-    """Write torch's gradient into ours. A sparse parameter's rows go to the host."""
-    ours, gradient = parameter.ours, parameter.theirs.grad
-    ours.used = gradient is not None
-    if ours.sparse:
-        if gradient is not None:
-            ours.grad = as_rows(gradient)
-        return
-    target = as_tensor(ours.grad)
-    if gradient is None:
-        target.zero_()
-    elif gradient.is_sparse and gradient.sparse_dim() == 1:
-        # On a GPU, index_add_ would sum a row that repeats in any order.
-        sparse = (gradient.coalesce() if target.is_cuda else gradient).to(target)
-        target.zero_().index_add_(0, *touched_rows(sparse))
-    else:
-        target.copy_(as_real(gradient.to_dense()))
-
-
 def _places_of(module: Any, parameters: Iterable[BoundParameter]) -> list[tuple[Any, ...]]:
     """Each dict of a layer that holds one of the parameters, with its key and the parameter."""
-    import torch
-
     by_id = {id(one.theirs): one for one in parameters}
     holders = [x._parameters for x in module.modules() if not isinstance(x, torch.jit.ScriptModule)]
     return [(x, key, by_id[id(one)]) for x in holders for key, one in x.items() if id(one) in by_id]
@@ -254,8 +217,6 @@ def _places_of(module: Any, parameters: Iterable[BoundParameter]) -> list[tuple[
 
 def _flatten_recurrent_weights(module: Any) -> Iterator[str]:
     """Give each RNN's weights the block that cuDNN needs, and yield their names."""
-    import torch
-
     for prefix, layer in module.named_modules():
         if isinstance(layer, torch.nn.RNNBase):
             for name, weight in layer.named_parameters(prefix, recurse=False):
@@ -269,8 +230,6 @@ def _spare_dense_gradients(module: Any) -> None:
 
     torch would otherwise allocate, zero and hand over a whole table in every pass.
     """
-    import torch
-
     for layer in module.modules():
         if type(layer) is torch.nn.Embedding and not layer.scale_grad_by_freq:
             is_plain = isinstance(layer.weight, torch.nn.Parameter) and layer.weight.itemsize > 2

@@ -14,6 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from sparktrain._util.arrays import Array
+from sparktrain.pytorch import torch
 
 _TAKE_NUMBERS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _NAMED_ALIKE = (
@@ -109,8 +110,6 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         return host
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        import torch
-
         (out,) = kwargs.get("out", (None,))
         name = _UFUNCS.get(ufunc.__name__)
         is_plain = method == "__call__" and kwargs.keys() <= {"out"}
@@ -137,8 +136,6 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         return value.item() if isinstance(value, np.ndarray | np.generic) else value
 
     def _operand(self, value: Any) -> Any:
-        import torch
-
         if isinstance(value := self._here(value), torch.Tensor):
             return value
         return self.tensor.new_full((), value, dtype=torch.result_type(self.tensor, value))
@@ -171,29 +168,21 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
         return np.asarray(DeviceArray(array.tensor.reshape(-1).nonzero()[:, 0]))
 
     def _np_where(self, condition: Any, chosen: Any, other: Any) -> DeviceArray:
-        import torch
-
         return DeviceArray(torch.where(*map(self._here, (condition, chosen, other))))
 
     def _np_clip(self, array: Any, a_min: Any, a_max: Any, out: Any = None) -> Any:
-        import torch
-
         limits = (None if limit is None else self._operand(limit) for limit in (a_min, a_max))
         clipped = torch.clamp(self._here(array), *limits, out=None if out is None else out.tensor)
         return DeviceArray(clipped)
 
 
 def device_zeros(device: Any, shape: Any, dtype: Any) -> Array:
-    import torch
-
     lengths = (shape,) if isinstance(shape, int) else shape
     return cast(Array, DeviceArray(torch.zeros(lengths, dtype=_torch_dtype(dtype), device=device)))
 
 
 def pinned_zeros(length: int, dtype: Any) -> Array:
     """In memory of the host that a GPU copies from and to directly."""
-    import torch
-
     pinned = torch.cuda.is_available()
     zeros = torch.zeros(length, dtype=_torch_dtype(dtype), device="cpu", pin_memory=pinned)
     return np.asarray(zeros.numpy())
@@ -205,8 +194,6 @@ def upload(device: Any, array: Array) -> Array:
 
 def as_tensor(array: Any) -> Any:
     """A tensor on the same memory, wherever that is."""
-    import torch
-
     if isinstance(array, DeviceArray):
         return array.tensor
     if array.flags.writeable:
@@ -218,8 +205,6 @@ def as_tensor(array: Any) -> Any:
 
 @functools.cache
 def _torch_dtype(dtype: Any) -> Any:
-    import torch
-
     return getattr(torch, np.dtype(dtype).name)
 
 

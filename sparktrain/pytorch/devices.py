@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sparktrain.errors import ConfigurationError
+from sparktrain.pytorch import torch
 from sparktrain.worker.resources import GpuOffer
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -18,8 +19,6 @@ _confined_to: str | None = None  # the MIG instance that this process has been g
 
 def find_gpu(offer: GpuOffer) -> Any:
     """The offered GPU as a device of torch, or None. Python workers are reused, so ask anew."""
-    import torch
-
     if offer is None:
         return None
     if isinstance(offer, int):
@@ -66,8 +65,6 @@ def identity(device: Any) -> str | None:
 
 
 def describe(device: Any) -> str:
-    import torch
-
     if device is None or device.type != "cuda":
         return "the CPU"
     return f"{device} ({torch.cuda.get_device_name(device)})"
@@ -76,12 +73,11 @@ def describe(device: Any) -> str:
 def make_current(device: Any) -> None:
     """Set this thread's device, so that `.cuda()` in a user's code means the task's GPU."""
     if device.type == "cuda":
-        sys.modules["torch"].cuda.set_device(device)
+        torch.cuda.set_device(device)
 
 
 def reseed(device: Any, seed: int) -> None:
     """`torch.manual_seed` seeds every kind of device, which takes longer than a small step."""
-    torch = sys.modules["torch"]
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
@@ -90,7 +86,6 @@ def reseed(device: Any, seed: int) -> None:
 @contextlib.contextmanager
 def flushing_denormals() -> Iterator[None]:
     """Round denormals to zero on this thread. Well-learned rows give them, and they slow a CPU."""
-    torch = sys.modules["torch"]
     was_flushing = sys.float_info.min / 2 == 0
     torch.set_flush_denormal(True)
     try:
@@ -102,7 +97,6 @@ def flushing_denormals() -> Iterator[None]:
 @contextlib.contextmanager
 def default_modes() -> Iterator[None]:
     """Leave the `no_grad`, `inference_mode` and `autocast` that the calling thread may be in."""
-    torch = sys.modules["torch"]
     with contextlib.ExitStack() as stack:
         if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
             stack.enter_context(torch.inference_mode(False))  # which turns gradients on too
@@ -118,7 +112,7 @@ def default_modes() -> Iterator[None]:
 def borrowing_torch() -> Iterator[None]:
     """Let the user's own thread train as a worker's would, and then put torch's state back."""
     with contextlib.ExitStack() as stack:
-        if torch := sys.modules.get("torch"):
+        if "torch" in sys.modules:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             stack.callback(torch.set_rng_state, torch.get_rng_state())
             if torch.cuda.is_initialized():
@@ -132,27 +126,22 @@ def borrowing_torch() -> Iterator[None]:
 
 def release_memory() -> None:
     """torch keeps the memory of freed tensors, and an idle Python worker lives on."""
-    cuda = sys.modules.get("torch.cuda")
-    if cuda and cuda.is_initialized():
+    if "torch" in sys.modules and torch.cuda.is_initialized():
         gc.collect()
-        cuda.empty_cache()
+        torch.cuda.empty_cache()
 
 
 def _seed_cuda_if_started(seed: int) -> None:
-    if (cuda := sys.modules["torch"].cuda).is_initialized():
-        cuda.manual_seed_all(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
 
 
 def _uuid(number: int) -> str:
-    import torch
-
     return str(getattr(torch.cuda.get_device_properties(number), "uuid", "")).lower()
 
 
 def _confine_to(instance: str) -> None:
     """A process sees one instance of MIG at most, and chooses it before CUDA starts."""
-    import torch
-
     global _confined_to
     if os.environ.get(_VISIBLE, "").split(",")[0] != instance:
         if _confined_to or torch.cuda.is_initialized():

@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 
 from sparktrain.errors import ConfigurationError
 from sparktrain.nn.module import Context
-from sparktrain.pytorch.tensors import BoundParameter, gradient_hooks
+from sparktrain.pytorch import torch
+from sparktrain.pytorch.device_array import as_tensor
+from sparktrain.pytorch.tensors import (
+    BoundParameter,
+    as_real,
+    as_rows,
+    gradient_hooks,
+    touched_rows,
+)
 
 _FIRST_PASS_BYTES = 64 * 2**20
 _listeners: dict[int, Any] = {}  # by the id of each parameter that is watched: what to call
@@ -46,8 +54,6 @@ def deferred_hooks(parameter: Any) -> list[list[Callable[[Any], Any]]]:
 
 def run_deferred_hooks(parameter: Any, gradient: Any) -> Any:
     """Run them as a backward pass would, and return the gradient that they leave."""
-    import torch
-
     before, after = deferred_hooks(parameter)
     with torch.no_grad():
         for hook in before:
@@ -67,22 +73,14 @@ class LayerHooks:
     first pass only watches, and a gradient counts as final only if each was added to once.
     """
 
-    def __init__(
-        self,
-        module: Any,
-        trained: Sequence[BoundParameter],
-        context: Context,
-        store: Callable[[BoundParameter], None],
-    ) -> None:
-        self._module, self._trained, self._context, self._store = module, trained, context, store
+    def __init__(self, module: Any, trained: Sequence[BoundParameter], context: Context) -> None:
+        self._module, self._trained, self._context = module, trained, context
         self._seen: set[str] = set()
         self._final: set[str] = set()
         self._is_attached = self._saw_whole_pass = self._adds_twice = False
 
     def attach_if_asked(self) -> None:
         """Hooks slow every pass, so there are none until a replica wants to hear of the layers."""
-        import torch
-
         if self._is_attached or not self._context.between_layers:
             return
         self._is_attached = True
@@ -95,14 +93,14 @@ class LayerHooks:
 
     @contextlib.contextmanager
     def storing_gradients(self) -> Iterator[None]:
-        """Around a backward pass."""
+        """Wrap a backward pass, so that its gradients end up in ours."""
         self.attach_if_asked()
         self._seen, self._final = set(), set()
         try:
             yield
             for one in self._trained:
                 if one.name not in self._final:
-                    self._store(one)
+                    _store_gradient(one)
             self._saw_whole_pass = self._is_attached
         finally:
             # Also after a pass that was given up, since torch adds to what it finds.
@@ -124,7 +122,7 @@ class LayerHooks:
         if between_layers := self._context.between_layers:
             is_final = self._saw_whole_pass and not (self._adds_twice or one.ours.sparse)
             if is_final:
-                self._store(one)
+                _store_gradient(one)
                 self._final.add(one.name)
             between_layers([one.ours] if is_final else ())
 
@@ -204,10 +202,28 @@ class EditWatcher:
         self._context.edits.keep(one.ours.value)
 
 
+def _store_gradient(parameter: BoundParameter) -> None:
+    """Write torch's gradient into ours. A sparse parameter's rows go to the host."""
+    ours, gradient = parameter.ours, parameter.theirs.grad
+    ours.used = gradient is not None
+    if ours.sparse:
+        if gradient is not None:
+            ours.grad = as_rows(gradient)
+        return
+    target = as_tensor(ours.grad)
+    if gradient is None:
+        target.zero_()
+    elif gradient.is_sparse and gradient.sparse_dim() == 1:
+        # On a GPU, index_add_ would sum a row that repeats in any order.
+        sparse = (gradient.coalesce() if target.is_cuda else gradient).to(target)
+        target.zero_().index_add_(0, *touched_rows(sparse))
+    else:
+        target.copy_(as_real(gradient.to_dense()))
+
+
 @functools.cache
 def _watched_class(kind: Any) -> Any:
     """A subclass that tells before its `.data` is read or set."""
-    import torch
 
     def read(self: Any) -> Any:
         _listeners.get(id(self), tuple)()

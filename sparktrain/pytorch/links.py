@@ -18,7 +18,7 @@ Linked: TypeAlias = tuple[bytes, list[Any]]  # a `Template`, as a plain tuple
 
 
 def dumps(function: Any, network: Module) -> Linked | None:
-    """None if `function` holds no part of the network."""
+    """Pickle the function, or return None if it holds no part of the network."""
     if not reaches(function, names := _names(network)):
         return None
     data, shared = Template.of(function, {}, outside=names)
@@ -26,7 +26,7 @@ def dumps(function: Any, network: Module) -> Linked | None:
 
 
 def loads(linked: Linked, network: Module) -> Any:
-    """The function, on this copy of the network. One that isn't bound has empty weights."""
+    """Build the function on this copy of the network, whose weights are empty until it is bound."""
     modules = {
         name: getattr(one, "bound", one.blueprint).module
         for name, one in named_torch_modules(network).items()
@@ -43,7 +43,7 @@ def own_parameters(loss: Any, network: Module) -> bool:
 def _names(network: Module) -> dict[int, tuple[str, str]]:
     names: dict[int, tuple[str, str]] = {}
     for prefix, module in named_torch_modules(network).items():
-        if (given := module.blueprint.original()) is not None:
+        if (given := module.original()) is not None:
             # One without state, such as an activation, may be shared by chance.
             layers = [(name, x) for name, x in given.named_modules() if x.state_dict()]
             parts = [*layers, *given.named_parameters(), *given.named_buffers()]

@@ -20,7 +20,7 @@ from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.fit.copies import original
 from sparktrain.nn.module import Module
 from sparktrain.objective.outputs import with_row_axis
-from sparktrain.pytorch import devices
+from sparktrain.pytorch import devices, torch
 from sparktrain.pytorch.attributes import ReplicaAttributes, stored_changes
 from sparktrain.pytorch.blueprint import Blueprint, Dtypes, aliases_of, held_tensors, state_of
 from sparktrain.pytorch.bound import BoundModule
@@ -57,7 +57,6 @@ class TorchModule(Module):
         tensors = held_tensors(module)
         self.blueprint = Blueprint(
             Template.of(module, tensors),
-            names=tuple(tensors),
             dtypes=Dtypes.of(module, tensors),
             aliases=aliases_of(module, tensors),
             has_gradient_hooks=any(any(gradient_hooks(one)) for one in module.parameters()),
@@ -69,7 +68,7 @@ class TorchModule(Module):
         self._arguments = (self.blueprint.template.data,), {k: x for k, x in options.items() if x}
 
     def __getstate__(self) -> dict[str, Any]:
-        """In plain values, so that a stored model names none of our inner classes."""
+        """Use plain values, so that a stored model names none of our inner classes."""
         state = {name: x for name, x in vars(self).items() if name not in ("blueprint", "bound")}
         return state | {
             "_template": tuple(self.blueprint.template),
@@ -84,7 +83,6 @@ class TorchModule(Module):
         """`storage.migrations` has brought the state up to date."""
         self.blueprint = Blueprint(
             Template(*state.pop("_template")),
-            names=tuple(state["_state"]),
             dtypes=Dtypes(*state.pop("_dtypes")),
             aliases=state.pop("_aliases"),
             has_gradient_hooks=state.pop("_has_gradient_hooks"),
@@ -104,7 +102,7 @@ class TorchModule(Module):
         return f"{type(self).__name__}({', '.join([repr(self.blueprint.module), *options])})"
 
     def forward(self, x: Any) -> Any:
-        outputs = self.bound.run(x, input_gradient=self.needs_input_gradient)
+        outputs = self.run(x)
         outputs = getattr(outputs, "logits", outputs)
         if not trees.leaves(outputs):
             raise DataError(
@@ -116,6 +114,14 @@ class TorchModule(Module):
         self.bound.outputs = trees.mapped(lambda leaf: leaf.to(self.bound.dtype), outputs)
         return trees.mapped(lambda leaf: np.array(leaf.numpy(force=True)), self.bound.outputs)
 
+    def run(self, x: Any, method: str | None = None) -> Any:
+        """Whatever the module returns, or one of its methods or submodules. The graph is kept."""
+        return self.bound.run(x, method, input_gradient=self.needs_input_gradient)
+
+    def prepare(self) -> Any:
+        """Get a loss's module ready for its term to call it, and return its device."""
+        return self.bound.prepare()
+
     def backward(self, grad: Any) -> Array | None:
         return self.bound.backward(grad)
 
@@ -124,6 +130,10 @@ class TorchModule(Module):
             return callable(tensor_at(self.blueprint.module, method))
         except AttributeError:
             return False
+
+    def original(self) -> Any:
+        """The module that this was made of, or None outside the process that made it."""
+        return self.blueprint.original()
 
     def trained_in_eval(self) -> list[str]:
         """The outermost submodules that stay in `eval()`, though they have weights to train."""
@@ -139,7 +149,6 @@ class TorchModule(Module):
 
     def trained_module(self, weights: Mapping[str, Array], *, as_fitted: bool = False) -> Any:
         """A module of the user's own classes or, `as_fitted`, of the fit's copies of them."""
-        import torch
         from torch.nn.utils.weight_norm import WeightNorm
 
         blueprint, kept = self.blueprint, self.blueprint.dtypes.kept
@@ -185,8 +194,6 @@ class TorchModule(Module):
         return self.blueprint.aliases
 
     def table_names(self) -> list[str]:
-        import torch
-
         kinds = torch.nn.Embedding, torch.nn.EmbeddingBag
         layers = self.blueprint.module.named_modules()
         return [f"{name}.weight".lstrip(".") for name, one in layers if isinstance(one, kinds)]
@@ -206,7 +213,7 @@ class TorchModule(Module):
 
 
 def is_torch_module(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+    return "torch" in sys.modules and isinstance(value, torch.nn.Module)
 
 
 def named_torch_modules(network: Module) -> dict[str, TorchModule]:

@@ -14,7 +14,7 @@ from sparktrain.fit.names import listed
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.module import Module
 from sparktrain.optim.optimizer import Optimizer
-from sparktrain.pytorch import links
+from sparktrain.pytorch import links, torch
 from sparktrain.pytorch.device_array import as_tensor
 from sparktrain.pytorch.module import named_torch_modules
 from sparktrain.pytorch.optimizer_state import OptimizerState, parameter_ids, step_hooks
@@ -86,8 +86,6 @@ class BoundOptimizer:
         bound: Mapping[str, BoundParameter],
         values: Mapping[str, Array],
     ) -> None:
-        import torch
-
         module = named_torch_modules(root)[holder_of(spec, described)].bound.module
         make, self._schedule = functions_of(described, root)
         optimizer = self._optimizer = make(module)
@@ -168,7 +166,7 @@ def linked_to(
 
 
 def functions_of(optimizer: TorchOptimizer, network: Module) -> tuple[Any, Any]:
-    """Those that make the optimizer and the scheduler, for this copy of the network."""
+    """The functions that make the optimizer and the scheduler, for this copy of the network."""
     linked = vars(optimizer).get("_linked")
     return links.loads(linked, network) if linked else (optimizer.optimizer, optimizer.scheduler)
 
@@ -185,8 +183,6 @@ def holder_of(spec: TrainingSpec, optimizer: Optimizer) -> str:
 
 
 def _check_optimizer(optimizer: Any, module: Any) -> None:
-    import torch
-
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigurationError(
             f"TorchOptimizer's function must return an optimizer of torch, not a "
@@ -206,8 +202,6 @@ def _check_optimizer(optimizer: Any, module: Any) -> None:
 
 
 def _make_scheduler(make: Callable[..., Any], optimizer: Any, total_steps: int | None) -> Any:
-    import torch
-
     try:
         scheduler = make(optimizer, total_steps)
     except (TypeError, ValueError) as error:

@@ -9,6 +9,7 @@ from typing import Any
 
 from sparktrain._util import user_code
 from sparktrain.errors import ConfigurationError
+from sparktrain.pytorch import torch
 from sparktrain.pytorch.tensors import storages
 
 _NUMBERS = bool, int, float
@@ -25,8 +26,6 @@ class OptimizerState:
     """
 
     def __init__(self, optimizer: Any, parameters: Mapping[str, Any], module: Any) -> None:
-        import torch
-
         taken = parameter_ids(optimizer)
         self._optimizer = optimizer
         self._parameters = {name: one for name, one in parameters.items() if id(one) in taken}
@@ -51,8 +50,6 @@ class OptimizerState:
             written.update(key for key, value in new.items() if value is not old.get(key))
 
     def tree(self) -> dict[str, Any]:
-        import torch
-
         whole = dict(self._optimizer.state_dict())
         by_number, numbers = whole.pop("state"), self._numbers(whole.pop("param_groups"))
         groups = [
@@ -155,8 +152,6 @@ class _Variables:
         return {x: one for x, one in values if type(one) not in _NUMBERS or first.get(x) != one}
 
     def restore(self, tree: Mapping[str, Any]) -> None:
-        import torch
-
         now = self._values()
         for path, value in tree.items():
             holder, key = self._places.get(path, (self._optimizer, path))
@@ -179,15 +174,11 @@ class _Variables:
         return found
 
     def _is_variable(self, value: Any) -> bool:
-        import torch
-
         if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided:
             return not storages([value]) <= self._fit_storages
         return type(value) in _NUMBERS
 
     def _search(self, value: Any, path: str, seen: dict[int, Any]) -> None:
-        import torch
-
         holds = isinstance(value, (*_HOLDERS, torch.nn.Module))
         if id(value) in seen or not (holds or user_code.users_methods(type(value))):
             return
@@ -213,8 +204,6 @@ def step_hooks(optimizer: Any) -> dict[str, Any]:
 
 
 def _to_device(value: Any, device: Any) -> Any:
-    import torch
-
     if isinstance(value, dict):
         return {key: _to_device(item, device) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -22,10 +22,10 @@ _BACKEND_NAMES = {"nccl": "NCCL", "gloo": "gloo", None: "the ring"}
 
 
 class Placement(NamedTuple):
-    """Of one rank."""
+    """Where one rank computes, and how its gradient travels."""
 
     gpus: list[Any]  # each replica's, or None
-    home: Any = None  # the GPU that holds the weights, the gradient and the optimizer's state
+    device: Any = None  # the GPU that holds the weights, the gradient and the optimizer's state
     shards_optimizer: bool = True
     backend: str | None = None  # of `torch.distributed`, if that carries the gradient
     description: str | None = None
@@ -35,8 +35,8 @@ class RankDevices(NamedTuple):
     """What a rank tells the others."""
 
     description: str
-    has_home: bool
-    identity: str | None  # of the GPU that is its home
+    holds_weights: bool
+    identity: str | None  # of the GPU that holds its weights
     backends: Sequence[str]  # those that its torch has
 
 
@@ -52,21 +52,21 @@ def find_placement(
     if gpus[0] is None and any(module.device == "cuda" for module in modules):
         raise ConfigurationError(
             'The module has device="cuda", but this task has no GPU. On a cluster, set '
-            "spark.executor.resource.gpu.amount and spark.task.resource.gpu.amount. In local mode, "
+            "spark.executor.resource.gpu.amount and spark.task.resource.gpu.amount. Elsewhere, "
             'install a CUDA build of torch. Or pass device="auto".'
         )
 
-    home = _home(spec, gpus)
+    device = _weights_device(spec, gpus)
     own = RankDevices(
         description=" and ".join(dict.fromkeys(map(devices.describe, gpus))),
-        has_home=home is not None,
-        identity=None if home is None else devices.identity(home),
+        holds_weights=device is not None,
+        identity=None if device is None else devices.identity(device),
         backends=_backends(),
     )
     ranks = [RankDevices(*one) for one in all_gather_trees(group, own)]
     backend = choose_backend(comm, group.endpoint, ranks)
-    replicates = backend or has_torch_update(spec) or any(one.has_home for one in ranks)
-    return Placement(gpus, home, not replicates, backend, _describe(ranks, backend))
+    replicates = backend or has_torch_update(spec) or any(one.holds_weights for one in ranks)
+    return Placement(gpus, device, not replicates, backend, _describe(ranks, backend))
 
 
 def replica_gpus(spec: TrainingSpec, resources: Resources, replicas: int) -> list[Any]:
@@ -77,7 +77,7 @@ def replica_gpus(spec: TrainingSpec, resources: Resources, replicas: int) -> lis
 def choose_backend(
     comm: CommConfig, endpoint: Endpoint, ranks: Sequence[RankDevices]
 ) -> str | None:
-    """Unasked, NCCL wherever nothing stands in its way. None stands for our own ring."""
+    """The default is NCCL, wherever nothing stands in its way. None stands for our own ring."""
     hint = comm.options.communication_hint
     if len(ranks) == 1 or hint not in ("auto", *TORCH_HINTS):
         return None
@@ -98,7 +98,7 @@ def choose_backend(
     return None if obstacle else wanted
 
 
-def _home(spec: TrainingSpec, gpus: Sequence[Any]) -> Any:
+def _weights_device(spec: TrainingSpec, gpus: Sequence[Any]) -> Any:
     if gpus[0] is None:
         return None
     if isinstance(spec.network, TorchModule) and len(set(gpus)) == 1:

@@ -28,6 +28,7 @@ import numpy as np
 from sparktrain._util import user_code
 from sparktrain._util.user_code import reaches
 from sparktrain.errors import ConfigurationError
+from sparktrain.pytorch import torch
 from sparktrain.pytorch.tensors import byte_span, gradient_hooks, tensor_at
 
 _Name: TypeAlias = tuple[str, str]
@@ -66,15 +67,11 @@ class Template(NamedTuple):
         outside: Callable[[_Name], Any] | None = None,
     ) -> Any:
         """A new module on the memory of `tensors`. Those that are not given are empty."""
-        from torch.utils.hooks import RemovableHandle
-
         module, hooks_made = _Reader(self, tensors, device, outside).load()
         # torch numbers a process's hooks, and a new one would replace another of its number.
-        RemovableHandle.next_id = max(RemovableHandle.next_id, hooks_made)
+        handles = torch.utils.hooks.RemovableHandle
+        handles.next_id = max(handles.next_id, hooks_made)
         return module
-
-    def __deepcopy__(self, memo: object) -> Template:
-        return self
 
 
 class _Reader(pickle.Unpickler):
@@ -93,8 +90,6 @@ class _Reader(pickle.Unpickler):
         return self._shared[pid] if isinstance(pid, int) else getattr(self, pid)
 
     def given(self, kind: type, name: str, dtype: Any, requires_grad: bool) -> Any:
-        import torch
-
         data = self._tensors[name].data if name in self._tensors else torch.empty(0, dtype=dtype)
         return _leaf(kind, data, requires_grad)
 
@@ -103,8 +98,6 @@ class _Reader(pickle.Unpickler):
         return _leaf(kind, own, requires_grad)
 
     def view(self, base: Any, shape: Any, strides: Any, offset: int, is_leaf: bool) -> Any:
-        import torch
-
         base = base.detach() if is_leaf else base
         if not base.numel():
             return base
@@ -138,8 +131,6 @@ class _Reader(pickle.Unpickler):
             setattr(_own_class(layer), name, method)
 
     def script(self, data: bytes, names: dict[str, str]) -> Any:
-        import torch
-
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that TorchScript is deprecated
             script = torch.jit.load(io.BytesIO(data), self._device)
@@ -185,8 +176,6 @@ class _Writer(pickle.Pickler):
         outside: Mapping[int, _Name],
         held: Container[int],
     ) -> None:
-        import torch
-
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=4)
         self._module, self._left_out, self._held = module, left_out, held
@@ -207,10 +196,8 @@ class _Writer(pickle.Pickler):
         self._latest = module
 
     def write(self) -> Template:
-        from torch.utils.hooks import RemovableHandle
-
         try:
-            self.dump((self._module, RemovableHandle.next_id))
+            self.dump((self._module, torch.utils.hooks.RemovableHandle.next_id))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise ConfigurationError(
                 f"{type(self._module).__name__} holds a {type(self._latest).__name__}, which can't "
@@ -233,8 +220,6 @@ class _Writer(pickle.Pickler):
         return None
 
     def reducer_override(self, obj: Any) -> Any:
-        import torch
-
         self._latest = obj
         if isinstance(obj, torch.Tensor) and _is_ordinary(obj):
             # The hooks of a tensor that is no leaf belong to a pass that is over.
@@ -281,7 +266,7 @@ class _Writer(pickle.Pickler):
                 offset = tensor.storage_offset() - base.storage_offset()
                 place = tuple(tensor.shape), tensor.stride(), offset
                 return _Reader.view, (base, *place, tensor.is_leaf)
-        with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass():
             self._share(data := tensor.detach().to("cpu", copy=True))
         return _Reader.constant, (type(tensor), data, learns, not tensor.is_cpu)
 
@@ -299,8 +284,6 @@ class _Writer(pickle.Pickler):
         return _Reader.layer, made, state, None, None, _Reader.fill_layer
 
     def _script(self, script: Any) -> tuple[Any, ...]:
-        import torch
-
         tensors = (*script.named_parameters(), *script.named_buffers())
         names = {inner: self._names[id(one)] for inner, one in tensors if id(one) in self._names}
         with warnings.catch_warnings(), torch.no_grad(), io.BytesIO() as file:
@@ -327,12 +310,11 @@ class _Writer(pickle.Pickler):
 
 def _leaf(kind: type, data: Any, requires_grad: bool) -> Any:
     """A tensor of this class on the memory of `data`. The class's own constructor isn't run."""
-    return sys.modules["torch"].Tensor._make_subclass(kind, data, requires_grad)
+    return torch.Tensor._make_subclass(kind, data, requires_grad)
 
 
 def _is_ordinary(tensor: Any) -> bool:
     """Whether we pickle it. The others, such as quantized ones, pickle themselves."""
-    torch = sys.modules["torch"]
     wraps = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return not (wraps or tensor.is_quantized or tensor.is_nested)
 
@@ -348,7 +330,7 @@ def _own_class(instance: Any) -> Any:
     """Its class, apart from any subclass that torch has made for a parametrization."""
     from torch.nn.utils import parametrize
 
-    is_layer = isinstance(instance, sys.modules["torch"].nn.Module)
+    is_layer = isinstance(instance, torch.nn.Module)
     return parametrize.type_before_parametrizations(instance) if is_layer else type(instance)
 
 

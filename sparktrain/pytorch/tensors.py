@@ -16,6 +16,7 @@ import numpy as np
 from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.nn.module import Parameter
+from sparktrain.pytorch import torch
 from sparktrain.state.training import Fill, Section, StateKey, StateSlice
 
 # For each type that a snapshot can hold, the type of numpy that carries it.
@@ -89,8 +90,6 @@ def dtype_name(tensor: Any) -> str:
 
 
 def as_real(tensor: Any) -> Any:
-    import torch
-
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
@@ -103,8 +102,6 @@ def as_array(tensor: Any) -> Array:
 
 def as_theirs(storage: Any, dtype: str | None, device: Any, *, copy: bool = False) -> Any:
     """`storage` itself, unless the module's tensor has another type or device."""
-    import torch
-
     wanted = getattr(torch, dtype) if dtype else storage.dtype
     if wanted.is_complex:
         return torch.view_as_complex(storage.to(device, wanted.to_real(), copy=True))
@@ -124,8 +121,6 @@ def as_rows(gradient: Any) -> SparseRows:
 
 def tree_slices(key: str, tree: Any, section: Section = Section.FOREIGN) -> Iterator[StateSlice]:
     """A tree of tensors and plain values, as arrays of a snapshot."""
-    import torch
-
     tensors: dict[str, Any] = {}
     text = json.dumps(outline_of(tree, key, tensors)).encode()
     yield _slice(section, f"{key}/length", np.array([len(text)], np.int64))
@@ -153,8 +148,6 @@ def load_tree(key: str, fill: Fill, section: Section = Section.FOREIGN) -> Any:
 
 def outline_of(value: Any, path: str, tensors: dict[str, Any]) -> Any:
     """`value` as JSON. Its tensors are put into `tensors`."""
-    import torch
-
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, bool | int | float | str):
@@ -195,8 +188,6 @@ def _allocate(leaf: dict[str, Any]) -> Array:
 
 
 def _stored_tensor(leaf: dict[str, Any], array: Array) -> Any:
-    import torch
-
     tensor, dtype = torch.from_numpy(array), getattr(torch, leaf["dtype"])
     tensor = torch.view_as_complex(tensor) if dtype.is_complex else tensor.view(dtype)
     return tensor.to_sparse(leaf["sparse"]) if leaf["sparse"] else tensor

@@ -14,7 +14,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.binding import TrainableNetwork
 from sparktrain.nn.module import Context, Module
-from sparktrain.pytorch import devices, tensors
+from sparktrain.pytorch import devices, tensors, torch
 from sparktrain.pytorch.bound import BoundModule
 from sparktrain.pytorch.device_array import as_tensor
 from sparktrain.pytorch.hooks import EditWatcher, defer_hooks, deferred_hooks, run_deferred_hooks
@@ -225,7 +225,7 @@ class TorchGroup(ReplicatedGroup):
         return TrainableNetwork(spec.root, context, self._values, gradients).module
 
     def _make_watchers(self, but: Iterable[tensors.BoundParameter] = ()) -> list[EditWatcher]:
-        """One for each module."""
+        """Make one for each module, which watches all its parameters `but` these."""
         skipped = {id(one.theirs) for one in but}
         lasting = {id(self._values[name]) for name in self._edits.lasting}
         watchers = []
@@ -305,9 +305,7 @@ def _sample(value: Array) -> Array:
 
 
 def _as_gradient(gradient: Array | SparseRows | None, parameter: Any) -> Any:
-    """As torch has it. A table of which no row was used has none."""
-    import torch
-
+    """Convert our gradient to torch's. A table of which no row was used has none."""
     if gradient is None or (isinstance(gradient, SparseRows) and not len(gradient.indices)):
         return None
     if isinstance(gradient, SparseRows):

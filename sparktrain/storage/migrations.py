@@ -292,12 +292,12 @@ def _torch_module_state(state: dict[str, Any]) -> dict[str, Any]:
             "_dtypes": (_FLOATS, {}, None),
             "_arguments": ((template.data,), state["_arguments"][1]),
             "_has_gradient_hooks": False,
-            "_changes": {},
             "_counts_with_booleans": True,
         }
     # It stays set when such a model is saved again.
     counts = state.pop("_counts_with_booleans", False)
-    return state | {"_convert_flags": _as_flags if counts else None}
+    # In format 3, only a module that had been fitted had "_changes".
+    return {"_changes": {}} | state | {"_convert_flags": _as_flags if counts else None}
 
 
 def _as_flags(tensor: Any) -> Any:

@@ -44,9 +44,9 @@ def build_cache(
     """All ranks call it. `label_columns` are for messages, and `in_rounds` is for DistBelief."""
     group.engine.set_up_for_fit(comm.options)
     placement = find_placement(spec, comm, group, resources)
-    home = placement.home
-    parameters = FlatParameters(spec, group.zeros if home is None else partial(device_zeros, home))
-    buffers = Buffers(spec, group, comm.replicas, None if home is None else partial(upload, home))
+    gpu = placement.device
+    parameters = FlatParameters(spec, group.zeros if gpu is None else partial(device_zeros, gpu))
+    buffers = Buffers(spec, group, comm.replicas, None if gpu is None else partial(upload, gpu))
     edits = ParameterEdits(parameters.views)
     replicas = Replicas(
         spec,
@@ -71,7 +71,7 @@ def build_cache(
         dense = ReplicatedDense(spec, parameters, group, reducer)
     replica = replicas.networks[0] if len(replicas) == 1 and not in_rounds else None
     groups = _groups(
-        spec, parameters, group, dense, untrained, replica=replica, gpu=home, in_rounds=in_rounds
+        spec, parameters, group, dense, untrained, replica=replica, gpu=gpu, in_rounds=in_rounds
     )
     return Cache(
         spec,
@@ -146,5 +146,5 @@ def _whole_gradient_reducer(
     gradient = parameters.gradient
     if placement.backend:
         return DistributedReducer(spec, comm, group, gradient, placement.backend)
-    on_host = gradient if placement.home is None else pinned_zeros(len(gradient), spec.dtype)
+    on_host = gradient if placement.device is None else pinned_zeros(len(gradient), spec.dtype)
     return WholeGradientReducer(spec, comm, group, gradient, on_host)

@@ -78,7 +78,7 @@ class FitCheckpoints:
             why += "batches another way"
             snapshot, restart = _restart_epoch(snapshot, self._schedule, why)
             self._events += restart
-        self.fingerprint = aspects.following(self.fingerprint, saved.fingerprint)
+        self.fingerprint = aspects.after_resume(self.fingerprint, saved.fingerprint)
         reporter.resume(len(saved.snapshot.progress.history), saved.events)
         return snapshot
 

@@ -19,7 +19,6 @@ from sparktrain import optim, triggers  # noqa: E402
 from sparktrain.data.columns import Columns, Encoding  # noqa: E402
 from sparktrain.fit.schedule import FitSchedule  # noqa: E402
 from sparktrain.nn.module import keep_fitted  # noqa: E402
-from sparktrain.pytorch import links  # noqa: E402
 from sparktrain.worker.reducer import CommConfig  # noqa: E402
 from tests.conftest import ROOT  # noqa: E402
 from tests.offline import dist_belief_offline, fit_offline  # noqa: E402
@@ -345,7 +344,8 @@ def test_a_linked_function_of_format_2_gets_this_copy_of_the_network():
     layer, file = awkward.linear(), io.BytesIO()
     Pickler(file).dump(functools.partial(torch.add, layer.bias))
     wrapped = st.TorchModule(layer)
-    assert links.loads(file.getvalue(), wrapped).args[0] is wrapped.blueprint.module.bias
+    (loss := object.__new__(st.TorchLoss)).__setstate__({"_linked": file.getvalue()})
+    assert loss.function_for(wrapped).args[0] is wrapped.blueprint.module.bias
 
 
 def test_a_model_of_format_2_predicts_as_it_did(tmp_path, monkeypatch):

@@ -97,7 +97,7 @@ def train_for_ever(group, pipe):
     ("blow", "timeout", "error", "victim"),
     [
         (signal.SIGKILL, 300, st.CollectiveError, 0),
-        (signal.SIGKILL, 300, st.CollectiveError, 2),
+        pytest.param(signal.SIGKILL, 300, st.CollectiveError, 2, marks=pytest.mark.slow),
         pytest.param(signal.SIGSTOP, 10, st.CollectiveTimeoutError, 1, marks=pytest.mark.slow),
     ],
 )

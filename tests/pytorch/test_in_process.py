@@ -31,7 +31,6 @@ def torchs_state():
     return *modes, torch.get_num_threads(), torch.get_rng_state().tolist()
 
 
-@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 @pytest.mark.parametrize(
     ("loss", "optimizer", "autocast"),
     [
@@ -41,7 +40,7 @@ def torchs_state():
     ],
     ids=["ours", "torch's", "own autocast"],
 )
-def test_the_callers_modes_change_no_result_and_stay(mode, loss, optimizer, autocast):
+def test_the_callers_modes_change_no_result_and_stay(loss, optimizer, autocast):
     module = network(torch.nn.Dropout(0.1)).float()
     wrapped, before = st.TorchModule(module, autocast=autocast), copy.deepcopy(module)
     trainer = trainer_of(wrapped, optimizer, loss=loss, dtype="float32")
@@ -52,11 +51,12 @@ def test_the_callers_modes_change_no_result_and_stay(mode, loss, optimizer, auto
         return bits(model.weights), bits(arrays_of(model.to_torch())), scores
 
     expected = results()
-    torch.manual_seed(1)
-    with mode():
-        state = torchs_state()
-        assert results() == expected
-        assert torchs_state() == state
+    for name, mode in MODES.items():
+        torch.manual_seed(1)
+        with mode():
+            state = torchs_state()
+            assert results() == expected, name
+            assert torchs_state() == state, name
     assert bits(arrays_of(module)) == bits(arrays_of(before))
     assert all(one.grad is None for one in module.parameters())
 

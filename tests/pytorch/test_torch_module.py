@@ -89,7 +89,7 @@ def test_it_matches_single_process_torch(device):
     [
         pytest.param(None, id="without Spark"),
         pytest.param(st.RingAllReduce(workers=2), id="ring", marks=pytest.mark.slow),
-        pytest.param(st.DistBelief(workers=2, local_steps=1), id="DistBelief"),
+        pytest.param(st.DistBelief(workers=2, local_steps=1), id="rounds", marks=pytest.mark.slow),
     ],
 )
 def test_it_is_saved_and_loaded(strategy, request, tmp_path):
@@ -141,6 +141,31 @@ def test_autocast_and_a_function_as_the_loss():
 def test_it_can_be_one_layer_among_ours():
     inner = st.TorchModule(torch.nn.Sequential(torch.nn.ReLU(inplace=True), torch.nn.Linear(4, 2)))
     assert nn.check_gradient(nn.Sequential(nn.Linear(5, 4), inner), TABLE["features"][:4]) < 1e-7
+
+
+class Doubled(st.TorchModule):
+    def run(self, x, method=None):
+        return 2 * super().run(x, method)
+
+
+@pytest.mark.parametrize("among_ours", [False, True])
+def test_a_subclass_may_change_how_the_module_is_run(among_ours):
+    wrapped = Doubled(module := torch.nn.Linear(5, 3))
+    assert wrapped.original() is module
+    assert pickle.loads(pickle.dumps(wrapped)).original() is None
+    network = nn.Sequential(wrapped) if among_ours else wrapped
+    trainer = st.Trainer(network, loss=nn.CrossEntropyLoss(), optimizer=optim.SGD(0.1))
+    model = trainer.fit(ROWS, verbose=False)
+    weight, bias = model.weights.values()
+    expected = 2 * (TABLE["features"] @ weight.T + bias)
+    np.testing.assert_allclose(model.predict(TABLE["features"]), expected, atol=1e-5)
+
+
+def test_format_3_pickled_no_changes_of_a_module_that_was_never_fitted():
+    state = (wrapped := st.TorchModule(torch.nn.Linear(5, 3))).__getstate__()
+    del state["_changes"]
+    (restored := object.__new__(st.TorchModule)).__setstate__(state)
+    assert repr(restored) == repr(wrapped)
 
 
 def test_parameters_are_views_and_weights_are_not_shipped_twice():

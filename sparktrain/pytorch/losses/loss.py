@@ -114,7 +114,7 @@ class TorchLoss(TermLoss):
         if type(self).__call__ is not TorchLoss.__call__:
             return ArrayTerm(self)
         if state:
-            return FunctionTerm(state.bound.module, True, state.bound.prepare)
+            return FunctionTerm(state.bound.module, True, state.prepare)
         if self._linked:
             return FunctionTerm(self.function_for(network), True)
         function = _copy_of(self._function) if is_torch_module(self._function) else self._function

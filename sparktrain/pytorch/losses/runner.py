@@ -48,15 +48,16 @@ class TorchRunner(Runner):
 
     def __init__(self, network: TorchModule) -> None:
         super().__init__(network)
+        self._run = network.run
         self._bound, self._is_plain = network.bound, type(network).forward is TorchModule.forward
 
     def forward(self, inputs: Any, device: Any = "cpu") -> ForwardPass:
         if not self._is_plain:
             return super().forward(inputs, device)
-        return TorchPass(run_forward(self.network, inputs, self._bound.run), self._bound)
+        return TorchPass(run_forward(self.network, inputs, self._run), self._bound)
 
     def call(self, method: str, inputs: Any) -> ForwardPass:
-        outputs = run_forward(self.network, inputs, lambda x: self._bound.run(x, method))
+        outputs = run_forward(self.network, inputs, lambda x: self._run(x, method))
         return TorchPass(outputs, self._bound)
 
     def term(self, loss: Loss) -> Term:
