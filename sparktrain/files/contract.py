@@ -120,7 +120,7 @@ def _draft(column: Column, source: Source) -> Spelling | None:
 
 
 def _width(table: TableEncoding) -> int:
-    return getattr(table.features[0], "width", 0)
+    return getattr(table.all_features[0], "width", 0)
 
 
 def _check_flags(source: Source, table: TableEncoding, label: str) -> None:

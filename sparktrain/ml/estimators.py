@@ -90,7 +90,7 @@ class _TableEstimator(BaseEstimator, TableParams):
             table = stage.model.fitted.table
             stage.setLabelCol(table.label.name)
             if not (options.featuresCols or "featuresCol" in options.given):
-                stage.setFeaturesCols([one.name for one in table.features])
+                stage.setFeaturesCols([one.name for one in table.all_features])
         return stage
 
 

@@ -57,7 +57,7 @@ class Initial:
         self._check(options, given)
         self.table.on(schema, options.labelCol)
         self.table = self.table.read_as(schema.collations(self.table.columns))
-        features = (one for one in self.table.features if one.name.lower() in given)
+        features = (one for one in self.table.all_features if one.name.lower() in given)
         label = schema[options.labelCol]
         kind = label_for(label, classifies=True).kind if self._classifies else label.kind
         return [
@@ -80,7 +80,7 @@ class Initial:
         Its answers then are so far from the labels that only their order is worth keeping.
         """
         old, new = self.table.label, summary.fitted
-        if self._classifies or old.grown(summary).scale <= _HOPELESS * new.scale:
+        if self._classifies or old.grow(summary).scale <= _HOPELESS * new.scale:
             return self
         scores = self.model.evaluate(rows.data, label=new.name, weight=None)
         if scores["rmse"] <= _HOPELESS * new.scale:
@@ -91,7 +91,7 @@ class Initial:
 
     def grown_features(self, summaries: Sequence[Summary], most_categories: int) -> list[Feature]:
         pairs = self._paired(summaries, Feature)
-        return [old.grown(new, most_categories) if new else old for old, new in pairs]
+        return [old.grow(new, most_categories) if new else old for old, new in pairs]
 
     def lacks_values(self, summaries: Sequence[Summary]) -> bool:
         return any(old.lacks_values(new) for old, new in self._paired(summaries, CategoryColumn))
@@ -99,7 +99,7 @@ class Initial:
     def grown(self, encoding: TableEncoding, *, sparse: bool = False) -> Model:
         """The model with room for all that `encoding` has, and with its record of seen rows."""
         model = self.model
-        network, weights = warm_start.grown(
+        network, weights = warm_start.grow(
             model.network, model.weights, self.table, encoding, sparse=sparse
         )
         parts = model.fitted.parts | {"network": network}
@@ -120,7 +120,7 @@ class Initial:
             yield old, found.get(old.name) or found.get(old.name.lower())
 
     def _check(self, options: Options, features: set[str]) -> None:
-        names = [one.name for one in self.table.features]
+        names = [one.name for one in self.table.all_features]
         known, used = ({name.lower() for name in some} for some in (names, self.table.columns))
         for name in sorted((features - known) | (used - features)):
             raise ConfigurationError(

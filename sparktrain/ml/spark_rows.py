@@ -177,7 +177,7 @@ class SparkRows(Rows):
             data = sample.select(*map(_cut, names, summarizer.sampled_characters(totals)))
             data, finish = data.repartition(1), partial(summarizer.finish, totals, counts)
         (found,) = frame_of(data).map(names, partial(_summarize_all, names, finish), _SUMMARIZING)
-        return [Summary.from_json(one, summarizer.rules) for one in found]
+        return list(found)
 
     @property
     def _runtime(self) -> SparkRuntime:
@@ -201,7 +201,7 @@ class SparkRows(Rows):
             found = runtime.collect(_SUMMARIZING, _most_frequent(summarizer, counts))
         # Equal reports have been merged, and counted as rows are.
         reports = (bytes.fromhex(x.key) for x in found if x.at == _REPORT for _ in range(x.rows))
-        totals = reduce(summarizer.merged, filter(None, read_reports(reports)))
+        totals = reduce(summarizer.merge, filter(None, read_reports(reports)))
         return totals, [Count(*map(x.__getitem__, Count._fields)) for x in found if x.at != _REPORT]
 
 
@@ -217,10 +217,10 @@ def _summarize_all(
     finish: Callable[[list[pa.Array]], list[Summary]],
     tables: Iterator[Table],
     tick: Callable[[], None],
-) -> list[Any]:
+) -> list[Summary]:
     parts = list(tables)
     arrays = [pa.concat_arrays([part[name] for part in parts]) for name in names]
-    return [summary.to_json() for summary in finish(arrays)]
+    return finish(arrays)
 
 
 def _count(summarizer: Summarizer, task: Task) -> list[ColumnTotals]:
@@ -230,7 +230,7 @@ def _count(summarizer: Summarizer, task: Task) -> list[ColumnTotals]:
     def counts() -> Iterator[pa.RecordBatch]:
         for batch in real_rows(task.batches):
             new = summarizer.totals(batch.columns)
-            totals[:] = summarizer.merged(totals, new) if totals else new
+            totals[:] = summarizer.merge(totals, new) if totals else new
             for at, *fields in summarizer.counts(batch.columns):
                 numbers = pa.array(np.full(len(fields[0]), at, np.int32))
                 yield pa.record_batch([numbers, *fields], schema=_COUNTS)

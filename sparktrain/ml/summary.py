@@ -34,7 +34,7 @@ class Summary:
 
     def __init__(self, model: Model) -> None:
         table, self.history, self._timeline = model.fitted.table, model.history, model.timeline
-        self.columns = {one.name: one.describe() for one in table.features} if table else {}
+        self.columns = {one.name: one.describe() for one in table.all_features} if table else {}
         chosen = table.label.metric if table else None
         usual = table.label.default_metric if table else "loss"
         self.metric = chosen or usual

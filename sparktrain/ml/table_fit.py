@@ -102,7 +102,7 @@ def _go_on(fit: EstimatorFit, columns: Sequence[Column], initial: Initial) -> Mo
     initial = initial.in_units_of(of_label, fit.keyed.rows.frame)
     features = initial.grown_features(summaries, fit.options.maxCategories)
     used = [one for one in summaries if one.column is one.fitted]  # the others stay ignored
-    encoding = _encoding(fit, features, initial.table.label.grown(of_label), rules, used)
+    encoding = _encoding(fit, features, initial.table.label.grow(of_label), rules, used)
     # In a dense table, weight decay would wear away the rows of the values that are absent.
     may_be_sparse = not issubclass(fit.options.optimizer_kind(fit.defaults), LayerwiseOptimizer)
     start = initial.grown(encoding, sparse=may_be_sparse and initial.lacks_values(summaries))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from sparktrain.errors import DataError
 from sparktrain.tabular.columns.base import INPUTS, Column, Feature, Json, Parts, Rules
 from sparktrain.tabular.columns.bins import Bins
 from sparktrain.tabular.columns.categories import CategoryColumn
+from sparktrain.tabular.columns.keys import KeyedColumn
 from sparktrain.tabular.columns.labels import Label
 from sparktrain.tabular.columns.numbers import QuantileColumn, TimestampColumn
 from sparktrain.tabular.columns.vectors import ArrayColumn
@@ -41,6 +42,7 @@ class TableEncoding(Encoding):
     - "words": the hashed words of texts, and tags.
 
     Its arguments are what a model stores: the columns' JSON, and their `Rules`. `of` takes columns.
+    A fit's fingerprint covers plain attributes, so what is derived from them is a cached property.
     """
 
     def __init__(
@@ -69,7 +71,8 @@ class TableEncoding(Encoding):
         return Rules(self.time_zone, self.fold, self.strict, self.exact)
 
     @cached_property
-    def features(self) -> list[Feature]:
+    def all_features(self) -> list[Feature]:
+        """With those that are ignored."""
         return [Column.from_json(one, self.rules) for one in self._stored_features]
 
     @cached_property
@@ -79,7 +82,7 @@ class TableEncoding(Encoding):
     @cached_property
     def used(self) -> list[Feature]:
         """The features that are not ignored."""
-        return [one for one in self.features if one.sizes]
+        return [one for one in self.all_features if one.sizes]
 
     @property
     def classes(self) -> pa.Array | None:
@@ -90,7 +93,7 @@ class TableEncoding(Encoding):
         return self.columns if self.strict else [one.name for one in self.of_role(ArrayColumn)]
 
     def of_role(self, *roles: type[_Role]) -> list[_Role]:
-        return [one for one in self.features if isinstance(one, roles)]
+        return [one for one in self.all_features if isinstance(one, roles)]
 
     def sizes(self, input_name: str) -> dict[str, int]:
         """The size of each feature that feeds this input, by name."""
@@ -106,17 +109,25 @@ class TableEncoding(Encoding):
         return Bins([edges for edges, _ in pairs], [place for _, place in pairs])
 
     def with_label(self, label: Label) -> TableEncoding:
-        return self.of(self.features, label, self.rules)
+        return self.of(self.all_features, label, self.rules)
 
     def with_spellings(self, spellings: Mapping[str, Spelling]) -> TableEncoding:
-        return self._mapped(lambda x: replace(x, spelling=spellings.get(x.name, x.spelling)))
+        columns = *self.all_features, self.label
+        *features, label = (replace(x, spelling=spellings.get(x.name, x.spelling)) for x in columns)
+        return self.of(features, label, self.rules)
 
     def reading(self, column: str) -> TableEncoding:
-        (feature,) = self.features
+        (feature,) = self.all_features
         return self.of([replace(feature, name=column)], self.label, self.rules)
 
     def read_as(self, collations: Mapping[str, Collation]) -> TableEncoding:
-        return self._mapped(lambda one: one.with_collation(collations.get(one.name)))
+        def adapt(column: Column) -> Column:
+            today = collations.get(column.name, column.collation)
+            has_changed = isinstance(column, KeyedColumn) and today != column.collation
+            return replace(column, read_as=today) if has_changed else column
+
+        *features, label = adapted = list(map(adapt, columns := [*self.all_features, self.label]))
+        return self if adapted == columns else self.of(features, label, self.rules)
 
     def on(self, schema: Schema, label: str | None = None) -> TableEncoding:
         """The encoding for these columns' collations. It checks their types before any job."""
@@ -147,14 +158,14 @@ class TableEncoding(Encoding):
 
     def inputs(self, table: Table, dtype: np.dtype, unknown: UnknownValues | None = None) -> Parts:
         """What training never saw is added to `unknown`."""
-        return self.joined(self.parts(table, dtype, unknown), dtype)
+        return self.join(self.parts(table, dtype, unknown), dtype)
 
     def parts(
         self, table: Table, dtype: np.dtype, unknown: UnknownValues | None = None
     ) -> list[Parts]:
         return [one.encode(table[one.name], dtype, unknown) for one in self.used]
 
-    def joined(self, parts: Iterable[Parts], dtype: np.dtype) -> Parts:
+    def join(self, parts: Iterable[Parts], dtype: np.dtype) -> Parts:
         by_input: dict[str, list[Input]] = {name: [] for name in INPUTS}
         for of_feature in parts:
             for name, part in of_feature.items():
@@ -173,7 +184,7 @@ class TableEncoding(Encoding):
     def in_memory(self, x: Any, dtype: np.dtype) -> Parts:
         x = by_columns(x, self.columns)
         if not (isinstance(x, Mapping | pa.Table | pa.RecordBatch) or hasattr(x, "columns")):
-            if len(self.features) > 1:
+            if len(self.all_features) > 1:
                 raise DataError(f"This model takes a table with the columns {self.columns}.")
             x = {self.columns[0]: x}
         inputs = self.inputs(arrow_columns(x, self.columns), dtype, unknown := UnknownValues())
@@ -185,8 +196,3 @@ class TableEncoding(Encoding):
         for message in (messages := unknown.messages(self.columns)):
             warnings.warn(message, stacklevel=7)
         return bool(messages)
-
-    def _mapped(self, change: Callable[[Column], Column]) -> TableEncoding:
-        *features, label = columns = [change(one) for one in (*self.features, self.label)]
-        is_same = columns == [*self.features, self.label]
-        return self if is_same else self.of(features, label, self.rules)

@@ -15,6 +15,7 @@ from sparktrain.data.columns import Batch, Table, row_weights
 from sparktrain.inference.evaluation import Evaluation
 from sparktrain.objective.totals import Totals
 from sparktrain.runtime.frame import Frame
+from sparktrain.tabular.columns.labels import unknown_labels
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
 
@@ -38,7 +39,7 @@ def evaluate(frame: Frame, evaluation: Evaluation, encoding: TableEncoding) -> d
     labels = sorted({label for one in reports for label in one.labels})
     misses, rows = sums["misses"], sums["rows"]
     if misses and (misses == rows or misses > max(_FEW_ROWS, _SMALL_SHARE * rows)):
-        raise encoding.label.unknown_labels(name, labels)
+        raise unknown_labels(encoding.label, name, labels)
 
     scores = evaluation.scores(one.totals for one in reports)
     encoding.warn_of(UnknownValues.total(one.unknown for one in reports))

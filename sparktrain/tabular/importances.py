@@ -20,7 +20,7 @@ MOST_ROWS = 5000
 
 def importances(frame: Frame, evaluation: Evaluation, encoding: TableEncoding) -> dict[str, float]:
     names, label = evaluation.columns.names, evaluation.columns.label_columns[None]
-    found = dict.fromkeys((feature.name for feature in encoding.features), 0.0)
+    found = dict.fromkeys((feature.name for feature in encoding.all_features), 0.0)
     rises = frame.sample(names, MOST_ROWS).map(
         names, _Shuffling(evaluation, encoding, label), "measuring importances"
     )
@@ -50,7 +50,7 @@ class _Shuffling:
         weights = row_weights(table[weight], weight) if weight else None
 
         def loss(given: list[Parts]) -> float:
-            batch = Batch(self.encoding.joined(given, dtype), labels, weights)
+            batch = Batch(self.encoding.join(given, dtype), labels, weights)
             totals = self.evaluation.totals(iter([batch]), tick)
             return self.evaluation.scores([totals])["loss"]
 

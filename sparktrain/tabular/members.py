@@ -17,7 +17,7 @@ from sparktrain import nn
 from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Encoding, FieldName, Inputs, Table
 from sparktrain.metrics.metric import Metric
-from sparktrain.tabular.columns.labels import Label, favoured
+from sparktrain.tabular.columns.labels import Label, apply_thresholds
 from sparktrain.tabular.encoding import TableEncoding
 
 FOLD = "sparktrain fold"  # the column: the number of the member that leaves the row out, if any
@@ -92,7 +92,8 @@ class AsPredicted(Metric):
     def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
         members = outputs.shape[1] // self.outputs
         summed = np.einsum("ijk->ik", outputs.reshape(len(outputs), members, -1))
-        return self.metric.totals(favoured(summed / members, self.thresholds), labels, weights)
+        mean = apply_thresholds(summed / members, self.thresholds)
+        return self.metric.totals(mean, labels, weights)
 
     def result(self, totals: Array) -> float:
         return self.metric.result(totals)

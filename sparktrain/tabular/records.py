@@ -13,7 +13,7 @@ from sparktrain._util.arrays import Array
 from sparktrain.data.in_memory import arrow_column, require_columns
 from sparktrain.tabular.columns.base import Feature, Parts
 from sparktrain.tabular.columns.categories import CategoryColumn
-from sparktrain.tabular.columns.numbers import NumberColumn, QuantileColumn, softly_scaled
+from sparktrain.tabular.columns.numbers import NumberColumn, QuantileColumn, scale_softly
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
 
@@ -55,16 +55,16 @@ class RecordEncoder:
         if len(numbers := self._read_numbers(record, unknown)):
             own["quantiles"] = self._bins.places(numbers).astype(dtype)[None]
         if self._scaling:
-            scaled = softly_scaled(numbers[self._scaled_at], *self._scaling)
+            scaled = scale_softly(numbers[self._scaled_at], *self._scaling)
             own["scaled"] = scaled.astype(dtype)[None]
         if self._embedded:
             slots = [self._slot(one, record, numbers, unknown) for one in self._embedded]
             own["categories"] = np.array([slots], np.int64)
         others = [self._encode(one, record[one.name], unknown) for one in self._others]
-        if unknown.is_notable:
+        if unknown.unknown or unknown.missing:
             self._examined.update({*unknown.unknown, *unknown.missing})
             self._encoding.warn_of(unknown)
-        inputs = self._encoding.joined([own, *others], dtype)
+        inputs = self._encoding.join([own, *others], dtype)
         if others and "scaled" in inputs:
             inputs["scaled"] = np.asarray(inputs["scaled"]).take(self._scaled_order, axis=1)
         return inputs
@@ -74,7 +74,9 @@ class RecordEncoder:
         for feature in self._numbers:
             if (own := feature.plain_numbers(record[feature.name])) is None:
                 values = arrow_column([record[feature.name]], feature.name)
-                own = feature.checked_numbers(values, self._heeding(feature, unknown))[0].tolist()
+                own = feature.checked_numbers(values, self._counts_for(feature, unknown))[
+                    0
+                ].tolist()
             numbers += own
         return np.array(numbers, np.float64)
 
@@ -96,7 +98,7 @@ class RecordEncoder:
 
     def _encode(self, feature: Feature, value: Any, unknown: UnknownValues) -> Parts:
         values = arrow_column([value], feature.name)
-        return feature.encode(values, self._dtype, self._heeding(feature, unknown))
+        return feature.encode(values, self._dtype, self._counts_for(feature, unknown))
 
-    def _heeding(self, feature: Feature, unknown: UnknownValues) -> UnknownValues | None:
+    def _counts_for(self, feature: Feature, unknown: UnknownValues) -> UnknownValues | None:
         return unknown if self._examined[feature.name] < _MOST_EXAMINED else None

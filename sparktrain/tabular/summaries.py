@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from sparktrain.data.arrow import uneven_rows
 from sparktrain.tabular.columns.base import (
     Column,
     ColumnTotals,
@@ -21,6 +22,8 @@ from sparktrain.tabular.columns.base import (
     Summary,
     least_count,
 )
+from sparktrain.tabular.columns.categories import SAMPLED_CHARACTERS, CategoryColumn
+from sparktrain.tabular.columns.keys import KeyedColumn
 from sparktrain.tabular.defaults import Defaults
 
 MOST_CLASSES = 10_000
@@ -45,18 +48,18 @@ class Summarizer:
     def totals(self, arrays: Sequence[pa.Array]) -> list[ColumnTotals]:
         return [column.measure(x) for column, x in zip(self.columns, arrays, strict=True)]
 
-    def merged(
+    def merge(
         self, totals: Sequence[ColumnTotals], others: Sequence[ColumnTotals]
     ) -> list[ColumnTotals]:
-        return list(map(ColumnTotals.merged, totals, others, (x.name for x in self.columns)))
+        return list(map(_merge, self.columns, totals, others))
 
     def counts(
         self, arrays: Sequence[pa.Array]
     ) -> Iterator[tuple[int, pa.Array, pa.Array, pa.Array]]:
         """The fields of `Count`, for a column at a time. A key may have several spellings."""
         for at, (column, values) in enumerate(zip(self.columns, arrays, strict=True)):
-            if counted := column.count(values):
-                yield at, *counted
+            if isinstance(column, KeyedColumn):
+                yield at, *column.count(values)
 
     def limits(self, *, label: bool) -> tuple[int, int]:
         """The fewest rows that a value must have, and the most values that a column keeps."""
@@ -70,7 +73,7 @@ class Summarizer:
 
     def sampled_characters(self, totals: Sequence[ColumnTotals]) -> list[int | None]:
         """How much of each string the sample needs. None means whole values, and 0 none at all."""
-        return [x.sampled_characters(one) for x, one in zip(self.columns, totals, strict=True)]
+        return list(map(_sampled_characters, self.columns, totals))
 
     def finish(
         self, totals: Sequence[ColumnTotals], counts: Sequence[Count], sample: Sequence[pa.Array]
@@ -100,8 +103,26 @@ class Summarizer:
         return sorted(counts, key=_by_frequency)[:most]
 
 
+def _merge(column: Column, one: ColumnTotals, other: ColumnTotals) -> ColumnTotals:
+    if one.width != other.width:
+        raise uneven_rows(column.name, *sorted([one.width, other.width]))
+    return one._replace(
+        gaps=one.gaps + other.gaps,
+        tags=one.tags + other.tags,
+        least=list(map(min, one.least, other.least)),
+        most=list(map(max, one.most, other.most)),
+    )
+
+
+def _sampled_characters(column: Column, totals: ColumnTotals) -> int | None:
+    if totals.sparse or not column.needs_sample:
+        return 0
+    is_cut = isinstance(column, CategoryColumn) and column.kind == "string"
+    return SAMPLED_CHARACTERS if is_cut else None
+
+
 def _summary(column: Column, observed: Observed) -> Summary:
-    fitted = column.fitted(observed)
+    fitted = column.fit(observed)
     warning = None if column.chosen else fitted.warning(observed)
     return Summary(fitted, observed.totals, warning and f"Column {column.name!r} {warning}")
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,33 +26,22 @@ class UnknownValues:
         examples: An unknown value, and the known one that it resembles or else the empty text.
     """
 
-    values: dict[str, int] = field(default_factory=dict)
-    expected: dict[str, float] = field(default_factory=dict)
-    unknown: dict[str, int] = field(default_factory=dict)
-    missing: dict[str, int] = field(default_factory=dict)
+    values: Counter[str] = field(default_factory=Counter)
+    expected: Any = field(default_factory=Counter)
+    unknown: Counter[str] = field(default_factory=Counter)
+    missing: Counter[str] = field(default_factory=Counter)
     examples: dict[str, list[str]] = field(default_factory=dict)
 
-    @property
-    def is_notable(self) -> bool:
-        return bool(self.unknown or self.missing)
-
-    def count(self, name: str, values: int, rare_share: float) -> None:
-        _add(self.values, {name: values})
-        _add(self.expected, {name: values * rare_share})
-
     def count_unseen(self, name: str, unseen: pa.Array, known: pa.Array) -> None:
-        _add(self.unknown, {name: len(unseen)})
+        self.unknown[name] += len(unseen)
         self.offer_example(name, _example(unseen.unique(), known))
-
-    def count_missing(self, name: str, count: int) -> None:
-        _add(self.missing, {name: count})
 
     @classmethod
     def total(cls, parts: Iterable[UnknownValues]) -> UnknownValues:
         whole = cls()
         for part in parts:
             for counts in ("values", "expected", "unknown", "missing"):
-                _add(getattr(whole, counts), getattr(part, counts))
+                getattr(whole, counts).update(getattr(part, counts))
             for name, example in part.examples.items():
                 whole.offer_example(name, example)
         return whole
@@ -87,11 +77,6 @@ class UnknownValues:
         """Prefer an example that resembles a known value, since it says more."""
         both = self.examples.get(name, example), example
         self.examples[name] = min(both, key=lambda one: (not one[1], one))
-
-
-def _add(totals: dict[str, Any], counts: Mapping[str, float]) -> None:
-    for name, count in counts.items():
-        totals[name] = totals.get(name, 0) + count
 
 
 def _example(unseen: pa.Array, known: pa.Array) -> list[str]:

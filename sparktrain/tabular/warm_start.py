@@ -11,7 +11,8 @@ from sparktrain import nn
 from sparktrain._util.arrays import Array
 from sparktrain.nn.binding import first_values
 from sparktrain.tabular import networks
-from sparktrain.tabular.columns import QuantileColumn, VectorColumn
+from sparktrain.tabular.columns import CategoryColumn, QuantileColumn, VectorColumn
+from sparktrain.tabular.columns.base import MISSING_SLOT, UNKNOWN_SLOT
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.layers import fullness, gain_of
 from sparktrain.tabular.members import Members, members_of
@@ -21,13 +22,6 @@ _TABLES = {"inputs.categories.0.weight": "categories", "inputs.words.weight": "w
 _SPARSE, _GATES = "inputs.sparse.weight", "gates.weight"
 
 
-class Grown(NamedTuple):
-    """A network for the new encoding, and weights with which it answers as the old one did."""
-
-    network: nn.Module
-    weights: dict[str, Array]
-
-
 class _Affine(NamedTuple):
     """The old values of a run of the head's inputs are `matrix @ new values + offset`."""
 
@@ -35,15 +29,17 @@ class _Affine(NamedTuple):
     offset: Array
 
 
-def grown(
+def grow(
     network: nn.Module,
     weights: Mapping[str, Array],
     old: TableEncoding,
     new: TableEncoding,
     *,
     sparse: bool,
-) -> Grown:
-    """A new value starts as an unknown one. New bins, columns and classes start with no effect.
+) -> tuple[nn.Module, dict[str, Array]]:
+    """Make a network for the new encoding, and weights with which it answers as the old one did.
+
+    A new value starts as an unknown one. New bins, columns and classes start with no effect.
 
     Args:
         sparse: Whether a category's row changes, and decays, only in the steps that have it.
@@ -58,7 +54,7 @@ def grown(
         prefix = f"members.{at}." if isinstance(network, Members) else ""
         before, after = (_under(prefix, one) for one in (weights, values))
         _carry_over(before, after, old, new, shape, maps)
-    return Grown(whole, values)
+    return whole, values
 
 
 def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -93,7 +89,7 @@ def _carry_over(
     if _SPARSE in after:
         values[_SPARSE] = before[_SPARSE]
     for name in _TABLES.keys() & after.keys():
-        values[name] = _grown_table(before.get(name, after[name]), old, new, _TABLES[name])
+        values[name] = _grow_table(before.get(name, after[name]), old, new, _TABLES[name])
     for name, array in after.items():
         array[...] = values[name]
 
@@ -110,7 +106,7 @@ def _unused(run: Run, fresh: Array) -> Array:
 
 def _maps(old: TableEncoding, new: TableEncoding, shape: networks.Shape) -> dict[Run, _Affine]:
     """For the runs whose values change their meaning."""
-    grown: dict[str, Any] = {one.name: one for one in new.features}
+    grown: dict[str, Any] = {one.name: one for one in new.all_features}
     maps = {}
     for before in old.of_role(QuantileColumn):
         for at in range(len(before.edges)):
@@ -140,12 +136,15 @@ def _of_bins(
     return _Affine(rises / gain_of(max(len(new) - 1, 1), gain), (outputs[0] + outputs[-1]) / 2)
 
 
-def _grown_table(table: Array, old: TableEncoding, new: TableEncoding, input_name: str) -> Array:
+def _grow_table(table: Array, old: TableEncoding, new: TableEncoding, input_name: str) -> Array:
     """The embeddings that several features share. Those of a new feature are zeros."""
-    sizes, features = old.sizes(input_name), {one.name: one for one in old.features}
+    sizes, width = old.sizes(input_name), table.shape[1]
     own = dict(zip(sizes, np.split(table, np.cumsum([*sizes.values()], dtype=int)), strict=False))
-    parts, width = [], table.shape[1]
+    had_no_gaps = {one.name for one in old.of_role(CategoryColumn) if not one.missing}
+    parts = []
     for name, size in new.sizes(input_name).items():
-        rows = own[name][features[name].old_rows(size)] if name in own else np.zeros((size, width))
-        parts.append(rows)
+        rows = np.where(np.arange(size) < sizes.get(name, 0), np.arange(size), UNKNOWN_SLOT)
+        if name in had_no_gaps:
+            rows[MISSING_SLOT] = UNKNOWN_SLOT
+        parts.append(own[name][rows] if name in own else np.zeros((size, width)))
     return np.concatenate(parts)

@@ -92,7 +92,7 @@ def test_the_passes_for_a_large_table_fit_the_same_encoding(tickets, fitted, mon
     monkeypatch.setattr("sparktrain.ml.rows.KeyedRows.is_small", lambda *_: False)
     estimator = NeuralClassifier(**COLUMNS, epochs=6, metric="f1", members=2, numWorkers=2)
     other = estimator.setStrategy("DistBelief").fit(tickets)
-    assert other.model.fitted.table.features == fitted.model.fitted.table.features
+    assert other.model.fitted.table.all_features == fitted.model.fitted.table.all_features
     assert other.summary.score == max(entry.get("val_f1", 0) for entry in other.history)
 
 

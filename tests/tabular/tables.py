@@ -48,7 +48,7 @@ def encoding_of(table, *, fold=False, **roles):
 
 def edited(encoding, changes=None, **rules):
     """A copy with other rules, in which the named columns' JSON has these entries."""
-    columns = [*encoding.features, encoding.label]
+    columns = [*encoding.all_features, encoding.label]
     *features, label = (one.to_json() | (changes or {}).get(one.name, {}) for one in columns)
     return TableEncoding(features, label, **{"fold": encoding.fold, "exact": True} | rules)
 

@@ -36,7 +36,7 @@ def test_the_summaries_of_batches_add_up_to_those_of_the_whole():
     table = pa.table(orders())
     summarizer, whole = summarizer_of(table), table.to_batches()[0].columns
     first, second = (batch.columns for batch in table.to_batches(170))
-    totals = summarizer.merged(summarizer.totals(second), summarizer.totals(first))
+    totals = summarizer.merge(summarizer.totals(second), summarizer.totals(first))
     rows = Counter()
     for at, *fields in (*summarizer.counts(first), *summarizer.counts(second)):
         for key, spelling, count in zip(*(x.to_pylist() for x in fields), strict=True):
@@ -65,7 +65,18 @@ def test_a_fresh_column_has_the_keys_in_the_order_that_fingerprints_hold():
 def test_stored_columns_are_written_as_they_were_read(folder):
     manifest = json.loads((ROOT / "tests/fixtures" / folder / "model.json").read_text())
     read = from_json(stored := manifest["columns"]["encoding"])
-    assert to_json(TableEncoding.of(read.features, read.label, read.rules)) == stored
+    assert to_json(TableEncoding.of(read.all_features, read.label, read.rules)) == stored
+
+
+def test_a_label_has_its_params_last_and_a_warm_start_drops_them():
+    *_, summary = summaries_of({"x": range(40), "y": [0, 1] * 20})
+    stored = replace(summary.column.with_thresholds([1, 2]), metric="f1").to_json()
+    assert list(stored)[-2:] == ["thresholds", "metric"]
+    assert Column.from_json(stored, Rules()).grow(summary).to_json() == summary.column.to_json()
+
+
+def test_features_names_the_columns_as_for_any_encoding():
+    assert encoding_of({"x": range(40), "same": [1] * 40, "y": [0, 1] * 20}).features == ["x"]
 
 
 def test_a_role_of_a_later_release_asks_for_an_upgrade():
@@ -99,7 +110,7 @@ def test_folding_overlooks_other_spaces_and_widths(swapped):
 
 def test_training_counts_such_spellings_as_one_value():
     values = [PASTED, "New York", "NEW YORK", WIDE, "Osaka", "osaka", "Lyon"]
-    (feature,) = towns(values, fold=True).features
+    (feature,) = towns(values, fold=True).all_features
     assert feature.values == ["new york", "osaka", "lyon"]
     *_, label = summaries_of({"x": range(14), "y": values * 2}, fold=True)
     assert label.column.counts == [2, 6, 6]

@@ -76,6 +76,12 @@ def test_integers_are_no_timestamps():
         encoding.in_memory({"x": [5]}, FLOAT)
 
 
+def test_strings_are_no_tags():
+    encoding = encoding_of({"x": [["a"], ["b"]] * 20, "y": [0, 1] * 20})
+    with pytest.raises(st.DataError, match=r"type array in training.*the type string"):
+        encoding.in_memory({"x": ["a"]}, FLOAT)
+
+
 @pytest.fixture(scope="module")
 def cars():
     kinds = ["EV", "diesel", "petrol", "hybrid"] * 50

@@ -25,14 +25,14 @@ def widened(model, table, most=1000, **roles):
         Column.from_json({"name": one.name, "role": roles[one.name], "type": one.kind}, old.rules)
         if one.name in roles and one.role == "ignored"
         else one.for_new_rows(one.name, one.kind)
-        for one in old.features
+        for one in old.all_features
     ]
     kind = "string" if table["label"].type == pa.string() else "number"
     columns.append(old.label.for_new_rows("label", kind))
     summarizer = Summarizer(columns, old.rules, Defaults(len(table["label"])), 1000)
     initial = Initial(model, classifies=old.classes is not None)
     *summaries, of_label = summarizer.of_whole(list(table.values()))
-    features, label = initial.grown_features(summaries, most), old.label.grown(of_label)
+    features, label = initial.grown_features(summaries, most), old.label.grow(of_label)
     return initial.grown(TableEncoding.of(features, label, old.rules))
 
 
@@ -52,7 +52,9 @@ def test_it_starts_with_the_old_answers_and_has_rows_for_the_new_values(model):
     single = [one for one in records if one["tags"] != ["x", "a", "y"]]  # two unknown tags were one
     np.testing.assert_allclose(new.predict_proba(single), model.predict_proba(single), atol=1e-6)
     added = {"city": ["Lima"], "shop": ["9"], "tags": ["x"]}
-    for before, after in zip(model.fitted.table.features, new.fitted.table.features, strict=True):
+    for before, after in zip(
+        model.fitted.table.all_features, new.fitted.table.all_features, strict=True
+    ):
         if name := before.name in added and before.name:
             assert after.values == before.values + added[name]
         else:
@@ -61,7 +63,7 @@ def test_it_starts_with_the_old_answers_and_has_rows_for_the_new_values(model):
 
 def test_a_full_column_keeps_its_values(model):
     new = grown(model, most=2, city=["Lima", "Oslo", "Lima"])
-    assert new.fitted.table.features == model.fitted.table.features
+    assert new.fitted.table.all_features == model.fitted.table.all_features
 
 
 def test_a_new_class_takes_its_place_in_the_order(model):
@@ -99,7 +101,9 @@ def test_numbers_dates_and_gaps_beyond_the_old_ones_change_no_answer(model):
     new = grown(model, **columns, day=[later.date()] * 3)
     assert_same_answers(new, model, later_records()[:40])
     assert_same_answers(new, model, later_records()[0] | {"count": None, "amount": 1e3})
-    count, at = (next(x for x in new.fitted.table.features if x.name == y) for y in ("count", "at"))
+    count, at = (
+        next(x for x in new.fitted.table.all_features if x.name == y) for y in ("count", "at")
+    )
     assert (count.edges[0][0], count.edges[0][-1], count.missing) == (-40, 90, True)
     assert at.edges[0][-1] == pytest.approx(19482 + 5 / 24)
 
@@ -126,11 +130,11 @@ def test_a_column_gets_room_for_what_it_now_holds(then, now, role):
     new = widened(old, rows | {"label": rows["label"] * 3}, x=role)
     np.testing.assert_allclose(new.predict(table(then)), old.predict(table(then)), atol=1e-4)
     assert new.fitted.table.label.center == pytest.approx(3 * old.fitted.table.label.center)
-    assert new.fitted.table.features[0].role == role
+    assert new.fitted.table.all_features[0].role == role
     if role != "tags":
         assert are_told_apart(new, {"x": now, "other": [0.0] * len(now)})
     if role == "number":
-        assert len(new.fitted.table.features[0].edges[0]) > 2
+        assert len(new.fitted.table.all_features[0].edges[0]) > 2
 
 
 def test_a_vector_in_other_units_is_refused(model):
@@ -144,7 +148,7 @@ def test_a_code_for_a_missing_number_widens_nothing():
     old = model_of(table, epochs=1, changes=spelling, label="target")
     (feature,) = widened(
         old, table | {"x": np.where(table["x"], table["x"], -999)}
-    ).fitted.table.features
+    ).fitted.table.all_features
     assert (feature.edges[0][0], feature.missing) == (0, True)
 
 
@@ -155,6 +159,6 @@ def test_a_year_of_daily_fits_needs_few_bins():
     model = first = model_of(day(0), epochs=1, label="target")
     for number in range(1, 366):
         model = widened(model, day(number))
-    (edges,) = model.fitted.table.features[0].edges
+    (edges,) = model.fitted.table.all_features[0].edges
     assert edges[-1] > 365.99 and len(edges) < 256
     np.testing.assert_allclose(model.predict(day(0)), first.predict(day(0)), atol=0.01)

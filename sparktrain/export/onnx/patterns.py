@@ -24,6 +24,7 @@ from sparktrain.tabular.columns.keys import usual_widths
 Key = Callable[[pa.Array], pa.Array]
 
 _MOST_BYTES = 16_000  # with more, RE2 has no room for its fast matcher, and logs each match
+_PATTERNS_AT_ONCE = 4096  # which bounds the memory that a row's matches take
 _MOST_REORDERED_MARKS = 3
 _SPECIAL = re.compile(r"[^\w\x80-\U0010ffff]")
 
@@ -70,16 +71,27 @@ class Spellings:
 
     def found(self, graph: Graph, text: str, patterns: Mapping[str, int], otherwise: str) -> str:
         """The number of the pattern that each text matches. No text may match two."""
-        for some in _in_chunks(sorted(patterns)):
-            bits = []
-            for bit in (2**at for at in range(len(some).bit_length())):
-                choices = "|".join(one for place, one in enumerate(some, 1) if place & bit)
-                is_set = graph.matches(text, f"{self._before}(?:{choices}){self._after}")
-                bits.append(graph.op("Where", is_set, integers(bit), integers(0)))
-            place = functools.reduce(functools.partial(graph.op, "Add"), bits)
+        ordered, texts = sorted(patterns), graph.with_axis(text, -1)
+        for start in range(0, len(ordered), _PATTERNS_AT_ONCE):
+            place = self._place(graph, texts, some := ordered[start : start + _PATTERNS_AT_ONCE])
             number = graph.op("Gather", integers(0, *map(patterns.__getitem__, some)), place)
             otherwise = graph.op("Where", graph.cast(place, bool), number, otherwise)
         return otherwise
+
+    def _place(self, graph: Graph, texts: str, patterns: list[str]) -> str:
+        """Counted from 1. The matches are added up together, since any node is as slow as one."""
+        matches, bits, starts, start = [], [], [], 0
+        for some in _in_chunks(patterns):
+            for bit in (2**at for at in range(len(some).bit_length())):
+                choices = "|".join(one for place, one in enumerate(some, 1) if place & bit)
+                matches.append(graph.matches(texts, f"{self._before}(?:{choices}){self._after}"))
+                bits.append(bit)
+                starts.append(start)
+            start += len(some)
+        are_set = graph.cast(graph.joined(matches, -1), np.int32)
+        in_chunk = graph.op("MatMul", are_set, np.array(bits, np.int32))
+        of_chunks = graph.op("Mul", are_set, np.array(starts, np.int32))
+        return graph.op("Add", in_chunk, graph.op("ReduceMax", of_chunks, integers(-1), keepdims=0))
 
     def _normal(self, texts: pa.Array) -> pa.Array:
         texts = usual_widths(texts) if self._folds_widths else texts

@@ -2,7 +2,7 @@
 
 from sparktrain.tabular.columns.base import Column, Feature, IgnoredColumn, Rules
 from sparktrain.tabular.columns.categories import CategoryColumn, TagsColumn
-from sparktrain.tabular.columns.labels import AmountLabel, ClassLabel, Label
+from sparktrain.tabular.columns.labels import ClassLabel, Label
 from sparktrain.tabular.columns.numbers import (
     DateColumn,
     NumberColumn,
@@ -11,10 +11,9 @@ from sparktrain.tabular.columns.numbers import (
 )
 from sparktrain.tabular.columns.roles import feature_for, label_for
 from sparktrain.tabular.columns.text import TextColumn
-from sparktrain.tabular.columns.vectors import SparseColumn, VectorColumn
+from sparktrain.tabular.columns.vectors import VectorColumn
 
 __all__ = [
-    "AmountLabel",
     "CategoryColumn",
     "ClassLabel",
     "Column",
@@ -25,7 +24,6 @@ __all__ = [
     "NumberColumn",
     "QuantileColumn",
     "Rules",
-    "SparseColumn",
     "TagsColumn",
     "TextColumn",
     "TimestampColumn",

@@ -1,7 +1,7 @@
 """What the columns of all roles have in common.
 
-A column starts with a name and a type. `measure` and `count` summarize each batch of the training
-rows, and `fitted` makes the finished column of those summaries and a sample.
+A column starts with a name and a type. `measure` summarizes each batch of the training rows, and
+`fit` makes the finished column of those summaries, the counts of its values and a sample.
 """
 
 from __future__ import annotations
@@ -15,9 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._util.arrays import Array
 from sparktrain.data import kinds
-from sparktrain.data.arrow import uneven_rows
 from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Input
 from sparktrain.data.keys import is_all_missing
@@ -31,7 +29,6 @@ Graph: TypeAlias = Any  # a `TableGraph` of the ONNX export, which lies above th
 
 INPUTS = "quantiles", "scaled", "sparse", "categories", "words"
 UNKNOWN_SLOT, MISSING_SLOT, FIRST_KNOWN = range(3)  # a column's first rows in an embedding table
-SAMPLED_CHARACTERS = 200
 _BY_ROLE: dict[str, type[Column]] = {}  # each class that names a role enters itself
 
 
@@ -53,7 +50,7 @@ class Rules(NamedTuple):
 
 
 class ColumnTotals(NamedTuple):
-    """What some rows of a column add up to, as plain JSON."""
+    """What some rows of a column add up to."""
 
     gaps: int = 0
     tags: int = 0
@@ -61,16 +58,6 @@ class ColumnTotals(NamedTuple):
     most: Sequence[float] = ()
     width: int = 1
     sparse: bool = False
-
-    def merged(self, other: ColumnTotals, name: str) -> ColumnTotals:
-        if self.width != other.width:
-            raise uneven_rows(name, *sorted([self.width, other.width]))
-        return self._replace(
-            gaps=self.gaps + other.gaps,
-            tags=self.tags + other.tags,
-            least=list(map(min, self.least, other.least)),
-            most=list(map(max, self.most, other.most)),
-        )
 
 
 class Count(NamedTuple):
@@ -105,14 +92,6 @@ class Summary(NamedTuple):
     def column(self) -> Any:
         return self.fitted.or_ignored()
 
-    def to_json(self) -> list[Any]:
-        return [self.fitted.to_json(), self.totals, self.warning]
-
-    @classmethod
-    def from_json(cls, stored: list[Any], rules: Rules) -> Summary:
-        fitted, totals, warning = stored
-        return cls(Column.from_json(fitted, rules), ColumnTotals(*totals), warning)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Column:
@@ -132,6 +111,7 @@ class Column:
     role: ClassVar[str]
     text_kind: ClassVar[Any] = None  # that of the `Spelling` by which a text file gives it
     is_array: ClassVar[bool] = False
+    needs_sample: ClassVar[bool] = True
     _READABLE: ClassVar[Sequence[str]] = ()  # the kinds that it can be read from, unless all
     _FIRST_KEYS: ClassVar[Sequence[str]] = ("name", "type", "collation", "zoned", "role")
     _KEY_OF_FIELD: ClassVar[dict[str, str | None]] = {"kind": "type"}
@@ -183,8 +163,8 @@ class Column:
     def check_kind(self, kind: str) -> None:
         """Raise if it can't be read exactly from a column of this kind."""
         if self._READABLE and kind not in ("null", *self._READABLE):
-            problem = "which has no exact reading as that"
-            raise kinds.changed_kind(self.name, self.kind or self.role, kind, problem)
+            before = "array" if self.is_array else self.kind or self.role
+            raise kinds.changed_kind(self.name, before, kind, "which has no exact reading as that")
 
     def read(self, values: pa.Array) -> pa.Array:
         """Check the values' type, and apply the spelling."""
@@ -201,15 +181,7 @@ class Column:
         is_gap = self.read(values).is_null(nan_is_null=True)
         return ColumnTotals(gaps=pc.sum(is_gap, min_count=0).as_py())
 
-    def count(self, values: pa.Array) -> tuple[pa.Array, pa.Array, pa.Array] | None:
-        """The keys, spellings and rows of its `Count`s. A key may have several spellings."""
-        return None
-
-    def sampled_characters(self, totals: ColumnTotals) -> int | None:
-        """How much of each string the sample needs. None means whole values, and 0 none at all."""
-        return SAMPLED_CHARACTERS if self.kind == "string" else None
-
-    def fitted(self, observed: Observed) -> Column:
+    def fit(self, observed: Observed) -> Column:
         return replace(self, missing=observed.totals.gaps > 0)
 
     def warning(self, observed: Observed) -> str | None:
@@ -223,10 +195,6 @@ class Column:
     def for_new_rows(self, name: str, kind: str) -> Column:
         """The column to fit on a warm start's rows, so that this one can grow by its summary."""
         return type(self)(name=name, kind=kind, chosen=True, spelling=self.spelling)
-
-    def with_collation(self, today: Collation | None) -> Column:
-        """The column for rows that have this collation."""
-        return self
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,15 +222,9 @@ class Feature(Column):
         """Add its input to the graph, and return the tensors of what `encode` gives."""
         raise NotImplementedError
 
-    def grown(self, new: Summary, most_categories: int) -> Feature:
+    def grow(self, new: Summary, most_categories: int) -> Feature:
         """The feature with room for what the new rows have."""
         return self
-
-    def old_rows(self, size: int) -> Array:
-        """For each row of its grown embedding table, the present row that it starts as."""
-        rows = np.arange(size)
-        known = self.sizes.get("categories") or self.sizes["words"]
-        return np.where(rows < known, rows, UNKNOWN_SLOT)
 
     def _ignored(self, why: str) -> IgnoredColumn:
         shared = {one.name: getattr(self, one.name) for one in fields(Column)}
@@ -275,7 +237,7 @@ class Feature(Column):
                 '"keep" or "skip".'
             )
         if unknown and gaps and not self.missing:
-            unknown.count_missing(self.name, gaps)
+            unknown.missing[self.name] += gaps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,16 +245,14 @@ class IgnoredColumn(Feature):
     """A column that nothing could be learned from. A warm start gives it another chance."""
 
     role = "ignored"
+    needs_sample = False
 
     why: str = ""
 
     def describe(self) -> str:
         return f"ignored: {self.why}"
 
-    def sampled_characters(self, totals: ColumnTotals) -> int | None:
-        return 0
-
-    def grown(self, new: Summary, most_categories: int) -> Feature:
+    def grow(self, new: Summary, most_categories: int) -> Feature:
         return replace(new.fitted, name=self.name) if new.column is new.fitted else self
 
 

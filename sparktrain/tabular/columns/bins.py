@@ -71,10 +71,10 @@ def with_edges(old: list[float], wanted: list[float]) -> list[float]:
     below[:1] = np.minimum(below[:1], old[0] - headroom)
     above[-1:] = np.maximum(above[-1:], old[-1] + headroom)
     room = max((_MANY_BINS - len(old)) // 3, 0)
-    added = _thinned(below, room or 1), _thinned(inside, room), _thinned(above[::-1], room or 1)
+    added = _thin(below, room or 1), _thin(inside, room), _thin(above[::-1], room or 1)
     return np.unique(np.concatenate([old, *added])).tolist()
 
 
-def _thinned(edges: Array, most: int) -> Array:
+def _thin(edges: Array, most: int) -> Array:
     """Evenly spread edges, among which is the first."""
     return edges[np.linspace(0, len(edges) - 1, min(len(edges), most)).astype(int)]

@@ -19,7 +19,6 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.tabular.columns.base import (
     FIRST_KNOWN,
     MISSING_SLOT,
-    SAMPLED_CHARACTERS,
     UNKNOWN_SLOT,
     ColumnTotals,
     Feature,
@@ -33,6 +32,7 @@ from sparktrain.tabular.columns.text import as_sets
 from sparktrain.tabular.spelling import WORDY, guess_kind
 from sparktrain.tabular.unknown import UnknownValues
 
+SAMPLED_CHARACTERS = 200  # as much of a string as a warning looks at
 _FEW_VALUES = 20  # so few numbers are learned as well as categories
 _MOST_EXAMINED = 1000
 _OF_KEYS = {"integer": pa.int64(), "float": pa.float32(), "double": pa.float64()}
@@ -48,7 +48,7 @@ class EmbeddedColumn(KeyedColumn, Feature):
     def describe(self) -> str:
         return f"{self.role}, {len(self.values):,} values" + ", some missing" * self.missing
 
-    def fitted(self, observed: Observed) -> EmbeddedColumn:
+    def fit(self, observed: Observed) -> EmbeddedColumn:
         totals, counts = observed.totals, observed.counts
         present = totals.tags or observed.rows - totals.gaps
         return replace(
@@ -61,7 +61,7 @@ class EmbeddedColumn(KeyedColumn, Feature):
     def or_ignored(self) -> Feature:
         return self if self.values else self._ignored("no value is frequent enough to learn from")
 
-    def grown(self, new: Summary, most_categories: int) -> Feature:
+    def grow(self, new: Summary, most_categories: int) -> Feature:
         values = [*self.values, *itertools.compress(new.fitted.values, self._places_of(new) < 0)]
         kept = values[: max(most_categories, len(self.values))]
         return replace(self, values=kept, missing=self.missing or new.fitted.missing)
@@ -76,18 +76,19 @@ class EmbeddedColumn(KeyedColumn, Feature):
         keys = pa.array(new.fitted.values, pa.string())
         return self.places(keys.cast(_OF_KEYS.get(new.fitted.kind, pa.string())))
 
-    def _found(self, values: pa.Array, unknown: UnknownValues | None) -> Array:
+    def _look_up(self, values: pa.Array, unknown: UnknownValues | None) -> Array:
         found = self.places(values)
         if unknown:
-            unknown.count(self.name, len(values) - values.null_count, self.rare_share)
+            unknown.values[self.name] += (present := len(values) - values.null_count)
+            unknown.expected[self.name] += present * self.rare_share
             if UNKNOWN in found:
-                unseen = self._shown(pc.filter(values, found == UNKNOWN))
-                unknown.count_unseen(self.name, unseen, self._shown_values)
+                unseen = self._readable_keys(pc.filter(values, found == UNKNOWN))
+                unknown.count_unseen(self.name, unseen, self._readable_values)
         return found
 
     @cached_property
-    def _shown_values(self) -> pa.Array:
-        return self._shown(pa.array(self.values, pa.string()))
+    def _readable_values(self) -> pa.Array:
+        return self._readable_keys(pa.array(self.values, pa.string()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,17 +107,12 @@ class CategoryColumn(EmbeddedColumn):
         return len(self.values) + self.missing
 
     def encode(self, values: pa.Array, dtype: np.dtype, unknown: UnknownValues | None) -> Parts:
-        found = self._found(self.read(values), unknown)
+        found = self._look_up(self.read(values), unknown)
         is_gap = found == MISSING
         self._note_gaps(int(is_gap.sum()), unknown)
         if not self.missing:
             found[is_gap] = UNKNOWN
         return {"categories": (found + FIRST_KNOWN)[:, None]}
-
-    def old_rows(self, size: int) -> Array:
-        rows = super().old_rows(size)
-        rows[MISSING_SLOT] = MISSING_SLOT if self.missing else UNKNOWN_SLOT
-        return rows
 
     def warning(self, observed: Observed) -> str | None:
         if not is_text(observed.sample.type):
@@ -160,7 +156,7 @@ class TagsColumn(EmbeddedColumn):
     """A column with a set of values in each row, which reach the network as words do."""
 
     role = "tags"
-    is_array = True
+    is_array, needs_sample = True, False
     _READABLE = ("array",)
     _FIRST_KEYS = ("name", "type", "role")
 
@@ -172,7 +168,7 @@ class TagsColumn(EmbeddedColumn):
         values = self.read(values)
         self._note_gaps(values.null_count, None)
         rows, tags = _tags(values)
-        slots = self._found(tags, unknown) + FIRST_KNOWN
+        slots = self._look_up(tags, unknown) + FIRST_KNOWN
         return {"words": as_sets(rows, slots, (len(values), self.sizes["words"]), dtype)}
 
     def measure(self, values: pa.Array) -> ColumnTotals:
@@ -180,9 +176,6 @@ class TagsColumn(EmbeddedColumn):
 
     def count(self, values: pa.Array) -> tuple[pa.Array, pa.Array, pa.Array]:
         return super().count(_tags(values)[1])
-
-    def sampled_characters(self, totals: ColumnTotals) -> int | None:
-        return 0
 
     def to_onnx(self, graph: Graph) -> dict[str, Any]:
         """It gives each tag's slot, and its factor. Copies of a tag share one factor."""

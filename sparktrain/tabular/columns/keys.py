@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain._util.arrays import Array
-from sparktrain.data.collation import Collation
 from sparktrain.data.keys import Form, KeyRule, KnownKeys, as_text, folded
 from sparktrain.tabular.columns.base import Column
 
@@ -42,12 +41,13 @@ class KeyedColumn(Column):
             self._known.require_readable(kind, self.name)
 
     def count(self, values: pa.Array) -> tuple[pa.Array, pa.Array, pa.Array]:
+        """The keys, spellings and rows of its `Count`s. A key may have several spellings."""
         given = as_text(values, exact=self.rules.exact)
         spellings, rows = given.drop_null().value_counts().flatten()
-        keys = self.merged_keys(spellings)
+        keys = self.keys_of(spellings)
         return keys, self._stored_spellings(spellings, keys), rows
 
-    def merged_keys(self, text: pa.Array) -> pa.Array:
+    def keys_of(self, text: pa.Array) -> pa.Array:
         """Strings that are the same where the fit takes these for one value."""
         folds_widths = self.rules.fold and self.rules.fold_widths
         return self.key_rule.keys(usual_widths(text) if folds_widths else text)
@@ -56,17 +56,14 @@ class KeyedColumn(Column):
         """New values are told apart as the known ones were."""
         return type(self)(name=name, kind=kind, chosen=True, collation=self.collation)
 
-    def with_collation(self, today: Collation | None) -> Column:
-        return self if today in (None, self.collation) else replace(self, read_as=today)
-
     def _stored_spellings(self, spellings: pa.Array, keys: pa.Array) -> pa.Array:
         """A null where the key itself will do."""
         if not self.collation.is_binary:
             return spellings
-        shown = self._shown(spellings)
+        shown = self._readable_keys(spellings)
         return pc.if_else(pc.equal(shown, keys), None, shown)
 
-    def _shown(self, values: pa.Array) -> pa.Array:
+    def _readable_keys(self, values: pa.Array) -> pa.Array:
         """Their keys without the collation, whose keys are not fit to be shown."""
         text = self.key_rule.text(values).cast(pa.string())
         return folded(text) if self.rules.fold else text
@@ -93,7 +90,7 @@ class _KnownValues(KnownKeys):
 
     def _decomposed(self, text: pa.Array) -> pa.Array:
         """A Mac may save an accent as a character of its own."""
-        return pc.utf8_normalize(self._column.merged_keys(text), "NFD")
+        return pc.utf8_normalize(self._column.keys_of(text), "NFD")
 
 
 def usual_widths(text: pa.Array) -> pa.Array:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from sparktrain import metrics, nn
 from sparktrain._util.arrays import Array
@@ -22,7 +24,6 @@ from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.tabular.columns.base import Column, ColumnTotals, Graph, Observed, Summary
 from sparktrain.tabular.columns.keys import KeyedColumn
 from sparktrain.tabular.columns.vectors import as_matrix
-from sparktrain.tabular.metrics import CommonestClassAccuracy, LabelUnitsMAE, LabelUnitsRMSE
 
 _IMBALANCED_SHARE = 0.75
 _NUMBERS = "number", "integer", "decimal"  # the kinds of labels, by the longest that they hold
@@ -38,101 +39,51 @@ _ONNX_TYPES = {"number": np.float64, "integer": np.int64, "boolean": np.bool_}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Label(Column):
-    """What the network learns to predict.
+class _Label(Column):
+    """What the network learns to predict. Its `metric`, one of `METRICS`, picks the best weights.
 
-    Attributes:
-        metric: The one of `METRICS` that the user chose to pick the best weights.
-        thresholds: One for each class. The greatest probability over its threshold is predicted.
+    In the methods of both kinds, `name` is that of the column which the values came from.
     """
 
-    METRICS: ClassVar[tuple[str, ...]]
-    default_metric: ClassVar[str]
-
-    counts: Sequence[int] = ()
-    thresholds: list[float] | None = None
-    metric: str | None = None
-
-    @property
-    def arrow_type(self) -> pa.DataType:
-        return _ARROW_TYPES.get(self.kind or "number", pa.string())
-
-    @cached_property
-    def classes(self) -> pa.Array | None:
-        return pa.array(self.values, pa.string()).cast(self.arrow_type) if self.values else None
-
-    @property
-    def output_count(self) -> int:
-        return len(self.values) or 1
-
-    @property
-    def is_imbalanced(self) -> bool:
-        """Whether always giving the same answer is so often right that accuracy says little."""
-        return bool(self.counts) and max(self.counts) >= _IMBALANCED_SHARE * sum(self.counts)
-
     def measure(self, values: pa.Array) -> ColumnTotals:
-        self._present(values, self.name)
+        self._read_present(values, self.name)
         return ColumnTotals()
 
-    def encode(self, values: pa.Array, name: str, dtype: np.dtype) -> Array:
-        """What the loss takes. `name` is that of the column which the values came from."""
-        raise NotImplementedError
-
-    def is_new(self, values: pa.Array, name: str) -> Array:
-        """Which of the values it can't encode, since training never had them."""
-        return np.zeros(len(values), bool)
-
-    def unknown_labels(self, name: str, labels: list[Any]) -> DataError:
-        return DataError(
-            f"Column {name!r} has the labels {labels[:5]}, but the model knows only "
-            f"{self.values[:20]}. Spell them as in training."
-        )
-
-    def predictions(self, outputs: Array) -> pa.Array:
-        raise NotImplementedError
-
-    def to_onnx(self, graph: Graph, outputs: str) -> None:
-        """Add the graph's outputs, which are made of the network's."""
-        raise NotImplementedError
-
-    def loss(self, class_weight: Any = None) -> nn.Loss:
-        raise NotImplementedError
-
-    def metrics(self, most_auc_classes: int) -> list[Any]:
-        raise NotImplementedError
-
-    def grown(self, summary: Summary) -> Label:
-        """The label with room for what the new rows have. Each fit has its own Params."""
-        keys = [key for key in self.stored_keys if key not in ("thresholds", "metric")]
-        name = summary.fitted.name
-        return replace(self, name=name, thresholds=None, metric=None, stored_keys=keys)
-
-    def carry_over(self, array: Array, grown: Any) -> Array:
-        """The weight or the bias with which an output layer gives its old answers for `grown`."""
-        raise NotImplementedError
-
-    def _present(self, values: pa.Array, name: str) -> pa.Array:
+    def _read_present(self, values: pa.Array, name: str) -> pa.Array:
         values = self.read(values)
         if pc.any(values.is_null(nan_is_null=True)).as_py():
             advice = 'Drop such rows, or set handleInvalid to "skip".'
             raise DataError(f"Column {name!r} has a missing label. {advice}")
         return values
 
+    def _for_new_fit(self, name: str, **changes: Any) -> Any:
+        """Each fit has its own Params, so a warm start's label has none of the old ones."""
+        params = {key: None for key in ("thresholds", "metric") if key in vars(self)}
+        keys = [key for key in self.stored_keys if key not in params]
+        return replace(self, name=name, stored_keys=keys, **params, **changes)
+
 
 @dataclass(frozen=True, kw_only=True)
-class AmountLabel(Label):
+class AmountLabel(_Label):
     """A regressor's label, which the network learns less its `center` and over its `scale`."""
 
     role, text_kind = "target", "number"
     METRICS, default_metric = ("loss", "rmse", "mae", "r2"), "rmse"
     _FIRST_KEYS = ("name", "role", "type", "missing", "center", "scale")
+    arrow_type, output_count = pa.float64(), 1
+    classes, thresholds, is_imbalanced = None, None, False
 
     center: float = 0.0
     scale: float = 1.0
+    metric: str | None = None
+
+    def is_new(self, values: pa.Array, name: str) -> Array:
+        return np.zeros(len(values), bool)
 
     def encode(self, values: pa.Array, name: str, dtype: np.dtype) -> Array:
-        amounts = to_numpy(self._present(values, name), name, np.dtype(float), keep_integers=False)
-        return ((np.asarray(amounts) - self.center) / self.scale).astype(dtype)
+        values = self._read_present(values, name)
+        amounts = np.asarray(to_numpy(values, name, np.dtype(float), keep_integers=False))
+        return ((amounts - self.center) / self.scale).astype(dtype)
 
     def predictions(self, outputs: Array) -> pa.Array:
         return pa.array(outputs[:, 0].astype(np.float64) * self.scale + self.center)
@@ -150,31 +101,55 @@ class AmountLabel(Label):
         pairs = (kind(self.scale, baseline=one) for kind in errors for one in (False, True))
         return [*pairs, metrics.R2()]
 
-    def fitted(self, observed: Observed) -> AmountLabel:
+    def fit(self, observed: Observed) -> AmountLabel:
         values = np.sort(as_matrix(self.read(observed.sample), self.name)[:, 0])
         return replace(self, center=float(values.mean()), scale=float(values.std()) or 1.0)
 
-    def grown(self, summary: Summary) -> Any:
+    def grow(self, summary: Summary) -> Any:
         new = summary.fitted
         # Both the old answers and the new labels must stay within a few units of the center.
         scale = max(self.scale, new.scale, abs(new.center - self.center) / 2)
-        return Label.grown(replace(self, center=new.center, scale=scale), summary)
+        return self._for_new_fit(new.name, center=new.center, scale=scale)
 
     def carry_over(self, array: Array, grown: Any) -> Array:
+        """The weight or the bias with which an output layer gives its old answers for `grown`."""
         shift = self.center - grown.center if array.ndim == 1 else 0
         return (array * self.scale + shift) / grown.scale
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassLabel(KeyedColumn, Label):
-    """A classifier's label. Its `values` are sorted, so that 0, 1 and 2 are their own numbers."""
+class ClassLabel(KeyedColumn, _Label):
+    """A classifier's label. Its `values` are sorted, so that 0, 1 and 2 are their own numbers.
+
+    With `thresholds`, the class with the greatest probability over its threshold is predicted.
+    """
 
     role = "class"
     METRICS, default_metric = ("loss", "accuracy", "roc_auc", "pr_auc", "f1"), "accuracy"
     _FIRST_KEYS = ("name", "role", "type", "collation", "missing", "classes", "counts", "commonest")
     _KEY_OF_FIELD: ClassVar = {"kind": "type", "values": "classes"}
 
+    counts: Sequence[int] = ()
     commonest: int = 0
+    thresholds: list[float] | None = None
+    metric: str | None = None
+
+    @property
+    def arrow_type(self) -> pa.DataType:
+        return _ARROW_TYPES.get(self.kind or "number", pa.string())
+
+    @cached_property
+    def classes(self) -> pa.Array:
+        return pa.array(self.values, pa.string()).cast(self.arrow_type)
+
+    @property
+    def output_count(self) -> int:
+        return len(self.values)
+
+    @property
+    def is_imbalanced(self) -> bool:
+        """Whether always giving the same answer is so often right that accuracy says little."""
+        return bool(self.counts) and max(self.counts) >= _IMBALANCED_SHARE * sum(self.counts)
 
     @property
     def text_kind(self) -> str | None:
@@ -192,23 +167,22 @@ class ClassLabel(KeyedColumn, Label):
         return replace(self, thresholds=checked)
 
     def is_new(self, values: pa.Array, name: str) -> Array:
-        return self.places(self._present(values, name)) < 0
+        """Which of the values it can't encode, since training never had them."""
+        return self.places(self._read_present(values, name)) < 0
 
     def encode(self, values: pa.Array, name: str, dtype: np.dtype) -> Array:
-        found = self.places(self._present(values, name))
+        found = self.places(self._read_present(values, name))
         if UNKNOWN in found:
-            raise self.unknown_labels(name, pc.filter(values, found < 0).unique().to_pylist())
+            raise unknown_labels(self, name, pc.filter(values, found < 0).unique().to_pylist())
         return found
 
     def predictions(self, outputs: Array) -> pa.Array:
-        assert self.classes is not None
-        return self.classes.take(favoured(outputs, self.thresholds).argmax(axis=1))
+        return self.classes.take(apply_thresholds(outputs, self.thresholds).argmax(axis=1))
 
     def to_onnx(self, graph: Graph, outputs: str) -> None:
-        assert self.classes is not None
         dtype: Any = _ONNX_TYPES.get(self.kind or "", object)
         classes = np.array(self.values if dtype is object else self.classes.to_pylist(), dtype)
-        offsets = favoured(np.zeros(len(classes)), self.thresholds).astype(np.float32)
+        offsets = apply_thresholds(np.zeros(len(classes)), self.thresholds).astype(np.float32)
         best = graph.op("ArgMax", graph.op("Add", outputs, offsets), axis=1, keepdims=0)
         graph.output("prediction", graph.op("Gather", classes, best), dtype, [])
         shares = graph.op("Softmax", outputs, axis=1)
@@ -224,10 +198,7 @@ class ClassLabel(KeyedColumn, Label):
             scores.append(metrics.ROCAUC())
         return scores + [x for x in (metrics.PRAUC(), metrics.F1()) if x.name == self.metric]
 
-    def sampled_characters(self, totals: ColumnTotals) -> int | None:
-        return None
-
-    def fitted(self, observed: Observed) -> ClassLabel:
+    def fit(self, observed: Observed) -> ClassLabel:
         kind, counts = self.kind, observed.counts
         ordered = sorted(counts, key=lambda x: Decimal(x.key) if kind == "number" else x.key)
         are_whole = kind == "number" and all(x.key.lstrip("-").isdigit() for x in counts)
@@ -255,7 +226,7 @@ class ClassLabel(KeyedColumn, Label):
             "which are taken for one class. To keep them apart, turn on caseSensitive."
         )
 
-    def grown(self, summary: Summary) -> Any:
+    def grow(self, summary: Summary) -> Any:
         new = summary.fitted
         keys = pa.array(new.values, pa.string())
         if new.kind == "number" and self.kind not in _NUMBERS:
@@ -272,8 +243,8 @@ class ClassLabel(KeyedColumn, Label):
         if len(counts) > len(values):
             values = sorted(counts, key=lambda x: Decimal(x) if self.kind in _NUMBERS else x)
         rows = [counts[name] for name in values]
-        wider = replace(self, values=values, counts=rows, commonest=int(np.argmax(rows)))
-        return Label.grown(wider, summary)
+        commonest = int(np.argmax(rows))
+        return self._for_new_fit(new.name, values=values, counts=rows, commonest=commonest)
 
     def carry_over(self, array: Array, grown: Any) -> Array:
         """A new class starts with zeros."""
@@ -300,6 +271,59 @@ class ClassLabel(KeyedColumn, Label):
         return weights
 
 
-def favoured(logits: Array, thresholds: list[float] | None) -> Array:
+Label: TypeAlias = AmountLabel | ClassLabel
+
+
+class CommonestClassAccuracy(metrics.Metric):
+    """The accuracy of always predicting the commonest class: the baseline to beat."""
+
+    name = "baseline_accuracy"
+
+    def __init__(self, commonest: int) -> None:
+        self.commonest = commonest
+
+    def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
+        return weights @ (labels == self.commonest), weights.sum()
+
+
+class LabelUnitsRMSE(metrics.Metric):
+    """For labels that were divided by `scale`. The `baseline` always predicts their mean."""
+
+    def __init__(self, scale: float, *, baseline: bool = False) -> None:
+        self.scale, self.baseline = scale, baseline
+
+    @cached_property
+    def name(self) -> str:
+        return "baseline_rmse" if self.baseline else "rmse"
+
+    def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
+        return weights @ np.square(labels - (0 if self.baseline else outputs[:, 0])), weights.sum()
+
+    def result(self, totals: Array) -> float:
+        return self.scale * math.sqrt(totals[0] / totals[1])
+
+
+class LabelUnitsMAE(LabelUnitsRMSE):
+    """The mean absolute error, in the same way."""
+
+    @cached_property
+    def name(self) -> str:
+        return "baseline_mae" if self.baseline else "mae"
+
+    def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
+        return weights @ np.abs(labels - (0 if self.baseline else outputs[:, 0])), weights.sum()
+
+    def result(self, totals: Array) -> float:
+        return self.scale * float(totals[0] / totals[1])
+
+
+def unknown_labels(label: Label, name: str, found: list[Any]) -> DataError:
+    return DataError(
+        f"Column {name!r} has the labels {found[:5]}, but the model knows only "
+        f"{label.values[:20]}. Spell them as in training."
+    )
+
+
+def apply_thresholds(logits: Array, thresholds: list[float] | None) -> Array:
     """Logits whose largest is that of the greatest probability over threshold, as in Spark."""
     return logits - np.log(np.maximum(thresholds, 1e-300)) if thresholds else logits

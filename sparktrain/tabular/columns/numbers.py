@@ -100,7 +100,7 @@ class QuantileColumn(Feature):
             most=numbers.max(axis=0, where=finite, initial=-np.inf).tolist(),
         )
 
-    def fitted(self, observed: Observed) -> Any:
+    def fit(self, observed: Observed) -> Any:
         sample, totals = self.numbers(observed.sample).T, observed.totals
         ranges = zip(sample, totals.least, totals.most, strict=True)
         edges = [quantile_edges(*one, observed.bins) for one in ranges]
@@ -111,7 +111,7 @@ class QuantileColumn(Feature):
         is_constant = len(self.edges[0]) == 1 and not self.missing
         return self._ignored("it is the same in every row") if is_constant else self
 
-    def grown(self, new: Summary, most_categories: int) -> Feature:
+    def grow(self, new: Summary, most_categories: int) -> Feature:
         ranges = zip(new.fitted.edges, new.totals.least, new.totals.most, strict=True)
         wanted = [[*edges, least, most] if least <= most else [] for edges, least, most in ranges]
         return replace(
@@ -175,8 +175,8 @@ class NumberColumn(QuantileColumn):
         """For one record."""
         return self._level_slots.get(number.astype(np.float32), UNKNOWN_SLOT)
 
-    def fitted(self, observed: Observed) -> NumberColumn:
-        column: NumberColumn = super().fitted(observed)
+    def fit(self, observed: Observed) -> NumberColumn:
+        column: NumberColumn = super().fit(observed)
         if len(column.edges[0]) <= 2 or not observed.scales_numbers:
             return column
         sample = self.numbers(observed.sample)[:, 0]
@@ -229,7 +229,7 @@ class NumberColumn(QuantileColumn):
     def _parts(self, numbers: Array, dtype: np.dtype) -> Parts:
         parts = super()._parts(numbers, dtype)
         if self.center:
-            scaled = softly_scaled(numbers, self.center, self.scale, *self.range)
+            scaled = scale_softly(numbers, self.center, self.scale, *self.range)
             parts["scaled"] = scaled.astype(dtype)
         if self.levels:
             # As floats, so that a column which has been through them keeps its levels.
@@ -264,7 +264,7 @@ class DateColumn(QuantileColumn):
     @property
     def has_times(self) -> bool:
         """Whether training had several times of day."""
-        return False
+        return any(len(of_hours) > 1 for of_hours in self.edges[3:])
 
     def to_onnx(self, graph: Graph) -> dict[str, Any]:
         days = self._onnx_input(graph, "Days since 1970-01-01. ")
@@ -288,10 +288,6 @@ class TimestampColumn(DateColumn):
 
     role = text_kind = "timestamp"
 
-    @property
-    def has_times(self) -> bool:
-        return len(self.edges[-1]) > 1
-
     def to_onnx(self, graph: Graph) -> dict[str, Any]:
         unit = f"Seconds since 1970-01-01 00:00, both by a clock in {self.rules.time_zone}. "
         op, seconds = graph.op, self._onnx_input(graph, unit)
@@ -305,7 +301,7 @@ class TimestampColumn(DateColumn):
         return np.column_stack([numbers, (numbers[:, 0] - np.floor(numbers[:, 0])) * 24])
 
 
-def softly_scaled(values: Array, center: Any, scale: Any, least: Any, most: Any) -> Array:
+def scale_softly(values: Array, center: Any, scale: Any, least: Any, most: Any) -> Array:
     """A missing value gives 0, and no value gives more than `_SOFT_LIMIT`."""
     scaled = (np.minimum(np.maximum(values, least), most) - center) / scale
     scaled[np.isnan(scaled)] = 0

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain.errors import ConfigurationError
-from sparktrain.tabular.columns.base import ColumnTotals, Feature, Graph, Observed, Parts
+from sparktrain.tabular.columns.base import Feature, Graph, Observed, Parts
 from sparktrain.tabular.unknown import UnknownValues
 
 # Symbols, and the characters of scripts that leave no spaces, are each a word.
@@ -28,6 +28,7 @@ class TextColumn(Feature):
     """A column of free text, whose words are hashed into `buckets`."""
 
     role = text_kind = "text"
+    needs_sample = False
     _READABLE = ("string",)
 
     buckets: int = 0
@@ -41,10 +42,7 @@ class TextColumn(Feature):
         self._note_gaps(values.null_count, None)
         return {"words": hashed_words(values, self.buckets, dtype)}
 
-    def sampled_characters(self, totals: ColumnTotals) -> int | None:
-        return 0
-
-    def fitted(self, observed: Observed) -> TextColumn:
+    def fit(self, observed: Observed) -> TextColumn:
         buckets = int(2 ** np.clip(round(math.log2(16 * observed.rows)), 10, 17))
         return replace(self, missing=observed.totals.gaps > 0, buckets=buckets)
 
@@ -60,7 +58,7 @@ def hashed_words(text: pa.Array, buckets: int, dtype: np.dtype) -> SparseBatch:
     plain = pc.utf8_lower(pc.utf8_normalize(text.cast(pa.string()).fill_null(""), "NFKD"))
     if len(plain) == 1:
         return _of_one_text(plain[0].as_py(), buckets, dtype)
-    lists = pc.split_pattern(_spaced(plain), " ")
+    lists = pc.split_pattern(_space_words(plain), " ")
     is_word = pc.not_equal(lists.flatten(), "")
     rows = pc.list_parent_indices(lists).filter(is_word).to_numpy()
     words = lists.flatten().filter(is_word).dictionary_encode()
@@ -73,14 +71,14 @@ def _of_one_text(text: str, buckets: int, dtype: np.dtype) -> SparseBatch:
     """Arrow takes milliseconds to compile the patterns, so their effect is kept by character."""
     if new := {character for character in text if ord(character) not in _SPACINGS}:
         characters = list(new | set(map(chr, range(128))))
-        spaced = _spaced(pa.array(characters)).to_pylist()
+        spaced = _space_words(pa.array(characters)).to_pylist()
         _SPACINGS.update(zip(map(ord, characters), spaced, strict=True))
     words = filter(None, text.translate(_SPACINGS).encode().split(b" "))
     hashes = np.array(list(map(zlib.crc32, words)), np.uint64)
     return _with_pairs(np.zeros(len(hashes), np.int64), hashes, (1, buckets), dtype)
 
 
-def _spaced(text: pa.Array) -> pa.Array:
+def _space_words(text: pa.Array) -> pa.Array:
     apart = pc.replace_substring_regex(text, _BY_ITSELF, r" \1 ")
     return pc.replace_substring_regex(apart, _BETWEEN_WORDS, " ")
 

@@ -96,10 +96,7 @@ class VectorColumn(ArrayColumn):
         width = int(np.prod(rows.shape[1:]))
         return ColumnTotals(width=width, sparse=isinstance(rows, SparseBatch))
 
-    def sampled_characters(self, totals: ColumnTotals) -> int | None:
-        return 0 if totals.sparse else None
-
-    def fitted(self, observed: Observed) -> ArrayColumn:
+    def fit(self, observed: Observed) -> ArrayColumn:
         width = observed.totals.width
         if observed.totals.sparse:
             return SparseColumn(name=self.name, kind=self.kind, chosen=self.chosen, width=width)
@@ -110,7 +107,7 @@ class VectorColumn(ArrayColumn):
         center = ordered.mean(axis=0)
         return replace(self, width=width, center=center.tolist(), scale=scale.tolist())
 
-    def grown(self, new: Summary, most_categories: int) -> Feature:
+    def grow(self, new: Summary, most_categories: int) -> Feature:
         """An element gets a larger scale where usual values would be clipped."""
         if new.totals.sparse or new.totals.width != self.width:
             return self

@@ -148,7 +148,7 @@ def test_an_estimator_follows_its_columns(orders):
     options = {"members": 1, "hiddenLayers": [], "epochs": 15, "verbose": False}
     fitted = NeuralClassifier(featuresCols=["drink", "tags"], **options).fit(orders)
     assert fitted.classes == ["bar", "home"]
-    assert [one.values for one in fitted.model.fitted.table.features] == [
+    assert [one.values for one in fitted.model.fitted.table.all_features] == [
         ["Caf\xe9", "tea"],
         ["hot "],
     ]
