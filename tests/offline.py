@@ -33,8 +33,8 @@ from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.runtime.task import Task, warn_once
 from sparktrain.storage.checkpoint_format import flattened
 from sparktrain.strategies.build import build_cache
-from sparktrain.strategies.distbelief.loop import Downpour
-from sparktrain.strategies.distbelief.mirroring import MirroredState
+from sparktrain.strategies.distbelief.compression import MirroredState
+from sparktrain.strategies.distbelief.strategy import Downpour
 from sparktrain.strategies.distbelief.task import RoundRequest, RoundTask
 from sparktrain.strategies.distbelief.updates import RoundUpdates
 from sparktrain.strategies.ring.round import RingRound, RingRoundSpec
@@ -197,7 +197,7 @@ def step_on(group, spec, batch, scale):
 
 
 class InlineScheduler:
-    """A `RoundScheduler` whose tasks run when the loop waits, last rank first.
+    """A scheduler of rounds whose tasks run when the loop waits, last rank first.
 
     Attributes:
         launched: The spec of every round.

@@ -74,7 +74,7 @@ def ring(topology: Topology, bounds: Bounds) -> Plan:
 
 
 def ring_gather(topology: Topology, bounds: Bounds) -> Plan:
-    """Goes around the same way as `ring`: TCP slows down in a direction that has been idle."""
+    """Gather the same way around as `ring`: TCP slows down in a direction that has been idle."""
     return backward(_ring([(rank,) for rank in range(topology.size)], topology.rank, bounds, -1))
 
 
@@ -143,7 +143,7 @@ def in_lanes(plan: Plan, passes: int) -> Plan:
     ]
 
 
-def announced(plan: Plan, topology: Topology, *, symmetric: bool) -> Plan:
+def announce(plan: Plan, topology: Topology, *, symmetric: bool) -> Plan:
     """Make `plan` open with a frame to the previous rank.
 
     Ranks that disagree may follow different plans and wait on each other for good. If every plan

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from sparktrain._util.arrays import Array, even_bounds
-from sparktrain.collective import algorithms, bfloat16
+from sparktrain.collective import algorithms
 from sparktrain.collective.algorithms import Plan, Topology
 from sparktrain.collective.options import (
     COMBINE,
@@ -26,6 +26,7 @@ from sparktrain.collective.transport.headers import SEQUENCE_BYTES, Call
 from sparktrain.collective.transport.links import Payload
 from sparktrain.collective.transport.mesh import Mesh
 from sparktrain.errors import CollectiveError
+from sparktrain.kernels import bfloat16
 
 T = TypeVar("T")
 # Bound to its array, with all planning done. A training step runs the same ones again and again.
@@ -242,4 +243,4 @@ def _plan(
         )
     if method == "ring" and len(plan) > 1 and (passes := length // (_PASS_LENGTH * topology.size)):
         plan = algorithms.in_lanes(plan, passes)
-    return algorithms.announced(plan, topology, symmetric=method not in ("tree", "hierarchical"))
+    return algorithms.announce(plan, topology, symmetric=method not in ("tree", "hierarchical"))

@@ -69,7 +69,7 @@ class Group:
         self.engine.all_reduce(flat, config)
         if config.reduction is _MEAN:
             flat /= self.size
-        return array if is_packed else _written_back(array, flat)
+        return array if is_packed else _write_back(array, flat)
 
     def all_reduce_async(
         self,
@@ -132,7 +132,7 @@ class Group:
         config = self.engine.config(options)
         flat = np.asarray(_plain(_writable(array))).ravel()
         self.engine.prepare("broadcast", flat, config, root=root)()
-        return _written_back(array, flat)
+        return _write_back(array, flat)
 
     def barrier(self, *, options: AllReduceOptions | None = None) -> None:
         """Return once every rank has called it."""
@@ -195,7 +195,7 @@ def _plain(array: Array) -> Array:
     return array
 
 
-def _written_back(array: Array, flat: Array) -> Array:
+def _write_back(array: Array, flat: Array) -> Array:
     """`flat` is a view of an array that is packed, and a copy of any other."""
     if not array.flags.c_contiguous:
         array[...] = flat.reshape(array.shape)

@@ -52,6 +52,10 @@ def check_algorithm(name: str) -> str:
     return one_of("algorithm", name, ("auto", *ALGORITHMS))
 
 
+def check_compression(compression: str | None) -> str | None:
+    return one_of("compression", compression, (None, "bfloat16"))
+
+
 class Handle:
     """An operation that runs in the background. Leave its array alone until it is done."""
 

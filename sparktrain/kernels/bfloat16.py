@@ -35,3 +35,19 @@ def from_bfloat16(encoded: Array, values: Array, adds: bool) -> None:
         values += decoded
     else:
         values[:] = decoded
+
+
+def encode(values: Array) -> Array:
+    encoded = np.empty(values.size, np.uint16)
+    to_bfloat16(values.reshape(-1), encoded)
+    return encoded.reshape(values.shape)
+
+
+def decode(encoded: Array) -> Array:
+    values = np.empty(encoded.size, np.float32)
+    from_bfloat16(encoded.reshape(-1), values, False)
+    return values.reshape(encoded.shape)
+
+
+def round_in_place(flat: Array) -> None:
+    from_bfloat16(encode(flat), flat, False)

@@ -22,8 +22,7 @@ from sparktrain.pytorch.module import named_torch_modules, torch_modules
 from sparktrain.pytorch.optimizer import BoundOptimizer, TorchOptimizer
 from sparktrain.state.training import Fill, StateSlice
 from sparktrain.worker.dense import spans_by_optimizer
-from sparktrain.worker.groups import ParameterGroup, ReplicatedGroup, Update
-from sparktrain.worker.layout import FlatParameters
+from sparktrain.worker.groups import FlatParameters, ParameterGroup, ReplicatedGroup, Update
 from sparktrain.worker.step import ReplicaResult, StepSums
 from sparktrain.worker.untrained import Untrained
 

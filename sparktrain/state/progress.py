@@ -118,7 +118,7 @@ class FitProgress:
         )
 
     def to_json(self, known_entries: int) -> dict[str, Any]:
-        """Without the first entries of the history, which the reader has already."""
+        """Leave out the first entries of the history, which the reader has already."""
         plain = {name: value for name, value in vars(self).items() if name != "signature"}
         return plain | {
             "period": asdict(self.period),

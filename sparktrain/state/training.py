@@ -66,8 +66,8 @@ def slices_of(section: Section, arrays: Mapping[str, Array]) -> list[StateSlice]
     return [StateSlice.whole(StateKey(section, name), array) for name, array in arrays.items()]
 
 
-def copied_to(section: Section, slices: Iterable[StateSlice]) -> list[StateSlice]:
-    """Copies of the slices, on the host and in another section."""
+def copy_to(section: Section, slices: Iterable[StateSlice]) -> list[StateSlice]:
+    """Copy the slices to the host, under another section."""
     return [
         StateSlice(key._replace(section=section), shape, start, values.copy())
         for key, shape, start, values in on_host(slices)
@@ -80,7 +80,7 @@ def on_host(slices: Iterable[StateSlice]) -> list[StateSlice]:
 
 
 def fill_anywhere(fill: Fill, slices: Iterable[StateSlice]) -> None:
-    """`fill`, for slices that may lie on a GPU."""
+    """Call `fill` for slices that may lie on a GPU."""
     slices = list(slices)
     fill(filled := on_host(slices))
     for one, host in zip(slices, filled, strict=True):
@@ -127,7 +127,7 @@ class TrainingState:
 
     @classmethod
     def from_slices(cls, slices: Iterable[StateSlice]) -> TrainingState:
-        """Copies of the slices, which must cover their arrays."""
+        """Join copies of the slices, which must cover their arrays."""
         arrays: dict[StateKey, Array] = {}
         for key, shape, start, values in slices:
             if key not in arrays:

@@ -22,8 +22,7 @@ from sparktrain.worker.buffers import Buffers
 from sparktrain.worker.cache import Cache
 from sparktrain.worker.dense import ReplicatedDense, ShardedDense
 from sparktrain.worker.edits import ParameterEdits
-from sparktrain.worker.groups import ParameterGroup, check_finite, update_groups
-from sparktrain.worker.layout import FlatParameters
+from sparktrain.worker.groups import FlatParameters, ParameterGroup, check_finite, update_groups
 from sparktrain.worker.reducer import CommConfig, Reducer, RingReducer, WholeGradientReducer
 from sparktrain.worker.replicas import Replicas
 from sparktrain.worker.resources import Resources
@@ -104,7 +103,7 @@ class LoneUpdate:
         return sum(group.squared_norm() for group in self._groups)
 
     @borrowing_torch()
-    def stepped(self, state: TrainingState, sums: StepSums, rates: Rates) -> TrainingState:
+    def step(self, state: TrainingState, sums: StepSums, rates: Rates) -> TrainingState:
         self._edits.lasting.update(state.weights.keys() & self._spec.untrained)
         for group in self._groups:
             group.load(state.fill)

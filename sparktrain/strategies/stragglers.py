@@ -41,7 +41,7 @@ class DropStragglers(Described):
 
 
 class Deadline:
-    """How long a replica may take, judged by earlier ones. Without a policy, for ever.
+    """How long a replica may take, judged by earlier ones. Without a policy there is no limit.
 
     It keeps what it learns in `state`, which is part of the fit's progress.
     """

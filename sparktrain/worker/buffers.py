@@ -41,7 +41,7 @@ class BufferRule:
         return difference(after.astype(self.update_dtype), before.astype(self.update_dtype))
 
     def check_change(self, names: Sequence[str], replicas: int) -> None:
-        """Call this when one of `replicas` has changed one of the buffers."""
+        """Refuse a change of these buffers that can't be combined over so many `replicas`."""
         if self.aggregation is VariableAggregation.NONE and replicas > 1:
             raise ConfigurationError(
                 f"The buffer {' or '.join(map(repr, names))} changed in a fit of {replicas} "
@@ -49,14 +49,14 @@ class BufferRule:
             )
 
     def term(self, update: Array, share: float, *, is_first: bool) -> Array | None:
-        """What a worker adds to an accumulator, which can only sum. See `applied`."""
+        """What a worker adds to an accumulator, which can only sum. See `apply`."""
         if self.aggregation is VariableAggregation.MEAN:
             return update * share
         if self.aggregation is VariableAggregation.SUM or is_first:
             return update
         return None
 
-    def applied(self, value: Array, total: Array, shares: float) -> Array:
+    def apply(self, value: Array, total: Array, shares: float) -> Array:
         """The buffer after the `total` of all workers' terms, whose shares add up to `shares`."""
         if self.aggregation is VariableAggregation.MEAN:
             total = total / shares
@@ -80,7 +80,7 @@ def buffer_rules(spec: TrainingSpec) -> dict[str, BufferRule]:
 
 
 def differ(before: Array, after: Array) -> bool:
-    """By their bits, so that a NaN equals itself."""
+    """Compare two arrays by their bits, so that a NaN equals itself."""
     return before.tobytes() != after.tobytes()
 
 

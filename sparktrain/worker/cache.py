@@ -12,11 +12,10 @@ from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.objective.objective import LOSS, WEIGHT
 from sparktrain.objective.totals import Totals
 from sparktrain.state.training import Fill, StateSlice, on_host
-from sparktrain.worker.edits import summed_over_ranks, write_edits
+from sparktrain.worker.edits import sum_edits, write_edits
 from sparktrain.worker.feeder import StepBatches
-from sparktrain.worker.groups import ParameterGroup, check_finite, update_groups
-from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.reducer import Reducer, summer
+from sparktrain.worker.groups import FlatParameters, ParameterGroup, check_finite, update_groups
+from sparktrain.worker.reducer import Reducer, bind_sum
 from sparktrain.worker.replicas import Replicas
 from sparktrain.worker.step import BatchesOf, LocalGradient, StepOptions, StepSums
 from sparktrain.worker.timing import Stopwatch
@@ -53,7 +52,7 @@ class Cache:
         self.replicas, self.reducer = replicas, reducer
         self._owned = [one for one in parameter_groups if one.is_owner]
         self._runs_users_code = any(one.runs_users_code for one in parameter_groups)
-        self._sum_over_ranks = summer(group)
+        self._sum_over_ranks = bind_sum(group)
 
     def close(self) -> None:
         self.replicas.close()
@@ -195,7 +194,7 @@ class Cache:
         return frozenset(name for name, n in zip(self.spec.spans, users, strict=True) if not n)
 
     def _merge_edits(self, rows: int) -> None:
-        terms = summed_over_ranks(self.group, self.edits.terms(rows))
+        terms = sum_edits(self.group, self.edits.terms(rows))
         for name, total in terms.items():
             write_edits(total, self.parameters.views[name].reshape(-1))
             if name not in self.spec.optimizers:
@@ -206,5 +205,5 @@ class Cache:
                     write_edits(terms[key.name], values, start)
 
     def _await_peers(self) -> None:
-        """Until this returns, they may be reading our weights."""
+        """Wait for the other ranks, which until then may be reading our weights."""
         self._sum_over_ranks([0.0])

@@ -15,9 +15,8 @@ from sparktrain.optim import fused
 from sparktrain.optim.layerwise import LayerwiseOptimizer, Norms
 from sparktrain.optim.optimizer import Optimizer, Slots, Step, fresh_state
 from sparktrain.state.training import Section, StateKey, StateSlice
-from sparktrain.worker.groups import ParameterGroup, ReplicatedGroup, Update
-from sparktrain.worker.layout import FlatParameters
-from sparktrain.worker.reducer import Reducer, RingReducer, summer
+from sparktrain.worker.groups import FlatParameters, ParameterGroup, ReplicatedGroup, Update
+from sparktrain.worker.reducer import Reducer, RingReducer, bind_sum
 from sparktrain.worker.step import ReplicaResult, SumOverRanks
 
 _BLOCK_BYTES = 256 * 1024  # an optimizer's many passes over a block all hit the cache
@@ -133,7 +132,7 @@ class _DenseGroup(ParameterGroup):
             block.weights[:] = block.gradient
 
     def _bind(self, left_out: frozenset[str]) -> None:
-        """A kernel takes a whole slice in one pass, and an optimizer's `update` a block."""
+        """Prepare the update. A kernel takes a whole slice, and an optimizer's `update` a block."""
         self._left_out = left_out
         self._fused: list[tuple[_Slice, fused.Update]] = []
         self._blocks: list[_Slice] = []
@@ -171,7 +170,7 @@ class _DenseGroup(ParameterGroup):
     def _update_block(
         self, block: _Slice, update: Update, rule: Callable[..., None], *arguments: object
     ) -> bool:
-        """The spent gradient then keeps the old weights for `roll_back`: it is still in cache."""
+        """Run `rule`. The spent gradient, still in cache, keeps the weights for `roll_back`."""
         _, weights, gradient, state = block
         step = self._step_for(block, update)
         if not update.may_diverge:
@@ -207,22 +206,29 @@ class ShardedDense(_DenseGroup):
     ) -> None:
         self._halves, self._flat = reducer.halves, parameters.weights
         owned, rounds = self._halves.owned, self._halves.compressed
-        super().__init__(spec, parameters, reducer, owned, summer(ranks), keeps_master=rounds)
+        super().__init__(spec, parameters, reducer, owned, bind_sum(ranks), keeps_master=rounds)
         firsts = [
             [start for start, stop in self._halves.owned_by(rank) if start < stop][:1]
             for rank in range(ranks.size)
         ]
         self._own_first = firsts[ranks.rank]
         self._all_firsts = np.array([at for first in firsts for at in first], np.intp)
+        self._unmarked: Array | None = None  # the own first weight, while a NaN takes its place
 
     def share(self, finite: bool) -> bool:
         for master, rounded in self._masters:
             rounded[:] = master
         # The bad news travels as a NaN at a known place, which saves every step a collective.
         if not finite:
+            self._unmarked = self._flat[self._own_first]
             self._flat[self._own_first] = np.nan
         self._halves.all_gather()
         return finite and not any(map(math.isnan, self._flat.take(self._all_firsts).tolist()))
+
+    def roll_back(self) -> None:
+        if self._unmarked is not None:  # no update has saved it, if its parameter was unused
+            self._flat[self._own_first], self._unmarked = self._unmarked, None
+        super().roll_back()
 
 
 class ReplicatedDense(_DenseGroup, ReplicatedGroup):
@@ -236,7 +242,7 @@ class ReplicatedDense(_DenseGroup, ReplicatedGroup):
     ) -> None:
         _DenseGroup.__init__(self, spec, parameters, reducer, [(0, len(parameters.weights))], list)
         ReplicatedGroup.__init__(self, ranks)
-        self._sum_over_ranks = summer(ranks)
+        self._sum_over_ranks = bind_sum(ranks)
 
     def share(self, finite: bool) -> bool:
         return not self._sum_over_ranks([not finite])[0]

@@ -67,7 +67,7 @@ class ParameterEdits:
         self.accept()
 
     def accept(self, *, trained: Container[str] | None = None) -> None:
-        """With `trained`, the changes to all other parameters are lasting."""
+        """Keep the changes. With `trained`, those to all other parameters are lasting."""
         if trained is not None:
             self.lasting.update(name for name in self.names if name not in trained)
         self._before.clear()
@@ -79,7 +79,7 @@ def edit_term(places: Array, values: Array, share: float) -> SparseRows:
     return SparseRows(places, np.stack([weighted, np.full(len(places), float(share))], axis=1))
 
 
-def summed_over_ranks(group: Group, terms: Mapping[str, SparseRows]) -> dict[str, SparseRows]:
+def sum_edits(group: Group, terms: Mapping[str, SparseRows]) -> dict[str, SparseRows]:
     by_name: dict[str, list[SparseRows]] = {}
     for own in all_gather_trees(group, {name: (x.indices, x.rows) for name, x in terms.items()}):
         for name, term in own.items():
@@ -88,7 +88,7 @@ def summed_over_ranks(group: Group, terms: Mapping[str, SparseRows]) -> dict[str
 
 
 def write_edits(total: SparseRows, values: Array, start: int = 0) -> None:
-    """Into `values`, which are the elements of a flattened parameter from `start` on."""
+    """Write the means into `values`, the elements of a flattened parameter from `start` on."""
     inside = (total.indices >= start) & (total.indices < start + len(values))
     weighted, shares = total.rows[inside].T
     means = weighted / shares

@@ -75,7 +75,7 @@ class Feeder:
         return self._helper is not None
 
     def batches(self, given: StepRows, following: StepRows | None = None) -> StepBatches:
-        """`following` is what the next call will probably be given."""
+        """Collate the `given` rows. `following` is what the next call will probably be given."""
         batches = self._from_helper(given) or self._make(given)
         if self._helper and following:
             self._asked_for = following.step, following.first_place
@@ -91,7 +91,7 @@ class Feeder:
                 yield self.collator.labelled(rows.take(np.arange(start, stop)).batch(), stream)
 
     def labels(self, shards: Iterable[Shard], on_progress: Callable[[], None]) -> Iterator[Labels]:
-        """All of them, as numbers. That is possible only without `collate`, which may make them."""
+        """Yield all labels as numbers. This needs a fit without `collate`, which may make them."""
         for shard in shards:
             for rows in shard:
                 yield self.collator.numbered(rows.labels())
@@ -169,7 +169,7 @@ class _HelperProcess:
             self._pipe.send_bytes(request)
 
     def answer(self) -> bytes | None:
-        """None if `work` raised, or the process died."""
+        """Wait for the result of `work`. Return None if that raised, or the process died."""
         try:
             return self._pipe.recv_bytes()
         except (EOFError, OSError):

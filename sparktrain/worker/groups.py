@@ -4,19 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.collective import Group
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.optim.adam import cannot_overflow
 from sparktrain.optim.optimizer import Step
-from sparktrain.state.training import Fill, Section, StateSlice, copied_to, fill_anywhere
+from sparktrain.state.training import Fill, Section, StateSlice, copy_to, fill_anywhere
 from sparktrain.worker.step import ReplicaResult, StepSums, SumOverRanks
 
 _NO_SCRATCH = np.empty(0)  # each group brings its own, on its device
+
+
+class FlatParameters:
+    """The dense, trained parameters end to end in one buffer, and their gradients in another.
+
+    Args:
+        allocate: Makes the flat buffers. The other parameters lie on the same device.
+
+    Attributes:
+        views: Every parameter by name, for layers to compute on.
+        row_gradients: The summed gradient of each sparse parameter, in the open step.
+    """
+
+    def __init__(
+        self, spec: TrainingSpec, allocate: Callable[[int, np.dtype], Array] = np.zeros
+    ) -> None:
+        self.weights = allocate(sum(spec.dense_sizes), spec.dtype)
+        self.gradient = allocate(sum(spec.dense_sizes), spec.dtype)
+        self.row_gradients: dict[str, SparseRows] = {}
+        self.views = spec.views(self.weights)
+        for name in [*spec.tables, *spec.untrained]:
+            parameter = spec.parameters[name]
+            dtype = spec.dtype if parameter.dtype is None else parameter.dtype
+            self.views[name] = np.zeros(parameter.shape, dtype, like=self.weights)
 
 
 class Update(NamedTuple):
@@ -57,11 +82,11 @@ class ParameterGroup:
 
     def load_best(self, fill: Fill) -> list[StateSlice]:
         """Copies of this rank's `weights` among the best ones that `fill` has."""
-        fill(best := copied_to(Section.BEST, self.weights()))
+        fill(best := copy_to(Section.BEST, self.weights()))
         return best
 
     def evaluating(self) -> contextlib.AbstractContextManager[bool]:
-        """Meanwhile the weights are the model's. It gives whether those differ from training's."""
+        """Hold the model's weights within the block, and yield whether training's differ."""
         return contextlib.nullcontext(False)
 
     def reduce(self, replicas: Sequence[ReplicaResult]) -> None:

@@ -46,7 +46,7 @@ class CommConfig:
         return None
 
 
-def summer(group: Group) -> SumOverRanks:
+def bind_sum(group: Group) -> SumOverRanks:
     """A function that sums numbers over the ranks. After it, no peer is reading our buffers."""
     engine = group.engine
     prepared: dict[int, tuple[Array, Operation]] = {}
@@ -97,7 +97,7 @@ class RingReducer(Reducer):
         self._probed_seconds: list[float] = []
 
     def overlap(self) -> OnFinal | None:
-        """Ranks need not agree on this, and it changes no bit."""
+        """Ranks need not agree on whether to overlap, since that changes no bit."""
         return self._start_from if self._overlap else None
 
     def reduce(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sparktrain._util import trees
-from sparktrain._util.arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows, all_below
 from sparktrain.collective import Group
 from sparktrain.collective.group import all_gather_trees
 from sparktrain.data.columns import Batch, Labels
@@ -31,7 +31,7 @@ from sparktrain.objective.totals import Totals
 from sparktrain.worker.buffers import Buffers
 from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.feeder import StepBatches
-from sparktrain.worker.layout import FlatParameters
+from sparktrain.worker.groups import FlatParameters
 from sparktrain.worker.step import BatchesOf, OnFinal, ReplicaResult, StepOptions
 
 T = TypeVar("T")
@@ -136,7 +136,7 @@ class Replica:
                 tables[name].append(touched)
         if not done:
             self.gradient.fill(0)
-        merged = {name: self._merged(name, parts) for name, parts in tables.items()}
+        merged = {name: self._merge(name, parts) for name, parts in tables.items()}
         return ReplicaResult(done, totals, merged, unused, time.perf_counter() - began, late)
 
     def validate(self, batches: Iterable[Batch], on_progress: Callable[[], None]) -> Totals:
@@ -177,10 +177,13 @@ class Replica:
                 taken[name] = touched = parameter.grad
                 # All ranks must send the same type, whatever a user's layer computed in.
                 touched.rows = touched.rows.astype(self._spec.dtype, copy=False)
+                # A user's layer may count from the end, and must never reach into the next table.
+                if not all_below(touched.indices, len(parameter.value)):
+                    touched.indices = np.arange(len(parameter.value))[touched.indices]
                 parameter.grad = None
         return taken
 
-    def _merged(self, name: str, parts: list[SparseRows]) -> SparseRows:
+    def _merge(self, name: str, parts: list[SparseRows]) -> SparseRows:
         if len(parts) == 1:
             return parts[0]
         rows = np.empty((0, *self._spec.parameters[name].shape[1:]), self._spec.dtype)
@@ -303,7 +306,7 @@ class Replicas:
         self._threads.shutdown(wait=False)
 
     def _agree_on_signature(self, batches: StepBatches) -> bool:
-        """All take that of the rank whose first pass had the most rows. False if none had any."""
+        """Adopt the signature of the largest first pass. Return False if no rank had rows."""
         rows = batches[0][0].size if batches[0] else 0
         own = json.dumps(asdict(self._replicas[0].infer_signature())) if rows else ""
         rows, text = max(all_gather_trees(self._group, (rows, own)), key=lambda pair: pair[0])

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from sparktrain._util.arrays import Array, SparseRows
+from sparktrain._util.arrays import SparseRows
 from sparktrain.data.columns import Batch
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.spec import TrainingSpec
@@ -18,7 +18,6 @@ logger = logging.getLogger(__name__)
 _FIRST, _LEAST, _MOST = 2.0**16, 2.0**-8, 2.0**24
 _GROWTH_STEPS = 2000
 
-Gradients: TypeAlias = Mapping[str, Array | SparseRows]  # the mean, of the parameters in use
 SumOverRanks: TypeAlias = Callable[[Sequence[float]], list[float]]
 # It is told an offset in the flat gradient, from which on backward will change nothing more.
 OnFinal: TypeAlias = Callable[[int], None]
@@ -110,14 +109,14 @@ class LossScale:
     def factor(self) -> float:
         return (self.value or _FIRST) if self.is_on else 1.0
 
-    def applied(self, options: StepOptions) -> StepOptions:
+    def apply(self, options: StepOptions) -> StepOptions:
         if not self.is_on:
             return options
         factor = self.factor
         return options._replace(scale=options.scale * factor, may_overflow=factor > _LEAST)
 
     def accepts(self, sums: StepSums) -> bool:
-        """False if the step must be computed again, with the scale that this has lowered."""
+        """Lower the scale and return False if the step must be computed again."""
         if self.is_on and sums.overflowed:
             self.value = self.factor / 2
             logger.info("Step %d overflowed. The loss scale is now %g.", sums.step + 1, self.value)

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from sparktrain._util.arrays import SparseRows, all_below, stayed_finite
+from sparktrain._util.arrays import SparseRows, stayed_finite
 from sparktrain.collective import Group
 from sparktrain.collective.cross_tower.values import sum_sparse
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.optim.fused import bind_fused_rows
 from sparktrain.optim.optimizer import Slots, Step, fresh_state
 from sparktrain.state.training import Section, StateKey, StateSlice, slices_of
-from sparktrain.worker.groups import ReplicatedGroup, Update
-from sparktrain.worker.layout import FlatParameters
+from sparktrain.worker.groups import FlatParameters, ReplicatedGroup, Update
 from sparktrain.worker.step import ReplicaResult
-
-logger = logging.getLogger(__name__)
 
 
 class ReplicatedTables(ReplicatedGroup):
@@ -54,7 +50,7 @@ class ReplicatedTables(ReplicatedGroup):
                 yield StateSlice.whole(StateKey(Section.OPTIMIZER, name, slot), values)
 
     def reduce(self, replicas: Sequence[ReplicaResult]) -> None:
-        """Each sum has a row once, and the rows in rising order."""
+        """Sum the rows' gradients. Each sum has a row once, and the rows in rising order."""
         self._rows_before = {}
         parts = [[part for one in replicas for part in x.parts(one.tables)] for x in self._stacks]
         totals = sum_sparse(self._engine, parts, self._engine.config())
@@ -87,10 +83,7 @@ class ReplicatedTables(ReplicatedGroup):
         gradient = self._parameters.row_gradients[name]
         if kernel := self._kernels[name]:
             self._rows_before[name] = gradient  # which the kernel leaves the old rows in
-            try:
-                return kernel(gradient, factor, step)
-            except IndexError:
-                logger.debug("The gradient of %s counts from the end, which numpy can do.", name)
+            return kernel(gradient, factor, step)
 
         table, slots = self._tables[name], self._slots[name]
         indices, shape = gradient.indices, gradient.rows.shape
@@ -118,13 +111,10 @@ class _Stack:
         self._edges = np.array(edges)
 
     def parts(self, gradients: Mapping[str, SparseRows]) -> list[SparseRows]:
-        parts = []
-        for name, (start, stop) in self._spans.items():
-            ids = np.ascontiguousarray(gradients[name].indices)
-            # A user's layer may count from the end, and must never reach into the next table.
-            ids = ids + start if all_below(ids, stop - start) else np.arange(start, stop)[ids]
-            parts.append(SparseRows(ids, gradients[name].rows))
-        return parts
+        return [
+            SparseRows(gradients[name].indices + start, gradients[name].rows)
+            for name, (start, _) in self._spans.items()
+        ]
 
     def split(self, total: SparseRows) -> dict[str, SparseRows]:
         found = itertools.pairwise(total.indices.searchsorted(self._edges).tolist())

@@ -8,11 +8,10 @@ from typing import Protocol
 
 from sparktrain.collective import Group
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.state.training import Fill, Section, StateSlice, copied_to, fill_anywhere, slices_of
+from sparktrain.state.training import Fill, Section, StateSlice, copy_to, fill_anywhere, slices_of
 from sparktrain.worker.buffers import Buffers
 from sparktrain.worker.edits import ParameterEdits
-from sparktrain.worker.groups import ReplicatedGroup
-from sparktrain.worker.layout import FlatParameters
+from sparktrain.worker.groups import FlatParameters, ReplicatedGroup
 
 
 class StepAttributes(Protocol):
@@ -55,7 +54,7 @@ class Untrained(ReplicatedGroup):
         return [*self._arrays(), *(self.attributes.slices() if self.attributes else ())]
 
     def load_frozen(self, fill: Fill) -> None:
-        """They never travel with the rest, so this is needed only once."""
+        """Load the frozen weights. They never travel with the rest, so once is enough."""
         if self._frozen:
             fill_anywhere(fill, slices_of(Section.FROZEN, self._frozen))
 
@@ -70,7 +69,7 @@ class Untrained(ReplicatedGroup):
             self.attributes.load(fill)
 
     def load_best(self, fill: Fill) -> list[StateSlice]:
-        best = copied_to(Section.BEST, self._arrays())
+        best = copy_to(Section.BEST, self._arrays())
         # A frozen parameter that has changed only since is not among them.
         edited = [one for one in best if one.key.name in self.edits.lasting]
         fill([one._replace(key=one.key._replace(section=Section.FROZEN)) for one in edited])

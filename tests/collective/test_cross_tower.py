@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import sparktrain as st
-from sparktrain.collective import bfloat16
-from sparktrain.collective.cross_tower.packers import concatenated
+from sparktrain.collective.cross_tower.packers import concatenate
 from sparktrain.collective.group import alone
+from sparktrain.kernels import bfloat16
 from tests.ranks import bytes_sent, run_ranks
 
 both = pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_adjacent_arrays_are_reduced_where_they_lie():
 def test_arrays_with_a_gap_or_out_of_order_are_copied():
     buffer = np.arange(10.0)
     for views in ([buffer[:4], buffer[5:]], [buffer[5:], buffer[:5]], [buffer[::2]]):
-        joined = concatenated(views, borrow=True)
+        joined = concatenate(views, borrow=True)
         assert not np.shares_memory(joined, buffer)
         np.testing.assert_array_equal(joined, np.concatenate(views))
 

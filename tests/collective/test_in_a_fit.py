@@ -9,9 +9,9 @@ import pytest
 
 import sparktrain as st
 from sparktrain import metrics, nn, optim
-from sparktrain.collective import bfloat16
 from sparktrain.collective.engine import Engine
 from sparktrain.fit.spec import TrainingSpec
+from sparktrain.kernels import bfloat16
 from sparktrain.worker import reducer
 from sparktrain.worker.reducer import CommConfig
 from tests.offline import fit_offline

@@ -9,8 +9,7 @@ from sparktrain import nn, optim
 from sparktrain.collective.group import alone
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.worker.dense import ReplicatedDense
-from sparktrain.worker.groups import update_groups
-from sparktrain.worker.layout import FlatParameters
+from sparktrain.worker.groups import FlatParameters, update_groups
 from sparktrain.worker.reducer import Reducer
 from sparktrain.worker.step import StepSums
 from tests.offline import arrays, fit_offline

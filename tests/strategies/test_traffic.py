@@ -9,7 +9,7 @@ import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.state.training import Section, StateKey
-from sparktrain.strategies.distbelief.mirroring import TableMirror, overlaid
+from sparktrain.strategies.distbelief.compression import TableMirror, overlay
 from tests.offline import InlineScheduler, RecordingDriver, arrays, dist_belief_offline, fit_offline
 from tests.problems import assert_close, bits, classes, spec_of
 
@@ -94,7 +94,7 @@ def test_a_mirrors_layers_stay_few_and_add_up_to_the_table():
         layers = mirror.layers({key: table})
         assert all(layer.retired != (layer in layers) for layer in [*earlier, *layers])
         assert len(layers) <= 18
-        np.testing.assert_array_equal(overlaid(x.arrays for x in layers).weights["t"], table)
+        np.testing.assert_array_equal(overlay(x.arrays for x in layers).weights["t"], table)
         earlier = layers
         bases.add(layers[0])
     assert 1 < len(bases) < 10

@@ -3,14 +3,15 @@
 import collections
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import sparktrain as st
-from sparktrain import nn
+from sparktrain import nn, optim
 from sparktrain.state.training import Section
 from sparktrain.worker.reducer import CommConfig
-from tests.offline import arrays, fit_offline
-from tests.problems import assert_close, classes, spec_of
+from tests.offline import arrays, errors_offline, fit_offline
+from tests.problems import assert_close, bits, classes, spec_of
 
 IDS = {"features": np.arange(60)[:, None] % 9, "label": np.arange(60) % 3}
 
@@ -63,3 +64,26 @@ def test_a_whole_gradient_is_summed_where_peers_read_it(algorithm):
         spec, classes(90), workers=3, comm=CommConfig(algorithm=algorithm), **options
     )
     assert_close(arrays(three), arrays(fit_offline(spec, classes(90), **options)), 1e-10)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_diverged_update_leaves_no_mark_on_an_unused_parameter(workers):
+    """A rank tells of a divergence through its first weight, which no update saves if unused."""
+    torch = pytest.importorskip("torch")
+    module = torch.nn.Sequential(torch.nn.Linear(5, 3))
+    module.unused = torch.nn.Parameter(torch.ones(2))
+    table = classes(20) | {"features": np.zeros((20, 5))}
+    spec = spec_of(module, optimizer=optim.Adam(eps=0))
+    errors, last = errors_offline(spec, table, workers=workers)
+    assert [type(error) for error in errors] == [st.DivergenceError] * workers
+    assert bits(last.state.weights) == bits(spec.first_snapshot().state.weights)
+
+
+def test_the_warning_of_an_overlap_without_effect_points_at_the_fit():
+    strategy = st.RingAllReduce(overlap=True)
+    trainer = st.Trainer(
+        nn.Linear(1, 1), loss=nn.MSELoss(), optimizer=optim.SGD(0.1), strategy=strategy
+    )
+    with pytest.warns(UserWarning, match="overlap=True has no effect") as warned:
+        trainer.fit(pa.table({"features": [0.0, 1.0], "label": [0.0, 1.0]}), verbose=False)
+    assert warned[0].filename == __file__

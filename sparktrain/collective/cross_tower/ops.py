@@ -13,8 +13,7 @@ from numpy.typing import ArrayLike
 from sparktrain._util.arrays import Array, SparseRows, even_bounds
 from sparktrain._util.checks import instance
 from sparktrain.collective.algorithms import Span
-from sparktrain.collective.bfloat16 import check_compression
-from sparktrain.collective.cross_tower.packers import BucketByBytes, Packer, concatenated
+from sparktrain.collective.cross_tower.packers import BucketByBytes, Packer, concatenate
 from sparktrain.collective.cross_tower.values import (
     Device,
     Mirrored,
@@ -31,6 +30,7 @@ from sparktrain.collective.options import (
     AllReduceOptions,
     Reduction,
     check_algorithm,
+    check_compression,
     check_reducible,
 )
 from sparktrain.errors import ConfigurationError
@@ -195,7 +195,7 @@ class AllReduceCrossTowerOps(CrossTowerOps):
         """
         # A step sums its loss before it writes to either buffer again, so no half need settle.
         config = self.group.engine.config()._replace(settles=False)
-        packs, config = self._packed(gradient, sizes, config)
+        packs, config = self._pack(gradient, sizes, config)
         return ShardedAllReduce(self.group.engine, gradient, weights, packs, config)
 
     def _reduce_dense(
@@ -209,22 +209,21 @@ class AllReduceCrossTowerOps(CrossTowerOps):
             by_dtype.setdefault(local.dtype, {})[at] = local
         totals = {}
         for arrays in by_dtype.values():
-            flat = concatenated(list(arrays.values()), borrow=in_place)
-            packs, packed = self._packed(flat, [array.size for array in arrays.values()], config)
+            flat = concatenate(list(arrays.values()), borrow=in_place)
+            packs, packed = self._pack(flat, [array.size for array in arrays.values()], config)
             for start, stop in packs:
                 self.group.engine.all_reduce(flat[start:stop], packed)
             for at, array in arrays.items():
                 totals[at], flat = flat[: array.size].reshape(array.shape), flat[array.size :]
         return totals
 
-    def _packed(
+    def _pack(
         self, flat: Array, sizes: Sequence[int], config: OpConfig
     ) -> tuple[list[Span], OpConfig]:
         """The packs of `flat`, and `config` with this object's algorithm and compression."""
         compressed = bool(self.compression) and flat.dtype.kind == "f" and flat.itemsize > 2
-        algorithm = (
-            self.algorithm if config.algorithm == "auto" else config.algorithm
-        )  # a hint wins
+        # An operation's hint wins over this object's algorithm.
+        algorithm = self.algorithm if config.algorithm == "auto" else config.algorithm
         config = config._replace(algorithm=algorithm, compressed=compressed)
         return self.packer.cut(sizes, flat.itemsize), config
 

@@ -97,7 +97,7 @@ class BucketByBytes(Packer):
         return packs
 
 
-def concatenated(arrays: Sequence[Array], *, borrow: bool) -> Array:
+def concatenate(arrays: Sequence[Array], *, borrow: bool) -> Array:
     """The arrays end to end. With `borrow`, a view of their own memory if they lie that way."""
     if borrow and (view := _adjacent(arrays)) is not None:
         return view

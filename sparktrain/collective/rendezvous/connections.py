@@ -1,4 +1,4 @@
-"""Authenticated connections: accepting them without being held up by strangers, and dialling."""
+"""Authenticated connections: dialling, and accepting callers without waiting for a silent one."""
 
 from __future__ import annotations
 

@@ -19,7 +19,6 @@ from typing import TypeAlias
 import numpy as np
 
 from sparktrain._util.arrays import Array
-from sparktrain.collective import bfloat16
 from sparktrain.collective.transport.headers import (
     HEADER_BYTES,
     Route,
@@ -29,6 +28,7 @@ from sparktrain.collective.transport.headers import (
 )
 from sparktrain.collective.transport.shared_memory import Region, map_for_reading
 from sparktrain.errors import CollectiveError
+from sparktrain.kernels import bfloat16
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Payload:
         if not self.compressed:
             return values
         encoded = bfloat16.encode(values)
-        bfloat16.decode_into(values, encoded)  # a sender keeps what its receiver gets
+        bfloat16.from_bfloat16(encoded, values, False)  # a sender keeps what its receiver gets
         return encoded
 
     def absorb(self, start: int, raw: Array, combine: np.ufunc | None) -> int:
@@ -64,7 +64,7 @@ class Payload:
         values = raw.view(self.wire_dtype)
         target = self.flat[start : start + len(values)]
         if self.compressed and combine in (None, np.add):
-            bfloat16.decode_into(target, values, adds=bool(combine))
+            bfloat16.from_bfloat16(values, target, bool(combine))
         elif combine:
             combine(target, bfloat16.decode(values) if self.compressed else values, out=target)
         else:

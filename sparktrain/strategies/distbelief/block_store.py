@@ -22,7 +22,7 @@ from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.binding import bind
 from sparktrain.nn.module import Context
 from sparktrain.objective.scorer import Scorer
-from sparktrain.pytorch.module import TorchModule
+from sparktrain.pytorch.module import torch_modules
 from sparktrain.runtime.spark.frames.batches import persist
 from sparktrain.runtime.spark.frames.dataframes import blob_array, partition_keys
 from sparktrain.runtime.spark.jvm import CachedBlobs
@@ -62,9 +62,7 @@ class BlockStore:
                 self._firsts[part, rank] = partitions
                 partitions += share.blocks
         # A torch module sees no batch but those of the fit, and collate may make the labels.
-        modules = (module for _, module in spec.root.named_modules())
-        has_torch = any(isinstance(module, TorchModule) for module in modules)
-        self.labels_checked = not (has_torch or collator.function)
+        self.labels_checked = not (torch_modules(spec.root) or collator.function)
         cutter = _Cutter(
             spec=spec,
             load=data.load,
@@ -72,8 +70,7 @@ class BlockStore:
             partitions=partitions,
             collator=collator if self.labels_checked else None,
         )
-        shards = runtime.empty_partitions(layout.workers) if data.frame is None else data.frame
-        cut = resources.enter_context(runtime.lazy_map(shards, cutter, _SCHEMA))
+        cut = resources.enter_context(runtime.lazy_map(data.frame, cutter, _SCHEMA))
         key = f"coalesce(key, {partition_keys(partitions)[_REPORTS]}) AS key"
         blobs = cut.selectExpr(key, "coalesce(blob, report) AS blob").repartition(partitions, "key")
 
@@ -87,7 +84,7 @@ class BlockStore:
 
         read_reports(runtime.run("cutting blocks", fill))
 
-    def grouped(self, groups: Iterable[Sequence[BlockId]]) -> RDD[bytes]:
+    def regroup(self, groups: Iterable[Sequence[BlockId]]) -> RDD[bytes]:
         """An RDD with the encoded blocks of each group as one partition. The latest is kept."""
         numbers = [
             [self._firsts[one.part, one.rank] + one.block for one in group] for group in groups

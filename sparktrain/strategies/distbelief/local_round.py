@@ -22,8 +22,12 @@ from sparktrain.fit.spec import Rates
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.objective.objective import WEIGHT
 from sparktrain.state.training import Section, StateKey, TrainingState
-from sparktrain.strategies.distbelief.compression import Rounded, SomeRows, compress_state
-from sparktrain.strategies.distbelief.mirroring import changed_rows
+from sparktrain.strategies.distbelief.compression import (
+    Rounded,
+    SomeRows,
+    changed_rows,
+    compress_state,
+)
 from sparktrain.strategies.distbelief.updates import Term, TermKey, WorkerUpdate
 from sparktrain.worker.buffers import buffer_rules, differ
 from sparktrain.worker.cache import Cache
@@ -56,14 +60,11 @@ class LocalRoundSpec:
     def epoch_steps(self) -> range:
         return range(self.epoch_step, self.epoch_step + self.steps)
 
-    def workers(self, layout: DataLayout) -> int:
-        return 1 if self.alone else layout.workers
-
     def rows(self, plan: BatchPlan) -> int:
         return plan.rows_before(self.epoch_steps.stop) - plan.rows_before(self.epoch_step)
 
     def blocks(self, layout: DataLayout) -> list[list[BlockId]]:
-        """Those that each of its workers draws from."""
+        """List the blocks that each of its workers draws from."""
         numbers = EpochOrder(layout.plan, self.epoch).blocks_of_steps(self.epoch_steps)
         by_rank = [
             [BlockId(TRAINING, rank, block) for block in numbers if share.block_rows(block)]
@@ -72,7 +73,7 @@ class LocalRoundSpec:
         return [list(itertools.chain(*by_rank))] if self.alone else by_rank
 
     def batches(self, layout: DataLayout, shards: dict[int, Shard]) -> Iterator[StepRows]:
-        """From the shards of one rank or, in a round that one worker takes alone, of all."""
+        """Read each step's rows from one rank's shard or, for a worker that is alone, from all."""
         readers = [BatchReader(layout.training_shares[rank], x) for rank, x in shards.items()]
         row_format = layout.stats[TRAINING].row_format
         for at, step in enumerate(self.epoch_steps):
@@ -96,7 +97,8 @@ class LocalRound:
         stopwatch: Stopwatch,
     ) -> None:
         self._cache, self._start, self._spec, self._stopwatch = cache, start, spec, stopwatch
-        self._feeder, self._plan, self._workers = feeder, layout.plan, spec.workers(layout)
+        self._feeder, self._plan = feeder, layout.plan
+        self._workers = 1 if spec.alone else layout.workers
         self._is_first = False  # whether it has had the first row of a batch
         self._scale = 1 / spec.rows(layout.plan)  # keeps sums near the size of one term
         self._shapes = {cache.spec.parameters[name].shape for name in cache.spec.optimizers}
@@ -131,9 +133,8 @@ class LocalRound:
         update.late = finished < spec.steps
         update.seconds = (time.perf_counter() - began) * spec.steps / max(finished, 1)
         if update.rows:
-            share = (
-                update.rows if spec.sends_gradient else update.totals.item(WEIGHT)
-            ) * self._scale
+            weight = update.rows if spec.sends_gradient else update.totals.item(WEIGHT)
+            share = weight * self._scale
             learned = self._gradient(local) if spec.sends_gradient else self._changes(share)
             update.terms = learned | self._edits(share) | self._buffers(share)
         self._cache.discard()
@@ -163,7 +164,7 @@ class LocalRound:
     ) -> tuple[LocalGradient, StepSums | None]:
         """There are no sums of a gradient that is only sent, unless it may have overflowed."""
         while True:
-            local = self._cache.compute(batches, self._loss_scale.applied(options))
+            local = self._cache.compute(batches, self._loss_scale.apply(options))
             self._stopwatch.lap("compute")
             if self._spec.sends_gradient and not self._loss_scale.is_on:
                 return local, None
@@ -177,7 +178,7 @@ class LocalRound:
         factor = self._loss_scale.factor
         dense = np.asarray(self._cache.parameters.gradient) / factor
         terms: dict[TermKey, Any] = {
-            TermKey(Term.GRADIENT): self._for_the_wire(dense),
+            TermKey(Term.GRADIENT): self._compress(dense),
             TermKey(Term.USED): np.array([name not in unused for name in spec.spans], np.int64),
         }
         for name in spec.tables:
@@ -191,7 +192,7 @@ class LocalRound:
         terms: dict[TermKey, Any] = {}
         for key, shape, _, values in self._cache.slices():
             if key.section is Section.FOREIGN:
-                terms |= self._foreign(key.name, values.reshape(shape), share)
+                terms |= self._torch_state(key.name, values.reshape(shape), share)
             elif key.name in self._cache.spec.optimizers:
                 ended[key] = values.reshape(shape)
         began = dict(self._start.items())
@@ -220,7 +221,7 @@ class LocalRound:
         if section is Section.WEIGHTS:
             change = difference(after, before)
             change *= share
-            return {TermKey(Term.WEIGHT_CHANGE, name): self._for_the_wire(change)}
+            return {TermKey(Term.WEIGHT_CHANGE, name): self._compress(change)}
         if not self._spec.compressed:
             return {TermKey(Term.STATE, name, slot): after * share}
         remainder, kept = compress_state(before, after, share)
@@ -229,7 +230,7 @@ class LocalRound:
             TermKey(Term.STATE_KEPT, name, slot): kept,
         }
 
-    def _foreign(self, path: str, state: Array, share: float) -> dict[TermKey, Any]:
+    def _torch_state(self, path: str, state: Array, share: float) -> dict[TermKey, Any]:
         """One worker's momentum would pull all toward its rows, so moments are averaged.
 
         The mean of anything else, such as a count or a basis, need not be a valid state.
@@ -239,10 +240,10 @@ class LocalRound:
                 TermKey(Term.MOMENT, path): state * share,
                 TermKey(Term.MOMENT_SHARE, path): np.array([share]),
             }
-        return {TermKey(Term.FOREIGN, path): state.copy()} if self._is_first else {}
+        return {TermKey(Term.TORCH_STATE, path): state.copy()} if self._is_first else {}
 
     def _edits(self, share: float) -> dict[TermKey, Any]:
-        """After local steps, those of the trained parameters are among their changes."""
+        """Return forward's edits. After local steps, a trained parameter's are in its change."""
         terms = self._cache.edits.terms(share)
         for name in self._cache.edits.lasting if share and not self._spec.sends_gradient else ():
             values = np.asarray(self._cache.parameters.views[name]).reshape(-1)
@@ -264,7 +265,7 @@ class LocalRound:
             terms[TermKey(Term.BUFFER, key.name)] = values.reshape(shape).copy()
         return terms
 
-    def _for_the_wire(self, array: Array) -> Array | Rounded:
+    def _compress(self, array: Array) -> Array | Rounded:
         return Rounded.of(array) if self._spec.compressed else array
 
 

@@ -15,9 +15,8 @@ from sparktrain.objective.objective import LOSS
 from sparktrain.optim.optimizer import Optimizer, Slots, Step, fresh_state
 from sparktrain.state.training import OptimizerState, Section, StateKey, TrainingState
 from sparktrain.strategies.build import LoneUpdate
-from sparktrain.strategies.distbelief.compression import Rounded
+from sparktrain.strategies.distbelief.compression import Layer, MirroredState, Rounded, TableMirror
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
-from sparktrain.strategies.distbelief.mirroring import Layer, MirroredState, TableMirror
 from sparktrain.strategies.distbelief.updates import RoundSum, Term, TermKey
 from sparktrain.worker.buffers import buffer_rules
 from sparktrain.worker.edits import write_edits
@@ -27,7 +26,7 @@ _LARGE_TABLE_BYTES = 2**18  # a smaller one costs less to send whole than in a b
 
 
 class ParameterServer:
-    """Holds the fit's state. It is replaced, never changed, so snapshots may share it."""
+    """Holds the fit's `state`. That is replaced, never changed, so snapshots may share it."""
 
     def __init__(
         self, spec: TrainingSpec, plan: BatchPlan, state: TrainingState, outer: Optimizer | None
@@ -38,20 +37,16 @@ class ParameterServer:
             name: _slots(one, state.weights[name], state.optimizer.get(name, {}))
             for name, one in spec.optimizers.items()
         }
-        self._state = replace(state, optimizer=optimizer)
+        self.state = replace(state, optimizer=optimizer)
         self._frozen = Layer(
             {StateKey(Section.FROZEN, name): x for name, x in state.frozen.items()}
         )
         self._mirrors: dict[tuple[bool, bool], TableMirror] = {}
 
-    @property
-    def state(self) -> TrainingState:
-        return self._state
-
     def keep_best(self) -> None:
-        self._state = replace(self._state, best=self._state.weights)
+        self.state = replace(self.state, best=self.state.weights)
 
-    def mirrored(self, round_spec: LocalRoundSpec | None) -> MirroredState:
+    def mirror(self, round_spec: LocalRoundSpec | None) -> MirroredState:
         """What a round's tasks start from. A round of validation has no spec."""
         steps_locally = round_spec is not None and not round_spec.sends_gradient
         compressed = round_spec is not None and round_spec.compressed
@@ -60,7 +55,7 @@ class ParameterServer:
             sections += [Section.OPTIMIZER, Section.FOREIGN]
         tables: dict[StateKey, Array] = {}
         others: dict[StateKey, Array | Rounded] = {}
-        for key, array in self._state.items():
+        for key, array in self.state.items():
             if key.section not in sections:
                 continue
             if key.name in self._spec.tables and array.nbytes >= _LARGE_TABLE_BYTES:
@@ -71,9 +66,8 @@ class ParameterServer:
         layers = [Layer(others, retired=True)]
         if tables:
             kind = steps_locally, compressed
-            layers += self._mirrors.setdefault(kind, TableMirror(compressed=compressed)).layers(
-                tables
-            )
+            mirror = self._mirrors.setdefault(kind, TableMirror(compressed=compressed))
+            layers += mirror.layers(tables)
         return MirroredState(layers, self._frozen if self._frozen.arrays else None)
 
     def apply(
@@ -82,31 +76,31 @@ class ParameterServer:
         """Take in a round that began from `start`. Nothing changes unless all of it is good."""
         if not total.weight:
             return
-        edited = self._edited(total)
+        edited = self._apply_edits(total)
         with np.errstate(all="ignore"):  # the result is checked
             if round_spec.sends_gradient:
                 shares = total.rows / round_spec.rows(self._plan)
                 edited |= self._buffers(total, shares)
-                self._state = self._stepped(round_spec, total, edited)
+                self.state = self._step(round_spec, total, edited)
                 return
             shares = total.weight / round_spec.rows(self._plan)
-            state = self._averaged(round_spec, start, total, shares, staleness)
+            state = self._average(round_spec, start, total, shares, staleness)
         frozen = {name: x for name, x in edited.items() if name not in self._spec.optimizers}
-        self._state = replace(state, weights=state.weights | frozen | self._buffers(total, shares))
+        self.state = replace(state, weights=state.weights | frozen | self._buffers(total, shares))
 
-    def _edited(self, total: RoundSum) -> dict[str, Array]:
-        """The parameters that forward passes changed, with those changes."""
+    def _apply_edits(self, total: RoundSum) -> dict[str, Array]:
+        """Return copies of the parameters that forward passes changed, with those changes."""
         edited = {}
         for (term, name, _), edits in total.terms.items():
             if term is Term.EDIT:
-                edited[name] = (self._state.frozen | self._state.weights)[name].copy()
+                edited[name] = (self.state.frozen | self.state.weights)[name].copy()
                 write_edits(edits, edited[name].reshape(-1))
         return edited
 
-    def _stepped(
+    def _step(
         self, round_spec: LocalRoundSpec, total: RoundSum, edited: dict[str, Array]
     ) -> TrainingState:
-        """The step of the ring, on a rank that owns everything."""
+        """Take the step of the ring, as a rank that owns everything."""
         spec, terms = self._spec, total.terms
         parameters = self._update.parameters
         parameters.gradient[:] = terms[TermKey(Term.GRADIENT)]
@@ -121,10 +115,10 @@ class ParameterServer:
             squared_norm=self._update.squared_norm(),
             unused=frozenset(name for name, count in users if not count),
         )
-        before = replace(self._state, weights=self._state.weights | edited)
-        return self._update.stepped(before, sums, round_spec.rates[0])
+        before = replace(self.state, weights=self.state.weights | edited)
+        return self._update.step(before, sums, round_spec.rates[0])
 
-    def _averaged(
+    def _average(
         self,
         round_spec: LocalRoundSpec,
         start: TrainingState,
@@ -132,8 +126,8 @@ class ParameterServer:
         shares: float,
         staleness: int,
     ) -> TrainingState:
-        state = replace(self._state, optimizer=self._mean_state(start, total, shares))
-        state = replace(state, foreign=_foreign_state(total) or state.foreign)
+        state = replace(self.state, optimizer=self._mean_state(start, total, shares))
+        state = replace(state, foreign=_torch_state(total) or state.foreign)
         # Rounds that overlap make much the same move, and added in full they would overshoot.
         divisor = shares * (1 + staleness)
         changes = {
@@ -147,7 +141,7 @@ class ParameterServer:
             moved = {name: np.asarray(state.weights[name] + x) for name, x in changes.items()}
             state = replace(state, weights=state.weights | moved)
         for name in changes:
-            if not stayed_finite(self._state.weights[name], state.weights[name]):
+            if not stayed_finite(self.state.weights[name], state.weights[name]):
                 raise DivergenceError.at("update", round_spec.step + round_spec.steps)
         return state
 
@@ -164,7 +158,7 @@ class ParameterServer:
                     # A worker that left a row alone counts with the row's first value.
                     idle = np.maximum(shares - touched.rows, 0).reshape(-1, *[1] * (first.ndim - 1))
                     kept = idle if kept is None else idle + kept.rows
-                    values = self._state.optimizer[name][slot].copy()
+                    values = self.state.optimizer[name][slot].copy()
                     values[touched.indices] = (summed.rows + kept * first[touched.indices]) / shares
                 mean.setdefault(name, {})[slot] = np.asarray(values)
         return mean
@@ -173,18 +167,18 @@ class ParameterServer:
         changed = {}
         for (kind, name, _), term in total.terms.items():
             if kind is Term.BUFFER:  # what has no rule is a layer's attributes, from one worker
-                rule, old = self._buffer_rules.get(name), self._state.weights
-                changed[name] = rule.applied(old[name], term, shares) if rule else term
+                rule, old = self._buffer_rules.get(name), self.state.weights
+                changed[name] = rule.apply(old[name], term, shares) if rule else term
         return changed
 
     @cached_property
     def _update(self) -> LoneUpdate:
-        return LoneUpdate(self._spec, self._state)
+        return LoneUpdate(self._spec, self.state)
 
 
-def _foreign_state(total: RoundSum) -> dict[str, Array]:
-    """Empty without the first worker's update, which says what the state consists of."""
-    state = {key.name: x for key, x in total.terms.items() if key.term is Term.FOREIGN}
+def _torch_state(total: RoundSum) -> dict[str, Array]:
+    """Average torch's state. It is empty without the first worker's, which has its structure."""
+    state = {key.name: x for key, x in total.terms.items() if key.term is Term.TORCH_STATE}
     for key, summed in total.terms.items() if state else ():
         if key.term is Term.MOMENT:
             state[key.name] = summed / total.terms[TermKey(Term.MOMENT_SHARE, key.name)].item()

@@ -17,8 +17,8 @@ from sparktrain.objective.objective import OutputSignature
 from sparktrain.runtime.jobs import JobWatch
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.strategies.distbelief.block_store import BlockStore
+from sparktrain.strategies.distbelief.compression import Layer, MirroredState
 from sparktrain.strategies.distbelief.local_round import LocalRoundSpec
-from sparktrain.strategies.distbelief.mirroring import Layer, MirroredState
 from sparktrain.strategies.distbelief.task import RoundRequest, RoundTask
 from sparktrain.strategies.distbelief.updates import RoundSum, RoundUpdates, UpdateDelivery
 from sparktrain.strategies.stragglers import Deadline
@@ -43,7 +43,7 @@ class RoundJob:
 
 
 class SparkRoundScheduler:
-    """A `RoundScheduler` for one attempt. Rounds share an accumulator: Spark never frees one."""
+    """Runs the rounds of one attempt. They share an accumulator, since Spark never frees one."""
 
     def __init__(self, runtime: SparkRuntime, store: BlockStore, task: RoundTask) -> None:
         self._runtime = runtime
@@ -67,11 +67,12 @@ class SparkRoundScheduler:
         mirrored: MirroredState,
         signature: OutputSignature | None,
     ) -> RoundSum:
+        """Start a round, whose sum fills as updates arrive. One with no spec only validates."""
         blocks = self._task.blocks(spec, signature)
         # A plain tuple, since the closure is read before the task has made sure of our code.
         frozen = mirrored.frozen and self._broadcast(mirrored.frozen)
         shared = list(map(self._broadcast, mirrored.layers)), frozen
-        partitions = self._store.grouped(blocks)
+        partitions = self._store.regroup(blocks)
         total = self._updates.open(len(blocks))
         # As bytes, these are read only once the task has made sure of its sparktrain.
         pickled = pickle.dumps((self._accumulator, RoundRequest(total.number, spec, signature)))
@@ -85,9 +86,11 @@ class SparkRoundScheduler:
         return total
 
     def prepare(self, spec: LocalRoundSpec) -> None:
-        self._store.grouped(self._task.blocks(spec))
+        """Get ready for the next round, while the driver would be idle."""
+        self._store.regroup(self._task.blocks(spec))
 
     def has_ended(self, total: RoundSum, deadline: Deadline) -> bool:
+        """Return whether the sum is final, or raise the round's failure."""
         if total.ended < math.inf:
             return True
         job = self._jobs[total.number]

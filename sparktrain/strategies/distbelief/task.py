@@ -27,9 +27,8 @@ from sparktrain.runtime.outbox import scratch_space
 from sparktrain.runtime.spark import tasks
 from sparktrain.runtime.task import Task, TaskRunner
 from sparktrain.strategies.build import build_cache
-from sparktrain.strategies.distbelief.compression import wire_bytes
+from sparktrain.strategies.distbelief.compression import MirroredState, overlay, wire_bytes
 from sparktrain.strategies.distbelief.local_round import LocalRound, LocalRoundSpec, load
-from sparktrain.strategies.distbelief.mirroring import MirroredState, overlaid
 from sparktrain.strategies.distbelief.updates import WorkerUpdate
 from sparktrain.worker.cache import Cache
 from sparktrain.worker.feeder import Feeder
@@ -78,7 +77,7 @@ class RoundTask:
         return [list(itertools.chain(*by_rank))] if alone else by_rank
 
     def __call__(self, blobs: Iterator[bytes], pickled: bytes, broadcasts: Any) -> list[None]:
-        """As Spark runs it: the update goes into the accumulator."""
+        """Run as a Spark task, and add the update to the accumulator."""
         accumulator, request = pickle.loads(pickled)  # it came through Spark
         task = tasks.current_task(blobs, self.timeout)
         update = self.run(request, MirroredState(*broadcasts), task)
@@ -88,7 +87,7 @@ class RoundTask:
         return []
 
     def run(self, request: RoundRequest, shared: MirroredState, task: Task) -> WorkerUpdate:
-        """It never raises, or Spark would run it again."""
+        """Take a round. This never raises, or Spark would run the task again."""
         update = WorkerUpdate(request.number, task.index)
 
         def work(task: Task) -> None:
@@ -111,12 +110,12 @@ class RoundTask:
     ) -> None:
         library.require(self.uses_kernels)
         round_spec, stopwatch = request.spec, Stopwatch(update.rank)
-        feeder, cache = self._loaded_for(shared, task.resources)
+        feeder, cache = self._load_once(shared, task.resources)
         update.devices = cache.devices
         wanted = self.blocks(round_spec, request.signature)[update.rank]
         space = scratch_space(self.memory, update.rank)
         shards = fetched_shards(task.batches, wanted, self.layout, space)
-        start = overlaid(layer.value for layer in shared.layers)
+        start = overlay(layer.value for layer in shared.layers)
         if request.signature:
             cache.replicas.adopt(request.signature)
 
@@ -135,8 +134,8 @@ class RoundTask:
         stopwatch.interlude("validation" if round_spec is None else "communication")
         update.times = stopwatch.take()
 
-    def _loaded_for(self, shared: MirroredState, resources: Resources) -> tuple[Feeder, Cache]:
-        """Spark assigns GPUs by the task, so the last task's Cache may lie on another's."""
+    def _load_once(self, shared: MirroredState, resources: Resources) -> tuple[Feeder, Cache]:
+        """Reuse the last task's Cache, unless Spark has given this task other GPUs."""
         gpus = replica_gpus(self.spec, resources, self.replicas)
         if self._loaded and gpus != self._gpus:
             self._loaded[0].close()
@@ -155,7 +154,7 @@ class RoundTask:
         comm, labels = CommConfig(replicas=self.replicas), self.collator.columns.label_columns
         cache = build_cache(self.spec, comm, alone(), resources, labels, in_rounds=True)
         if shared.frozen:
-            cache.untrained.load_frozen(overlaid([shared.frozen.value]).fill)
+            cache.untrained.load_frozen(overlay([shared.frozen.value]).fill)
         if self.labels_checked:
             cache.replicas.check_labels(())
         return feeder, cache

@@ -15,7 +15,7 @@ from sparktrain.errors import CollectiveMismatchError, SparkTrainError
 from sparktrain.objective.objective import WEIGHT, OutputSignature
 from sparktrain.objective.totals import Totals
 from sparktrain.runtime.failures import Failure
-from sparktrain.strategies.distbelief.compression import restored
+from sparktrain.strategies.distbelief.compression import decompress
 from sparktrain.worker.timing import PhaseTimes
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Term(enum.Enum):
     TOUCHED = enum.auto()  # the share, for each of those rows
     MOMENT = enum.auto()  # a torch optimizer's state that has a parameter's shape, times the share
     MOMENT_SHARE = enum.auto()  # that share, since a worker may not have the moment yet
-    FOREIGN = enum.auto()  # any other array of its state, from the first worker alone
+    TORCH_STATE = enum.auto()  # any other array of its state, from the first worker alone
 
 
 class TermKey(NamedTuple):
@@ -142,7 +142,7 @@ class RoundSum:
         self.signature = self.signature or update.signature
         self.devices = self.devices or update.devices
         self.warnings += update.warnings
-        terms = {key: restored(value) for key, value in update.terms.items()}
+        terms = {key: decompress(value) for key, value in update.terms.items()}
         new = {key: term for key, term in terms.items() if key not in self.terms}
         self.terms.update(zip(new, self._adder.zero(new.values()), strict=True))
         totals = self._adder.addInPlace([self.terms[key] for key in terms], terms.values())

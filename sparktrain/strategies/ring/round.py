@@ -1,7 +1,8 @@
-"""What one rank of the ring does in one round: steps, validation and snapshots."""
+"""What one rank of the ring does in one round: loading, steps, validation and snapshots."""
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import logging
@@ -9,48 +10,44 @@ import math
 import time
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
+from sparktrain._util.blas import blas_threads
 from sparktrain._util.logging import swallowed
+from sparktrain.collective import Group
 from sparktrain.collective.group import all_gather_trees
 from sparktrain.collective.transport.alarms import PeerRaisedError
+from sparktrain.data.collate import Collator
 from sparktrain.data.shards.layout import TRAINING, VALIDATION
 from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.data.shards.shard import BatchReader, Shard
 from sparktrain.errors import DivergenceError
+from sparktrain.fit.copies import own_copy
 from sparktrain.fit.schedule import FitSchedule, Scores
+from sparktrain.fit.spec import TrainingSpec
+from sparktrain.kernels import library
 from sparktrain.objective.totals import Totals
+from sparktrain.runtime.link import messages
+from sparktrain.runtime.link.snapshots import snapshot_message
+from sparktrain.runtime.staging.store import ShardLoader
+from sparktrain.runtime.task import Task
 from sparktrain.state.progress import FitProgress, Work
-from sparktrain.state.training import TOTALS, Section, StateSlice, copied_to
+from sparktrain.state.training import TOTALS, Section, StateSlice, copy_to
+from sparktrain.strategies.base import ProgressUpdate
+from sparktrain.strategies.build import build_cache
 from sparktrain.strategies.stragglers import Deadline, DropStragglers
 from sparktrain.worker.cache import Cache
 from sparktrain.worker.feeder import Feeder, StepRows
+from sparktrain.worker.reducer import CommConfig
 from sparktrain.worker.step import LocalGradient, LossScale, StepOptions, StepSums
 from sparktrain.worker.timing import PhaseTimes, Stopwatch
 
 logger = logging.getLogger(__name__)
 
 _SNAPSHOT_SHARE = 0.04  # of the fit's time, at most
-
-
-class DriverLink(Protocol):
-    """The driver, as a rank sees it."""
-
-    def fill(self, slices: Iterable[StateSlice]) -> None:
-        """Write the round's first snapshot into `slices`."""
-
-    def tick(self) -> None:
-        """A batch was loaded, trained on or validated."""
-
-    def is_recalled(self) -> bool:
-        """Whether the driver wants the round to end, so that the workers can change."""
-
-    def show(self, progress: FitProgress) -> None: ...
-
-    def deliver(self, progress: FitProgress, slices: list[StateSlice], times: PhaseTimes) -> None:
-        """Hand over this rank's part of a snapshot."""
+_PROGRESS_SECONDS = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +143,7 @@ class RingRound:
         self._deliver()
 
     def training_scores(self) -> Scores:
-        totals, self._totals = self._of_all_ranks(self._totals), self._objective.zeros()
+        totals, self._totals = self._sum_totals(self._totals), self._objective.zeros()
         return self._objective.results(totals)
 
     def validation_scores(self) -> Scores:
@@ -155,12 +152,12 @@ class RingRound:
         batches = functools.partial(self._feeder.validation_batches, self._shards[VALIDATION])
         totals = self._cache.validate(batches, self._driver.tick)
         self._stopwatch.interlude("validation")
-        totals = self._of_all_ranks(totals)
+        totals = self._sum_totals(totals)
         self._stopwatch.interlude("waiting")
         return self._objective.results(totals)
 
     def keep_best(self) -> None:
-        self._best = copied_to(Section.BEST, self._cache.weight_slices())
+        self._best = copy_to(Section.BEST, self._cache.weight_slices())
 
     def _first_totals(self) -> Totals:
         if not (self._leads and self._spec.totals_size):
@@ -169,8 +166,8 @@ class RingRound:
         self._driver.fill([StateSlice.whole(TOTALS, stored)])
         return Totals.from_array(stored)
 
-    def _of_all_ranks(self, own: Totals) -> Totals:
-        """A collective, so every rank must call it."""
+    def _sum_totals(self, own: Totals) -> Totals:
+        """Sum the totals of all ranks, each of which must call this."""
         arrays = all_gather_trees(self._group, own.to_array())
         return sum(map(Totals.from_array, arrays), self._objective.zeros())
 
@@ -204,13 +201,9 @@ class RingRound:
         return Due(round(due))
 
     def _gradient(self, batch_rows: int) -> tuple[LocalGradient, StepSums]:
-        """It is computed again if it overflows, or if too many replicas are late."""
-        cache, progress, rank, size = (
-            self._cache,
-            self._progress,
-            self._group.rank,
-            self._group.size,
-        )
+        """Compute and sum the gradient, again if it overflows or too many replicas are late."""
+        cache, progress = self._cache, self._progress
+        rank, size = self._group.rank, self._group.size
         began = self._stopwatch.begin_step(progress.step)
         rows = self._following or self._rows(0)
         self._following = self._rows(1) if self._feeder.works_ahead else None
@@ -224,7 +217,7 @@ class RingRound:
             progress.step, rank, 1 / batch_rows, patience, rows.first_place, batch_rows
         )
         while True:
-            local = cache.compute(batches, self._loss_scale.applied(options))
+            local = cache.compute(batches, self._loss_scale.apply(options))
             self._stopwatch.lap("compute")
             if not self._has_checked_labels:
                 self._check_labels()
@@ -266,7 +259,7 @@ class RingRound:
     def _deliver(self) -> None:
         began = time.perf_counter()
         slices = [*self._cache.slices(), *self._best]
-        totals = self._of_all_ranks(self._totals)
+        totals = self._sum_totals(self._totals)
         if self._leads:
             slices.append(StateSlice.whole(TOTALS, totals.to_array()))
         self._driver.deliver(self._progress, slices, self._stopwatch.take())
@@ -274,3 +267,89 @@ class RingRound:
         self._stopwatch.interlude("snapshots")
         now = time.perf_counter()
         self._snapshot_at = now + max(self._spec.snapshot_seconds, (now - began) / _SNAPSHOT_SHARE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RingTask:
+    """The work of a round's `RankJob`: load the shard, build the `Cache`, and take steps."""
+
+    spec: TrainingSpec
+    comm: CommConfig
+    collator: Collator
+    round_spec: RingRoundSpec
+    load: ShardLoader
+    progress: FitProgress
+    state: Any  # with no link: a broadcast of the first `TrainingState`
+    frozen: Any  # a broadcast of a state that has only the frozen weights, if they travel apart
+    uses_kernels: bool
+
+    def __call__(self, task: Task, group: Group) -> Any:
+        """Run the round. With no link, return this rank's part of the last snapshot."""
+        library.require(self.uses_kernels)
+        resources, stopwatch = task.resources, Stopwatch(group.rank)
+        shards = self.load(task.batches, group.rank, task.tick)
+        parts = self.spec, self.collator, self.round_spec, self.progress
+        spec, collator, round_spec, progress = own_copy(parts) if task.in_driver else parts
+        replicas, labels = self.comm.replicas, collator.columns.label_columns
+        driver = DriverLink(task, self.state, self.frozen, len(progress.history))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(blas_threads(resources.threads_per_replica(replicas)))
+            row_format = shards[TRAINING].format
+            # A spare core would make the feeder fork, and a breakpoint can't stop in a fork.
+            cpus = 1 if task.in_driver else resources.cpus
+            feeder = Feeder(spec, collator, row_format, replicas=replicas, cpus=cpus)
+            stack.callback(feeder.close)
+            cache = build_cache(spec, self.comm, group, resources, labels)
+            stack.callback(cache.close)
+            RingRound(cache, feeder, round_spec, progress, shards, driver, stopwatch).run()
+        return task.result
+
+
+class DriverLink:
+    """A rank reaches the driver over its task's link, or by the job's broadcasts and result."""
+
+    def __init__(self, task: Task, state: Any, frozen: Any, entries: int) -> None:
+        self.tick = task.tick
+        self._task, self._link, self._state, self._frozen = task, task.link, state, frozen
+        self._entries_shown = entries
+        self._entries_delivered = entries
+        self._shown_at = 0.0
+
+    def fill(self, slices: Iterable[StateSlice]) -> None:
+        """Write the round's first snapshot into `slices`."""
+        if self._frozen:
+            slices = list(slices)
+            self._frozen.value.fill(slices)
+            slices = [one for one in slices if one.key.section is not Section.FROZEN]
+        if self._link:
+            self._link.fetch(slices, self.tick)
+        else:
+            self._state.value.fill(slices)
+
+    def is_recalled(self) -> bool:
+        """Whether the driver wants the round to end, so that the workers can change."""
+        return self._link is not None and self._link.is_recalled
+
+    def show(self, progress: FitProgress) -> None:
+        now = time.monotonic()
+        entries = progress.history[self._entries_shown :]
+        if self._link and (entries or now - self._shown_at > _PROGRESS_SECONDS):
+            first, warned = self._entries_shown, self._task.take_warnings()
+            update = ProgressUpdate(
+                progress.step, progress.loss, first, entries, warned, progress.devices
+            )
+            self._link.tell("progress", update=update)
+            self._entries_shown = len(progress.history)
+            self._shown_at = now
+
+    def deliver(self, progress: FitProgress, slices: list[StateSlice], times: PhaseTimes) -> None:
+        """Hand over this rank's part of a snapshot."""
+        leads = self._task.index == 0
+        message = snapshot_message(
+            progress if leads else None, self._entries_delivered, times, self._task.take_warnings()
+        )
+        if self._link:
+            self._link.deliver(message, slices, self.tick)
+            self._entries_delivered = len(progress.history)
+        else:
+            self._task.result = b"".join(messages.encode(message, slices))
