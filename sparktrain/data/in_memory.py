@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -12,7 +14,20 @@ import pyarrow as pa
 
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain.data.arrow import as_numbers
+from sparktrain.data.ragged import is_list, lengths
 from sparktrain.errors import DataError
+
+CONVERSION_ERRORS = pa.ArrowException, TypeError, ValueError, OverflowError
+# Spark has no unsigned integers and no views, and one kind of date.
+_SPARK_TYPES = {
+    "uint8": pa.int16(),
+    "uint16": pa.int32(),
+    "uint32": pa.int64(),
+    "uint64": pa.int64(),
+    "date64[ms]": pa.date32(),
+    "string_view": pa.large_string(),
+    "binary_view": pa.large_binary(),
+}
 
 
 def is_table(x: Any) -> bool:
@@ -80,12 +95,15 @@ def _as_mapping(x: Any, names: Sequence[str]) -> Mapping[str, Any] | None:
 def arrow_columns(table: Any, names: Sequence[str]) -> dict[str, pa.Array]:
     """The named columns of a pandas frame, an Arrow table, a mapping of sequences, or records."""
     table = by_columns(table, names)
-    arrow = isinstance(table, pa.Table | pa.RecordBatch)
-    require_columns(dict.fromkeys(table.schema.names if arrow else table.keys()), names)
-    columns = {name: arrow_column(table[name], name) for name in names}
+    present = table.schema.names if isinstance(table, pa.Table | pa.RecordBatch) else table.keys()
+    keys, counts = {str(key): key for key in present}, Counter(map(str, present))
+    require_columns(keys, names)
+    if repeated := [name for name in names if counts[name] > 1]:
+        raise DataError(f"The data has several columns named {repeated[0]!r}. Rename them.")
+    columns = {name: arrow_column(table[keys[name]], name) for name in names}
     if len({len(column) for column in columns.values()}) > 1:
-        lengths = {name: len(column) for name, column in columns.items()}
-        raise DataError(f"The columns have different numbers of rows: {lengths}.")
+        rows = {name: len(column) for name, column in columns.items()}
+        raise DataError(f"The columns have different numbers of rows: {rows}.")
     return columns
 
 
@@ -97,32 +115,80 @@ def require_columns(present: Collection[str], names: Sequence[str]) -> None:
 
 
 def arrow_column(values: Any, name: str) -> pa.Array:
+    """Convert a sequence of values to one array, of the type that a fit would have read."""
     if isinstance(values, str | bytes):
         raise DataError(f"Column {name!r} must have a value for each row. Put this one in a list.")
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return _in_one_piece(values)
     try:
-        if len(values) and getattr(next(iter(values)), "ndim", 0) > 1:  # Arrow takes only vectors
-            values = [row.tolist() for row in values]
-        if len(values) and hasattr(next(iter(values)), "toArray"):  # Spark's Vectors, collected
-            values = [vector.toArray() for vector in values]
-        listed = values.tolist() if getattr(values, "ndim", 1) > 1 else values
-        return _in_one_piece(_inferred(listed))
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        column = to_arrow(values)
+        is_chunked = isinstance(column, pa.ChunkedArray)
+        return with_spark_types(column.combine_chunks() if is_chunked else column)
+    except CONVERSION_ERRORS as error:
         raise DataError(f"Column {name!r} must be a sequence of one type: {error}") from None
 
 
-def _in_one_piece(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+def with_spark_types(
+    column: pa.Array, convert_timestamps: Callable[[pa.Array], pa.Array] | None = None
+) -> pa.Array:
+    """Replace the types that Spark lacks, also inside arrays."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return with_spark_types(column.dictionary_decode(), convert_timestamps)
+    if is_list(kind):
+        elements = with_spark_types(flat := column.flatten(), convert_timestamps)
+        if elements is flat and not pa.types.is_fixed_size_list(kind):
+            return column
+        offsets = np.append(0, lengths(column).cumsum())
+        return pa.LargeListArray.from_arrays(offsets, elements, mask=column.is_null())
+    if convert_timestamps and pa.types.is_timestamp(kind):
+        return convert_timestamps(column)
+    if pa.types.is_float16(kind):  # older versions of Arrow can't cast these
+        nulls = column.is_null().to_numpy(zero_copy_only=False)
+        return pa.array(column.to_numpy(zero_copy_only=False).astype("f4"), mask=nulls)
+    if usual := _SPARK_TYPES.get(str(kind)):
+        with contextlib.suppress(pa.ArrowInvalid):  # what reads the column decides on 2**63 and up
+            return column.cast(usual)
+    return column
 
 
-def _inferred(values: Any) -> pa.Array:
+def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     """Among numbers, NaN stays NaN. Among strings, it is how pandas 3 lists a missing one."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    first = next(iter(values)) if len(values) else None
+    if getattr(values, "ndim", 1) > 1:
+        values = values.tolist()
+    elif hasattr(first, "toArray"):  # Spark's Vectors, collected
+        values = [x.toArray() if hasattr(x, "toArray") else x for x in values]
+    elif getattr(first, "ndim", 0) > 1:  # Arrow takes only arrays of one axis
+        forms = {(x.shape, x.dtype) if isinstance(x, np.ndarray) else None for x in values}
+        if len(forms) == 1 and None not in forms and first.dtype.kind in "biuf":
+            return _nested_lists(np.array(list(values), first.dtype.name))
+        values = _python_values(list(values))
     with contextlib.suppress(pa.ArrowException, OverflowError):
         return pa.array(values)
     with contextlib.suppress(pa.ArrowException, OverflowError):
         return pa.array(values, from_pandas=True)
-    return pa.array(_with_decimals(list(values)), from_pandas=True)
+    values = _python_values(list(values))  # numpy's arrays may differ in type, as empty ones do
+    with contextlib.suppress(pa.ArrowException, OverflowError):
+        return pa.array(values, from_pandas=True)
+    return pa.array(_with_decimals(values), from_pandas=True)
+
+
+def _nested_lists(array: Array) -> pa.Array:
+    """The numbers keep their type, so that images don't grow eightfold."""
+    column = pa.array(array.reshape(-1))
+    for axis in reversed(range(1, array.ndim)):
+        offsets = np.arange(math.prod(array.shape[:axis]) + 1) * array.shape[axis]
+        column = pa.LargeListArray.from_arrays(offsets, column)
+    return column
+
+
+def _python_values(value: Any) -> Any:
+    """numpy's times stay as they are, since `tolist` makes integers of some."""
+    if isinstance(value, list | tuple):
+        return list(map(_python_values, value))
+    is_time = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM"
+    return value.tolist() if hasattr(value, "tolist") and not is_time else value
 
 
 def _with_decimals(value: Any) -> Any:
