@@ -26,7 +26,7 @@ from sparktrain.nn.module import keep_fitted
 from sparktrain.report.history import History
 from sparktrain.report.reporter import Reporter
 from sparktrain.runtime.failures import Restarts, is_cut_off
-from sparktrain.runtime.staging.staged import SharedOut, StagedRows
+from sparktrain.runtime.staging.staged import FitRows, StagedRows
 from sparktrain.runtime.staging.store import ShardedRows
 from sparktrain.runtime.task import warn_once
 from sparktrain.state.progress import FitProgress
@@ -124,7 +124,7 @@ class Fit:
     ) -> None:
         """The facts in the `collator`'s columns are those of a model that the fit starts from."""
         self._context, self._strategy, self._driver = context, strategy, strategy.driver(context)
-        self._rows, self._collator, self._snapshot = SharedOut(rows), collator, snapshot
+        self._rows, self._collator, self._snapshot = FitRows(rows), collator, snapshot
         self._checkpoints, self._reporter = checkpoints, reporter
         self._layout: DataLayout | None = None  # of the latest attempt
         self._was_cut_off = False

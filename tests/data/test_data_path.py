@@ -39,9 +39,14 @@ def fit(df, strategy, layer=None, **options):
 
 
 @pytest.fixture(scope="module")
-def alone():
+def in_memory():
     table = classes(103)
-    return fit(pa.table(table | {"features": list(table["features"])}), st.RingAllReduce(workers=1))
+    return pa.table(table | {"features": list(table["features"])})
+
+
+@pytest.fixture(scope="module")
+def alone(in_memory):
+    return fit(in_memory, st.RingAllReduce(workers=1))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +90,19 @@ def test_fewer_workers_go_on_from_the_staged_copy_which_is_the_only_reading(
     assert len(os.listdir(readings)) == 2
 
 
-def test_drop_last(train):
+def test_one_job_reads_the_training_and_the_validation_rows(train, monkeypatch):
+    jobs, submit = [], SparkRuntime.submit
+
+    def noted(runtime, description, *arguments):
+        jobs.append(description)
+        return submit(runtime, description, *arguments)
+
+    monkeypatch.setattr(SparkRuntime, "submit", noted)
+    with trainer().stage(train.coalesce(1), validation=train.coalesce(1)):
+        assert jobs == ["reading the data"]
+
+
+def test_drop_last(train, in_memory):
     recorder = Recorder()
     options = {"batch_size": 2, "epochs": 1, "callbacks": [recorder], "drop_last": True}
     assert fit(train, st.RingAllReduce(workers=3), **options).history[0]["rows"] == 102
@@ -93,7 +110,7 @@ def test_drop_last(train):
         "A batch of 2 rows keeps only 2 of 3 workers busy. Raise batch_size."
     ]
     with pytest.raises(st.ConfigurationError, match="drop_last=True leaves nothing to train on"):
-        fit(train, None, batch_size=200, drop_last=True)
+        fit(in_memory, None, batch_size=200, drop_last=True)
 
 
 class Lengths(nn.Module):
@@ -129,10 +146,10 @@ def test_strings_bytes_and_ragged_arrays_reach_the_workers_as_they_are(spark, st
     )
     with configured(memory="4m"):
         model = fitting.fit(df, features=RawEncoding(list(raw)), epochs=2, verbose=False)
-    numbers = "array(length(text) / 1e5, length(blob) / 9, id * (id % 4) / 99, small) AS features"
-    plain = spark.range(30).selectExpr("id", *(f"{x} AS {name}" for name, x in raw.items()))
+    numbers = [[at % 9 * 0.4, at % 5 / 9, at * (at % 4) / 99, at % 2] for at in range(30)]
+    plain = pa.table({"features": numbers, "label": np.arange(30) % 3})
     fitting = trainer(nn.Sequential(Identity(), nn.Linear(4, 3)), workers=1, dtype="float64")
-    expected = fitting.fit(plain.selectExpr(numbers, "id % 3 AS label"), epochs=2, verbose=False)
+    expected = fitting.fit(plain, epochs=2, verbose=False)
     assert_close(model.weights, expected.weights, 1e-10)
 
 
@@ -206,8 +223,8 @@ class NotesLoads(Identity):
         return x
 
 
-def test_two_models_in_one_query_load_once_on_each_worker(spark, train, tmp_path):
-    model = trainer(mlp(NotesLoads(tmp_path)), workers=1).fit(train, verbose=False)
+def test_two_models_in_one_query_load_once_on_each_worker(spark, in_memory, tmp_path):
+    model = trainer(mlp(NotesLoads(tmp_path)), workers=1).fit(in_memory, verbose=False)
     for path in tmp_path.iterdir():
         path.unlink()
     df = spark.range(60_000, numPartitions=1).selectExpr("array_repeat(id / 6e4, 5) AS features")

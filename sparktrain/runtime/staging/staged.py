@@ -22,8 +22,7 @@ from sparktrain.runtime.base import Runtime
 from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.spark.frames.piece_cache import CacheStore
 from sparktrain.runtime.spark.runtime import SparkRuntime
-from sparktrain.runtime.staging.in_files import FileStore
-from sparktrain.runtime.staging.store import ShardedRows, SplitTask, Store
+from sparktrain.runtime.staging.store import FileStore, ShardedRows, SplitTask, Store
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +111,7 @@ class StagedRows:
             self.discard(self._shared.store)
 
 
-class SharedOut:
+class FitRows:
     """One fit's use of staged rows. What a layout needs is kept until the layout changes."""
 
     def __init__(self, staged: StagedRows) -> None:

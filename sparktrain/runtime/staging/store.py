@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import array
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial, reduce
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,14 +17,17 @@ import pyarrow as pa
 from sparktrain.data.columns import Columns
 from sparktrain.data.shards.layout import DataLayout, Piece
 from sparktrain.data.shards.rows import Rows
-from sparktrain.data.shards.shard import Shard
+from sparktrain.data.shards.shard import RowsChangedError, Shard
+from sparktrain.data.shards.spill import explained_spill
 from sparktrain.data.shards.splitting import Splitter
 from sparktrain.data.shards.stats import DatasetStats
-from sparktrain.runtime.base import Partitions
+from sparktrain.runtime.base import Partitions, Runtime
 from sparktrain.runtime.frame_batches import as_tables
 from sparktrain.runtime.outbox import scratch_space
-from sparktrain.runtime.task import Task
+from sparktrain.runtime.spark.runtime import SparkRuntime
+from sparktrain.runtime.task import Task, read_reports
 
+READING = "reading the data"
 _TABLE_BYTES = 4 * 2**20  # small integers take eight times their room while they are hashed
 
 
@@ -42,11 +49,12 @@ class SplitTask:
             task.tick()
         return splitter.stats
 
-    def total(self, partitions: Iterable[DatasetStats]) -> DatasetStats:
-        stats = DatasetStats.empty(self.buckets)
-        for one in partitions:
-            stats.include(one, self.columns)
-        return stats
+    def totals(self, parts: int, found: Iterable[Sequence[Any]]) -> list[DatasetStats]:
+        """Add up each part's statistics. A task's result begins with its part and its own."""
+        totals = [DatasetStats.empty(self.buckets) for _ in range(parts)]
+        for part, stats, *_ in found:
+            totals[part].include(stats, self.columns)
+        return totals
 
 
 @dataclass(frozen=True)
@@ -85,3 +93,77 @@ class Store(Protocol):
         """The result is valid until `resources` close."""
 
     def close(self) -> None: ...
+
+
+class FileStore:
+    """A `Store` for tasks on the driver's machine. Each leaves a file of pieces, and their index.
+
+    With Spark, the rows then cross from the JVM to Python once, and never go back.
+    """
+
+    def __init__(self, runtime: Runtime, parts: Sequence[Partitions], split: SplitTask) -> None:
+        self._parts, self._split = parts, split
+        self._resources = ExitStack()
+        self._folder = self._resources.enter_context(runtime.scratch_folder())
+        self._written: list[tuple[int, DatasetStats, str]] | None = None
+
+    def fill(self, runtime: Runtime) -> list[DatasetStats]:
+        if self._written is None:
+            for path in self._folder.iterdir():  # of an attempt that failed
+                path.unlink()
+            write = partial(_write_pieces, self._split, self._folder)
+            works = [(rows, partial(write, part)) for part, rows in enumerate(self._parts)]
+            self._written = _map_all(runtime, works)
+        return self._split.totals(len(self._parts), self._written)
+
+    def share_out(self, runtime: Runtime, layout: DataLayout, resources: ExitStack) -> ShardedRows:
+        names = [name for _, stats, name in self._written or () if stats.rows]
+        read = partial(_read_pieces, self._folder, names)
+        load = ShardLoader(layout, read, runtime.settings.memory)
+        return ShardedRows(runtime.empty_partitions(layout.workers), load)
+
+    def close(self) -> None:
+        self._resources.close()
+
+
+def _map_all(runtime: Runtime, works: list[tuple[Partitions, Callable[[Task], Any]]]) -> list[Any]:
+    """Run each work over its partitions. On Spark that is one job, since each takes a while."""
+    if not isinstance(runtime, SparkRuntime):
+        return [result for one in works for result in runtime.map(*one, READING, restarts=False)]
+    with ExitStack() as stack:
+        frames = [stack.enter_context(runtime.lazy_map(*one, pa.schema([]))) for one in works]
+        reports = runtime.run(READING, reduce(lambda one, other: one.union(other), frames).collect)
+    return read_reports(row.report for row in reports)
+
+
+def _write_pieces(
+    split: SplitTask, folder: Path, part: int, task: Task
+) -> tuple[int, DatasetStats, str]:
+    name = uuid.uuid4().hex
+    index = array.array("q")  # each piece's slot, start and length
+
+    def keep(slot: int, piece: Rows) -> None:
+        with explained_spill(str(folder)), (folder / f"{name}.pieces").open("ab") as file:
+            index.extend((slot, file.tell(), sum(map(file.write, piece.to_bytes()))))
+
+    stats = split.run(task, part, keep)
+    with explained_spill(str(folder)):
+        (folder / f"{name}.index").write_bytes(index)
+    return part, stats, name
+
+
+def _read_pieces(
+    folder: Path, names: list[str], batches: Iterable[pa.RecordBatch], rank: int, layout: DataLayout
+) -> Iterator[Piece]:
+    for _ in batches:  # Spark discards a Python worker that leaves input unread
+        pass
+    wanted = np.array([rank in ranks for ranks in layout.readers()])
+    try:
+        for name in names:
+            index = np.frombuffer((folder / f"{name}.index").read_bytes(), np.int64).reshape(-1, 3)
+            with (folder / f"{name}.pieces").open("rb") as file:
+                for slot, start, length in index[wanted[index[:, 0]]].tolist():
+                    file.seek(start)
+                    yield Piece(slot, memoryview(file.read(length)))
+    except FileNotFoundError:
+        raise RowsChangedError(f"The staged rows in {folder} were removed.") from None

@@ -29,7 +29,7 @@ from sparktrain.runtime.outbox import open_outbox
 from sparktrain.runtime.spark.frames.batches import in_bounded_batches, persist
 from sparktrain.runtime.spark.frames.dataframes import partition_keys
 from sparktrain.runtime.spark.runtime import SparkRuntime, replanned
-from sparktrain.runtime.staging.store import ShardedRows, ShardLoader, SplitTask
+from sparktrain.runtime.staging.store import READING, ShardedRows, ShardLoader, SplitTask
 from sparktrain.runtime.task import Task, read_reports
 
 if TYPE_CHECKING:
@@ -62,19 +62,18 @@ class CacheStore:
             self._fragments = persist(runtime, replanned(self._written), batch_rows=1)
         reports = self._fragments.where("report IS NOT NULL").select("report")
         try:
-            rows = runtime.run("reading the data", reports.collect)
+            rows = runtime.run(READING, reports.collect)
             found = read_reports((row.report for row in rows), self._warned)
         except ClusterError:
             self._uncache()  # the cache's plan may remember the stage that failed
             raise
-        parts = ((stats for own, stats in found if own == part) for part in range(self._parts))
-        return [self._split.total(some) for some in parts]
+        return self._split.totals(self._parts, found)
 
     def share_out(
         self, runtime: SparkRuntime, layout: DataLayout, resources: ExitStack
     ) -> ShardedRows:
         """Shuffle the fragments now, and not again in each job that reads them."""
-        routed, what = self._routed(layout), "sharing out the data"
+        routed, what = self._route(layout), "sharing out the data"
         if held := runtime.run(what, lambda: runtime.jvm.hold_shuffle(routed)):
             routed, shuffle = held
             resources.callback(runtime.jvm.remove_shuffle, shuffle)
@@ -95,7 +94,7 @@ class CacheStore:
         if fragments is not None:
             fragments.unpersist()
 
-    def _routed(self, layout: DataLayout) -> DataFrame:
+    def _route(self, layout: DataLayout) -> DataFrame:
         from pyspark.sql import functions as F
 
         if (fragments := self._fragments) is None:
