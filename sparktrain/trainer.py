@@ -134,11 +134,6 @@ class Trainer:
             if one.is_foreign:
                 holder_of(self.spec, one)  # raises if there is none
 
-    @property
-    def _spec(self) -> TrainingSpec:
-        """`spec` under its earlier name, until the tests use the new one."""
-        return self.spec
-
     def fit(
         self,
         df: Any,

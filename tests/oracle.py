@@ -25,7 +25,7 @@ _OF_THE_TRAINER = "micro_batch_size", "metrics", "loss_weights", "frozen"
 
 def spec_of(network, loss, **options):
     options = {"optimizer": optim.SGD(RATE), "dtype": "float64"} | options
-    return st.Trainer(network, loss=loss, **options)._spec
+    return st.Trainer(network, loss=loss, **options).spec
 
 
 def ours(network, loss, table, *, epochs=STEPS, batch_size=10_000, replicas=1, **options):

@@ -21,7 +21,7 @@ def mlp(*middle):
 def spec_of(network=None, **options):
     """The `TrainingSpec` of a trainer for `classes`, in float64."""
     defaults = {"loss": nn.CrossEntropyLoss(), "optimizer": optim.Adam(0.01), "dtype": "float64"}
-    return st.Trainer(network or mlp(), **defaults | options)._spec
+    return st.Trainer(network or mlp(), **defaults | options).spec
 
 
 def torch_mlp(weights):

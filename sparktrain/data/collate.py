@@ -104,24 +104,24 @@ class Collator:
             return batch
         labels = by_name(self.numbered(batch.labels))
         inputs = {
-            name: self._prepared(name, values, training)
+            name: self._prepare(name, values, training)
             for name, values in by_name(batch.inputs).items()
         }
 
-        def finished(inputs: Named) -> Batch:
+        def finish(inputs: Named) -> Batch:
             if not self.function:
                 return Batch(from_names(inputs), from_names(labels), batch.weights)
-            made = self._collated(self.function, inputs, labels, stream, training)
+            made = self._collate(self.function, inputs, labels, stream, training)
             inputs, own_labels = self._split(made, labels)
             return Batch(from_names(inputs), from_names(own_labels), batch.weights, batch.size)
 
         if not (training and self._id_dropouts):
-            return finished(inputs)
-        hidden = finished(self._with_ids_hidden(inputs, stream))
+            return finish(inputs)
+        hidden = finish(self._hide_ids(inputs, stream))
         if not self.columns.made:
             return hidden
         # `collate` may make labels of ids, and those must be the true ones.
-        true = finished(inputs)
+        true = finish(inputs)
         return hidden._replace(labels=true.labels) if _shapes(true) == _shapes(hidden) else true
 
     def labelled(self, batch: Batch, stream: tuple[int, ...], *, training: bool = False) -> Batch:
@@ -188,16 +188,16 @@ class Collator:
         encoding = self.columns.encoding.for_scoring()
         return encoding.id_dropouts(has_label=bool(self.columns.labels))
 
-    def _prepared(self, name: Name, values: Input, training: bool) -> Input:
+    def _prepare(self, name: Name, values: Input, training: bool) -> Input:
         """One input, with the type and the padding that it had in training."""
         if not training and name in self._dtypes and isinstance(values, np.ndarray):
             values = _of_kind(values, self._dtypes[name])
         if name in self._widths:
-            return self._padded(name, values)
+            return self._pad(name, values)
         is_boolean = name in self.columns.facts.booleans and name in self.columns.encoding.sources
         return _booleans(values, name) if is_boolean and not self.function else values
 
-    def _padded(self, name: Name, ids: Array | pa.Array) -> Array:
+    def _pad(self, name: Name, ids: Array | pa.Array) -> Array:
         width, is_array = self._widths[name], isinstance(ids, pa.Array)
         if is_array == bool(width):
             return padded(ids, width) if width else ids
@@ -208,14 +208,14 @@ class Collator:
             f"{'arrays of ids' if width else 'single ids'} in training. Give it those."
         )
 
-    def _with_ids_hidden(self, inputs: Named, stream: tuple[int, ...]) -> Named:
+    def _hide_ids(self, inputs: Named, stream: tuple[int, ...]) -> Named:
         *step, first_place = stream
         return inputs | {
             name: dropout(inputs[name], (*step, zlib.crc32(str(name).encode())), first_place)
             for name, dropout in self._id_dropouts.items()
         }
 
-    def _collated(
+    def _collate(
         self,
         function: Callable[[RawBatch], Any],
         inputs: Mapping[Any, Input],
@@ -232,7 +232,7 @@ class Collator:
         with _seeded(seeds.spawn(1)[0]):
             made = function(batch)
         if not had_torch and "torch" in sys.modules:  # it came too late to be seeded
-            return self._collated(function, inputs, labels, stream, training)
+            return self._collate(function, inputs, labels, stream, training)
         if not (named := by_name(made)):
             raise DataError("collate returned nothing. It must return the network's input.")
         return {name: self._array(value, name) for name, value in named.items()}

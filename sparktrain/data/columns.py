@@ -210,9 +210,9 @@ class Encoding(Described):
         return self
 
     def inputs(self, table: Table, dtype: np.dtype) -> Inputs:
-        return from_names({name: self._made(name, table, dtype) for name in self.sources})
+        return from_names({name: self._make_input(name, table, dtype) for name in self.sources})
 
-    def _made(self, name: Name, table: Table, dtype: np.dtype) -> Input:
+    def _make_input(self, name: Name, table: Table, dtype: np.dtype) -> Input:
         if name not in self.vocabularies:
             return self._input(name, table, dtype)
         (column,) = self.sources[name]

@@ -70,9 +70,9 @@ def known_classes(column: str, facts: ColumnFacts, read_as: Collation | None = N
 def class_numbers(labels: pa.Array, column: str, classes: KnownKeys) -> Array:
     numbers = classes.places(labels, column)
     if (numbers < 0).any():
-        strangers = pc.filter(labels, numbers < 0).unique().sort()[:5].to_pylist()
+        unseen = pc.filter(labels, numbers < 0).unique().sort()[:5].to_pylist()
         raise DataError(
-            f"Column {column!r} has the labels {strangers}, but the model's classes are "
+            f"Column {column!r} has the labels {unseen}, but the model's classes are "
             f"{classes.values[:20].to_pylist()}. Spell them as in training, or leave out those "
             "rows."
         )

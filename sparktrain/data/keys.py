@@ -195,7 +195,7 @@ class Index:
             found = pc.index_in(given, self._keys)
         else:
             distinct = given.dictionary_encode()
-            found = self._searched(distinct.dictionary).take(distinct.indices)
+            found = self._search(distinct.dictionary).take(distinct.indices)
         places = np.array(found.fill_null(UNKNOWN).to_numpy(), np.int64)
         if given.null_count:
             places[given.is_null().to_numpy(zero_copy_only=False)] = MISSING
@@ -214,7 +214,7 @@ class Index:
         order = pc.sort_indices(self._keys).cast(pa.int64())
         return self._keys.take(order), order
 
-    def _searched(self, given: pa.Array) -> pa.Array:
+    def _search(self, given: pa.Array) -> pa.Array:
         """Each one's place or a null, by a binary search for all of them at once."""
         keys, order = self._sorted
         places, span = np.zeros(len(given), np.int64), len(keys) - keys.null_count

@@ -184,7 +184,7 @@ class KnownIds:
         if self.are_integers:
             if (integers := keys.whole_numbers(new, column)).null_count:
                 raise DataError(
-                    f"Column {column!r} has an id of more than 64 bits, but its vocabulary has "
+                    f"Column {column!r} has an id that int64 can't hold, but its vocabulary has "
                     "integers. Fit a new one, on decimals or strings."
                 )
             return integers

@@ -36,7 +36,7 @@ from sparktrain.objective.outputs import as_logits, centered, selected_output, s
 from sparktrain.objective.terms import unwrapped
 from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.spark.frames.new_columns import Compute
-from sparktrain.runtime.vocabularies import require_own, taken_apart
+from sparktrain.runtime.vocabularies import require_own, split_vocabularies
 from sparktrain.storage.model_format import CODE, ModelContents
 
 
@@ -94,7 +94,7 @@ class FittedNetwork(ModelContents):
         """The fit's columns, with others in the place of some. Those inherit their facts."""
         fitted = columns = self.columns
         if features is not None:
-            features, vocabularies = taken_apart(features)
+            features, vocabularies = split_vocabularies(features)
             columns = replace(columns, encoding=fitted.encoding.reading_from(features))
             require_own(vocabularies, fitted.encoding)
         if label is not None:

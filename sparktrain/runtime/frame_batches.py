@@ -41,7 +41,7 @@ def real_rows(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         if batch.schema.names == [FILLED_ROW]:
             rows = batch.column(0)
             kept = np.flatnonzero(rows.is_valid().to_numpy(zero_copy_only=False))
-            batch = pa.RecordBatch.from_struct_array(_taken(rows, kept))
+            batch = pa.RecordBatch.from_struct_array(_take(rows, kept))
         if len(batch):
             yield batch
 
@@ -52,7 +52,7 @@ def slices(rows: Any, most_bytes: int) -> Iterator[Any]:
     return (rows[start:stop] for start, stop in itertools.pairwise(edges) if start < stop)
 
 
-def _taken(column: pa.Array, kept: Array) -> pa.Array:
+def _take(column: pa.Array, kept: Array) -> pa.Array:
     """`column.take(kept)`. Fillers hold no elements, so the values of a list needn't be copied."""
     if len(kept) == len(column):
         return column
@@ -62,7 +62,7 @@ def _taken(column: pa.Array, kept: Array) -> pa.Array:
     mask = nulls if pc.any(nulls).as_py() else None  # `true_count` can crash pyarrow 14
     if pa.types.is_struct(column.type):
         fields = list(column.type)
-        parts = [_taken(column.field(at), kept) for at in range(len(fields))]
+        parts = [_take(column.field(at), kept) for at in range(len(fields))]
         return pa.StructArray.from_arrays(parts, fields=fields, mask=mask)
     offsets = column.offsets.to_numpy()
     offsets = np.append(offsets[kept], offsets[-1])

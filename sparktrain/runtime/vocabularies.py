@@ -49,9 +49,9 @@ class Vocabulary:
                 of new ones. By default it is up to 0.05, and less for many ids.
         """
         frame = frame_of(df)
-        field = frame.schema[instance("column", column, str, "'user_id'")]
+        (field,) = frame.schema.readable([instance("column", column, str, "'user_id'")])
         least, kind = whole("min_count", min_count), field.id_kind
-        if kind not in (*kinds.NUMBERS, "string", "boolean", "date"):
+        if kind not in (*kinds.NUMBERS, "string", "boolean", "date", "null"):
             raise DataError(
                 f"Column {field.name!r} is a {field.type_name}, but a vocabulary takes strings, "
                 "numbers, booleans, dates, or arrays of those. Cast it."
@@ -99,7 +99,7 @@ class Vocabulary:
         return f"Vocabulary({self.column!r}, {len(self._known.ids):,} ids)"
 
 
-def taken_apart(features: Any) -> tuple[Any, dict[Name, KnownIds]]:
+def split_vocabularies(features: Any) -> tuple[Any, dict[Name, KnownIds]]:
     """`features` with columns in the place of vocabularies, and their ids by the inputs' names."""
     if isinstance(features, Vocabulary):
         return features.column, {None: features.known}

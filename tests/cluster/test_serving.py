@@ -19,7 +19,7 @@ import mlflow, measuring, sparktrain as st
 from sparktrain import nn, optim, pyfunc
 from tests.offline import model_offline
 
-spec = st.Trainer(nn.Linear(1, 1), loss=nn.MSELoss(), optimizer=optim.SGD())._spec
+spec = st.Trainer(nn.Linear(1, 1), loss=nn.MSELoss(), optimizer=optim.SGD()).spec
 rows = {"text": ["a", "bb"], "label": [1.0, 2.0]}
 collate = lambda batch: measuring.measured(batch["text"])
 model = model_offline(spec, rows, features=["text"], collate=collate)

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 import sparktrain as st
+from sparktrain import nn, optim
 from sparktrain.runtime.frame import frame_of
 from sparktrain.runtime.local.frame import LocalFrame
 
@@ -81,6 +82,57 @@ def test_types_that_spark_lacks_become_its_own():
     assert frame.data.schema.types == kinds
     assert frame.data["pixels"].to_pylist() == [[1, 255], None]
     assert rows_of(frame_of(table[:0])) == []
+
+
+def test_images_keep_their_type_and_cells_may_differ_in_theirs():
+    images = np.arange(12, dtype=np.uint8).reshape(2, 3, 2)
+    table = {
+        "images": list(images),
+        "gaps": [images[0], None],
+        "tags": [np.array([]), np.array(["a"])],  # numpy makes an empty array one of floats
+        "sparse": pd.arrays.SparseArray([0, 1]),
+    }
+    data = frame_of(pd.DataFrame(table)).data
+    assert data["images"].type == pa.large_list(pa.large_list(pa.int16()))
+    assert data.to_pydict() == {
+        "images": images.tolist(),
+        "gaps": [images[0].tolist(), None],
+        "tags": [[], ["a"]],
+        "sparse": [0, 1],
+    }
+
+
+def fit(table, **options):
+    trainer = st.Trainer(nn.Linear(1, 1), loss=nn.MSELoss(), optimizer=optim.SGD(1e-5))
+    return trainer.fit(table, **{"features": "0", "label": "y", "verbose": False} | options)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
+def test_collate_gets_the_same_integers_in_predict_as_in_the_fit(shape):
+    """As uint8, they would wrap around below zero."""
+    pixels = np.array([0, 200], np.uint8).reshape(2, *shape)
+    table = pd.DataFrame({"0": list(pixels), "y": 1.0})
+    model = fit(table, collate=lambda batch: np.reshape(batch["0"], (-1, 1)) - 128)
+    np.testing.assert_array_equal(model.predict(table), model.predict({"0": pixels.tolist()}))
+
+
+def test_predict_takes_the_table_that_the_fit_took():
+    table = pd.DataFrame({0: pd.Categorical([3, 5]), "y": 1.0})
+    model = fit(table)
+    np.testing.assert_array_equal(model.predict(table), model.predict(np.array([3, 5])))
+    for twice in (table[[0, 0]], pa.table([[1], [2]], ["0", "0"])):
+        with pytest.raises(st.DataError, match="several columns named '0'"):
+            model.predict(twice)
+    with pytest.raises(st.ConfigurationError, match="weight"):
+        fit(table, weight=["y"])
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"), [([1, "a"], "has values that no one type"), ([None], "No id occurs")]
+)
+def test_a_vocabulary_says_what_is_wrong_with_a_column(ids, message):
+    with pytest.raises(st.DataError, match=message):
+        st.Vocabulary.fit(pd.DataFrame({"id": ids}), "id")
 
 
 def test_a_column_of_no_one_type_is_refused_only_when_it_is_read():

@@ -1,6 +1,7 @@
 """Any DataFrame trains, or is refused with the column and the problem."""
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors
@@ -33,6 +34,9 @@ def test_fewer_rows_than_workers(spark, store, strategy):
 def test_no_rows(spark, store):
     with pytest.raises(st.DataError, match="The training DataFrame has no rows"):
         rows_by_epoch(frame(spark, classes(3)).where("label < 0"))
+
+
+def test_no_rows_in_memory():
     with pytest.raises(st.DataError, match="The training DataFrame has no rows"):
         rows_by_epoch(pa.table({"features": [1.0], "label": [1]})[:0])
 
@@ -70,8 +74,13 @@ def test_dense_sparse_mixed_and_array_columns_are_the_same_rows(spark):
     forms = ["dense", "sparse", "mixed", "array"]
     df = spark.createDataFrame(spark.sparkContext.parallelize(rows, 1), ["at", *forms, "label"])
     df = df.localCheckpoint()
+    # One fit shows that Spark hands both kinds of Vector over as a table has them.
+    in_memory = pd.DataFrame(rows, columns=df.columns)
     models = [
-        trainer(workers=1).fit(df, features=one, batch_size=8, verbose=False) for one in forms
+        trainer(workers=1).fit(
+            df if one == "mixed" else in_memory, features=one, batch_size=8, verbose=False
+        )
+        for one in forms
     ]
     assert all(bits(model.weights) == bits(models[0].weights) for model in models)
     for form, model in zip(forms, models, strict=True):

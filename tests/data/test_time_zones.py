@@ -10,6 +10,7 @@ import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.data.time_zones import with_arrow_zone
 from sparktrain.ml import NeuralRegressor
+from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.tabular.columns import Rules, TimestampColumn
 from tests.problems import bits
 
@@ -58,7 +59,7 @@ def test_an_estimator_learns_and_scores_in_the_sessions_zone(spark, events):
 
 
 def test_collate_gets_local_times_and_the_batches_do_not_depend_on_the_zone(spark, events):
-    def fit(zone, offset):
+    def fit(rows, offset):
         def collate(batch):
             assert {x.utcoffset().total_seconds() for x in batch["seen"]} == {offset * 3600}
             return np.array([[x.timestamp() / 3600 % 24] for x in batch["seen"]])
@@ -69,9 +70,11 @@ def test_collate_gets_local_times_and_the_batches_do_not_depend_on_the_zone(spar
             optimizer=optim.SGD(1e-3),
             strategy=st.RingAllReduce(workers=1),
         )
-        with session_zone(spark, zone):
-            return trainer.fit(
-                events, features=["seen"], collate=collate, batch_size=16, verbose=False
-            )
+        return trainer.fit(rows, features=["seen"], collate=collate, batch_size=16, verbose=False)
 
-    assert bits(fit("PST", -7).weights) == bits(fit("UTC", 0).weights)
+    with session_zone(spark, "PST"):
+        pacific = fit(events, -7)
+    hours = np.arange(96)
+    seen = pa.array(1_600_000_000 + hours * 3600, pa.timestamp("s", "UTC"))
+    in_utc = LocalFrame(pa.table({"seen": seen, "label": hours % 24.0}), "UTC")
+    assert bits(pacific.weights) == bits(fit(in_utc, 0).weights)

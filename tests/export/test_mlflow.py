@@ -79,7 +79,7 @@ def assert_served(server, sent, wanted, read=np.asarray):
 
 
 def fitted(network, table, **options):
-    spec = st.Trainer(network, loss=nn.MSELoss(), optimizer=optim.SGD())._spec
+    spec = st.Trainer(network, loss=nn.MSELoss(), optimizer=optim.SGD()).spec
     rows = len(next(iter(table.values())))
     return model_offline(spec, table | {"label": np.ones((rows, 2))}, **options)
 
@@ -146,7 +146,7 @@ def test_in_python_it_takes_all_that_predict_takes(table):
 
 
 def test_vocabularies_keep_their_ids(served):
-    spec = st.Trainer(towers(), loss=nn.InBatchSoftmaxLoss(), optimizer=optim.SGD())._spec
+    spec = st.Trainer(towers(), loss=nn.InBatchSoftmaxLoss(), optimizer=optim.SGD()).spec
     codes = pa.array([CODES[-1 - at % 7] for at in range(len(VIEWS["user"]))])
     features = FEATURES.with_vocabularies(IDS | {"user": known(codes.to_pylist())})
     model = model_offline(spec, VIEWS | {"user": codes}, features=features, label=None)

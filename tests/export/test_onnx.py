@@ -66,7 +66,7 @@ class Squares(nn.Loss):
 
 
 def fitted(network, table, features="x", dtype="float32", **options):
-    spec = st.Trainer(network, loss=Squares(), optimizer=optim.SGD(0.1), dtype=dtype)._spec
+    spec = st.Trainer(network, loss=Squares(), optimizer=optim.SGD(0.1), dtype=dtype).spec
     return model_offline(spec, table, features=features, label=None, epochs=2, **options)
 
 
@@ -100,7 +100,7 @@ def test_the_cases_have_every_built_in_layer():
 def test_towers_take_raw_ids_and_each_can_be_written_alone(tmp_path):
     spec = st.Trainer(
         towers(), loss=nn.InBatchSoftmaxLoss(), optimizer=optim.SGD(), dtype="float64"
-    )._spec
+    ).spec
     model = model_offline(spec, VIEWS, features=FEATURES, label=None)
     wanted = model.predict({"user": ["u1", "new"], "item": [104, 5], "tags": [["b", "z"], []]})
     movie = {"item": np.array([104, 5]), "tags": np.array([["b", "z"], ["", ""]], object)}

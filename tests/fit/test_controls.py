@@ -16,7 +16,7 @@ TABLE = classes(40)
 
 def spec(network=None, **options):
     defaults = {"loss": nn.CrossEntropyLoss(), "optimizer": optim.SGD(0.5), "dtype": "float64"}
-    return st.Trainer(network or mlp(), **defaults | options)._spec
+    return st.Trainer(network or mlp(), **defaults | options).spec
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,7 @@ X = np.random.default_rng(0).normal(size=(5, 3))
 
 def spec_of(network, loss=None, seed=0):
     loss = loss or nn.MSELoss()
-    return st.Trainer(
-        network, loss=loss, optimizer=optim.SGD(0.1), dtype="float64", seed=seed
-    )._spec
+    return st.Trainer(network, loss=loss, optimizer=optim.SGD(0.1), dtype="float64", seed=seed).spec
 
 
 def columns_of(features, label="y", classes=None, **vocabularies):

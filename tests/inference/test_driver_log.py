@@ -17,7 +17,7 @@ from tests.runtime.fits import frame, trainer
 
 def test_transform_warns_on_the_driver_of_unknown_ids_and_categories(spark):
     network = nn.Embedding(len(IDS["user"]), 1)
-    spec = st.Trainer(network, loss=nn.MSELoss(), optimizer=optim.SGD())._spec
+    spec = st.Trainer(network, loss=nn.MSELoss(), optimizer=optim.SGD()).spec
     features = Encoding("user").with_vocabularies({None: IDS["user"]})
     ids = model_offline(spec, VIEWS, features=features, label="views")
     table = st.load(ROOT / "tests/fixtures/stage-v1")

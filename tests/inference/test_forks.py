@@ -20,7 +20,7 @@ ROWS = {"x": np.eye(2)}
 
 
 def model_with(collate):
-    spec = st.Trainer(nn.Linear(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD())._spec
+    spec = st.Trainer(nn.Linear(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD()).spec
     return model_offline(spec, ROWS | {"label": np.ones(2)}, features=["x"], collate=collate)
 
 

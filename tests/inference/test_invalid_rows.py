@@ -86,7 +86,7 @@ class Picky(nn.Linear):
 
 
 def test_a_lone_bad_row_is_told_from_a_broken_network(monkeypatch):
-    spec = st.Trainer(Picky(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD())._spec
+    spec = st.Trainer(Picky(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD()).spec
     model = model_offline(spec, {"features": np.eye(2), "label": np.ones(2)})
     df = pa.table({"features": [[0, -1]]})
     with pytest.warns(UserWarning, match="A row gets a null: RuntimeError: no kernel"):
@@ -98,7 +98,7 @@ def test_a_lone_bad_row_is_told_from_a_broken_network(monkeypatch):
 
 @pytest.fixture(scope="module")
 def model():
-    spec = st.Trainer(nn.Linear(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD())._spec
+    spec = st.Trainer(nn.Linear(2, 1), loss=nn.MSELoss(), optimizer=optim.SGD()).spec
     return model_offline(spec, {"features": np.eye(2), "label": np.ones(2)})
 
 

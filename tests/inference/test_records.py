@@ -73,7 +73,7 @@ def test_any_model_takes_records():
     table = {"a": np.arange(4.0), "b": np.eye(4)[:, :2], "label": np.arange(4.0)}
     branches = nn.Sequential(nn.Branches({"a": nn.Identity(), "v": nn.Identity()}), nn.Linear(3, 1))
     for network, features in ((nn.Linear(3, 1), ["a", "b"]), (branches, {"a": "a", "v": "b"})):
-        spec = st.Trainer(network, loss=nn.MSELoss(), optimizer=optim.SGD())._spec
+        spec = st.Trainer(network, loss=nn.MSELoss(), optimizer=optim.SGD()).spec
         model = model_offline(spec, table, features=features)
         wanted = model.predict(pd.DataFrame({"a": [2, 3], "b": [[1, 0], [0, 1]]}))
         records = [{"b": [1, 0], "a": 2, "other": "x"}, {"a": 3, "b": [0, 1]}]

@@ -130,7 +130,7 @@ class Flipped(metrics.Metric):
 def test_a_fit_measures_narrow_scores_on_any_number_of_workers(fit):
     chosen = [metrics.ROCAUC(), metrics.R2(), Flipped()]
     options = {"optimizer": optim.SGD(0.0), "metrics": chosen, "dtype": "float64"}
-    spec = st.Trainer(nn.Linear(1, 1), loss=nn.MSELoss(), **options)._spec
+    spec = st.Trainer(nn.Linear(1, 1), loss=nn.MSELoss(), **options).spec
     table = {"features": 1e3 + SIGNAL / 1e3, "label": FLAGS}
     snapshot = fit(spec, table, validation=table, workers=3)
     weights, (entry,) = snapshot.final_weights, snapshot.progress.history
@@ -149,7 +149,7 @@ def test_evaluate_does_not_round_the_labels_of_a_float32_model():
 
     network = nn.Linear(1, 1, bias=False)
     chosen = [metrics.R2(), metrics.MAE()]
-    spec = st.Trainer(network, loss=InOneDtype(), optimizer=optim.SGD(0.0), metrics=chosen)._spec
+    spec = st.Trainer(network, loss=InOneDtype(), optimizer=optim.SGD(0.0), metrics=chosen).spec
     labels = 1e8 + 10 * SIGNAL
     outputs = np.float32(labels + 4 * np.cos(np.arange(900))).astype(float)
     model = model_offline(spec, {"features": outputs, "label": labels})

@@ -29,7 +29,7 @@ def spec():
         optimizer=optim.SGD(0.1),
         metrics=chosen,
         dtype="float64",
-    )._spec
+    ).spec
 
 
 def fitted(fit, **options):

@@ -10,7 +10,7 @@ import sparktrain as st
 from sparktrain.ml import NeuralRegressor
 from sparktrain.ml.rows import LocalRows
 from sparktrain.ml.spark_rows import SparkRows
-from sparktrain.runtime.staging.in_files import FileStore
+from sparktrain.runtime.staging.store import FileStore
 from tests.ml.test_local import RAW, shops
 from tests.problems import bits
 

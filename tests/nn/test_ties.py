@@ -138,5 +138,5 @@ def test_it_is_counted_once_and_stays_tied_when_saved(spark, tmp_path):
 
 def test_an_estimator_stays_tied_when_saved(spark, tmp_path):
     NetworkEstimator(trainer(tied_layers(nn))).save(path := str(tmp_path / "estimator"))
-    layers = NetworkEstimator.load(path).trainer._spec.network.named_parameters()
+    layers = NetworkEstimator.load(path).trainer.spec.network.named_parameters()
     assert layers["0.weight"] is layers["2.weight"]

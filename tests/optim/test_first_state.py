@@ -30,7 +30,7 @@ def with_outer_ftrl(*args, **options):
 
 
 def spec_of(network, optimizer):
-    return st.Trainer(network, loss=nn.MSELoss(), optimizer=optimizer, dtype="float64")._spec
+    return st.Trainer(network, loss=nn.MSELoss(), optimizer=optimizer, dtype="float64").spec
 
 
 @pytest.mark.parametrize("fit", [fit_offline, local_steps, with_outer_ftrl])

@@ -160,7 +160,7 @@ def test_a_sparse_table_changes_in_touched_rows_only_or_is_refused(optimizer):
         with pytest.raises(st.ConfigurationError, match="can't update the sparse parameter"):
             st.Trainer(nn.Embedding(5, 1), **options)
         return
-    spec = st.Trainer(nn.Embedding(5, 1), **options)._spec
+    spec = st.Trainer(nn.Embedding(5, 1), **options).spec
     table = {"ids": np.array([1, 3, 3]), "label": np.array([5.0, -5.0, -6.0])}
     fitted = fit_offline(spec, table, features="ids", workers=2, epochs=3).state.weights
     changed = fitted["weight"] != spec.first_snapshot().state.weights["weight"]

@@ -46,7 +46,7 @@ def trainer_of(module, make=None, **options):
 
 
 def shipped_spec(module, make=None, **options):
-    return cloudpickle.loads(cloudpickle.dumps(trainer_of(module, make, **options)._spec))
+    return cloudpickle.loads(cloudpickle.dumps(trainer_of(module, make, **options).spec))
 
 
 def fit(spec, way, **options):
@@ -164,7 +164,7 @@ def test_through_spark(spark, tmp_path):
 def test_the_users_module_is_left_as_it_was():
     module = network("closure", "counter", "class_that_closes_over_its_layer", "averaged")
     before = {name: one.clone() for name, one in module.state_dict().items()}
-    spec = trainer_of(module)._spec
+    spec = trainer_of(module).spec
     back = model_of(spec, fit(spec, RING)).to_torch()
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert (module[1].calls, back[1].calls) == (0, STEPS)
@@ -314,7 +314,7 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_what_cannot_live_on_our_memory_is_refused(message):
     with pytest.raises(st.ConfigurationError, match=message):
-        fit(trainer_of(REFUSED[message]())._spec, {})
+        fit(trainer_of(REFUSED[message]()).spec, {})
 
 
 def unfreezing(module):
@@ -333,7 +333,7 @@ def adding(module):
 )
 def test_an_optimizer_may_not_change_what_is_trained(make, message):
     with pytest.raises(st.ConfigurationError, match=message):
-        fit(trainer_of(network("averaged"), make)._spec, {})
+        fit(trainer_of(network("averaged"), make).spec, {})
 
 
 def test_a_linked_function_of_format_2_gets_this_copy_of_the_network():

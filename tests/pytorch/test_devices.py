@@ -72,13 +72,13 @@ def test_only_in_local_mode_do_tasks_take_gpus_that_spark_did_not_give(three_gpu
 
 def test_a_fit_that_must_have_a_gpu_is_refused_without_one(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    spec = trainer_of(st.TorchModule(network(), device="cuda"), optim.SGD())._spec
+    spec = trainer_of(st.TorchModule(network(), device="cuda"), optim.SGD()).spec
     with pytest.raises(st.ConfigurationError, match="this task has no GPU"):
         fit_offline(spec, TABLE)
     monkeypatch.setattr("tests.offline.Resources", lambda: Resources(1, ("0",)))
     with pytest.raises(st.ConfigurationError, match="Install a CUDA build"):
         fit_offline(spec, TABLE)
-    on_cpu = trainer_of(st.TorchModule(network(), device="cpu"), optim.SGD())._spec
+    on_cpu = trainer_of(st.TorchModule(network(), device="cpu"), optim.SGD()).spec
     assert fit_offline(on_cpu, TABLE).progress.devices == "Computing on the CPU."
 
 

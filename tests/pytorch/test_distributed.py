@@ -31,7 +31,7 @@ IN_BUCKETS = CommConfig(options=GLOO, packer=BucketByBytes(64))
 @pytest.mark.parametrize("micro_batch_size", [None, 5])
 def test_it_equals_plain_pytorch(workers, micro_batch_size, device):
     recipe = RECIPES["AdamW"]
-    spec = trainer_of(network(), recipe, micro_batch_size=micro_batch_size)._spec
+    spec = trainer_of(network(), recipe, micro_batch_size=micro_batch_size).spec
     fitted = fit_offline(spec, TABLE, epochs=8, workers=workers, comm=IN_BUCKETS)
     assert fitted.progress.devices.endswith("Gradients travel by gloo.")
     assert_close(fitted.final_weights, plain_loop(network(), recipe, 8), 1e-9)
@@ -39,7 +39,7 @@ def test_it_equals_plain_pytorch(workers, micro_batch_size, device):
 
 
 def test_our_optimizer_and_ranks_without_rows():
-    spec, options = trainer_of(network(), optim.LAMB(0.01))._spec, {"batch_size": 47, "epochs": 3}
+    spec, options = trainer_of(network(), optim.LAMB(0.01)).spec, {"batch_size": 47, "epochs": 3}
     fitted = fit_offline(spec, TABLE, workers=3, comm=IN_BUCKETS, **options)
     assert_close(arrays(fitted), arrays(fit_offline(spec, TABLE, **options)), 1e-9)
 
@@ -54,13 +54,13 @@ def test_buckets_leave_during_backward(overlap, monkeypatch):
 
     monkeypatch.setattr(DistributedReducer, "reduce", noting)
     comm = CommConfig(options=GLOO, packer=IN_BUCKETS.packer, overlap=overlap)
-    fit_offline(trainer_of(network(), optim.SGD())._spec, TABLE, epochs=3, workers=2, comm=comm)
+    fit_offline(trainer_of(network(), optim.SGD()).spec, TABLE, epochs=3, workers=2, comm=comm)
     assert len(started) == 6
     assert (min(started[2:]) > 0) if overlap is None else not any(started)
 
 
 def test_it_is_off_under_encryption():
-    spec = trainer_of(network(), optim.SGD())._spec
+    spec = trainer_of(network(), optim.SGD()).spec
     links = {"credentials": Credentials.create(encrypted=True), "shared_memory": False}
     with pytest.warns(UserWarning, match="gloo is not used: spark.sparktrain.encryption is on"):
         fitted = fit_offline(spec, TABLE, workers=2, comm=IN_BUCKETS, **links)
@@ -75,14 +75,14 @@ class FailsOnOneRow(torch.nn.Module):
 
 
 def test_an_error_on_one_rank_reaches_the_others_at_once():
-    spec = trainer_of(network(FailsOnOneRow()), optim.SGD())._spec
+    spec = trainer_of(network(FailsOnOneRow()), optim.SGD()).spec
     errors, _ = errors_offline(spec, TABLE, workers=2, batch_size=47, comm=IN_BUCKETS, timeout=150)
     assert {type(error).__name__ for error in errors} == {"ZeroDivisionError", "PeerRaisedError"}
 
 
 def train_for_ever(group, pipe):
     module = torch.nn.Sequential(network(), torch.nn.Linear(3, 600), torch.nn.Linear(600, 600))
-    spec = trainer_of(module, optim.SGD(0.0))._spec
+    spec = trainer_of(module, optim.SGD(0.0)).spec
     start, batch = spec.first_snapshot(), Batch(TABLE["features"], TABLE["label"])
     with contextlib.closing(build_cache(spec, IN_BUCKETS, group, Resources())) as cache:
         cache.load(start.state.fill)

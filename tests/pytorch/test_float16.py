@@ -26,7 +26,7 @@ def spec_of(factor, autocast="float16"):
         return factor * total, len(labels)
 
     module = st.TorchModule(network().float(), autocast=autocast)
-    return trainer_of(module, optim.SGD(0.2 / factor), loss=loss, dtype="float32")._spec
+    return trainer_of(module, optim.SGD(0.2 / factor), loss=loss, dtype="float32").spec
 
 
 @pytest.mark.parametrize("factor", [1e-7, 1.0, 1e5], ids=["vanishing", "plain", "overflowing"])
@@ -57,6 +57,6 @@ def test_a_gradient_that_no_scale_makes_finite_ends_the_fit():
         return (outputs * 0).sqrt().mean()
 
     module = st.TorchModule(network().float(), autocast="float16")
-    spec = trainer_of(module, optim.SGD(), loss=loss, dtype="float32")._spec
+    spec = trainer_of(module, optim.SGD(), loss=loss, dtype="float32").spec
     with pytest.raises(st.DivergenceError, match=r"gradient.*step 1"):
         fit_offline(spec, TABLE, workers=2)

@@ -60,7 +60,7 @@ def test_no_weight_crosses_in_a_step_of_one_worker(optimizer, parts, loss, as_gp
     x, crossed = TABLE["features"][:ROWS], []
     for width in (16, 512):
         options = {"micro_batch_size": ROWS // parts, "clip_norm": 1.0, "clip_value": 0.5}
-        spec = trainer_of(wide(width), optimizer, loss=loss, **options)._spec
+        spec = trainer_of(wide(width), optimizer, loss=loss, **options).spec
         crossed.append(bytes_of_a_step(spec, x, monkeypatch, parts))
     assert crossed[0] == crossed[1]
     assert x.nbytes <= crossed[0] < 3 * x.nbytes
@@ -68,7 +68,7 @@ def test_no_weight_crosses_in_a_step_of_one_worker(optimizer, parts, loss, as_gp
 
 def test_the_count_sees_weights_that_do_cross(as_gpu, monkeypatch):
     """Among built-in layers, a torch module's weights live on the host."""
-    spec = trainer_of(nn.Sequential(st.TorchModule(wide(512)), nn.ReLU()), optim.Adam())._spec
+    spec = trainer_of(nn.Sequential(st.TorchModule(wide(512)), nn.ReLU()), optim.Adam()).spec
     with pytest.warns(UserWarning, match="stay on the host"):
         assert bytes_of_a_step(spec, TABLE["features"][:ROWS], monkeypatch) > 2 * 512 * 512 * 8
 
@@ -85,7 +85,7 @@ def test_a_sparse_table_moves_only_its_touched_rows(optimizer, parts, as_gpu, mo
         table = torch.nn.Sequential(
             torch.nn.Embedding(rows, 64, sparse=True), torch.nn.Linear(64, 3)
         )
-        spec = trainer_of(table, optimizer, micro_batch_size=ROWS // parts)._spec
+        spec = trainer_of(table, optimizer, micro_batch_size=ROWS // parts).spec
         crossed.append(bytes_of_a_step(spec, ids, monkeypatch, parts))
     assert crossed[0] == crossed[1]
     assert crossed[0] < 4 * ROWS * row_bytes
@@ -102,14 +102,14 @@ def on_both(spec, request, table=TABLE, fit=fit_offline, **options):
 
 @pytest.mark.parametrize("optimizer", [*OPTIMIZERS, *PAPERS], ids=repr)
 def test_our_optimizers_have_the_same_weights_and_state_there(optimizer, request):
-    spec = trainer_of(network(), optimizer, clip_value=0.1)._spec
+    spec = trainer_of(network(), optimizer, clip_value=0.1).spec
     on_host, on_device = on_both(spec, request, batch_size=8, epochs=6)
     assert_close(arrays(on_device), arrays(on_host), 1e-9)
 
 
 def test_a_fit_moves_between_the_device_and_the_host(as_gpu):
     def spec(device):
-        return trainer_of(st.TorchModule(network(), device=device), optim.AdamW(0.01))._spec
+        return trainer_of(st.TorchModule(network(), device=device), optim.AdamW(0.01)).spec
 
     snapshot = None
     for epochs, (device, workers) in enumerate([("auto", 1), ("cpu", 3), ("auto", 2)], 1):
@@ -132,7 +132,7 @@ class Clipped(optim.Optimizer):
 
 
 def test_a_users_optimizer_in_numpy_runs_there(request):
-    spec = trainer_of(network(), Clipped(0.01))._spec
+    spec = trainer_of(network(), Clipped(0.01)).spec
     on_host = fit_offline(spec, TABLE, epochs=4)
     request.getfixturevalue("as_gpu")
     with pytest.warns(UserWarning, match="arctan has no twin"):
@@ -156,11 +156,11 @@ LOSSES = [
 def test_our_losses_are_the_same_in_torch_as_in_numpy(loss, labels, weight, device):
     table, built_in = TABLE | labels, mlp()
     options = {"loss": loss, "micro_batch_size": 7}
-    spec = trainer_of(built_in, optim.SGD(0.3), **options)._spec
+    spec = trainer_of(built_in, optim.SGD(0.3), **options).spec
     twin = trainer_of(torch_mlp(spec.first_snapshot().state.weights), optim.SGD(0.3), **options)
     in_numpy, in_torch = (
         fit_offline(one, table, epochs=3, workers=2, weight=weight, validation=table)
-        for one in (spec, twin._spec)
+        for one in (spec, twin.spec)
     )
     assert_close(arrays(in_torch), arrays(in_numpy), 1e-12)
     for key in ("loss", "val_loss"):
@@ -176,7 +176,7 @@ def test_backward_flushes_denormals_and_leaves_the_thread_as_it_was():
             outputs.register_hook(lambda _: seen.append(sys.float_info.min / 2))
         return torch.nn.functional.cross_entropy(outputs, labels, reduction="sum"), len(labels)
 
-    spec = trainer_of(network(), optim.SGD(), loss=loss)._spec
+    spec = trainer_of(network(), optim.SGD(), loss=loss).spec
     step_on(alone(), spec, Batch(TABLE["features"], TABLE["label"]), 1.0).close()
     assert seen[-1] == 0 < sys.float_info.min / 2
 
@@ -208,7 +208,7 @@ class Busy(torch.nn.Module):
 )
 def test_all_kinds_of_state_are_the_same_there(options, request):
     torch.manual_seed(0)
-    spec = trainer_of(Busy(), optim.Adam(0.05), metrics=[metrics.Accuracy()])._spec
+    spec = trainer_of(Busy(), optim.Adam(0.05), metrics=[metrics.Accuracy()]).spec
     on_host, on_device = on_both(
         spec, request, batch_size=24, epochs=2, validation=TABLE, **options
     )

@@ -76,7 +76,7 @@ def arrays(module):
 
 def test_it_matches_single_process_torch(device):
     module = Awkward().double()
-    before, spec = arrays(module), awkward_trainer(module)._spec
+    before, spec = arrays(module), awkward_trainer(module).spec
     fitted = fit_offline(spec, TABLE, features=FEATURES, workers=3, epochs=5)
     trained = spec.network.trained_module(fitted.final_weights)
     assert_close(arrays(trained), arrays(trained_alone(module, 5)), 1e-10)
@@ -121,7 +121,7 @@ def test_dropout_repeats_and_batch_norm_is_mirrored():
         torch.nn.Linear(8, 3),
     )
     network = st.TorchModule(torch.nn.Sequential(*layers))
-    spec = st.Trainer(network, loss=nn.CrossEntropyLoss(), optimizer=optim.Adam())._spec
+    spec = st.Trainer(network, loss=nn.CrossEntropyLoss(), optimizer=optim.Adam()).spec
     one, other = (fit_offline(spec, TABLE, batch_size=25).state.weights for _ in range(2))
     assert bits(one) == bits(other)
     assert one["1.num_batches_tracked"] == 2
@@ -132,7 +132,7 @@ def test_autocast_and_a_function_as_the_loss():
     module, fits = torch.nn.Linear(5, 3), []
     for autocast in (None, "bfloat16"):
         network, loss = st.TorchModule(module, autocast=autocast), torch.nn.functional.cross_entropy
-        spec = st.Trainer(network, loss=loss, optimizer=optim.SGD(0.5))._spec
+        spec = st.Trainer(network, loss=loss, optimizer=optim.SGD(0.5)).spec
         fits.append(fit_offline(spec, TABLE, epochs=3).state.weights)
     assert bits(fits[0]) != bits(fits[1])
     assert_close(*fits, 0.01)

@@ -30,7 +30,7 @@ schedulers = torch.optim.lr_scheduler
 
 
 def spec_of(optimizer, module=None, **options):
-    return trainer_of(module or network(), optimizer, **options)._spec
+    return trainer_of(module or network(), optimizer, **options).spec
 
 
 def after_steps(spec, steps, total, **options):

@@ -40,7 +40,7 @@ def of_torch():
     trainer = st.Trainer(
         st.TorchModule(torch.nn.Linear(2, 2)), loss=torch.nn.MSELoss(), optimizer=optim.SGD(0.1)
     )
-    return [trainer._spec.network, trainer._spec.loss]
+    return [trainer.spec.network, trainer.spec.loss]
 
 
 @pytest.mark.parametrize("build", [built_in_and_own, of_torch])

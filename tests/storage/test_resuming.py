@@ -113,7 +113,7 @@ def test_an_update_that_is_not_finite_leaves_the_first_weights_and_no_checkpoint
     place = st.Checkpoint(tmp_path, every=triggers.EverySteps(1))
     with pytest.raises(st.DivergenceError, match="update was not finite at step 1") as caught:
         fitting.fit(df, checkpoint=place, verbose=False)
-    assert bits(caught.value.model.weights) == bits(fitting._spec.first_snapshot().state.weights)
+    assert bits(caught.value.model.weights) == bits(fitting.spec.first_snapshot().state.weights)
     assert os.listdir(tmp_path) == []
 
 

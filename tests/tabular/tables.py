@@ -60,7 +60,7 @@ def model_of(table, *, class_weight=None, epochs=40, changes=None, **roles):
         "loss": members.loss_for(encoding.label, 1, class_weight),
         "metrics": members.metrics_for(encoding.label, 2),
     }
-    spec, label = st.Trainer(**parts, optimizer=optim.Adam(0.02))._spec, encoding.label.name
+    spec, label = st.Trainer(**parts, optimizer=optim.Adam(0.02)).spec, encoding.label.name
     options = {"features": encoding, "label": label, "batch_size": 200, "epochs": epochs}
     weights = fit_offline(spec, arrow(table), **options).state.weights
     return st.Model(parts, weights, np.dtype("f4"), Columns(encoding, label, None), History([]))

@@ -58,11 +58,11 @@ def test_text_and_tags_are_learned_from_and_saved(tmp_path):
 
 def weights_after(network, loss, table, features, *, steps=4, start=None, **options):
     trainer = st.Trainer(network, loss=loss, optimizer=optim.SGD(0.1), dtype="float64")
-    snapshot = trainer._spec.first_snapshot()
+    snapshot = trainer.spec.first_snapshot()
     snapshot.state.weights.update(start or {})
     first = dict(snapshot.state.weights)
     options |= {"features": features, "label": "y", "epochs": steps, "start": snapshot}
-    return first, fit_offline(trainer._spec, table, **options).state.weights
+    return first, fit_offline(trainer.spec, table, **options).state.weights
 
 
 def test_the_gradient_is_the_slope_of_the_loss():

@@ -155,7 +155,7 @@ class Rows:
         """A copy of the rows at `positions`."""
         positions = positions if self.order is None else self.order.take(positions)
         ragged = [column.take(positions) for column in self.ragged]
-        return Rows(self.format, _gathered(self.records, positions), ragged)
+        return Rows(self.format, _gather(self.records, positions), ragged)
 
     def compact(self) -> Rows:
         return self if self.order is None else self.take(np.arange(len(self)))
@@ -222,7 +222,7 @@ class RowBuffer:
         return rows
 
 
-def _gathered(records: Array, positions: Array) -> Array:
+def _gather(records: Array, positions: Array) -> Array:
     gathered = np.empty(len(positions), records.dtype)
     gather_rows(as_bytes(records), np.ascontiguousarray(positions, np.int64), as_bytes(gathered))
     return gathered

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from sparktrain import nn
+from sparktrain._util.checks import instance
 from sparktrain.data.columns import Columns, Encoding, Label, RawEncoding, by_name
 from sparktrain.data.schema import Schema
 from sparktrain.data.vocabulary import PADDING
 from sparktrain.errors import ConfigurationError
-from sparktrain.runtime.vocabularies import taken_apart
+from sparktrain.runtime.vocabularies import split_vocabularies
 
 
 def checked_columns(
@@ -22,6 +23,8 @@ def checked_columns(
         raise ConfigurationError(
             f"label must be a column, a mapping from names to columns, or None, not {label!r}."
         )
+    if weight is not None:
+        instance("weight", weight, str, "'trust'")
     label = dict(label) if isinstance(label, Mapping) else label
     made = [name for name in labels if collates and name not in schema]
     columns = Columns(_encoding(features, collates=collates), label, weight, made)
@@ -38,7 +41,7 @@ def checked_columns(
 def _encoding(features: Any, *, collates: bool) -> Encoding:
     if isinstance(features, Encoding):
         return features
-    features, vocabularies = taken_apart(features)
+    features, vocabularies = split_vocabularies(features)
     encoding = RawEncoding(features) if collates else Encoding(features)
     if collates:  # to `collate`, a lone input is known by its column
         vocabularies = {name or features: known for name, known in vocabularies.items()}

@@ -101,7 +101,7 @@ def test_new_ids_of_another_type_are_spelled_as_the_old_ones_or_refused():
     assert known([7, 8], known(["7"])).in_order().to_pylist() == ["7", "8"]
     with pytest.raises(st.DataError, match="how a new id is spelled"):
         known([7, 8], known(["007"]))
-    with pytest.raises(st.DataError, match="more than 64 bits"):
+    with pytest.raises(st.DataError, match="an id that int64 can't hold"):
         known([Decimal(2**70)], known([7]))
 
 

@@ -73,7 +73,7 @@ def _element_names(field: StructField) -> tuple[str, ...]:
     return tuple(named.get(at, "") for at in range(min(max(named, default=-1) + 1, DENSE_WIDTH)))
 
 
-def plain_columns(frame: DataFrame, names: Sequence[str]) -> list[Column]:
+def _plain_columns(frame: DataFrame, names: Sequence[str]) -> list[Column]:
     """The named columns as c0, c1 and so on, with Vectors as the structs that store them."""
     from pyspark.sql import functions as F
 
@@ -85,19 +85,19 @@ def plain_columns(frame: DataFrame, names: Sequence[str]) -> list[Column]:
 
 
 def plain_frame(frame: DataFrame, names: Sequence[str]) -> DataFrame:
-    """A frame of the `plain_columns`."""
+    """A frame of the `_plain_columns`."""
     if sql := _plain_sql(frame, names):
         return frame.selectExpr(*sql)
-    return frame.select(plain_columns(frame, names))
+    return frame.select(_plain_columns(frame, names))
 
 
 def plain_struct(frame: DataFrame, names: Sequence[str]) -> Column:
-    """A struct of the `plain_columns`."""
+    """A struct of the `_plain_columns`."""
     from pyspark.sql import functions as F
 
     if sql := _plain_sql(frame, names):
         return F.expr(f"struct({', '.join(sql)})")
-    return F.struct(*plain_columns(frame, names))
+    return F.struct(*_plain_columns(frame, names))
 
 
 def _plain_sql(frame: DataFrame, names: Sequence[str]) -> list[str] | None:
