@@ -13,12 +13,12 @@ import pyarrow as pa
 
 from sparktrain._util import html
 from sparktrain._util.arrays import Array
-from sparktrain._util.checks import one_of
+from sparktrain._util.checks import instance, one_of
 from sparktrain._util.forks import delaying_forks
 from sparktrain.data.columns import Columns, Features, Label, by_name
 from sparktrain.data.in_memory import arrow_columns, as_records, is_table
 from sparktrain.errors import ConfigurationError
-from sparktrain.inference.dataframes import like_given
+from sparktrain.inference.dataframes import append_column
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.nn import Module
 from sparktrain.objective.objective import OutputSignature
@@ -137,10 +137,11 @@ class Model:
             on_invalid: For a row that can't be scored, "error" ends the query, and "null" gives
                 a null.
         """
+        instance("output", output, str, "'prediction'")
         one_of("on_invalid", on_invalid, ("error", "null"))
         frame = frame_to_score(df)
         scored = self.fitted.transform(frame, features, output, method, select, on_invalid)
-        return like_given(df, scored) if is_table(df) else scored
+        return append_column(df, output, scored.columns[-1]) if is_table(df) else scored
 
     def evaluate(
         self,

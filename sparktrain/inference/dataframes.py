@@ -46,24 +46,24 @@ def add_column(
     return frame.data.append_column(name, pa.chunked_array(parts, kind))
 
 
-def like_given(given: Any, scored: pa.Table) -> Any:
-    """A pandas frame or an Arrow table, as it was given, with the last column of `scored`."""
-    name, column = scored.column_names[-1], scored.columns[-1]
-    if hasattr(type(given), "iloc"):
-        return given.assign(**{name: column.to_pandas(integer_object_nulls=True).array})
-    return pa.table([*given.columns, column], [*given.schema.names, name])
+def append_column(table: Any, name: str, column: pa.ChunkedArray) -> Any:
+    """Copy the user's pandas frame, Arrow table or record batch, with one more column."""
+    if isinstance(table, pa.Table):
+        return table.append_column(name, column)
+    if isinstance(table, pa.RecordBatch):
+        schema = table.schema.append(pa.field(name, column.type))
+        return pa.record_batch([*table.columns, column.combine_chunks()], schema=schema)
+    return table.assign(**{name: column.to_pandas(integer_object_nulls=True).array})
 
 
-@dataclass(frozen=True)
-class Predictions:
-    """Computes a column: it reads inputs from some rows, and converts the network's outputs."""
-
-    predictor: Predictor
-    read: Callable[[Table], Inputs]
-    convert: Callable[[Any], pa.Array]
-
-    def __call__(self, table: Table) -> Iterator[pa.Array]:
-        return map(self.convert, predict_in_task(self.predictor, self.read(table)))
+def predict_column(
+    predictor: Predictor,
+    read: Callable[[Table], Inputs],
+    convert: Callable[[Any], pa.Array],
+    table: Table,
+) -> Iterator[pa.Array]:
+    """Read the inputs of some rows, and convert the network's outputs to parts of a column."""
+    return map(convert, predict_in_task(predictor, read(table)))
 
 
 def predict_in_task(predictor: Predictor, inputs: Inputs) -> Iterator[Any]:

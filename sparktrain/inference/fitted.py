@@ -23,10 +23,11 @@ from sparktrain.data.columns import (
     from_names,
 )
 from sparktrain.data.in_memory import by_columns, column_names
+from sparktrain.data.keys import is_all_missing
 from sparktrain.data.schema import Schema
 from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.errors import ConfigurationError, DataError, StorageError
-from sparktrain.inference.dataframes import FlatOutputs, Predictions, add_column, predict_in_task
+from sparktrain.inference.dataframes import FlatOutputs, add_column, predict_column, predict_in_task
 from sparktrain.inference.evaluation import Evaluation
 from sparktrain.inference.invalid_rows import NullIfInvalid
 from sparktrain.inference.predictor import Predictor, inputs_of
@@ -183,7 +184,8 @@ class FittedNetwork(ModelContents):
         on_invalid: str = "error",
     ) -> Any:
         """The frame's `data`, with the column that `convert` makes of the network's outputs."""
-        compute: Compute = Predictions(predictor, self.reader(encoding, frame.schema), convert)
+        read = self.reader(encoding, _schema_to_check(frame) if self.table else frame.schema)
+        compute: Compute = functools.partial(predict_column, predictor, read, convert)
         if on_invalid == "null":
             zeros = self._zeros(encoding)
             control = None if zeros is None else functools.partial(_predict, predictor, zeros)
@@ -225,6 +227,16 @@ class FittedNetwork(ModelContents):
 
 def _predict(predictor: Predictor, inputs: Inputs) -> list[Any]:
     return list(predict_in_task(predictor, inputs))
+
+
+def _schema_to_check(frame: Frame) -> Schema:
+    """A local column that has only gaps has no type, though pandas makes it one of doubles."""
+    if not frame.is_local:
+        return frame.schema
+    return Schema(
+        replace(field, kind="null") if field.kind == "double" and is_all_missing(column) else field
+        for field, column in zip(frame.schema, frame.data.columns, strict=True)
+    )
 
 
 def _require_numbers(schema: Schema, columns: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from pyspark.sql import functions
 
 from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Encoding
-from sparktrain.inference.dataframes import StageOutputs, like_given
+from sparktrain.inference.dataframes import StageOutputs, append_column
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.ml.rows import LocalRows
 from sparktrain.ml.spark_rows import SparkRows
@@ -58,7 +58,7 @@ def with_predictions(
         arrays = scored.select([_ALL]).flatten()
         for field, column in reversed({"prediction": prediction, **vectors}.items()):
             if column:
-                data = like_given(data, pa.table({column: arrays[f"{_ALL}.{field}"]}))
+                data = append_column(data, column, arrays[f"{_ALL}.{field}"])
         return data
     fields = functions.col(quoted(_ALL))
     for field in filter(vectors.get, reversed(vectors)):

@@ -2,6 +2,7 @@
 
 import warnings
 
+import pyarrow as pa
 import pytest
 
 import sparktrain as st
@@ -12,7 +13,7 @@ from tests.conftest import ROOT
 from tests.data.ids.views import IDS, VIEWS
 from tests.offline import model_offline
 from tests.problems import classes
-from tests.runtime.fits import frame, trainer
+from tests.runtime.fits import trainer
 
 
 def test_transform_warns_on_the_driver_of_unknown_ids_and_categories(spark):
@@ -33,9 +34,9 @@ def test_transform_warns_on_the_driver_of_unknown_ids_and_categories(spark):
     assert sum("No value of column 'kind' is known" in one for one in said) == 1
 
 
-@pytest.mark.slow
-def test_an_estimator_outside_a_notebook_logs_its_progress_and_its_notices(spark, capsys):
-    NetworkEstimator(trainer(workers=1), epochs=2).fit(frame(spark, classes(40)))
+def test_an_estimator_outside_a_notebook_logs_its_progress_and_its_notices(capsys):
+    rows = pa.table({name: values.tolist() for name, values in classes(40).items()})
+    NetworkEstimator(trainer(workers=1), epochs=2).fit(rows)
     log = capsys.readouterr().err
     assert "sparktrain: Training on 40 rows" in log  # a restart is such a notice too
     assert "epoch 2" in log

@@ -122,12 +122,13 @@ def test_a_stream_goes_on_past_invalid_rows(spark, model, tmp_path):
         scored()
 
 
-def test_a_table_gives_a_null_label_and_a_wrong_type_is_still_an_error(spark, model):
+def test_a_table_gives_a_null_label_and_a_wrong_type_is_still_an_error(model):
     table = st.load(ROOT / "tests/fixtures/table-v2")
-    schema = "x string, zip string, tags array<string>, note string"
-    df = spark.createDataFrame([(x, "02130", ["web"], "fine") for x in ("0,5", "much")], schema)
-    labels = [row.prediction for row in table.transform(df, on_invalid="null").collect()]
-    assert labels == [table.predict(df.first())[0], None]
+    rows = [{"x": x, "zip": "02130", "tags": ["web"], "note": "fine"} for x in ("0,5", "much")]
+    df = pa.Table.from_pylist(rows)
+    with pytest.warns(UserWarning, match="A row gets a null"):
+        labels = table.transform(df, on_invalid="null")["prediction"].to_pylist()
+    assert labels == [table.predict(rows[0])[0], None]
     with pytest.raises(st.DataError, match="'x' is a string"):
         model.transform(df, features="x", on_invalid="null")
     with pytest.raises(st.ConfigurationError, match="on_invalid must be one of"):

@@ -44,6 +44,26 @@ def test_an_arrow_table_gets_a_struct_of_several_outputs():
     np.testing.assert_allclose(model.transform(table, select="q")[-1].to_pylist(), wanted)
 
 
+@pytest.mark.parametrize("rows", [0, 150])
+@pytest.mark.parametrize("kind", [pa.Table, pa.RecordBatch])
+def test_arrow_keeps_its_kind_and_its_schema(model, kind, rows):
+    given = kind.from_pandas(ROWS)[:rows]
+    scored = model.transform(given)
+    assert type(scored) is kind
+    assert scored.schema.remove(given.num_columns).equals(given.schema, check_metadata=True)
+    assert scored.to_pandas().index.tolist() == ROWS.index[:rows].tolist()
+
+
+def test_the_other_columns_may_have_any_names_and_values(model):
+    others = pd.DataFrame([[object(), 1j, 2]] * 150, ROWS.index, [0, "twice", "twice"])
+    rows = pd.concat([ROWS.convert_dtypes(), others], axis=1).set_index("kind", append=True)
+    scored = model.transform(rows)
+    pd.testing.assert_frame_equal(scored.iloc[:, :-1], rows)
+    np.testing.assert_allclose(np.stack(scored["prediction"].tolist()), model.predict(ROWS))
+    with pytest.raises(st.ConfigurationError, match="output must be"):
+        model.transform(ROWS, output=1)
+
+
 def test_an_invalid_row_raises_or_gets_a_null(model):
     rows = pd.DataFrame({"x": [1.0, None, 2.0]})
     with pytest.raises(st.DataError, match="'x' has a null"):
@@ -57,7 +77,10 @@ def test_a_model_of_a_table_gives_labels():
     rows = pd.DataFrame(
         {"x": ["0,5", "1,5"], "zip": "02130", "tags": [["web"]] * 2, "note": "fine"}
     )
-    assert model.transform(rows)["prediction"].tolist() == model.predict(rows).tolist()
+    for given in (rows, rows.assign(tags=np.nan, note=np.nan)):
+        assert model.transform(given)["prediction"].tolist() == model.predict(given).tolist()
+    with pytest.raises(st.DataError, match="'tags' had the type string"):
+        model.transform(rows.assign(tags=[0.5, np.nan]), on_invalid="null")
 
 
 @pytest.mark.parametrize(

@@ -158,14 +158,13 @@ def test_classes_keep_the_numbers_of_the_initial_model(tmp_path):
         trainer.fit(some, **options | {"epochs": 10})
 
 
-def test_a_stage_gives_the_probabilities_and_the_strings_of_a_sigmoid_network(notes):
+def test_a_stage_gives_the_probabilities_and_the_strings_of_a_sigmoid_network():
     module = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Sigmoid())
     trainer = st.Trainer(module, loss=torch.nn.BCELoss(), optimizer=optim.SGD(0.1))
-    stage = NetworkEstimator(trainer, featuresCols=["size"], labelCol="kind", epochs=1).fit(notes)
-    rows = stage.transform(notes).collect()
-    shares = stage.model.predict([[row["size"]] for row in rows])[:, 0]
-    np.testing.assert_allclose([row.probability[1] for row in rows], shares, 1e-5)
-    assert [row.prediction for row in rows] == np.where(shares > 0.5, "zed", "plain").tolist()
+    stage = NetworkEstimator(trainer, featuresCols=["size"], labelCol="kind", epochs=1).fit(NOTES)
+    scored, shares = stage.transform(NOTES), stage.model.predict(NOTES)[:, 0]
+    np.testing.assert_allclose([one[1] for one in scored["probability"]], shares, 1e-5)
+    assert scored["prediction"].tolist() == np.where(shares > 0.5, "zed", "plain").tolist()
 
 
 @pytest.mark.parametrize(
