@@ -155,14 +155,14 @@ class Model:
 
         `df` may also be a pandas frame, an Arrow table, records or columns, which need no JVM.
         """
-        return self.fitted.evaluate(*_labelled(df, self.fitted.reading(features, label), weight))
+        return self.fitted.evaluate(*_with_labels(df, self.fitted.reading(features, label), weight))
 
     def importances(self, df: Any, *, weight: str | None = _AS_FITTED) -> dict[str, float]:
         """For a model of a raw table: how much the loss rises when each column is shuffled.
 
         `df` is what `evaluate` takes, at best rows that were not trained on. Up to 5,000 are used.
         """
-        return self.fitted.importances(*_labelled(df, self.fitted.columns, weight))
+        return self.fitted.importances(*_with_labels(df, self.fitted.columns, weight))
 
     def to_torch(self) -> Any:
         """A new copy of the trained torch module, on the CPU and in eval mode."""
@@ -278,7 +278,7 @@ def frame_to_score(data: Any, *, streams: bool = True) -> Frame:
     return LocalFrame(data, keeps_clocks=True) if is_table(data) else frame_of(data)
 
 
-def _labelled(data: Any, columns: Columns, weight: str | None) -> tuple[Frame, Columns]:
+def _with_labels(data: Any, columns: Columns, weight: str | None) -> tuple[Frame, Columns]:
     """The rows that `evaluate` is given, and how their labels and weights are read."""
     columns = columns if weight is _AS_FITTED else replace(columns, weight=weight)
     if isinstance(data, Mapping) or as_records(data, columns.names):

@@ -20,7 +20,7 @@ from sparktrain.data.shards.stats import DatasetStats
 from sparktrain.errors import ConfigurationError
 from sparktrain.fingerprint.aspects import fingerprint_of
 from sparktrain.fit.copies import own_copy
-from sparktrain.fit.initial import NewRows, carried_over
+from sparktrain.fit.initial import NewRows, carry_over
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec, check_optimizer_type
 from sparktrain.metrics import Metric
@@ -226,7 +226,7 @@ class Trainer:
         weights = None
         if initial is not None:
             new = NewRows(frame.schema.__contains__, partial(_new_labels, rows, self.strategy))
-            columns, weights = carried_over(
+            columns, weights = carry_over(
                 spec, columns, new, initial.fitted.columns, initial.weights
             )
         snapshot = spec.first_snapshot(weights)

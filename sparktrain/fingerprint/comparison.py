@@ -90,7 +90,7 @@ class Comparison:
 
     def _constants(self, spec: TrainingSpec, first: TrainingState) -> dict[str, dict[str, Tree]]:
         """The stored fit's buffers and frozen weights, but for those that it has changed."""
-        state = spec.frozen_apart(self._state)
+        state = spec.split_frozen(self._state)
         unchanged = state.frozen.keys() - state.weights
         frozen = {x: state.frozen[x] for x in first.frozen if x in unchanged and _SPARE not in x}
         began = self.stored.details.get(BUFFERS, {})

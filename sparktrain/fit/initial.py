@@ -14,7 +14,7 @@ from sparktrain.data.columns import Columns, Encoding, RawEncoding
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.binding import stream_for
-from sparktrain.objective.terms import unwrapped
+from sparktrain.objective.terms import unwrap
 from sparktrain.optim.checking import require_keeps_weights
 
 Growth: TypeAlias = tuple[int, int]  # the length of an axis, then and now
@@ -33,7 +33,7 @@ class NewRows(NamedTuple):
     new_labels: Callable[[str, Sequence[str], int], list[str]]
 
 
-def carried_over(
+def carry_over(
     spec: TrainingSpec,
     columns: Columns,
     rows: NewRows,
@@ -57,8 +57,8 @@ def carried_over(
     of_ids = {*vocabularies, *_grown_tables(spec, shapes, old_weights, vocabularies)}
     outputs = _grown_outputs(spec, shapes, old_weights, of_ids, facts.classes)
     classes = _with_new_classes(facts.classes, outputs, of_ids, rows)
-    adopted = {x: _adopted(spec, x, old_weights.get(x)) for x in (*spec.parameters, *spec.buffers)}
-    return replace(columns, facts=replace(facts, classes=classes)), adopted
+    first = {x: _first_value(spec, x, old_weights.get(x)) for x in spec.parameters | spec.buffers}
+    return replace(columns, facts=replace(facts, classes=classes)), first
 
 
 def _require_same_roles(role: str, old: Mapping[Any, str], new: Mapping[Any, str]) -> None:
@@ -94,7 +94,7 @@ def _inputs(encoding: Encoding) -> list[str]:
 
 
 def _vocabulary_growth(old: Encoding, then: Any, new: Encoding, now: Any) -> list[Growth]:
-    """It raises unless a table's rows stand for the same ids as before."""
+    """Find how a vocabulary grew. It raises unless the old ids keep their numbers."""
     before, after = old.vocabularies.get(then), new.vocabularies.get(now)
     key = then or old.columns[0]
     if before is None and after is None:
@@ -130,15 +130,15 @@ def _require_same_columns(old: list[str], new: list[str], name: str | None, rows
 
 
 def _shapes(spec: TrainingSpec, old: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
-    """Of each array that both networks have. Only a loss's own may be in just one of them."""
+    """Give the shape of each array that both networks have. Only a loss's may be in just one."""
     own = {name: one.shape for name, one in spec.parameters.items()}
     own |= {name: one.value.shape for name, one in spec.buffers.items()}
     shapes = {name: own[owner] for name, owner in spec.owners.items()}
     for name in shapes.keys() - old.keys() - spec.later_names:
-        raise _another_network(name, None, shapes[name])
+        raise _mismatch_error(name, None, shapes[name])
     for name in old.keys() - shapes.keys():
         if not name.startswith("loss."):
-            raise _another_network(name, old[name].shape, None)
+            raise _mismatch_error(name, old[name].shape, None)
     for name, owner in spec.owners.items():
         is_now_tied = name != owner and name in old and owner in old
         if is_now_tied and not np.array_equal(old[name], old[owner], equal_nan=True):
@@ -157,19 +157,19 @@ def _grown_outputs(
     classes: Mapping[str, Sequence[str]],
 ) -> set[Growth]:
     """How layers may have grown for new classes. It raises for a change that has no reason."""
-    losses = map(unwrapped, spec.objective.losses.values())
+    losses = map(unwrap, spec.objective.losses.values())
     numbers_classes = not classes and any(type(one).__name__ in _OF_CLASSES for one in losses)
     outputs = set()
     for name, shape in shapes.items():
         if len(shape) != old[name].ndim:
-            raise _another_network(name, old[name].shape, shape)
+            raise _mismatch_error(name, old[name].shape, shape)
         for axis, (then, now) in enumerate(zip(old[name].shape, shape, strict=True)):
             # A hidden layer grows along its first axis too, but then the next one along its second.
             had_classes = then > 1 if numbers_classes else then in map(len, classes.values())
             if had_classes and axis == 0 and now > then:
                 outputs.add((then, now))
             elif then != now and (then, now) not in of_ids:
-                raise _another_network(name, old[name].shape, shape)
+                raise _mismatch_error(name, old[name].shape, shape)
     return outputs
 
 
@@ -215,8 +215,8 @@ def _with_new_classes(
     return extended
 
 
-def _adopted(spec: TrainingSpec, name: str, old: Array | None) -> Array:
-    """What it has gained starts as in a fresh fit."""
+def _first_value(spec: TrainingSpec, name: str, old: Array | None) -> Array:
+    """Start from the old array. Any rows that it has gained start as in a fresh fit."""
     if name in spec.buffers:
         first = spec.buffers[name].first_value(spec.dtype)
     else:
@@ -229,7 +229,7 @@ def _adopted(spec: TrainingSpec, name: str, old: Array | None) -> Array:
     return first
 
 
-def _another_network(name: str, then: object, now: object) -> ConfigurationError:
+def _mismatch_error(name: str, then: object, now: object) -> ConfigurationError:
     return ConfigurationError(
         f"initial= is another network: {name!r} has shape {then} there and {now} here. A layer may "
         "grow only with a vocabulary, an embedding table or the classes."

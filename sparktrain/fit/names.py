@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from sparktrain.errors import ConfigurationError
 
 
-def chosen_by(key: str, names: Sequence[str], argument: str) -> list[str]:
+def match_names(key: str, names: Sequence[str], argument: str) -> list[str]:
     """The names that `key` stands for, and those of all that lies inside them."""
     if _is_pattern(key, names):
         # With the dot before it, the network's own "bias" matches "*.bias" too.
@@ -33,7 +33,7 @@ def optimizer_keys(
     has_patterns = any(_is_pattern(key, everything) for key in keys)
     found: dict[str, str] = {}
     for key in keys:
-        for name in chosen_by(key, everything, "optimizer"):
+        for name in match_names(key, everything, "optimizer"):
             if has_patterns:
                 found.setdefault(aliases.get(name, name), key)
             elif found.setdefault(name, key) != key:

@@ -14,7 +14,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.checks import instance
 from sparktrain._util.position import TrainingPosition
 from sparktrain.errors import ConfigurationError
-from sparktrain.fit.names import chosen_by, listed, optimizer_keys
+from sparktrain.fit.names import listed, match_names, optimizer_keys
 from sparktrain.nn import ties
 from sparktrain.nn.binding import first_values
 from sparktrain.nn.module import Buffer, Module, Parameter
@@ -68,8 +68,8 @@ class TrainingSpec:
 
     @functools.cached_property
     def root(self) -> Module:
-        """All that has parameters: the network, and any loss with some of its own."""
-        return self.objective.joined_to(self.network)
+        """The module that holds the network, and any loss with parameters of its own."""
+        return self.objective.attach_to(self.network)
 
     @functools.cached_property
     def owners(self) -> dict[str, str]:
@@ -137,7 +137,7 @@ class TrainingSpec:
         return [stop - start for start, stop in self.spans.values()]
 
     def rates(self, position: TrainingPosition) -> Rates:
-        """For the next step."""
+        """Ask the schedules for the rates of the next step."""
         rates = tuple(scheduled_rate(one, position) for one in self.distinct_optimizers)
         return Rates(rates, position.total_steps)
 
@@ -179,7 +179,7 @@ class TrainingSpec:
                 )
 
     def check_mapping(self) -> None:
-        """That a mapping of optimizers does all that it says.
+        """Raise if an entry of a mapping of optimizers has no effect, or one is missing.
 
         Only a fit asks, so that a stored estimator opens whatever its mapping.
         """
@@ -211,16 +211,16 @@ class TrainingSpec:
         }
 
     def first_snapshot(self, initial: Mapping[str, Array] | None = None) -> Snapshot:
-        """`initial` has a value for each parameter and buffer, as `carried_over` gives them."""
+        """`initial` has a value for each parameter and buffer, as `carry_over` gives them."""
         weights = dict(initial) if initial else first_values(self.root, self.seed, self.dtype)
         given = (
             x for x in self.optimizers if initial or not callable(self.parameters[x].initializer)
         )
         slots = {name: self.optimizers[name].slots_for_weights(weights[name]) for name in given}
         state = TrainingState(weights, {name: some for name, some in slots.items() if some})
-        return Snapshot(FitProgress(), self.frozen_apart(state))
+        return Snapshot(FitProgress(), self.split_frozen(state))
 
-    def frozen_apart(self, state: TrainingState) -> TrainingState:
+    def split_frozen(self, state: TrainingState) -> TrainingState:
         """`state`, with any frozen parameters among its weights moved to their own section."""
         moved = (name for name in self.untrained if name not in state.frozen)
         frozen = {name: state.weights[name] for name in moved if name in state.weights}
@@ -240,22 +240,22 @@ class TrainingSpec:
         """The state that a stored model or checkpoint may lack, and which then starts anew."""
         names = set(self._loss_names)
         for prefix, module in self.network.named_modules():
-            names |= {_joined(prefix, name) for name in module.later_names()}
+            names |= {_full_name(prefix, name) for name in module.later_names()}
         return names
 
     @functools.cached_property
     def _other_names(self) -> dict[str, str]:
         """The further names of parameters that a torch module ties by itself."""
         return {
-            _joined(prefix, alias): _joined(prefix, name)
+            _full_name(prefix, alias): _full_name(prefix, name)
             for prefix, module in self.root.named_modules()
             for alias, name in module.tied_names().items()
-            if _joined(prefix, name) in self.parameters
+            if _full_name(prefix, name) in self.parameters
         }
 
     @functools.cached_property
     def _optimizers_by_name(self) -> dict[str, Optimizer]:
-        """For every name that one covers, tied or not, in the network's order."""
+        """The optimizer of each name that has one, tied or not, in the network's order."""
         names = list(self.root.named_parameters())
         if not isinstance(self.optimizer, Mapping):
             return dict.fromkeys(names, self.optimizer)
@@ -271,7 +271,7 @@ class TrainingSpec:
     @functools.cached_property
     def _named_as_frozen(self) -> set[str]:
         names = [*self.root.named_parameters(), *self._other_names]
-        return {name for key in self.frozen for name in chosen_by(key, names, "frozen")}
+        return {name for key in self.frozen for name in match_names(key, names, "frozen")}
 
 
 def check_optimizer_type(optimizer: object) -> None:
@@ -283,5 +283,5 @@ def check_optimizer_type(optimizer: object) -> None:
     instance("optimizer", optimizer, Optimizer, "optim.Adam(1e-3)")
 
 
-def _joined(prefix: str, name: str) -> str:
+def _full_name(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name

@@ -19,7 +19,7 @@ from sparktrain.objective.outputs import (
     as_logits,
     centered,
     required_main_output,
-    selected_output,
+    select_output,
     softmax,
 )
 from sparktrain.runtime.frame import Frame
@@ -94,7 +94,7 @@ class FlatOutputs:
 
     def __call__(self, outputs: Any) -> pa.Array:
         if not self.fields:
-            return _lists(selected_output(outputs, self.select), self.dtype)
+            return _lists(select_output(outputs, self.select), self.dtype)
         named = dict(trees.named_leaves(outputs))
         arrays = [_lists(named[name], self.dtype) for name in self.fields]
         return pa.StructArray.from_arrays(arrays, self.fields)

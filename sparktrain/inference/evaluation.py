@@ -22,7 +22,7 @@ _MOST_TASKS = 1024
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Sums the losses and the metrics of some rows. Those of no rows are None."""
+    """Sums the losses and the metrics of some rows. The totals of no rows are None."""
 
     predictor: Predictor
     columns: Columns

@@ -33,8 +33,8 @@ from sparktrain.inference.invalid_rows import NullIfInvalid
 from sparktrain.inference.predictor import Predictor, inputs_of
 from sparktrain.nn import Module
 from sparktrain.objective.objective import Objective
-from sparktrain.objective.outputs import as_logits, centered, selected_output, softmax
-from sparktrain.objective.terms import unwrapped
+from sparktrain.objective.outputs import as_logits, centered, select_output, softmax
+from sparktrain.objective.terms import unwrap
 from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.spark.frames.new_columns import Compute
 from sparktrain.runtime.vocabularies import require_own, split_vocabularies
@@ -77,13 +77,13 @@ class FittedNetwork(ModelContents):
         return self.parts[name]
 
     def all_parts(self) -> dict[str, Any]:
-        """Raises if one of them was not loaded."""
+        """Return all the parts, or raise if one of them was not loaded."""
         needed = ["network", "loss", "metrics", *["collate"] * self._collates]
         return {name: self.part(name) for name in (*needed, *self.parts)}
 
     @functools.cached_property
     def predictor(self) -> Predictor:
-        """The one that reads the fit's own columns. It stays bound between calls."""
+        """The predictor for the fit's own columns. It stays bound between calls."""
         return self.new_predictor(self.columns)
 
     def new_predictor(self, columns: Columns, method: str | None = None) -> Predictor:
@@ -103,7 +103,7 @@ class FittedNetwork(ModelContents):
         return replace(columns, facts=fitted.facts_for(columns))
 
     def encoding_for(self, method: str, given: Collection[str]) -> Encoding:
-        """For the inputs that a part of the network reads or, if that is unclear, those `given`."""
+        """Narrow the encoding to the inputs that `method` reads, or if unclear, those `given`."""
         encoding = self.columns.encoding
         if type(encoding) is not Encoding or encoding.is_lone:
             return encoding
@@ -117,7 +117,7 @@ class FittedNetwork(ModelContents):
     def squashed_by(self, select: str | None = None) -> str | None:
         """The function that made probabilities of an output, if one did."""
         if self.signature is None:  # format 1 kept none
-            loss = unwrapped(self.parts.get("loss"))
+            loss = unwrap(self.parts.get("loss"))
             return "sigmoid" if type(loss).__name__ == "BCELoss" else None
         names = list(self.signature.shapes)
         name = str(select or ("logits" if "logits" in names or not names else names[0]))
@@ -129,7 +129,7 @@ class FittedNetwork(ModelContents):
         return self.predictor(self.columns.encoding.in_memory(x, self.dtype))
 
     def outputs_of(self, method: str, x: Any) -> Any:
-        """Those of another method of the network, or of a submodule."""
+        """The outputs of another method of the network, or of a submodule."""
         x = by_columns(self.columns.on_clocks(x), self.columns.encoding.names)
         encoding = self.encoding_for(method, column_names(x))
         if method not in self._by_method:
@@ -140,7 +140,7 @@ class FittedNetwork(ModelContents):
         return self.outputs(x)
 
     def probabilities(self, x: Any, select: str | None) -> Array:
-        outputs, squashed_by = selected_output(self.outputs(x), select), self.squashed_by(select)
+        outputs, squashed_by = select_output(self.outputs(x), select), self.squashed_by(select)
         axis = self.signature.class_axis if self.signature and outputs.ndim > 2 else None
         if axis is None:
             return softmax(centered(as_logits(outputs, squashed_by)))
@@ -167,7 +167,7 @@ class FittedNetwork(ModelContents):
         if on_invalid == "null":  # or these mistakes would make every result null
             _require_numbers(frame.schema, encoding.never_null)
             if select:
-                selected_output(dict.fromkeys(names or [select], np.zeros(0)), select)
+                select_output(dict.fromkeys(names or [select], np.zeros(0)), select)
         flat = FlatOutputs(self.dtype, select, None if select else names)
         return self.with_predictions(
             frame, predictor, encoding, output, flat.kind, flat, on_invalid
@@ -193,7 +193,7 @@ class FittedNetwork(ModelContents):
         return add_column(frame, output, kind, encoding.columns, compute)
 
     def reader(self, encoding: Encoding, schema: Schema) -> Callable[[Table], Inputs]:
-        """What makes inputs of such a frame's rows. A wrong type raises here, before any task."""
+        """Make the function that reads inputs. A wrong type raises here, before any task."""
         return functools.partial(encoding.on(schema).inputs, dtype=self.dtype)
 
     def evaluation(self, columns: Columns) -> Evaluation:

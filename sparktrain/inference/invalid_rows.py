@@ -43,7 +43,7 @@ class NullIfInvalid:
             is_complete &= table[name].is_valid().to_numpy(zero_copy_only=False)
         done = 0
         unexplained: list[Exception] = []
-        for rows, values in self._valid(table, np.flatnonzero(is_complete), unexplained):
+        for rows, values in self._score_valid(table, np.flatnonzero(is_complete), unexplained):
             places = np.full(rows[-1] + 1 - done, -1)
             places[rows - done] = np.arange(len(rows))
             yield values.cast(self.kind).take(pa.array(places, mask=places < 0))
@@ -53,16 +53,16 @@ class NullIfInvalid:
         if done < len(is_complete):
             yield pa.nulls(len(is_complete) - done, self.kind)
 
-    def _valid(
+    def _score_valid(
         self, table: Table, rows: Array, unexplained: list[Exception]
     ) -> Iterator[tuple[Array, pa.Array]]:
-        """In order, some of the `rows` at a time with their values."""
+        """Yield the valid ones of the `rows` in order, some at a time, with their values."""
         is_checked = False
         while len(rows):
             try:
-                for part in self.compute(_taken(table, rows)):
+                for part in self.compute(_take_rows(table, rows)):
                     scored, rows = rows[: len(part)], rows[len(part) :]
-                    self.control = functools.partial(self._score, _taken(table, scored[:1]))
+                    self.control = functools.partial(self._score, _take_rows(table, scored[:1]))
                     yield scored, part
                 return
             except _OF_NO_ROW:
@@ -78,7 +78,7 @@ class NullIfInvalid:
             self.control()
             is_checked = True
         for half in np.array_split(rows, 2) if len(rows) else ():
-            yield from self._valid(table, half, unexplained)
+            yield from self._score_valid(table, half, unexplained)
 
     def _score(self, table: Table) -> list[pa.Array]:
         return list(self.compute(table))
@@ -89,7 +89,7 @@ class NullIfInvalid:
         self.has_warned = True
 
 
-def _taken(table: Table, rows: Array) -> Table:
+def _take_rows(table: Table, rows: Array) -> Table:
     return {name: column.take(rows) for name, column in table.items()}
 
 

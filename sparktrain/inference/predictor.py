@@ -64,7 +64,7 @@ class Predictor:
         return Predictor, (*given, self.collator, self.signature, self.method)
 
     def __call__(self, inputs: Inputs, *, threads: int = 0, gpu: GpuOffer = None) -> Any:
-        """An array, or a tree of them for several outputs."""
+        """Return the outputs as an array, or as a tree of arrays if there are several."""
         if not row_count(inputs):
             raise DataError("There are no rows to predict.")
         with delaying_forks(), self._lock:
@@ -78,7 +78,7 @@ class Predictor:
         if len(parts) == 1:
             return parts[0]
         by_leaf = zip(*map(trees.leaves, parts), strict=True)
-        return _by_rows(trees.with_leaves(parts[0], list(map(_stacked, by_leaf))))
+        return _by_rows(trees.with_leaves(parts[0], list(map(_concatenate, by_leaf))))
 
     def after_fork(self) -> None:
         """The call of another thread will never end here, and may have edited the bound weights."""
@@ -87,7 +87,7 @@ class Predictor:
 
     @property
     def output_names(self) -> list[str] | None:
-        """Those of `forward` that are given, if there are several, or one in a tuple or a dict."""
+        """The names of the outputs that a call returns, or None if it returns a bare array."""
         shapes = self.signature.shapes if self.signature and self.method is None else {}
         names = [name for name, shape in shapes.items() if shape]
         return None if names in ([], [""]) or self.gives_logits(names) else names
@@ -101,7 +101,7 @@ class Predictor:
         threads: int,
         gpu: GpuOffer,
     ) -> Totals:
-        root = objective.joined_to(self.network)
+        root = objective.attach_to(self.network)
         context = Context(self.dtype, threads=threads, gpu=gpu_for(root, gpu))
         bound = _Bound(root, self.weights, context)
         columns = self.collator.columns.label_columns if self.collator else {}
@@ -125,7 +125,7 @@ class Predictor:
             yield collate(part, (0, start)) if collate else part
 
     def gives_logits(self, names: Iterable[str]) -> bool:
-        """A lone loss took those, and the other outputs are the network's own business."""
+        """Whether a call returns only "logits", as it does if the fit had a single loss."""
         return "logits" in names and not (self.signature and len(self.signature.forms) > 1)
 
     def _outputs(self, bound: _Bound, batch: Batch) -> Any:
@@ -172,7 +172,7 @@ class _Bound:
 
 
 def inputs_of(network: Module, method: str, names: Sequence[str]) -> Sequence[str] | None:
-    """Those of the named inputs that a part of the network reads. None if that can't be told."""
+    """Find the inputs that a part of the network reads, or None if that can't be told."""
     _check_method(network, method)
     if (part := dict(network.named_modules()).get(method)) is None:
         return None
@@ -193,7 +193,7 @@ def _check_method(network: Module, method: str) -> None:
 
 
 def _by_rows(outputs: Any) -> Any:
-    """In plain dicts and tuples, and without what is one number for the batch, such as its loss."""
+    """Rebuild the outputs in plain dicts and tuples, without lone numbers such as a loss."""
     if isinstance(outputs, np.ndarray):
         return outputs if outputs.ndim else None
     kept = {name: _by_rows(one) for name, one in (trees.members(outputs) or {}).items()}
@@ -204,13 +204,13 @@ def _by_rows(outputs: Any) -> Any:
     return {name: one for name, one in kept.items() if one is not None}
 
 
-def _stacked(parts: Sequence[Array]) -> Array:
+def _concatenate(parts: Sequence[Array]) -> Array:
     """Parts that were padded to different lengths are filled up with NaN, or integers with 0."""
     longest = np.max([part.shape for part in parts], axis=0)
     filler = np.nan if parts[0].dtype.kind == "f" else 0
 
-    def filled(part: Array) -> Array:
+    def pad(part: Array) -> Array:
         room = [(0, 0), *((0, more) for more in (longest - part.shape)[1:])]
         return np.pad(part, room, constant_values=filler) if np.any(room) else part
 
-    return np.concatenate(list(map(filled, parts)))
+    return np.concatenate(list(map(pad, parts)))

@@ -25,12 +25,12 @@ class Summary(ABC):
     def __add__(self, other: Any) -> Summary: ...
 
     def __radd__(self, zero: int) -> Summary:
-        """For `sum`, which starts from 0."""
+        """Let `sum` start from 0."""
         return self
 
     @abstractmethod
     def to_array(self) -> Array:
-        """What the class's `from_array` reads."""
+        """Pack it into the array that the class's `from_array` reads."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class ScoreCounts(Summary):
         return ScoreCounts.of(self.bins, *both.compact())
 
     def curves(self) -> Iterator[Array]:
-        """For each, its distinct scores from the highest down, and their two weights."""
+        """Yield each curve's distinct scores from the highest down, and their two weights."""
         for entries in np.concatenate(self.pieces, axis=2).swapaxes(0, 1):
             entries = entries[:, entries[1] + entries[2] > 0]
             scores, places = np.unique(-entries[0], return_inverse=True)
@@ -124,14 +124,14 @@ class ScoreCounts(Summary):
 
     def compact(self) -> Array:
         bins = self._bins_of_a_curve
-        curves = [x if x.shape[1] <= 4 * bins else _merged(x, bins) for x in self.curves()]
+        curves = [x if x.shape[1] <= 4 * bins else _merge_bins(x, bins) for x in self.curves()]
         piece = np.zeros((3, len(curves), max(curve.shape[1] for curve in curves)))
         for at, curve in enumerate(curves):
             piece[:, at, : curve.shape[1]] = curve
         return piece
 
 
-def _merged(curve: Array, bins: int) -> Array:
+def _merge_bins(curve: Array, bins: int) -> Array:
     """About `2 * bins` entries at most, each with the middle one of the scores that it stands for.
 
     Bins are even in the root of each class's share above them, and so finest at the top, where

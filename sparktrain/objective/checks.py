@@ -13,7 +13,7 @@ from sparktrain.metrics import Metric
 from sparktrain.nn import InBatchSoftmaxLoss, Loss
 from sparktrain.objective.objective import Losses, Metrics, Objective
 from sparktrain.objective.outputs import column_named
-from sparktrain.objective.terms import unwrapped
+from sparktrain.objective.terms import unwrap
 
 HISTORY_KEYS = ("epoch", "step", "rows", "loss", "seconds", "rows_per_second")
 _STANDARD = (Loss.__module__, "torch.nn.modules.loss")  # whose losses all take a label
@@ -55,7 +55,7 @@ def check_labels(objective: Objective, schema: Schema, columns: Columns) -> None
     for name, metrics in objective.metrics.items():
         _column_for(name, metrics[0], columns)
     for name, loss in objective.losses.items():
-        loss = unwrapped(loss)
+        loss = unwrap(loss)
         if isinstance(loss, InBatchSoftmaxLoss) and loss.correct_popularity:
             _column_for(name, loss, columns)
         elif isinstance(loss, InBatchSoftmaxLoss):

@@ -72,26 +72,26 @@ class _Leaf:
     def is_short(self, part: int) -> bool:
         return bool(self._room[part].any())
 
-    def padded(self, part: int, padding: int) -> Array:
+    def pad(self, part: int, padding: int) -> Array:
         """One piece's array, as long in all but its rows as the longest."""
         array, room = self.arrays[part], [(0, more) for more in self._room[part]]
         filler = np.array(padding).astype(array.dtype)
         return np.pad(array, room, constant_values=filler) if self.is_short(part) else array
 
-    def joined(self, padding: int) -> Array:
+    def join(self, padding: int) -> Array:
         """What is unknown becomes NaN, which reaches the loss only if that depends on it."""
         first = self.arrays[0]
         if not self.is_known:
             return np.full(first.shape, np.nan, np.result_type(first, np.float32))
         if self.axis is not None:
-            parts = [self.padded(part, padding) for part in range(len(self.arrays))]
+            parts = [self.pad(part, padding) for part in range(len(self.arrays))]
             return np.concatenate(parts, self.axis)
         if _are_equal(self.arrays):
             return first
         return np.asarray(np.average(self.arrays, axis=0, weights=self._fractions), first.dtype)
 
     def own_gradient(self, part: int, gradient: Array) -> Array:
-        """One piece's, from that of `joined`."""
+        """Cut one piece's gradient from that of the joined array."""
         if not self.is_known:
             return np.zeros_like(self.arrays[part])
         if self.axis is None:
@@ -112,8 +112,8 @@ class WholeBatch:
         padding = self._neutral_padding()
         weights = [piece.weights for piece in pieces if piece.weights is not None]
         self._whole = Piece(
-            trees.with_leaves(pieces[0].outputs, [one.joined(0) for one in self._outputs]),
-            trees.with_leaves(pieces[0].labels, [one.joined(padding) for one in self._labels]),
+            trees.with_leaves(pieces[0].outputs, [one.join(0) for one in self._outputs]),
+            trees.with_leaves(pieces[0].labels, [one.join(padding) for one in self._labels]),
             np.concatenate(weights) if weights else None,
             sum(piece.rows for piece in pieces),
         )
@@ -153,7 +153,7 @@ class WholeBatch:
         return Value((direct or self).total * fraction, self.count * fraction, descend)
 
     def _mark_unknown(self) -> list[str]:
-        """Returns the names of the outputs that can't be joined."""
+        """Mark the outputs and labels that can't be joined, and return those outputs' names."""
         if len({repr(trees.mapped(lambda _: None, one.outputs)) for one in self._pieces}) > 1:
             raise ConfigurationError(
                 "The loss needs the outputs of the whole batch, but those of its parts differ in "
@@ -182,7 +182,7 @@ class WholeBatch:
         for padding in self._paddings():
             with contextlib.suppress(IndexError, RuntimeError, ValueError):  # no such class
                 before = [self._mean(self._pieces[part]) for part in short]
-                after = [self._mean(self._padded(part, padding)) for part in short]
+                after = [self._mean(self._pad_piece(part, padding)) for part in short]
                 if np.allclose(after, before, 1e-4, 1e-7, equal_nan=True):  # NaN is a divergence
                     return padding
         raise ConfigurationError(
@@ -199,10 +199,10 @@ class WholeBatch:
         values, counts = np.unique(np.concatenate([[IGNORED], *ends]), return_counts=True)
         return list(dict.fromkeys([IGNORED, int(values[counts.argmax()]), 0, -1]))
 
-    def _padded(self, part: int, padding: int) -> Piece:
+    def _pad_piece(self, part: int, padding: int) -> Piece:
         piece = self._pieces[part]
-        outputs = trees.with_leaves(piece.outputs, [x.padded(part, 0) for x in self._outputs])
-        labels = trees.with_leaves(piece.labels, [x.padded(part, padding) for x in self._labels])
+        outputs = trees.with_leaves(piece.outputs, [x.pad(part, 0) for x in self._outputs])
+        labels = trees.with_leaves(piece.labels, [x.pad(part, padding) for x in self._labels])
         return Piece(outputs, labels, None, piece.rows)
 
     def _mean(self, piece: Piece) -> float:
@@ -220,7 +220,7 @@ class Chunks:
         self._rows = self._bytes = 0
 
     def add(self, given: LossInputs) -> Value:
-        """The value of a chunk that this completes, if it does."""
+        """Add some rows, and return the value of any chunk that they complete."""
         return self._value([self._add(Piece.of(self._term, given))], given.forward.device)
 
     def rest(self, device: Any, group: Group | None) -> Value:
@@ -262,7 +262,7 @@ def chunk_count(rows: int, signature: OutputSignature | None, dtype: np.dtype) -
 
 
 def _leaves(pieces: Sequence[Piece], given: Sequence[Any]) -> list[_Leaf]:
-    """`given` has a tree for each piece."""
+    """Group the leaves of `given`, which has a tree for each piece, by their place in it."""
     by_piece = [trees.leaves(tree) for tree in given]
     if len({tuple(leaf.ndim for leaf in own) for own in by_piece}) > 1:
         shapes = [[leaf.shape for leaf in own] for own in by_piece]
@@ -272,7 +272,7 @@ def _leaves(pieces: Sequence[Piece], given: Sequence[Any]) -> list[_Leaf]:
 
 
 def _row_axis(arrays: Sequence[Array], rows: Sequence[int]) -> int | None:
-    """None for what has no rows, such as a temperature."""
+    """Find the axis of the rows. It is None for what has none, such as a temperature."""
     for axis in range(min(arrays[0].ndim, 2)):
         if all(array.shape[axis] == count for array, count in zip(arrays, rows, strict=True)):
             return axis

@@ -80,11 +80,11 @@ class Objective:
 
     @property
     def names(self) -> list[str]:
-        """Its keys in the history."""
+        """The keys that the objective has in the history."""
         return ["loss", *(f"{name}_loss" for name in self.losses if name), *self.metric_names]
 
-    def joined_to(self, network: Module) -> Module:
-        """`network`, with any parameters that the losses have of their own."""
+    def attach_to(self, network: Module) -> Module:
+        """Return `network`, joined with any parameters that the losses have of their own."""
         named = self.losses.items()
         states = {name: x.state for name, x in named if isinstance(x, TermLoss) and x.state}
         return NetworkAndLosses(network, states) if states else network

@@ -52,7 +52,7 @@ def output_named(outputs: Any, name: str, names: Sequence[str]) -> Any:
     )
 
 
-def selected_output(outputs: Any, select: str | None) -> Any:
+def select_output(outputs: Any, select: str | None) -> Any:
     """The one array that a user asks for by its name, or by there being no other."""
     named = dict(trees.named_leaves(outputs))
     if trees.is_leaf(outputs) and select in (None, "logits"):
@@ -70,7 +70,7 @@ def label_named(labels: Any, name: str) -> Any:
 
 
 def column_named(columns: Mapping[Any, str], name: str) -> str | None:
-    """That label's column, among the labels' columns by name."""
+    """Find the column of the label that `label_named` gives."""
     return next((column for own, column in columns.items() if not own or own == name), None)
 
 

@@ -33,7 +33,7 @@ class ForwardPass:
         return array
 
     def tensor(self, leaf: Any) -> Any:
-        """A loss may change it in place."""
+        """Return an output as a tensor, which a loss may change in place."""
         import torch
 
         if id(leaf) not in self._tensors:
@@ -46,7 +46,7 @@ class ForwardPass:
         self._gradients[id(leaf)] = gradient if before is None else before + gradient
 
     def gradients(self, *, of_parameters: bool = False) -> Any:
-        """Those of the outputs. `of_parameters` also leaves those of a torch loss's own."""
+        """Return the outputs' gradients. `of_parameters` also sets those of a loss's own."""
         wanted = {key: x for key, x in self._tensors.items() if x.requires_grad}
         if self.scalars and (wanted or of_parameters):
             total = sum(self.scalars[1:], self.scalars[0])

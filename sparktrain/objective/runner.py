@@ -20,7 +20,7 @@ class Runner:
         self.network = network
 
     def forward(self, inputs: Any, device: Any = "cpu") -> ForwardPass:
-        """`device` is that of a loss which has tensors of its own."""
+        """Run the network. `device` is where a loss with tensors of its own computes."""
         return ForwardPass(run_forward(self.network, inputs), device)
 
     def call(self, method: str, inputs: Any) -> ForwardPass:
@@ -32,7 +32,7 @@ class Runner:
         return ForwardPass(run_forward(part, inputs))
 
     def term(self, loss: Loss) -> Term:
-        """For a loss that makes no term of its own."""
+        """Make the term of a loss that is no `TermLoss`."""
         return ArrayTerm(loss)
 
     def squashed_by(self, path: list[str], leaf: Any) -> str | None:

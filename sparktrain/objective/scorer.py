@@ -92,7 +92,7 @@ class Scorer:
         return self.with_row_axis(forward, batch)
 
     def with_row_axis(self, forward: ForwardPass, batch: Batch) -> ForwardPass:
-        """Again for a pass that was held, since the signature may have come from a larger batch."""
+        """Give a lone row's outputs their first axis. A held pass needs it anew after `adopt`."""
         if batch.size == 1:
             shapes = self.signature.shapes if self.signature else {}
             forward.outputs = with_row_axis(forward.returned, shapes)
@@ -142,7 +142,7 @@ class Scorer:
         return self.objective.zeros()
 
     def check(self, labels: Any, shapes: Sequence[Sequence[int] | None]) -> None:
-        """`shapes` are as `OutputSignature.judged_shapes` has them."""
+        """Raise if the labels don't suit `shapes`, which are a signature's `judged_shapes`."""
         users: list[tuple[str, Term | MetricGroup]] = [*self._terms.items(), *self._groups.items()]
         for (name, user), shape in zip(users, shapes, strict=True):
             if shape is None or not isinstance(own := label_named(labels, name), np.ndarray):
@@ -162,7 +162,7 @@ class Scorer:
         batch_rows: int,
         normalizers: Normalizers | None = None,
     ) -> Totals:
-        """A part's totals. `scale` times the gradient of its loss is added to `forward`."""
+        """Return a part's totals, and add `scale` times its loss's gradient to `forward`."""
         if normalizers is None:
             self._check_batch(forward, batch)
             value = self._terms[""].value(self._inputs("", forward, batch, batch_rows))
@@ -196,7 +196,7 @@ class Scorer:
         return Counts(batch.size, batch.weight, found, counts_rows)
 
     def normalizers(self, parts: Sequence[Counts], batch_rows: int) -> list[Normalizers]:
-        """For each of the parts that this worker knows of, which in the ring is all."""
+        """Work them out for each part that this worker knows of. In the ring it knows all."""
         rows, weights, terms, counts_rows = zip(*parts, strict=True)
         if sum(rows) < batch_rows and not all(counts_rows):
             raise SplitBatchError
@@ -213,7 +213,7 @@ class Scorer:
         return [Normalizers(part, factors, wholes) for part in range(len(parts))]
 
     def validate(self, batches: Iterable[Batch], after_each: Callable[[], None]) -> Totals:
-        """The totals of rows that are not trained on. Only the metrics get wider labels."""
+        """Sum the totals of rows that are not trained on. Only metrics get float64 labels."""
         totals = self.zeros()
         chunks = {name: Chunks(term) for name, term in self._terms.items()}
         for wide in batches:

@@ -76,17 +76,17 @@ class Term:
         return int(self.form.get("ignored", IGNORED))
 
     def infer_form(self, given: LossInputs) -> dict[str, Any]:
-        """The loss's form, as JSON. It changes nothing."""
+        """Describe the loss's form as JSON, and leave the loss unchanged."""
         return {}
 
     def adopt(self, form: Mapping[str, Any]) -> None:
         self.form = form
 
     def begin_step(self) -> None:
-        """What the loss has changed in itself so far is to stay."""
+        """Keep what the loss has changed in itself so far."""
 
     def select(self, outputs: Any) -> Any:
-        """Those of its outputs that the loss is given."""
+        """Pick the outputs that the loss is given."""
         return outputs
 
     def check(self, labels: Any, output_shape: tuple[int, ...]) -> None:
@@ -114,12 +114,12 @@ class TermLoss(Loss):
         raise NotImplementedError
 
     def make_term(self, network: Module, state: Any) -> Term:
-        """For a bound network, and the bound copy of `state`."""
+        """Make a replica's term, given its bound network and its bound copy of `state`."""
         raise NotImplementedError
 
 
-def unwrapped(loss: object) -> Any:
-    """The loss as its user gave it."""
+def unwrap(loss: object) -> Any:
+    """Return the loss as its user gave it."""
     return loss.wrapped if isinstance(loss, TermLoss) else loss
 
 

@@ -22,7 +22,7 @@ _FLOAT64 = np.dtype(np.float64)
 
 
 class Totals:
-    """With no arguments, those of no rows.
+    """The totals of some rows. With no arguments, they are those of no rows.
 
     Attributes:
         losses: The numbers that `Objective` lays out for its terms.
@@ -47,11 +47,11 @@ class Totals:
         return Totals.from_array, (self.to_array(),)
 
     def item(self, at: int) -> float:
-        """One of the losses' numbers."""
+        """Return one of the losses' numbers."""
         return float(self.losses[at]) if len(self.losses) else 0.0
 
     def to_array(self) -> Array:
-        """For a snapshot or a message: each part, after its kind and its length."""
+        """Pack them for a snapshot or a message. Each part follows its kind and its length."""
         pieces: list[Any] = [[_MARK]]
         for part in (self.losses, *self.metrics):
             numbers = part.to_array() if isinstance(part, Summary) else part
@@ -114,7 +114,7 @@ class MetricGroup:
         return as_logits(outputs, squashed_by), labels, weights
 
     def _class_axis(self, labels: Array, output_shape: tuple[int, ...]) -> int | None:
-        """None unless a row has a label for each of its tokens."""
+        """Find the axis of the classes. It is None unless each token of a row has a label."""
         tokens = labels.shape[1:]
         fits = tokens and tokens in (output_shape[1:], output_shape[:-1])
         if not fits or output_shape in ((), (1,)):
@@ -132,5 +132,5 @@ def _takes_classes(metric: Metric, labels: Array, output_shape: tuple[int, ...])
 
 
 def metric_totals(returned: Any) -> MetricTotals:
-    """Of what a metric's `totals` returned."""
+    """Convert what a metric's `totals` returned to something that adds up."""
     return returned if isinstance(returned, Summary) else np.array(returned, np.float64).ravel()

@@ -98,7 +98,7 @@ def checkpoint_snapshot(stored: Snapshot, first: TrainingState, spec: TrainingSp
 
     Format 1 has the frozen weights among the others, and lacks a loss's own parameters.
     """
-    state = spec.frozen_apart(stored.state)
+    state = spec.split_frozen(stored.state)
     state = replace(
         state,
         weights=first.weights | state.weights,

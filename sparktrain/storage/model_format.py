@@ -26,7 +26,7 @@ from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, unpack
 from sparktrain.storage.lock import in_turn
 from sparktrain.storage.stage_format import METADATA, stage_names, stage_rows
 
-Entries: TypeAlias = Sequence[Mapping[str, Any]]  # of a history, or its events
+Entries: TypeAlias = Sequence[Mapping[str, Any]]  # a list in the manifest, such as the history
 
 FORMAT_VERSION = 3
 CODE = "code.pkl"
@@ -81,7 +81,7 @@ def write_model(
         content["ties"] = aliases
     files = {_WEIGHTS: pack_arrays(model.weights)}
     if vocabularies := model.columns.encoding.vocabularies:
-        content["vocabularies"] = _listed(vocabularies, files)
+        content["vocabularies"] = _add_vocabularies(vocabularies, files)
     if code:
         files[CODE] = pickling.dumps(code)
     with in_turn(folder, _MANIFEST):
@@ -131,8 +131,8 @@ def _read(folder: Folder, *, trust: bool) -> tuple[ModelContents, Entries, Entri
     return contents, with_nan(manifest["history"]), manifest["events"]
 
 
-def _listed(vocabularies: Mapping[Any, KnownIds], files: dict[str, bytes]) -> list[dict[str, Any]]:
-    """Their entries in the manifest. It adds their files, one for inputs that share their ids."""
+def _add_vocabularies(vocabularies: Mapping[Any, KnownIds], files: dict[str, bytes]) -> Entries:
+    """Add a file for each distinct vocabulary, and return the entries for the manifest."""
     distinct = dict.fromkeys(vocabularies.values())
     names = {known: f"vocabulary-{at}.arrow" for at, known in enumerate(distinct)}
     files |= {name: known.to_bytes() for known, name in names.items()}

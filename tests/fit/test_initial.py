@@ -8,7 +8,7 @@ import pytest
 import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.data.columns import ColumnFacts, Columns, Encoding, RawEncoding
-from sparktrain.fit.initial import NewRows, carried_over
+from sparktrain.fit.initial import NewRows, carry_over
 from tests.data.ids.views import known
 
 torch = pytest.importorskip("torch")
@@ -39,7 +39,7 @@ def model_of(spec, columns, weights=None):
 
 def going_on(old, spec, columns, present=("a", "b", "c"), labels=()):
     rows = NewRows(present.__contains__, lambda column, known, most: list(labels[:most]))
-    return model_of(spec, *carried_over(spec, columns, rows, old.fitted.columns, old.weights))
+    return model_of(spec, *carry_over(spec, columns, rows, old.fitted.columns, old.weights))
 
 
 class Difference(torch.nn.Module):

@@ -32,7 +32,7 @@ from sparktrain.objective.terms import EXACT_FORM, NOTHING, LossInputs, Term, Va
 from sparktrain.pytorch.losses import weighing
 from sparktrain.pytorch.losses.graphs import other_sources, reduction_over_rows
 from sparktrain.pytorch.losses.labels import LabelFitter, class_numbers
-from sparktrain.pytorch.losses.terms import value_of, weighted
+from sparktrain.pytorch.losses.terms import value_of, weigh_rows
 from sparktrain.pytorch.module import is_torch_module
 
 
@@ -65,10 +65,10 @@ class FunctionTerm(Term):
         outputs, labels = self._arguments(given)
         numbers = {name: leaf for name, leaf in trees.named_leaves(outputs) if not leaf.ndim}
         means = [x for x in numbers if reduction_over_rows(numbers[x], given.rows) == "mean"]
-        rewind = _way_back(self._function)
+        rewind = _save_state(self._function)
         with torch.enable_grad(), torch.random.fork_rng(devices=[]):
             if self.form["view"] != "live":
-                outputs = trees.mapped(torch.clone, weighing.detached(outputs))
+                outputs = trees.mapped(torch.clone, weighing.detach(outputs))
             began = (torch.zeros((), requires_grad=True) + 0).grad_fn
             result = self._call(outputs, labels)
         rewind()
@@ -102,12 +102,12 @@ class FunctionTerm(Term):
             return NOTHING
         if self.prepare and given.batch_rows:
             # Each part of a step gives it the whole batch again, and only one call may count.
-            self._rewind = self._rewind or _way_back(self._function)
+            self._rewind = self._rewind or _save_state(self._function)
             self._rewind()
         result = self._result(outputs, labels, given.rows)
         if _kind_of(result, given.rows) == "rows":
             losses = result.reshape(given.rows, -1).mean(1)
-            return value_of(given, weighted(losses, given.weights).sum(), given.weight, True)
+            return value_of(given, weigh_rows(losses, given.weights).sum(), given.weight, True)
         return self._number(given, result.reshape(()), outputs, labels)
 
     def _pair(self, given: LossInputs, outputs: Any, labels: Any) -> Value:
@@ -115,8 +115,8 @@ class FunctionTerm(Term):
 
         if given.weights is None or self.form["by_row"]:
             total, count = self._result(outputs, labels, given.rows)
-            counts = weighted(torch.as_tensor(count).double(), given.weights)
-            total, count = weighted(total, given.weights).sum(), counts.sum().item()
+            counts = weigh_rows(torch.as_tensor(count).double(), given.weights)
+            total, count = weigh_rows(total, given.weights).sum(), counts.sum().item()
         else:
             self._require_rows_apart()
             total = count = 0
@@ -261,8 +261,8 @@ def _dtype(outputs: Any) -> Any:
     return next(floats, torch.get_default_dtype())
 
 
-def _way_back(function: Any) -> Callable[[], None]:
-    """What gives a module the buffers and attributes that it has now."""
+def _save_state(function: Any) -> Callable[[], None]:
+    """Return a function that restores the buffers and attributes which a module has now."""
     import torch
 
     layers = function.modules() if is_torch_module(function) else ()

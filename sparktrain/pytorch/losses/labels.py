@@ -85,14 +85,14 @@ class LabelFitter:
         for label, origin in tracked:
             if origin.outputs:
                 continue
-            fitted = self._typed(name, label, args)
+            fitted = self._cast(name, label, args)
             if name in _LOSSES_OF_VALUES:  # none of these is meant to broadcast
-                fitted = self._aligned(fitted, [x for x, other in tracked if other.outputs])
+                fitted = self._align(fitted, [x for x, other in tracked if other.outputs])
             elif name in _BROADCASTING and not origin.expanded:
-                fitted = self._aligned(fitted, partners)
+                fitted = self._align(fitted, partners)
             if fitted is not label:
-                args = _replaced(args, label, fitted)
-                kwargs = {key: _replaced(value, label, fitted) for key, value in kwargs.items()}
+                args = _replace(args, label, fitted)
+                kwargs = {key: _replace(value, label, fitted) for key, value in kwargs.items()}
 
         result = operation(*args, **kwargs)
         if name == "broadcast_tensors":
@@ -104,7 +104,7 @@ class LabelFitter:
             self._track(result, tracked)
         return result
 
-    def _typed(self, name: str, label: Any, args: tuple[Any, ...]) -> Any:
+    def _cast(self, name: str, label: Any, args: tuple[Any, ...]) -> Any:
         is_first = bool(args) and label is args[0]
         if name in _LOSSES_OF_CLASSES and label is args[1]:
             if label.shape == args[0].shape:  # probabilities
@@ -116,8 +116,8 @@ class LabelFitter:
             return label.to(self._dtype)
         return label
 
-    def _aligned(self, label: Any, partners: list[Any]) -> Any:
-        """With its rows against the rows of what was computed from the outputs."""
+    def _align(self, label: Any, partners: list[Any]) -> Any:
+        """Reshape a label so that its rows meet those of what was computed from the outputs."""
         for partner in partners:
             if label.shape == (*partner.shape, 1) and partner.ndim:
                 return label.squeeze(-1)
@@ -154,9 +154,9 @@ def _tensors(values: Any) -> list[Any]:
     return found
 
 
-def _replaced(value: Any, old: Any, new: Any) -> Any:
+def _replace(value: Any, old: Any, new: Any) -> Any:
     if type(value) in (tuple, list):
-        return type(value)(_replaced(member, old, new) for member in value)
+        return type(value)(_replace(member, old, new) for member in value)
     return new if value is old else value
 
 

@@ -21,8 +21,8 @@ from sparktrain.pytorch.losses.functions import FunctionTerm
 from sparktrain.pytorch.losses.terms import (
     ModelTerm,
     StandardTerm,
+    convert_labels,
     counts_labels,
-    fitted_labels,
     is_torchs_own,
     label_weights,
 )
@@ -66,7 +66,7 @@ class TorchLoss(TermLoss):
         return self._shown if self._linked or self._state else super().__repr__()
 
     def __call__(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
-        """For a loss of the user's own that builds on this one. A "sum" is one within each row."""
+        """Serve a user's loss that builds on this one. A "sum" is one within each row."""
         import torch
 
         function, given = self._function, torch.tensor(outputs, requires_grad=True)
@@ -76,7 +76,7 @@ class TorchLoss(TermLoss):
         if is_torch_module(function):
             function.to("cpu", given.dtype)
         wanted = torch.tensor(labels)
-        wanted = fitted_labels(function, given, wanted) if is_torchs_own(function) else wanted
+        wanted = convert_labels(function, given, wanted) if is_torchs_own(function) else wanted
         with torch.enable_grad():
             losses = function(given, wanted)
             if losses.ndim and len(losses) != len(given):

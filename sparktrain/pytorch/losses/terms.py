@@ -47,12 +47,12 @@ class StandardTerm(Term):
         outputs = given.forward.tensor(required_main_output(given.outputs, self._name))
         if self._counts_labels and outputs.ndim > 2 and labels.shape != outputs.shape:
             outputs = outputs.movedim(self._class_axis(outputs.shape[1:], labels), 1)
-        wanted = fitted_labels(function, outputs, torch.tensor(labels, device=outputs.device))
+        wanted = convert_labels(function, outputs, torch.tensor(labels, device=outputs.device))
         if self._has_buffers:
             function.to(outputs.device, outputs.dtype)
         losses = function(outputs, wanted)
 
-        total = weighted(losses, weights).sum()
+        total = weigh_rows(losses, weights).sum()
         if self._reduction == "sum":
             return value_of(given, total, given.count_of_a_sum, weights is None)
         if self._reduction == "mean" and self._counts_labels and not wanted.is_floating_point():
@@ -75,7 +75,7 @@ class BuiltInTerm(ArrayTerm):
 
     def value(self, given: LossInputs) -> Value:
         losses = self._losses(given.forward.tensor(self.select(given.outputs)), given.labels)
-        total = weighted(losses, given.weights).sum()
+        total = weigh_rows(losses, given.weights).sum()
         return value_of(given, total, *self._count(given.labels, given.weights, len(losses)))
 
     def _losses(self, outputs: Any, labels: Array) -> Any:
@@ -114,7 +114,7 @@ class ModelTerm(Term):
 
         loss, weights = given.forward.tensor(_loss_among(given.outputs)), given.weights
         if loss.numel() != 1 and self._count is None:
-            total = weighted(loss, weights).reshape(len(loss), -1).mean(1).sum()
+            total = weigh_rows(loss, weights).reshape(len(loss), -1).mean(1).sum()
             return value_of(given, total, len(loss) if weights is None else given.weight, True)
         if loss.numel() != 1:
             raise DataError("With count=, the module must return its mean loss, as one number.")
@@ -135,7 +135,7 @@ class ModelTerm(Term):
 
 
 def value_of(given: LossInputs, total: Any, count: float, counts_rows: bool) -> Value:
-    """For a `total` that is a tensor."""
+    """Make a `Value` of a total that is a tensor."""
 
     def descend(factor: float) -> None:
         if total.requires_grad:
@@ -144,8 +144,8 @@ def value_of(given: LossInputs, total: Any, count: float, counts_rows: bool) -> 
     return Value(total.item(), float(count), descend, counts_rows)
 
 
-def weighted(losses: Any, weights: Array | None) -> Any:
-    """`losses`, each row's times its weight."""
+def weigh_rows(losses: Any, weights: Array | None) -> Any:
+    """Multiply each row's losses by its weight."""
     if weights is None:
         return losses
     if len(losses) != len(weights):
@@ -171,8 +171,8 @@ def label_weights(function: Any, labels: Array) -> Array:
     return weights
 
 
-def fitted_labels(function: Any, outputs: Any, labels: Any) -> Any:
-    """For one of torch's own losses, in the type and shape that it wants."""
+def convert_labels(function: Any, outputs: Any, labels: Any) -> Any:
+    """Give the labels the type and the shape that one of torch's own losses wants."""
     alike, name = labels.numel() == outputs.numel(), type(function).__name__
     if name == "MultiLabelMarginLoss":
         return labels.long()

@@ -23,7 +23,7 @@ class Group(NamedTuple):
 
 
 def groups_of(weights: Array) -> list[Group]:
-    """Those whose weight is not 0."""
+    """Group the rows by their weight, and leave out those that weigh nothing."""
     order = np.argsort(weights, kind="stable")
     distinct, starts = np.unique(weights[order], return_index=True)
     found = zip(distinct.tolist(), np.split(order, starts[1:]), strict=True)
@@ -31,7 +31,7 @@ def groups_of(weights: Array) -> list[Group]:
 
 
 def rows_of(tree: Any, chosen: Array, rows: int) -> Any:
-    """What has no axis of `rows` stays whole."""
+    """Take the chosen rows of each leaf. A leaf with no axis of `rows` stays whole."""
     return trees.mapped(lambda x: x[chosen] if tuple(x.shape[:1]) == (rows,) else x, tree)
 
 
@@ -83,10 +83,10 @@ def weighted_value(
 
 
 def value_and_gradients(value: Callable[[Any], Any], outputs: Any) -> tuple[float, list[Array]]:
-    """Of the outputs that are floats, apart from the network's graph."""
+    """Differentiate by the outputs that are floats, outside the network's graph."""
     import torch
 
-    free = detached(outputs)
+    free = detach(outputs)
     leaves = [leaf for leaf in trees.leaves(free) if leaf.requires_grad]
     with torch.enable_grad():
         result = value(trees.mapped(torch.clone, free))
@@ -99,7 +99,7 @@ def value_and_gradients(value: Callable[[Any], Any], outputs: Any) -> tuple[floa
     ]
 
 
-def detached(outputs: Any) -> Any:
+def detach(outputs: Any) -> Any:
     return trees.mapped(lambda x: x.detach().requires_grad_(x.is_floating_point()), outputs)
 
 
