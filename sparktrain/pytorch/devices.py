@@ -100,11 +100,12 @@ def default_modes() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if torch.is_inference_mode_enabled() or not torch.is_grad_enabled():
             stack.enter_context(torch.inference_mode(False))  # which turns gradients on too
-        if torch._C._is_any_autocast_enabled():
+        torch.autocast_increment_nesting()  # only a change tells how many the thread is in
+        if torch.autocast_decrement_nesting():
             for kind in ("cpu", "cuda"):
                 stack.enter_context(torch.autocast(kind, enabled=False))
-        # Inside another autocast, even one that is off, torch keeps its casts of the old weights.
-        stack.callback(torch.clear_autocast_cache)
+            # Inside another autocast, even one that is off, torch keeps its casts of old weights.
+            stack.callback(torch.clear_autocast_cache)
         yield
 
 
