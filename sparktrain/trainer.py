@@ -316,7 +316,7 @@ def _read(rows: StagedRows, strategy: Strategy | None) -> DatasetStats:
     runtime = rows.frames[0].runtime
     workers = (strategy and strategy.workers) or runtime.offered_slots()
     with runtime.supervised():
-        _, stats = runtime.retrying("reading the data", lambda: rows.read(runtime, workers))
+        _, stats = runtime.retry("reading the data", lambda: rows.read(runtime, workers))
     return stats[TRAINING]
 
 

@@ -21,7 +21,7 @@ from sparktrain.files.delimited import HEAD_LINES, Delimited
 from sparktrain.files.options import TableOptions, say
 from sparktrain.files.text import not_an_object
 from sparktrain.runtime.frame_batches import BATCH_BYTES, real_rows, slices
-from sparktrain.runtime.outbox import held
+from sparktrain.runtime.outbox import hold_back
 from sparktrain.runtime.spark.frames.batches import cached, configured, in_bounded_batches
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.runtime import SparkRuntime
@@ -173,7 +173,7 @@ def _parse(reader: Delimited, places: list[str], task: Task) -> list[str]:
             for batch in reader.batches(file, chunks, notices.append):
                 yield pa.record_batch(batch.columns, places)
 
-    task.output = held(rows())
+    task.output = hold_back(rows())
     return notices
 
 

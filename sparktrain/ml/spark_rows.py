@@ -18,7 +18,7 @@ from sparktrain.data.columns import Table
 from sparktrain.ml.rows import DRAWS, FEATURES_KEY, KEY, KeyedRows, Rows, Values
 from sparktrain.runtime.frame import Frame, frame_of
 from sparktrain.runtime.frame_batches import real_rows
-from sparktrain.runtime.outbox import held
+from sparktrain.runtime.outbox import hold_back
 from sparktrain.runtime.spark.frames.batches import cached, in_bounded_batches, varying_bytes
 from sparktrain.runtime.spark.frames.dataframes import (
     is_sql_name,
@@ -149,7 +149,7 @@ class SparkRows(Rows):
             totals = rows.data.agg(F.count("*"), *distinct, nbytes, F.sum(F.col(KEY) % DRAWS))
             return KeyedRows(rows, *runtime.run("counting rows", totals.collect)[0])
 
-        return runtime.retrying("counting rows", attempt)
+        return runtime.retry("counting rows", attempt)
 
     def estimate_distinct(self, keyed: KeyedRows, error: float) -> KeyedRows:
         estimates = (F.approx_count_distinct(key, error) for key in (KEY, FEATURES_KEY))
@@ -235,7 +235,7 @@ def _count(summarizer: Summarizer, task: Task) -> list[ColumnTotals]:
                 numbers = pa.array(np.full(len(fields[0]), at, np.int32))
                 yield pa.record_batch([numbers, *fields], schema=_COUNTS)
 
-    task.output = held(counts())
+    task.output = hold_back(counts())
     return totals
 
 

@@ -145,7 +145,7 @@ class Runtime(ABC):
             restarts: False for a caller that starts again by itself after a lost worker.
         """
 
-    def retrying(self, description: str, attempt: Callable[[], T]) -> T:
+    def retry(self, description: str, attempt: Callable[[], T]) -> T:
         """Call `attempt` again after each lost worker, as far as `maxRestarts` allows."""
         restarts = Restarts(self.settings, f"The job for {description}")
         while True:

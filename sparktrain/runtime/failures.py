@@ -122,7 +122,7 @@ class Failure:
 
     @property
     def is_cause(self) -> bool:
-        """False if it may be only the effect of another rank's failure."""
+        """Whether it is surely no mere effect of another rank's failure."""
         return self.kind not in _EFFECTS
 
     def to_error(self) -> SparkTrainError:

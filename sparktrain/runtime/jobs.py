@@ -64,7 +64,7 @@ class Job(ABC, Generic[T]):
 
     @abstractmethod
     def activity(self) -> Activity | None:
-        """None means that the scheduler doesn't tell."""
+        """Ask the scheduler how the job is doing. None means that it doesn't tell."""
 
     @abstractmethod
     def cancel(self) -> None: ...
@@ -110,12 +110,12 @@ class Deadlines:
         self._alive_at = max(self._alive_at, at)
 
     def saw_work(self, at: float) -> None:
-        """For a caller that knows better than Spark, and so leaves out `check`."""
+        """Note that the job runs, for a caller that knows so and leaves out `check`."""
         self.saw_life(at)
         self._unqueued_at = at
 
     def check(self, now: float, activity: Activity | None) -> None:
-        """Raises once a deadline has passed. `activity` is None where Spark doesn't tell."""
+        """Raise once a deadline has passed. `activity` is None where Spark doesn't tell."""
         is_queued = activity is not None and activity.is_queued
         if is_queued or activity != self._activity:
             self.saw_life(now)
@@ -131,7 +131,7 @@ class Deadlines:
             )
 
     def check_queued(self, seconds: float) -> None:
-        """The job has waited this long for its slots."""
+        """Give notice, or raise, if `seconds` is long to have waited for slots."""
         if seconds > self._queue_timeout:
             raise NoSlotsError(self._no_slots())
         if seconds > _QUEUE_NOTICE_SECONDS and not self._noticed:
@@ -186,7 +186,7 @@ class JobWatch(Generic[T]):
             silent = self._heartbeats.take_silent(deadlines.timeout)
             # A host that vanishes leaves its links open, and Spark runs its tasks elsewhere.
             if silent and job.awaits(silent.attempt):
-                raise frozen(f"Task {silent.attempt} ({silent.host})", deadlines.timeout)
+                raise frozen_error(f"Task {silent.attempt} ({silent.host})", deadlines.timeout)
             deadlines.saw_life(self._heartbeats.advanced_at)
         self.activity = job.activity()
         deadlines.check(now, self.activity)
@@ -201,6 +201,6 @@ class JobWatch(Generic[T]):
         return self.job.result()
 
 
-def frozen(who: str, seconds: float) -> ClusterError:
-    """A task times its own batches. This is for one that is frozen whole."""
+def frozen_error(who: str, seconds: float) -> ClusterError:
+    """Make the error for a task that is frozen whole, and so can't time its own batches."""
     return ClusterError(f"{who} was silent for {math.ceil(seconds)} s: it is frozen or cut off.")

@@ -20,7 +20,7 @@ _encrypts = False
 
 
 def note_encryption(is_on: bool) -> None:
-    """A task can't read `spark.io.encryption.enabled`, so each job's function says it."""
+    """Note `spark.io.encryption.enabled`, which a task can't read by itself."""
     global _encrypts
     _encrypts = is_on
 
@@ -34,7 +34,7 @@ def open_outbox() -> SpillFile:
     return SpillFile(scratch_space(0, os.getpid()), in_memory_bytes=_IN_MEMORY_BYTES)
 
 
-def held(outputs: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def hold_back(outputs: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Compute all the batches now, and return an iterator that reads them back."""
     outbox = open_outbox()
     extents = [(x.schema, outbox.append([memoryview(x.serialize())])) for x in outputs]

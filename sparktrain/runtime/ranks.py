@@ -22,7 +22,7 @@ from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.errors import ClusterError
 from sparktrain.runtime.base import Partitions, Runtime
 from sparktrain.runtime.failures import Failure
-from sparktrain.runtime.jobs import Job, JobWatch, frozen
+from sparktrain.runtime.jobs import Job, JobWatch, frozen_error
 from sparktrain.runtime.link.driver_client import Address, DriverClient
 from sparktrain.runtime.link.driver_server import DriverServer, TaskLink
 from sparktrain.runtime.link.messages import Message
@@ -208,7 +208,7 @@ class _Follower:
         # Later than the workers' own deadlines, whose errors say more.
         limit = self._settings.links.timeout + 2 * _CAUSE_SECONDS
         if not link.is_finished and now - link.heard_at > limit:
-            raise frozen(name, limit)
+            raise frozen_error(name, limit)
 
     def _check_gathering(self, arrived: int, now: float) -> None:
         spec, activity = self._spec, self._watch.activity
@@ -224,7 +224,7 @@ class _Follower:
             raise ShortOfSlots
 
     def _check_absent(self, arrived: Set[int], now: float) -> None:
-        """The ranks may hold every slot, and then no search can find a worker that froze idle."""
+        """Raise if a rank has a slot but never dials. No slot may be free for a search."""
         activity, workers = self._watch.activity, self._spec.workers
         limit = max(self._settings.links.timeout, _LEAST_DIAL_SECONDS)
         if not (arrived and activity and activity.running >= workers):
@@ -232,11 +232,11 @@ class _Follower:
         elif self._awaited_since is None:
             self._awaited_since = now
         elif now - self._awaited_since > limit:
-            raise frozen(f"Rank {min(set(range(workers)) - arrived)}", limit)
+            raise frozen_error(f"Rank {min(set(range(workers)) - arrived)}", limit)
 
 
 def _check_not_refused(spec: RankJob, watch: JobWatch[Any]) -> None:
-    """Spark would offer a barrier job to a cluster that has become too small for ten minutes."""
+    """Raise if the cluster has become too small. Spark would go on trying for ten minutes."""
     runtime = spec.runtime
     if not runtime.platform.has_barrier or (watch.activity and watch.activity.running):
         return

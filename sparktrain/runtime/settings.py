@@ -78,7 +78,7 @@ def is_on(conf: Mapping[str, str], key: str) -> bool:
 
 
 def parse_bytes(text: str, unit: int = 1) -> int:
-    """A size as Spark writes it. A bare number is in `unit`s."""
+    """Parse a size as Spark writes it. A bare number is in `unit`s."""
     if not (match := re.fullmatch(r"(\d+)\s*([kmgtp]?)(b?)", text.strip().lower())):
         raise ValueError("a size such as 512m or 2g")
     scale = 1024 ** (" kmgtp".index(match[2] or " ")) if match[2] or match[3] else unit

@@ -35,7 +35,7 @@ task_resources: contextvars.ContextVar[Resources] = contextvars.ContextVar("task
 
 
 def current_resources() -> Resources:
-    """What this thread's task was given. Outside a task, that is one core."""
+    """Return what this thread's task was given. Outside a task, that is one core."""
     return task_resources.get(Resources())
 
 

@@ -90,15 +90,15 @@ def test_an_executor_that_comes_and_goes_does_not_make_the_ring_flap():
     growth, grown = Growth(60), []
     for now in range(0, 3600, 10):
         if grown and grown[-1] == now - 10:
-            growth.shrank(now)
+            growth.note_loss(now)
         elif not growth.is_paused(now) and growth.is_due(now, 1, 1):
-            growth.grew(now)
+            growth.note_growth(now)
             grown.append(now)
     assert grown == [0, 70, 200, 450, 940, 1910, 2880]
 
 
 def test_a_loss_after_a_long_calm_does_not_hold_growth_back():
     growth = Growth(60)
-    growth.grew(0)
-    growth.shrank(1000)
+    growth.note_growth(0)
+    growth.note_loss(1000)
     assert not growth.is_paused(1000)

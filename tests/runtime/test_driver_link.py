@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -80,6 +81,17 @@ def test_a_part_of_a_snapshot_counts_once(linked, monkeypatch, lost):
         np.testing.assert_array_equal(
             server.events.get_nowait().snapshot.state.weights["w"], values
         )
+
+
+def test_a_rank_that_is_blocked_in_sending_learns_of_a_drop_at_once(linked, monkeypatch):
+    server, dial = linked
+    drop, assemble = drop_once(server, 0, []), server._assemble
+    monkeypatch.setattr(
+        server, "_assemble", lambda *given: (time.sleep(0.3), drop(), assemble(*given))
+    )
+    began = time.monotonic()
+    deliver(dial(0), 0, WEIGHTS)
+    assert time.monotonic() - began < 8  # its own time-out is 10 s
 
 
 def test_a_copy_of_a_task_never_begins(linked):

@@ -113,7 +113,7 @@ def test_a_model_too_large_to_go_unlinked_dials_again(
     monkeypatch.setattr(DriverServer, "_assemble", drop_at_first)
     model = large_fit(train)
     assert not left
-    assert [event["kind"] for event in model.history.events] == events
+    assert [event["kind"] for event in model.history.events] == events, model.history.events
     assert result(model) == undisturbed_large
 
 

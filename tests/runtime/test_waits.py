@@ -4,6 +4,7 @@ import contextlib
 import signal
 import time
 
+import pyarrow as pa
 import pytest
 from pyspark.sql.functions import udf
 
@@ -114,6 +115,28 @@ def test_a_link_that_outlives_its_task_ends_no_job(spark, configured):
                 assert 10**9 in server.tasks
                 assert runtime.watch(job, server).wait() == 1
                 assert not server.tasks  # it was found silent
+
+
+def test_two_maps_in_one_task_are_heard_apart(spark, tmp_path):
+    """As one they would keep taking each other's link, and each new link counts as progress."""
+
+    def wait(task):
+        while not (tmp_path / "heard").exists():
+            time.sleep(0.05)
+
+    runtime, nothing = SparkRuntime(spark), pa.schema([])
+    with (
+        runtime.lazy_map(runtime.empty_partitions(1), wait, nothing) as first,
+        runtime.lazy_map(first, wait, nothing) as second,
+        runtime.hear_heartbeats() as server,
+        runtime.submit("waiting", second.collect, server.address) as job,
+    ):
+        deadline = time.monotonic() + 30
+        while (heard := len(server.tasks)) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+        (tmp_path / "heard").touch()
+        runtime.watch(job, server).wait()
+    assert heard == 2
 
 
 def test_a_rank_that_freezes_before_it_dials_while_the_others_hold_every_slot(

@@ -37,7 +37,7 @@ class DriverClient:
     a rank that Spark has started beside the first never gets an answer.
 
     Args:
-        number: A rank, or else a number that no other task has.
+        number: A rank, or else a number that no other client has.
         attempt: The number of this try of the task.
 
     Attributes:
@@ -164,7 +164,7 @@ class DriverClient:
     def _ask(
         self, sock: socket.socket, message: Message, on_wait: Callable[[], None] = lambda: None
     ) -> Message:
-        """The driver answers within a second, if only to say that we should ask again."""
+        """Ask until the driver has an answer. It says within a second if it has none yet."""
         while True:
             _send(sock, message)
             answer = _receive(sock)

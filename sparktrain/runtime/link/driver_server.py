@@ -7,6 +7,7 @@ import logging
 import math
 import queue
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -165,10 +166,10 @@ class DriverServer:
                 if not self._ranks:  # the task has ended or died, and its job knows which
                     self.tasks.pop(rank, None)
             del self._served[sock]
-            sock.close()
+            _reset(sock)
 
     def _greet(self, rank: int, sock: socket.socket) -> TaskLink:
-        """A copy is kept waiting. Were it to end well, Spark would kill the task that works."""
+        """Keep a copy of a task waiting. Were it to end well, Spark would kill the first."""
         thread = threading.current_thread()
         while True:
             attempt = messages.read_message(functools.partial(read_into, sock))["attempt"]
@@ -204,7 +205,7 @@ class DriverServer:
         elif kind == "meet":
             answer = self._swap(rank, message["peer"] | {"seen_at": link.host})
         elif kind == "want" and self._assembler:
-            slices = _found(self._assembler.start.state, message["places"])
+            slices = _find_slices(self._assembler.start.state, message["places"])
         elif kind == "offer":
             answer = self._weigh_offer(link, message["delivered"])
         elif kind == "snapshot" and self._assembler:
@@ -249,7 +250,7 @@ class DriverServer:
                 self._waiting_snapshots += 1
 
     def _comes_true(self, condition: Callable[[], bool]) -> bool:
-        """Within the time in which a worker expects its answer."""
+        """Wait for `condition`, but only for the time in which a worker expects its answer."""
         with self._changed:
             self._changed.wait_for(lambda: self._closed or condition(), _ANSWER_SECONDS)
             return condition()
@@ -271,7 +272,13 @@ class DriverServer:
             link.heard_at = time.monotonic()
 
 
-def _found(state: TrainingState, places: list[list[Any]]) -> list[StateSlice]:
+def _reset(sock: socket.socket) -> None:
+    """Close abruptly. After an orderly close, a peer whose window is full would go on waiting."""
+    with sock, swallowed(logger, "resetting a link", OSError, level=logging.DEBUG):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def _find_slices(state: TrainingState, places: list[list[Any]]) -> list[StateSlice]:
     slices = []
     for place, start, length in places:
         key = StateKey.from_json(place)

@@ -50,7 +50,7 @@ _FATAL = re.compile(r"java\.lang\.(OutOfMemoryError|StackOverflowError)[^\n]{0,8
 
 
 def translate(error: BaseException) -> BaseException:
-    """Our error for a failed Spark job, or Spark's own if the user's query is at fault."""
+    """Return our error for a failed Spark job, or Spark's own if the user's query is at fault."""
     if failure := Failure.find(str(error), TAG):
         return failure.to_error()
     reason = _reason_for(error)
@@ -68,7 +68,7 @@ def translate(error: BaseException) -> BaseException:
 
 
 def _reason_for(error: BaseException) -> str:
-    """The text from the reason on. It is empty for an error that Spark lays to the query."""
+    """Return the text from the reason on, or none if Spark blames the query."""
     text, kind = str(error), type(error)
     if kind.__name__ == "Py4JJavaError":
         text = text.partition("\n: ")[2]

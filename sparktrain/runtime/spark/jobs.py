@@ -115,7 +115,7 @@ class SparkJob(Job[T]):
                 self._on_done()
 
     def _tracked_activity(self) -> Activity:
-        """By the public tracker, which is slow, and knows only the job's group."""
+        """Ask the public tracker, which is slow, and knows only the job's group."""
         tracker = self._spark.sparkContext.statusTracker()
         jobs = map(tracker.getJobInfo, tracker.getJobIdsForGroup(self._group))
         ours = {stage for job in jobs if job for stage in job.stageIds}

@@ -61,7 +61,7 @@ class Jvm:
 
     @_unless_refused
     def slots(self) -> int:
-        """Of the executors that are neither lost nor leaving."""
+        """Count the slots of the executors that are neither lost nor leaving."""
         profile = self._scala_context.resourceProfileManager().defaultResourceProfile()
         return int(self._scala_context.maxNumConcurrentTasks(profile))
 
@@ -71,7 +71,7 @@ class Jvm:
 
     @_unless_refused
     def activity(self, tag: str) -> Activity:
-        """Of the jobs with this tag."""
+        """Sum up the active stages of the jobs with this tag."""
         stages = self._active_stages(tag)
         running = sum(stage.numActiveTasks() for stage in stages)
         counters = tuple(getattr(stage, name)() for stage in stages for name in _COUNTERS)
@@ -79,7 +79,7 @@ class Jvm:
 
     @_unless_refused
     def executors(self, tag: str) -> set[str]:
-        """Those on which the jobs with this tag have tasks running."""
+        """Find the executors on which the jobs with this tag have tasks running."""
         return {task.executorId() for task in self._running_tasks(self._active_stages(tag))}
 
     @_unless_refused
@@ -90,26 +90,26 @@ class Jvm:
 
     @_unless_refused
     def takes_tasks(self, executor: str) -> bool:
-        """An executor that is being decommissioned does not, nor one that is lost."""
+        """Whether the executor is neither lost nor being decommissioned."""
         return bool(self._scala_context.schedulerBackend().isExecutorActive(executor))
 
     @_unless_refused
     def hadoop_file_system(self, path: str) -> tuple[Any, Callable[[str], Any]]:
-        """The file system for `path`, and the class that makes its paths."""
+        """Return the file system for `path`, and the class that makes its paths."""
         path_class = self._classes.org.apache.hadoop.fs.Path
         configuration = self.spark._jsparkSession.sessionState().newHadoopConf()
         return path_class(path).getFileSystem(configuration), path_class
 
     @_unless_refused
     def hold_shuffle(self, frame: DataFrame) -> tuple[DataFrame, int | None]:
-        """A repartitioned frame as one that reads that very shuffle, and the shuffle's number."""
+        """Tie a repartitioned frame to its shuffle, and return it with the shuffle's number."""
         rdd = frame._jdf.queryExecution().toRdd()
         held = self.spark._jsparkSession.internalCreateDataFrame(rdd, frame._jdf.schema(), False)
         return type(frame)(held, self.spark), _last_shuffle(rdd)
 
     @_unless_refused
     def remove_shuffle(self, number: int | None) -> None:
-        """Spark would keep its files until the driver's JVM happens to collect garbage."""
+        """Remove its files, which Spark would keep until the JVM happens to collect garbage."""
         if number is not None and (cleaner := self._scala_context.cleaner()).isDefined():
             cleaner.get().doCleanupShuffle(number, False)
 
@@ -124,7 +124,7 @@ class Jvm:
             yield from (task for task in tasks if task.status() == "RUNNING")
 
     def _active_stages(self, tag: str) -> list[Any]:
-        """From the status store, since the public tracker's figures can be ten seconds old."""
+        """Ask the status store, since the public tracker's figures can be ten seconds old."""
         tracker = self.spark.sparkContext.statusTracker()
         jobs = map(tracker.getJobInfo, self._scala_context.statusTracker().getJobIdsForTag(tag))
         ours = {stage for job in jobs if job for stage in job.stageIds}
@@ -164,7 +164,7 @@ class CachedBlobs:
         self._blobs.count()
 
     def regroup(self, groups: Sequence[Sequence[int]]) -> RDD[bytes]:
-        """An RDD with a partition for each group of the frame's partitions. Nothing is shuffled."""
+        """Make each group of the frame's partitions one partition of an RDD, with no shuffle."""
         from pyspark import RDD
         from pyspark.serializers import NoOpSerializer
 
@@ -183,7 +183,7 @@ class CachedBlobs:
 
 
 def _last_shuffle(rdd: Any) -> int | None:
-    """The number of the shuffle that feeds an RDD of the JVM's."""
+    """Find the number of the shuffle that feeds an RDD of the JVM's."""
     while not (parents := rdd.dependencies()).isEmpty():
         if parents.head().getClass().getSimpleName() == "ShuffleDependency":
             return int(parents.head().shuffleId())

@@ -80,7 +80,7 @@ class SparkRuntime(Runtime):
         return rows if rows > 0 else 2**31 - 1
 
     def slots(self) -> int | None:
-        """Where the JVM can't be asked, this is a guess, or None."""
+        """Ask the JVM, or else guess from the settings."""
         if (slots := self.jvm.slots()) is not None:
             return slots
         if local := re.match(r"local\[(\d+)", self.conf.get("spark.master", "")):
@@ -164,7 +164,7 @@ class SparkRuntime(Runtime):
                 return read_reports(self.watch(job, server).wait())
 
         with self.supervised():
-            return self.retrying(description, attempt) if restarts else attempt()
+            return self.retry(description, attempt) if restarts else attempt()
 
     def submit(
         self,
@@ -189,7 +189,7 @@ class SparkRuntime(Runtime):
 
     def collect(self, description: str, frame: DataFrame) -> list[Row]:
         """Return the frame's rows, by as many tries as it may take."""
-        return self.retrying(description, lambda: self.run(description, replanned(frame).collect))
+        return self.retry(description, lambda: self.run(description, replan(frame).collect))
 
     def lazy_map(
         self, frame: DataFrame, work: Callable[[Task], Any], schema: pa.Schema
@@ -239,7 +239,7 @@ class SparkRuntime(Runtime):
             raise SparkDiedError.of() from error
 
     def find_frozen_worker(self, is_needless: Callable[[], bool]) -> str | None:
-        """One that runs a UDF has no heartbeats to miss. The search needs a free slot."""
+        """Search from a free slot, since a worker that runs a UDF has no heartbeats to miss."""
         what, deadline = "looking for frozen workers", time.monotonic() + _SEARCH_SECONDS
         runner = TaskRunner(tasks.name_stopped_workers, self.settings.links.timeout)
         partitions = self.empty_partitions(min(self.slots() or 1, _MOST_SEARCHING_TASKS))
@@ -308,7 +308,7 @@ class SparkRuntime(Runtime):
         return limits
 
     def _slots_of(self, setting: str) -> int | None:
-        """The slots of as many executors as a setting says, if it and their size are known."""
+        """Count the slots of as many executors as a setting says, if their size is known too."""
         if setting not in self.conf or "spark.executor.cores" not in self.conf:
             return None
         return int(self.conf[setting]) * (int(self.conf["spark.executor.cores"]) // self._task_cpus)
@@ -322,7 +322,7 @@ class SparkRuntime(Runtime):
         return self.spark.sparkContext
 
 
-def replanned(frame: DataFrame) -> DataFrame:
+def replan(frame: DataFrame) -> DataFrame:
     """Return the same rows. A query's plan remembers a stage that failed, and would fail again."""
     return frame.select("*")
 
@@ -353,7 +353,7 @@ def _session_conf(spark: SparkSession) -> dict[str, str]:
 
 
 def _conf_in_force(spark: SparkSession) -> dict[str, str]:
-    """A running session accepts any setting, but Spark's scheduler reads only the context's."""
+    """Take Spark's core settings from the context, since its scheduler ignores the session's."""
     context = spark.sparkContext
     if context not in _context_confs:
         _context_confs[context] = dict(context.getConf().getAll())

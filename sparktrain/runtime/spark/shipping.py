@@ -129,13 +129,13 @@ def _path_in_context() -> Path:
 
 def _write(folder: Path) -> Path:
     path = folder / archive_name()
-    path.write_bytes(_zipped())
+    path.write_bytes(_zip_package())
     return path
 
 
 @functools.cache
-def _zipped() -> bytes:
-    """With bytecode, since Python can't cache what it compiles from a zip."""
+def _zip_package() -> bytes:
+    """Zip the package with its bytecode, since Python can't cache what it compiles from a zip."""
     unchecked = importlib.util.MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:

@@ -8,6 +8,7 @@ import gc
 import json
 import os
 import pickle
+import secrets
 import socket
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -92,14 +93,15 @@ def current_task(batches: Iterable[Any], timeout: float, *, in_barrier: bool = F
         task.barrier = Barrier(host_of(context.getTaskInfos()[index].address), context.allGather)
     if address := context.getLocalProperty(HEARTBEATS_PROPERTY):
         host, port = json.loads(address)
-        credentials = Credentials(_facts.secret)
-        task.link = DriverClient((host, port), credentials, attempt, attempt, timeout)
+        # Two maps in one stage share the task's number, though each has a process of its own.
+        number = secrets.randbits(32)
+        task.link = DriverClient((host, port), Credentials(_facts.secret), number, attempt, timeout)
     return task
 
 
 @dataclass(frozen=True)
 class ArrowTask:
-    """For `mapInArrow`: it yields the task's output, and then one row that has only its report."""
+    """A function for `mapInArrow`. It yields the task's output, and then a row with its report."""
 
     runner: TaskRunner
     schema: pa.Schema  # of the output, without the report

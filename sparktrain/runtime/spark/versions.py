@@ -19,7 +19,7 @@ _PANDAS_NOTICE = "PySpark does not yet fully support pandas"
 
 @contextlib.contextmanager
 def arrow_calls() -> Iterator[None]:
-    """Around our use of PySpark's Arrow API, which checks pandas and pyarrow at each call.
+    """Go around our use of PySpark's Arrow API, which checks pandas and pyarrow at each call.
 
     A refusal becomes an error with the way out. Nothing is checked in advance, since some calls
     work with versions that others refuse. PySpark's warning about pandas 3 is left out, since no
@@ -42,7 +42,7 @@ def arrow_calls() -> Iterator[None]:
 
 
 def driver_problems() -> list[str]:
-    """What PySpark refuses in this Python, each with the way out."""
+    """List what PySpark refuses in this Python, each with the way out."""
     return _explained(_refusals())
 
 

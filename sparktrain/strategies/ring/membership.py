@@ -50,16 +50,16 @@ class Growth:
             self._first_held_at = now
         return held >= missing or now - self._first_held_at >= self._patience
 
-    def grew(self, now: float) -> None:
+    def note_growth(self, now: float) -> None:
         self._first_held_at = None
         self._grew_at = now
 
     def back_off(self, now: float) -> None:
         """Pause after a growth that failed before it began."""
-        self.grew(now)
-        self.shrank(now)
+        self.note_growth(now)
+        self.note_loss(now)
 
-    def shrank(self, now: float) -> None:
+    def note_loss(self, now: float) -> None:
         """The ring has fewer workers than it had, or than it was to grow to."""
         self._first_held_at = None
         if now - self._grew_at > self._patience * 2**_MOST_DOUBLINGS:
@@ -109,7 +109,7 @@ class Membership:
         workers = self._obtain(wanted, linked=linked)
         self._chosen_at = time.monotonic()
         if workers < wanted and self._workers:
-            self._growth.shrank(self._chosen_at)
+            self._growth.note_loss(self._chosen_at)
         self._grown_from = self._workers if 0 < self._workers < workers else None
         self._workers = self._expected = workers
         self._is_contended = False
@@ -138,7 +138,7 @@ class Membership:
             self.leaving = None  # an executor that has died takes no tasks either
             if self._grown_from:
                 self._expected = self._grown_from
-                self._growth.shrank(time.monotonic())
+                self._growth.note_loss(time.monotonic())
             raise
 
     def fell_short(self) -> None:
@@ -235,4 +235,4 @@ class Membership:
 
     def _grow_to(self, workers: int) -> None:
         self._expected = workers
-        self._growth.grew(time.monotonic())
+        self._growth.note_growth(time.monotonic())

@@ -13,7 +13,7 @@ from sparktrain.data.ragged import with_large_offsets
 from sparktrain.data.schema import Field
 from sparktrain.data.vocabulary import KnownIds, require_few_ids
 from sparktrain.runtime.frame_batches import Work, on_tables, slices
-from sparktrain.runtime.outbox import held
+from sparktrain.runtime.outbox import hold_back
 from sparktrain.runtime.spark.frames.batches import in_bounded_batches, persist
 from sparktrain.runtime.spark.frames.dataframes import (
     blob_array,
@@ -75,7 +75,7 @@ class SparkFrame:
                     blobs.unpersist()
 
         with runtime.supervised():
-            rows = runtime.retrying(what, attempt)
+            rows = runtime.retry(what, attempt)
         read_reports(row.report for row in rows if row.report)
         return [pa.ipc.open_stream(pa.py_buffer(x.data)).read_next_batch() for x in rows if x.data]
 
@@ -106,7 +106,7 @@ def _pack_counts(task: Task) -> None:
                 writer.write_batch(batch)
             yield pa.record_batch([[len(ids)], blob_array([sink.getvalue()])], schema=_BLOBS)
 
-    task.output = held(blobs())
+    task.output = hold_back(blobs())
 
 
 def _fetch(blobs: DataFrame, column: str) -> list[Row]:

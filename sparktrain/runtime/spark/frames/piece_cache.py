@@ -28,7 +28,7 @@ from sparktrain.runtime.frame_batches import real_rows
 from sparktrain.runtime.outbox import open_outbox
 from sparktrain.runtime.spark.frames.batches import in_bounded_batches, persist
 from sparktrain.runtime.spark.frames.dataframes import partition_keys
-from sparktrain.runtime.spark.runtime import SparkRuntime, replanned
+from sparktrain.runtime.spark.runtime import SparkRuntime, replan
 from sparktrain.runtime.staging.store import READING, ShardedRows, ShardLoader, SplitTask
 from sparktrain.runtime.task import Task, read_reports
 
@@ -59,7 +59,7 @@ class CacheStore:
 
     def fill(self, runtime: SparkRuntime) -> list[DatasetStats]:
         if self._fragments is None:
-            self._fragments = persist(runtime, replanned(self._written), batch_rows=1)
+            self._fragments = persist(runtime, replan(self._written), batch_rows=1)
         reports = self._fragments.where("report IS NOT NULL").select("report")
         try:
             rows = runtime.run(READING, reports.collect)
