@@ -21,7 +21,7 @@ from sparktrain.data.arrow import to_numpy
 from sparktrain.data.keys import UNKNOWN
 from sparktrain.data.kinds import changed_kind
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.tabular.columns.base import Column, ColumnTotals, Graph, Observed, Summary
+from sparktrain.tabular.columns.base import Column, ColumnTotals, Graph, Json, Observed, Summary
 from sparktrain.tabular.columns.keys import KeyedColumn
 from sparktrain.tabular.columns.vectors import as_matrix
 
@@ -58,7 +58,7 @@ class _Label(Column):
 
     def _for_new_fit(self, name: str, **changes: Any) -> Any:
         """Each fit has its own Params, so a warm start's label has none of the old ones."""
-        params = {key: None for key in ("thresholds", "metric") if key in vars(self)}
+        params: Json = {key: None for key in ("thresholds", "metric") if key in vars(self)}
         keys = [key for key in self.stored_keys if key not in params]
         return replace(self, name=name, stored_keys=keys, **params, **changes)
 
