@@ -154,7 +154,7 @@ def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
     """Among numbers, NaN stays NaN. Among strings, it is how pandas 3 lists a missing one."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    first = next(iter(values)) if len(values) else None
+    first: Any = next(iter(values)) if len(values) else None
     if getattr(values, "ndim", 1) > 1:
         values = values.tolist()
     elif hasattr(first, "toArray"):  # Spark's Vectors, collected

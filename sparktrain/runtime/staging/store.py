@@ -126,7 +126,9 @@ class FileStore:
         self._resources.close()
 
 
-def _map_all(runtime: Runtime, works: list[tuple[Partitions, Callable[[Task], Any]]]) -> list[Any]:
+def _map_all(
+    runtime: Runtime, works: Sequence[tuple[Partitions, Callable[[Task], Any]]]
+) -> list[Any]:
     """Run each work over its partitions. On Spark that is one job, since each takes a while."""
     if not isinstance(runtime, SparkRuntime):
         return [result for one in works for result in runtime.map(*one, READING, restarts=False)]
