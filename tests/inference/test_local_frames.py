@@ -79,7 +79,7 @@ def test_a_model_of_a_table_gives_labels():
     )
     for given in (rows, rows.assign(tags=np.nan, note=np.nan)):
         assert model.transform(given)["prediction"].tolist() == model.predict(given).tolist()
-    with pytest.raises(st.DataError, match="'tags' had the type string"):
+    with pytest.raises(st.DataError, match="'tags' had the type array"):
         model.transform(rows.assign(tags=[0.5, np.nan]), on_invalid="null")
 
 
