@@ -61,12 +61,13 @@ class BaseEstimator(Estimator, Persistent):
     def _options(self) -> Options:
         values = {param.name: value for param, value in self.extractParamMap().items()}
         verbose, callbacks = values.pop("verbose"), values.pop("callbacks") or ()
-        logged = {name: x for name, x in values.items() if x is not None and name != "initial"}
+        chosen = {name: value for name, value in values.items() if value is not None}
+        logged = {name: value for name, value in chosen.items() if name != "initial"}
         logged["estimator"] = type(self).__name__
         needs_folder = trials.is_trial() and not self.tuning.has_own_folder
         return Options(
-            **{name: value for name, value in values.items() if hasattr(Options, name)},
-            given=frozenset(filter(self.isSet, values)),
+            **{name: value for name, value in chosen.items() if hasattr(Options, name)},
+            given=frozenset(filter(self.isSet, chosen)),
             trial={x: values[x] for x in values if x != "checkpoint"} if needs_folder else None,
             verbose=_is_watched() if verbose is None else verbose,
             callbacks=[
@@ -104,7 +105,7 @@ class BaseModel(SparkModel, Persistent):
 
     def _transform(self, dataset: Any) -> Any:
         fitted, encoding = self.model.fitted, self.model.fitted.columns.encoding
-        if self.isSet("featuresCol") and not self.getFeaturesCols():
+        if self.isSet("featuresCol") and self.getFeaturesCol() and not self.getFeaturesCols():
             encoding = encoding.reading(self.getFeaturesCol())
         if self.getHandleInvalid() == "skip":
             dataset = without_gaps(dataset, encoding.columns)

@@ -132,7 +132,7 @@ def read_rows(
             raise DataError("The training DataFrame has no rows. Check the filters that made it.")
         with checkpoint_folder(options, keyed.fingerprint) as folder:
             defaults = defaults_for(keyed.count, folder, builds=builds)
-            ready = shared.once((key, defaults), lambda it: keyed.ready_to_draw(defaults, it))
+            ready = shared.once((key, defaults), lambda it: keyed.prepare(defaults, it))
             yield EstimatorFit(shared, options, ready, defaults, folder, (key, defaults))
 
 

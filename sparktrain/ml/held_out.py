@@ -172,7 +172,7 @@ class HoldOut:
         marker = rows.frame.schema[self._indicator or ""]
         if marker.kind != "boolean":
             raise DataError(f"Column {marker.name!r} must be a boolean, true for held-out rows.")
-        is_marked = rows.is_true(marker.name)
+        is_marked = rows.choose(rows[marker.name], True, False)
         if self.goes_on and self.seen.bound and not self.seen.by_copy:  # copies can't be told apart
             known = self._with_uses(rows)
             if known.where(is_marked & (known[_USE] != _HELD_OUT) & self._has_entry(known)).count():

@@ -33,7 +33,7 @@ class Options:
     """The Params that shape a fit, under their own names. `params.py` says what each means.
 
     Attributes:
-        given: The names of those that the user has set.
+        given: The names of those that the user has set, to something other than None.
         trial: In a tuner's fit, all that sets it apart. Its checkpoints' folder is named after it.
     """
 
@@ -74,7 +74,7 @@ class Options:
 
     @classmethod
     def of(cls, **params: Any) -> Options:
-        return cls().set(**params)
+        return cls().set(**{name: value for name, value in params.items() if value is not None})
 
     def set(self, **params: Any) -> Options:
         trial = self.trial and {**self.trial, **params}
@@ -92,8 +92,7 @@ class Options:
             whole("Each of hiddenLayers", width)
 
     def given_or(self, name: str, default: Any) -> Any:
-        value = getattr(self, name)
-        return value if name in self.given and value is not None else default
+        return getattr(self, name) if name in self.given else default
 
     def optimizer_kind(self, defaults: Defaults) -> type:
         name = self.given_or("optimizer", defaults.optimizer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from pyspark.ml.param import Param, Params, TypeConverters
@@ -26,8 +27,16 @@ def _param(name: str, doc: str, convert: Callable[[Any], Any]) -> tuple[Param, A
     def setter(self: FitParams, value: Any) -> Any:
         return self.setParams(**{name: value})
 
-    param = Param(Params._dummy(), name, doc, lambda x: None if x is None else convert(x))
-    return param, getter, setter
+    return Param(Params._dummy(), name, doc, partial(_convert, convert)), getter, setter
+
+
+def _convert(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Also take a `Path` for a string, and the columns of a pandas frame for a list."""
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    return None if value is None else convert(value)
 
 
 def _to_class_weight(value: Any) -> str | dict[Any, float]:
@@ -41,8 +50,8 @@ def _to_class_weight(value: Any) -> str | dict[Any, float]:
 
 
 def _to_initial(value: Any) -> Model | str:
-    if isinstance(value, str | os.PathLike):
-        return os.fspath(value)
+    if isinstance(value, str):
+        return value
     if not isinstance(model := getattr(value, "model", value), Model):
         raise TypeError(f"It must be a fitted stage, an st.Model or its path, not {value!r}.")
     return model

@@ -33,6 +33,7 @@ Values: TypeAlias = Any
 KEY, FEATURES_KEY = "sparktrain row key", "sparktrain features key"
 DRAWS = 2**30
 _SAMPLE_ROWS, _SAMPLE_VALUES = 50_000, 4_000_000
+_COUNTED_ROWS = 100_000  # in a larger table, distinct keys are counted in a sample of this size
 # What Spark casts to a double, in lower case.
 _DOUBLE = re.compile(
     r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)[df]?|([+-]?inf(?:inity)?|nan)", re.A
@@ -54,11 +55,8 @@ class Rows(ABC):
     def __getitem__(self, name: str) -> Values: ...
 
     @abstractmethod
-    def is_true(self, name: str) -> Values:
-        """A column of booleans, with false for a null."""
-
-    @abstractmethod
-    def choose(self, condition: Values, if_so: Values, otherwise: Values) -> Values: ...
+    def choose(self, condition: Values, if_so: Values, otherwise: Values) -> Values:
+        """A condition that is null counts as false."""
 
     @abstractmethod
     def floor(self, values: Values) -> Values: ...
@@ -68,6 +66,10 @@ class Rows(ABC):
 
     @abstractmethod
     def count(self) -> int: ...
+
+    @abstractmethod
+    def count_distinct(self, columns: Sequence[Values], error: float = 0.0) -> list[int]:
+        """Count each one's values. With an `error`, Spark estimates them, as old formats need."""
 
     @abstractmethod
     def lowest(self, values: Values, most: int) -> list[int]: ...
@@ -111,10 +113,6 @@ class Rows(ABC):
     @abstractmethod
     def summarize(self, keyed: KeyedRows, summarizer: Summarizer) -> list[Summary]: ...
 
-    def estimate_distinct(self, keyed: KeyedRows, error: float) -> KeyedRows:
-        """Count the distinct rows as old formats did. Only fits on Spark wrote those."""
-        return keyed
-
     def laid_out(self, keyed: KeyedRows, resources: contextlib.ExitStack, *, apart: bool) -> Rows:
         """The keyed rows as all later passes read them. `apart` gives copies different keys."""
         return self.with_copies_apart(KEY, self[KEY]) if apart else self
@@ -125,24 +123,37 @@ class KeyedRows:
     """Rows with a hash of all their values in `KEY`, and one of their features in `FEATURES_KEY`.
 
     Attributes:
-        distinct_features: How many rows differ in their features.
         varying_bytes: About how many bytes the columns have whose values vary in size.
         fingerprint: It tells these rows from others.
+        distinct_features: About how many rows differ in their features. `prepare` sets it.
     """
 
     rows: Rows
     count: int
-    distinct: int
-    distinct_features: int
     varying_bytes: int
     fingerprint: int
+    distinct_features: float = 0
 
-    def ready_to_draw(self, defaults: Defaults, resources: contextlib.ExitStack) -> KeyedRows:
+    def prepare(self, defaults: Defaults, resources: contextlib.ExitStack) -> KeyedRows:
         """If many rows are copies, give each a key of its own, so that they can be drawn singly."""
-        error = defaults.counting_error
-        keyed = self.rows.estimate_distinct(self, error) if error else self
-        apart = keyed.distinct < 0.9 * self.count or self.count < defaults.always_apart_below
-        return replace(keyed, rows=self.rows.laid_out(self, resources, apart=apart))
+        distinct, distinct_features = self._count_keys(defaults.counting_error)
+        apart = distinct < 0.9 * self.count or self.count < defaults.always_apart_below
+        rows = self.rows.laid_out(self, resources, apart=apart)
+        return replace(self, rows=rows, distinct_features=distinct_features)
+
+    def _count_keys(self, error: float) -> Sequence[float]:
+        """Count the distinct values of both keys, without shuffling all rows of a large table.
+
+        A key is drawn with all of its copies, so the sample has its share of the distinct ones.
+        """
+        rows, keys, share = self.rows, (KEY, FEATURES_KEY), _COUNTED_ROWS / self.count
+        if error or share >= 1:
+            return rows.count_distinct([rows[key] for key in keys], error)
+        sampled = [rows.choose(rows.draw(key, 3) < share, rows[key], 0) for key in keys]
+        distinct, distinct_features = rows.count_distinct(sampled)
+        if distinct_features <= LEAST_ROWS_TO_VALIDATE:  # too few to scale up, and cheap to count
+            return distinct / share, *rows.count_distinct([rows[FEATURES_KEY]])
+        return distinct / share, distinct_features / share
 
     def is_small(self, columns: int) -> bool:
         """Whether the sample for the columns' statistics is the whole table."""
@@ -186,9 +197,6 @@ class LocalRows(Rows):
     def __getitem__(self, name: str) -> Values:
         return self._table[name].to_numpy()
 
-    def is_true(self, name: str) -> Values:
-        return self._table[name].fill_null(False).to_numpy()
-
     def choose(self, condition: Values, if_so: Values, otherwise: Values) -> Values:
         return np.where(condition, if_so, otherwise)
 
@@ -200,6 +208,9 @@ class LocalRows(Rows):
 
     def count(self) -> int:
         return len(self._table)
+
+    def count_distinct(self, columns: Sequence[Values], error: float = 0.0) -> list[int]:
+        return [len(np.unique(one)) for one in columns]
 
     def lowest(self, values: Values, most: int) -> list[int]:
         return list(np.sort(values)[:most].tolist())
@@ -251,8 +262,6 @@ class LocalRows(Rows):
         return KeyedRows(
             LocalRows(self._origin, table),
             count=len(table),
-            distinct=len(np.unique(keys)),
-            distinct_features=len(np.unique(features_keys)),
             varying_bytes=sum(_bytes_in(one) for one in columns if not _width(one.type)),
             fingerprint=int(np.fmod(keys, DRAWS).sum()),
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial, reduce
 from typing import Any
 
@@ -65,9 +64,6 @@ class SparkRows(Rows):
     def __getitem__(self, name: str) -> Values:
         return F.col(quoted(name))
 
-    def is_true(self, name: str) -> Values:
-        return F.coalesce(self[name], F.lit(False))
-
     def choose(self, condition: Values, if_so: Values, otherwise: Values) -> Values:
         return F.when(condition, if_so).otherwise(otherwise)
 
@@ -79,6 +75,12 @@ class SparkRows(Rows):
 
     def count(self) -> int:
         return int(self._aggregate("counting held-out rows", F.count("*"))[0])
+
+    def count_distinct(self, columns: Sequence[Values], error: float = 0.0) -> list[int]:
+        counts = (
+            F.approx_count_distinct(x, error) if error else F.count_distinct(x) for x in columns
+        )
+        return list(self._aggregate("counting distinct rows", *counts))
 
     def lowest(self, values: Values, most: int) -> list[int]:
         lowest = self.data.select(values.alias("x")).orderBy("x").limit(most)
@@ -145,16 +147,10 @@ class SparkRows(Rows):
         def attempt() -> KeyedRows:
             """A new try takes a new cache, since a cache's plan remembers a stage that failed."""
             rows = self._cache(with_keys, resources)
-            distinct = map(F.count_distinct, (KEY, FEATURES_KEY))
-            totals = rows.data.agg(F.count("*"), *distinct, nbytes, F.sum(F.col(KEY) % DRAWS))
+            totals = rows.data.agg(F.count("*"), nbytes, F.sum(F.col(KEY) % DRAWS))
             return KeyedRows(rows, *runtime.run("counting rows", totals.collect)[0])
 
         return runtime.retry("counting rows", attempt)
-
-    def estimate_distinct(self, keyed: KeyedRows, error: float) -> KeyedRows:
-        estimates = (F.approx_count_distinct(key, error) for key in (KEY, FEATURES_KEY))
-        distinct, distinct_features = self._aggregate("counting rows", *estimates)
-        return replace(keyed, distinct=distinct, distinct_features=distinct_features)
 
     def laid_out(self, keyed: KeyedRows, resources: contextlib.ExitStack, *, apart: bool) -> Rows:
         partitions = (

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain import optim, triggers
+from sparktrain.storage import migrations
 from sparktrain.storage.checkpoints import stored_fingerprint
 from sparktrain.tabular.columns import CategoryColumn
 from sparktrain.tabular.networks import Shape
@@ -112,11 +113,12 @@ def defaults_for(rows: int, checkpoint: str | None, *, builds: bool) -> Defaults
     `builds` says that the fit builds its own network, and takes none from a model or a trainer.
     """
     stored = stored_fingerprint(checkpoint) if checkpoint else None
-    if stored is None or stored.first_format > 2:
+    if stored is None:
         return Defaults(rows)
-    # Format 2 doesn't say whether a fit began in format 1, whose networks had no gates.
-    is_first = stored.first_format == 1 or (builds and "Gates" not in stored.outline["network"])
-    return FirstDefaults(rows) if is_first else SecondDefaults(rows)
+    began = stored.first_format
+    if builds:
+        began = migrations.first_format_of_table(began, stored.outline)
+    return {1: FirstDefaults, 2: SecondDefaults}.get(began, Defaults)(rows)
 
 
 def optimizer_options(kind: type, patience: int | None, *, goes_on: bool = False) -> dict[str, Any]:

@@ -23,21 +23,21 @@ from tests.runtime.fits import frame, trainer
 from tests.spies import Identity, Raises
 
 TABLE = classes(60)
+ROWS = pd.DataFrame(TABLE | {"features": list(TABLE["features"])})
 
 
-def fit(spark, network, *callbacks):
-    df = frame(spark, TABLE)
-    options = {"epochs": 3, "batch_size": 20, "validation": df, "verbose": False}
-    return trainer(network, workers=1).fit(df, callbacks=callbacks, **options)
+def fit(network, *callbacks):
+    options = {"epochs": 3, "batch_size": 20, "validation": ROWS, "verbose": False}
+    return trainer(network, workers=1).fit(ROWS, callbacks=callbacks, **options)
 
 
 def curve(model, key):
     return [(entry["step"], pytest.approx(entry[key])) for entry in model.history]
 
 
-def test_tensorboard_reads_the_history(spark, tmp_path):
+def test_tensorboard_reads_the_history(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_file_loader")
-    model = fit(spark, mlp(), st.TensorBoard(tmp_path))
+    model = fit(mlp(), st.TensorBoard(tmp_path))
     for run, key in (("train", "loss"), ("validation", "val_loss")):
         (path,) = (tmp_path / run).iterdir()
         found = [
@@ -49,8 +49,8 @@ def test_tensorboard_reads_the_history(spark, tmp_path):
         assert found == curve(model, key)
 
 
-def test_mlflow_gets_the_fit_and_its_model_loads_as_a_pyfunc(spark, mlflow):
-    model = fit(spark, mlp(Identity()), callback := st.MLflow())
+def test_mlflow_gets_the_fit_and_its_model_loads_as_a_pyfunc(mlflow):
+    model = fit(mlp(Identity()), callback := st.MLflow())
     run = mlflow.get_run(callback.run_id)
     assert (run.info.status, run.data.params["batch_size"]) == ("FINISHED", "20")
     logged = mlflow.MlflowClient().get_metric_history(callback.run_id, "val_accuracy")
@@ -60,13 +60,13 @@ def test_mlflow_gets_the_fit_and_its_model_loads_as_a_pyfunc(spark, mlflow):
         np.testing.assert_array_equal(loaded.predict(rows), model.predict(x))
 
 
-def test_mlflow_uses_an_active_run_and_marks_its_own_as_failed(spark, mlflow):
+def test_mlflow_uses_an_active_run_and_marks_its_own_as_failed(mlflow):
     with mlflow.start_run() as run:
         mlflow.log_param("batch_size", "the user's own")
-        fit(spark, mlp(), callback := st.MLflow(log_model=False))
+        fit(mlp(), callback := st.MLflow(log_model=False))
         assert mlflow.active_run().info.run_id == callback.run_id == run.info.run_id
     with pytest.raises(st.WorkerError):
-        fit(spark, mlp(Raises(0, 2)), callback)
+        fit(mlp(Raises(0, 2)), callback)
     assert (mlflow.get_run(callback.run_id).info.status, callback.model_uri) == ("FAILED", None)
     assert mlflow.active_run() is None
 
@@ -118,8 +118,8 @@ def test_a_signature_names_the_columns_and_leaves_their_types_to_the_model(mlflo
 
 
 @pytest.mark.slow
-def test_an_estimators_run_has_its_params_and_scores_and_each_trial_has_one(spark, mlflow):
-    df, tracker = frame(spark, classes(120)), st.MLflow(log_model=False)
+def test_an_estimators_run_has_its_params_and_scores_and_each_trial_has_one(mlflow):
+    df, tracker = pd.concat([ROWS] * 2), st.MLflow(log_model=False)
     estimator = NeuralClassifier(hiddenLayers=[4], members=1, epochs=2, callbacks=[tracker])
     summary = estimator.fit(df).summary
     logged = mlflow.get_run(tracker.run_id).data
@@ -153,10 +153,10 @@ def test_a_tuners_runs_are_nested_though_it_fits_on_other_threads(spark, mlflow)
 
 
 @pytest.mark.slow
-def test_a_checkpoints_password_reaches_neither_mlflow_nor_the_log(spark, mlflow, capsys):
+def test_a_checkpoints_password_reaches_neither_mlflow_nor_the_log(mlflow, capsys):
     place = "memory://ann:hunter2@runs/fit?token=hunter2"
     options = {"epochs": 1, "verbose": True, "callbacks": [tracker := st.MLflow(log_model=False)]}
-    NetworkEstimator(trainer(workers=1), checkpoint=place, **options).fit(frame(spark, TABLE))
+    NetworkEstimator(trainer(workers=1), checkpoint=place, **options).fit(ROWS)
     params = mlflow.get_run(tracker.run_id).data.params
     assert "@runs/fit" in params["checkpoint"]
     assert "hunter2" not in f"{params} {capsys.readouterr()}"
@@ -181,10 +181,10 @@ def test_needs_are_found_in_closures_in_imports_and_in_the_users_own_modules(tmp
     assert [x for x in needs.beside(["TQDM>=4"]) if "tqdm" in x.lower()] == ["TQDM>=4"]
 
 
-def test_a_callback_that_fails_at_the_end_does_not_cost_the_model(spark):
+def test_a_callback_that_fails_at_the_end_does_not_cost_the_model():
     class Fails(st.Callback):
         def on_end(self, model):
             raise OSError("the server is down")
 
     with pytest.warns(UserWarning, match="Fails.on_end failed.*server is down"):
-        assert len(fit(spark, mlp(), Fails()).history) == 3
+        assert len(fit(mlp(), Fails()).history) == 3

@@ -55,8 +55,8 @@ def classifier(**params):
 
 
 @pytest.fixture(scope="module")
-def fitted(people):
-    return classifier().fit(people)
+def fitted(table):
+    return classifier().fit(table)
 
 
 def test_raw_columns_are_learned_and_described(fitted):
@@ -108,9 +108,10 @@ def test_a_saved_stage_outlives_an_overwrite_that_fails(fitted, tmp_path, full_d
 
 
 @pytest.mark.slow
-def test_order_and_partitioning_change_no_bit(people, fitted):
-    again = classifier().fit(people.repartitionByRange(5, "label"))
-    assert bits(again.model.weights) == bits(fitted.model.weights)
+def test_order_and_partitioning_change_no_bit(people):
+    first = classifier(epochs=3).fit(people)
+    again = classifier(epochs=3).fit(people.repartitionByRange(5, "label"))
+    assert bits(again.model.weights) == bits(first.model.weights)
 
 
 def test_a_regressor_works_in_the_labels_units(people, table):

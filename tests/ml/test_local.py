@@ -1,6 +1,7 @@
 """The estimators on pandas and Arrow: no JVM, and the same result as on Spark."""
 
 import datetime
+import pickle
 import subprocess
 import sys
 from decimal import Decimal
@@ -23,6 +24,7 @@ from sparktrain.ml.rows import FEATURES_KEY, KEY, LocalRows
 from sparktrain.ml.spark_rows import SparkRows
 from sparktrain.ml.trials import SharedRows
 from sparktrain.runtime.frame import frame_of
+from sparktrain.tabular.defaults import Defaults
 from tests.conftest import ROOT
 from tests.problems import assert_close, bits
 
@@ -68,6 +70,7 @@ def test_rows_of_every_type_hash_as_in_spark(spark):
     def hashes(rows):
         with SharedRows(table).in_use() as shared:
             keyed = shared.once("keyed", lambda held: rows.keyed(names, 9, 5, held))
+            keyed = shared.once("prepared", lambda held: keyed.prepare(Defaults(16), held))
             rows = keyed.rows.with_column("draw", keyed.rows.draw(KEY, 1))
             for reading, columns in READINGS.items():
                 rows = rows.with_hashes(f"as {reading}", dict.fromkeys(columns, reading))
@@ -135,9 +138,29 @@ def test_a_fit_and_a_warm_start_give_the_weights_that_spark_gives(spark, name):
 @pytest.mark.slow
 def test_a_large_table_is_sampled_as_on_spark(spark, monkeypatch):
     monkeypatch.setattr("sparktrain.ml.rows._SAMPLE_ROWS", 200)
+    monkeypatch.setattr("sparktrain.ml.rows._COUNTED_ROWS", 300)
     table, estimator = shops(900), NeuralClassifier(**RAW, epochs=1, members=1)
     df = spark.createDataFrame(table)
     assert_same(estimator.fit(pa.Table.from_pandas(table)), estimator.fit(df))
+
+
+@pytest.mark.parametrize("kinds", [3, 59, 60, 5000, 20_000])
+def test_a_large_tables_distinct_rows_are_estimated_and_few_are_counted(kinds, monkeypatch):
+    monkeypatch.setattr("sparktrain.ml.rows._COUNTED_ROWS", 2000)
+    rows = LocalRows(frame_of(pa.table({"x": np.arange(20_000) % kinds, "y": range(20_000)})))
+    keyed = rows.keyed(["x", "y"], 1, 0, None)
+    prepared = keyed.prepare(Defaults(20_000), None)
+    assert prepared.distinct_features == pytest.approx(kinds, rel=0.1 * (kinds > 60))
+    assert prepared.rows is keyed.rows  # none is a copy
+
+
+def test_params_take_what_pandas_and_pathlib_give_and_a_stage_can_be_pickled(tmp_path):
+    table, unset = shops(90), dict.fromkeys(["hiddenLayers", "strategy"])
+    estimator = NeuralClassifier(featuresCols=table.columns[:2], checkpoint=tmp_path, **unset)
+    fitted = pickle.loads(pickle.dumps(estimator.setEpochs(1))).fit(table)
+    again = pickle.loads(pickle.dumps(fitted))
+    assert (again.getFeaturesCols(), again.getCheckpoint()) == (["x", "town"], str(tmp_path))
+    assert (again.predictProbability(table) == fitted.predictProbability(table)).all()
 
 
 WITHOUT_JVM = """

@@ -56,6 +56,7 @@ def cached_frames(spark):
         ("validationFraction", [0.1, 0.3], [1, 1, 2, 2]),
         ("metric", ["mae", "r2"], [1, 1, 2, 2]),
         ("maxCategories", [2, 9], [1, 2, 2, 2]),
+        ("caseSensitive", [True, False], [1, 2, 2, 2]),
         ("weightCol", [None, "weight"], [2, 2, 2, 2]),
         ("seed", [0, 1], [2, 2, 2, 2]),
     ],
