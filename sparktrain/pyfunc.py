@@ -22,7 +22,7 @@ from sparktrain.export.mlflow import (
     signature_of,
     udf_result_type,
 )
-from sparktrain.export.requests import request_columns, restored
+from sparktrain.export.requests import request_columns, restore_values
 from sparktrain.export.requirements import needs_of
 from sparktrain.model import Model, load
 from sparktrain.report.callbacks import Callback
@@ -45,7 +45,9 @@ def log_model(model: Model, name: str = "model", **options: Any) -> Any:
     model = instance("model", getattr(model, "model", model), Model, "trainer.fit(df)")
     needs = needs_of(list(model.fitted.all_parts().values()))
     if not options.keys() & {"pip_requirements", "conda_env"}:
-        options["pip_requirements"] = needs.beside(options.pop("extra_pip_requirements", ()))
+        options["pip_requirements"] = needs.pip_requirements(
+            options.pop("extra_pip_requirements", ())
+        )
     if "signature" not in options:
         options["signature"] = signature_of(model.fitted)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
@@ -114,7 +116,7 @@ class ServedModel:
         return self._model
 
     def predict(self, data: Any, params: Mapping[str, Any] | None = None) -> Any:
-        data = restored(data, self._columns)
+        data = restore_values(data, self._columns)
         if not (params or {}).get(PROBABILITIES):
             outputs = self._model.predict(data)
             is_tree = isinstance(outputs, dict | tuple)  # of which Spark makes a flat struct

@@ -35,7 +35,7 @@ def signature_of(fitted: FittedNetwork) -> Any:
 
 
 def _output_types(fitted: FittedNetwork) -> dict[str, Any]:
-    """Of one row. `spark_udf` would take a tensor's axis of rows for a part of each row."""
+    """These are one row's, since `spark_udf` would take an axis of rows for a part of each."""
     if table := fitted.table:
         return {"prediction": _OF_LABELS.get(table.label.kind or "number", "string")}
     shapes = fitted.signature.shapes if fitted.signature else {}
@@ -73,7 +73,10 @@ def _install() -> None:
     from mlflow import pyfunc
     from mlflow.pyfunc import scoring_server
 
-    wrappers = (pyfunc, "_enforce_schema", _enforced), (scoring_server, "parse_csv_input", _parsed)
+    wrappers = (
+        (pyfunc, "_enforce_schema", _enforce_schema),
+        (scoring_server, "parse_csv_input", _parse_csv),
+    )
     for module, name, wrapper in wrappers:
         if original := getattr(module, name, None):
             setattr(module, name, functools.partial(wrapper, original))
@@ -87,13 +90,15 @@ def _is_ours(schema: Any) -> bool:
     return tuple(schema.input_names()) in _verbatim and all(are_loose)
 
 
-def _enforced(enforce: Callable[..., Any], data: Any, schema: Any, *more: Any, **named: Any) -> Any:
+def _enforce_schema(
+    enforce: Callable[..., Any], data: Any, schema: Any, *more: Any, **named: Any
+) -> Any:
     """If inputs are listed, as Unity Catalog requires, MLflow refuses arrays and Arrow tables."""
     is_ours = LOADER in (*more, *named.values()) and _is_ours(schema)
     return data if is_ours else enforce(data, schema, *more, **named)
 
 
-def _parsed(parse: Callable[..., Any], csv_input: Any, schema: Any = None) -> Any:
+def _parse_csv(parse: Callable[..., Any], csv_input: Any, schema: Any = None) -> Any:
     """Even in a column of strings, MLflow would take NA, None and the like for gaps."""
     import pandas as pd
 

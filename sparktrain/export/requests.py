@@ -57,12 +57,12 @@ def request_columns(columns: Columns) -> dict[str, RequestColumn]:
     return found
 
 
-def restored(data: Any, columns: Mapping[str, RequestColumn]) -> Any:
-    """Records, columns or a frame, with the values that their texts stand for."""
+def restore_values(data: Any, columns: Mapping[str, RequestColumn]) -> Any:
+    """In records, columns or a frame, replace each text by the value that it stands for."""
     import pandas as pd
 
     if isinstance(data, list) and data and isinstance(data[0], Mapping):
-        return [restored(record, columns) for record in data]
+        return [restore_values(record, columns) for record in data]
     if isinstance(data, Mapping):
         readers = {name: one.read for name, one in columns.items() if one.read and name in data}
         return {**data, **{name: _read(data[name], name, x) for name, x in readers.items()}}
@@ -138,7 +138,7 @@ def _bytes(text: str) -> bytes:
 
 
 def _moment(text: str, zone: str | None) -> datetime.datetime:
-    """As `collate` gets it in training. A text without a zone is read by the clock in `zone`."""
+    """Read a moment as `collate` got it. One without a zone is read by the clock in `zone`."""
     import pandas as pd
 
     if not re.match(r"\d{4}-\d\d-\d\d", text):

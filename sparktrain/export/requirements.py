@@ -37,8 +37,8 @@ class Needs(NamedTuple):
             (folder / name).write_bytes(content)
         return sorted(folder.iterdir())
 
-    def beside(self, given: str | Iterable[str]) -> list[str]:
-        """pip's requirements: those `given`, or in that file, and this version of each other."""
+    def pip_requirements(self, given: str | Iterable[str]) -> list[str]:
+        """Return those `given`, or in that file, and pin each other library's version."""
         lines = Path(given).read_text().splitlines() if isinstance(given, str) else list(given)
         named = {_normal(re.split(r"[^\w.-]", line.strip())[0]) for line in lines}
         others = (name for name in self.libraries if _normal(name) not in named)
@@ -48,7 +48,7 @@ class Needs(NamedTuple):
 
 
 def needs_of(value: Any) -> Needs:
-    """To unpickle `value`, and for the imports in its functions and the user's own modules."""
+    """Find what unpickling `value` imports, and what its functions and user modules import."""
     libraries = set(_NEEDED_TO_PREDICT)
     sources = {name: text for name, (text, _) in version.sources().items()}  # it is on no index
     seen, waiting = {_OURS, "__main__", *sys.stdlib_module_names}, _modules_in_pickle(value)
@@ -88,7 +88,7 @@ def _modules_in_pickle(value: Any) -> set[str]:
 
 
 def _modules(entry: Any, path: str) -> Iterator[tuple[str, bytes]]:
-    """Only what Python can import. Folders hold secrets and data too, and links lead anywhere."""
+    """Yield only what can be imported. Folders hold secrets too, and links lead anywhere."""
     if entry.is_file() and path.endswith(_MODULE_SUFFIXES):
         yield path, entry.read_bytes()
     for inner in entry.iterdir() if entry.is_dir() else ():
@@ -111,7 +111,7 @@ def _modules_in_source(sources: dict[str, bytes]) -> set[str]:
 
 
 def _imports(code: types.CodeType) -> Iterator[str]:
-    """Without relative ones, whose names might be those of any folder beside the program."""
+    """Skip relative imports, whose names might be those of any folder beside the program."""
     steps = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
     for at, one in enumerate(steps):
         if one.opname == "IMPORT_NAME" and steps[at - 2].argval == 0:  # that is its level

@@ -29,7 +29,7 @@ from sparktrain.trainer import Trainer
 
 _FORMAT_VERSION = 1
 _CODE = "code.pkl"
-_OF_LOGITS = ("CrossEntropyLoss", "NLLLoss", "BCEWithLogitsLoss", "BCELoss")
+_CROSS_ENTROPIES = ("CrossEntropyLoss", "NLLLoss", "BCEWithLogitsLoss", "BCELoss")
 _STRATEGY_PARAMS = {"numWorkers", "strategy", "strategyOptions"}
 
 
@@ -107,7 +107,7 @@ class NetworkModel(BaseModel):
 
     def _has_logits(self) -> bool:
         loss = self.model.fitted.part("loss")
-        return type(getattr(loss, "_function", loss)).__name__ in _OF_LOGITS
+        return type(getattr(loss, "wrapped", loss)).__name__ in _CROSS_ENTROPIES
 
 
 class NetworkEstimator(BaseEstimator):
@@ -125,7 +125,7 @@ class NetworkEstimator(BaseEstimator):
 
     def _fit_stage(self, rows: SharedRows, options: Options) -> NetworkModel:
         features = [field.name for field in feature_fields(rows.frame.schema, options)]
-        trainer, initial = copy.copy(self._given()), initial_model(rows.frame, options)
+        trainer, initial = copy.copy(self._checked_trainer()), initial_model(rows.frame, options)
         spec = trainer.spec
         if options.learningRate is not None:
             spec = replace(spec, optimizer=_at_rate(spec.optimizer, options.learningRate))
@@ -145,14 +145,15 @@ class NetworkEstimator(BaseEstimator):
             )
         return stage
 
-    def _given(self) -> Trainer:
+    def _checked_trainer(self) -> Trainer:
         return instance("trainer", self.trainer, Trainer, "st.Trainer(network, ...)")  # type: ignore[return-value]
 
     def _save_files(self, folder: Path) -> None:
-        spec = self._given().spec
+        trainer = self._checked_trainer()
+        spec = trainer.spec
         arguments = {name: getattr(spec, name) for name in spec.__dataclass_fields__}
         arguments = {name: given for name, given in arguments.items() if given is not None}
-        arguments |= {"dtype": spec.dtype.name, "strategy": self._given().strategy}
+        arguments |= {"dtype": spec.dtype.name, "strategy": trainer.strategy}
         try:
             content, files = {"arguments": as_it_is(arguments, first_values=True)}, {}
             if aliases := ties.aliases(spec.network):

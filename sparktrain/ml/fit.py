@@ -62,30 +62,31 @@ class EstimatorFit:
         members: int = 1,
     ) -> Split:
         """Hold rows out. Each feature has so many `choices`, and the `ids` are no amounts."""
-        schema, by_copy = self.shared.frame.schema, self.keyed.repeats_by_nature(choices)
-        goes_on = initial is not None and self.defaults.knows_seen_rows
+        by_copy = self.keyed.repeats_by_nature(choices)
+        schema, knows_rows = self.shared.frame.schema, self.defaults.knows_seen_rows
         if initial is None:
             seen = SeenRows.none_yet(schema, features, ids, by_copy=by_copy)
         else:
-            record = initial.fitted.parts.get(SEEN_ROWS, {}) if goes_on else {}
+            record = initial.fitted.parts.get(SEEN_ROWS, {}) if knows_rows else {}
             seen = SeenRows(**record).for_rows_of(schema)
+        given = self.options.validationFraction
         hold_out = HoldOut(
             keyed=self.keyed,
             options=self.options,
             seen=seen,
-            goes_on=goes_on,
+            goes_on=initial is not None and knows_rows,
             copies_alike=self.defaults.keeps_copies_together and not by_copy,
-            usual_fraction=usual_fraction,
+            fraction=usual_fraction if given is None else given,
             members=members,
             fold_share=self.defaults.fold_share(members),
         )
-        key = "split", self.rows_key, self.options.of_rows(), members
+        key = "split", self.rows_key, self.options.rows_key(), members
         return self.shared.once(key, lambda _: hold_out.split())
 
     def train(self, trainer: Trainer, split: Split, features: Any, **schedule: Any) -> Model:
         options, schema = self.options, self.shared.frame.schema
 
-        def to_stage(resources: contextlib.ExitStack) -> Any:
+        def stage(resources: contextlib.ExitStack) -> Any:
             rows = rows_to_stage(
                 trainer,
                 split.train,
@@ -94,12 +95,11 @@ class EstimatorFit:
                 weight=schema[options.weightCol].name if options.weightCol else None,
                 validation=split.validation,
             )
-            return replace(
-                resources.enter_context(contextlib.closing(rows)), model_parts=split.parts
-            )
+            resources.callback(rows.close)
+            return replace(rows, model_parts=split.parts)
 
         return trainer.fit(
-            self.shared.once(("staged", id(split), trainer.spec.seed), to_stage),
+            self.shared.once(("staged", id(split), trainer.spec.seed), stage),
             batch_size=self.batch_size,
             checkpoint=self.checkpoint,
             callbacks=options.callbacks or (),
@@ -124,7 +124,7 @@ def read_rows(
 
     def read(resources: contextlib.ExitStack) -> KeyedRows:
         rows = _rows_of(frame).without_gaps(names) if skips else _rows_of(frame)
-        return rows.keyed(names, len(features), options.seed, resources)
+        return rows.with_keys(names, len(features), options.seed, resources)
 
     with frame.runtime.supervised():
         keyed = shared.once(key := (*names, len(features), skips, options.seed), read)

@@ -57,11 +57,11 @@ class SeenRows:
     def none_yet(
         cls, schema: Schema, features: Sequence[str], ids: Sequence[str], *, by_copy: bool
     ) -> SeenRows:
-        """For a fresh fit. `ids` are the features whose numbers must not be rounded."""
+        """Begin a fresh fit's record. `ids` are the features whose numbers must not be rounded."""
         return cls({x: _reading(schema[x], is_id=x in ids) for x in features}, by_copy, _HASHES)
 
     def for_rows_of(self, schema: Schema) -> SeenRows:
-        """Itself, if these columns hash as its own did. If not, any row may have been seen."""
+        """Return itself if these columns hash as its own did. If not, no row is known as new."""
         are_alike = (
             name in schema and _reading(schema[name], is_id=reading in ("id", "codes")) == reading
             for name, reading in self.columns.items()
@@ -74,7 +74,7 @@ class SeenRows:
         return dict(divmod(entry, _USES) for entry in entries.tolist())
 
     def with_uses(self, new: Mapping[int, int], bound: int) -> SeenRows:
-        """The record after one more fit, whose rows below `bound` are all among the `new`."""
+        """Add one more fit, whose rows below `bound` are all among the `new`."""
         uses = self.uses
         for key, use in new.items():
             both = {use, uses.get(key, _HELD_OUT)} - {_HELD_OUT} or {_HELD_OUT}
@@ -115,7 +115,7 @@ class HoldOut:
     Attributes:
         goes_on: Whether it may validate only on rows that are not among the `seen`.
         copies_alike: Whether rows with the same features stay on one side of a fresh split.
-        usual_fraction: The share to hold out, unless an option says otherwise.
+        fraction: The share to hold out, unless a column marks the rows.
         fold_share: The share that each of several members leaves out in its place.
     """
 
@@ -124,15 +124,15 @@ class HoldOut:
     seen: SeenRows
     goes_on: bool
     copies_alike: bool
-    usual_fraction: float
+    fraction: float
     members: int
     fold_share: float
 
     def split(self) -> Split:
         rows = self.keyed.rows.with_column(FOLD, -1)
-        if self._indicator:
-            choice = self._by_indicator(rows)
-        elif not self._fraction:
+        if indicator := self.options.validationIndicatorCol:
+            choice = self._by_indicator(rows, indicator)
+        elif not self.fraction:
             choice = _Choice(rows)
         else:
             choice = self._among_unseen(rows) if self.goes_on else self._at_random(rows)
@@ -141,24 +141,15 @@ class HoldOut:
             train=(rows if is_held_out is None else rows.where(~is_held_out)).frame,
             validation=None if validates is None else rows.where(validates).frame,
             parts={SEEN_ROWS: asdict(self._record(choice))} if self.seen.bound else {},
-            gave_up=validates is None and self._fraction > 0,
+            gave_up=validates is None and self.fraction > 0,
         )
-
-    @property
-    def _indicator(self) -> str | None:
-        return self.options.validationIndicatorCol
-
-    @property
-    def _fraction(self) -> float:
-        given = self.options.validationFraction
-        return self.usual_fraction if given is None else given
 
     def _at_random(self, rows: Rows) -> _Choice:
         """Unless an option holds rows out of the whole fit, each member leaves out a fold."""
         draw = rows.draw(FEATURES_KEY if self.copies_alike else KEY, 1)
         if self.members > 1 and self.options.validationFraction is None:
             return self._in_folds(rows, rows.floor(draw / self.fold_share))
-        return _Choice(rows, is_held_out := draw < self._fraction, is_held_out)
+        return _Choice(rows, is_held_out := draw < self.fraction, is_held_out)
 
     def _in_folds(self, rows: Rows, folds: Values) -> _Choice:
         rows = rows.with_column(FOLD, folds)
@@ -167,15 +158,16 @@ class HoldOut:
     def _is_in_a_fold(self, rows: Rows) -> Values:
         return (rows[FOLD] >= 0) & (rows[FOLD] < self.members)
 
-    def _by_indicator(self, rows: Rows) -> _Choice:
+    def _by_indicator(self, rows: Rows, indicator: str) -> _Choice:
         """Marked rows are not trained on. If some have been before, only the new ones score."""
-        marker = rows.frame.schema[self._indicator or ""]
+        marker = rows.frame.schema[indicator]
         if marker.kind != "boolean":
             raise DataError(f"Column {marker.name!r} must be a boolean, true for held-out rows.")
         is_marked = rows.choose(rows[marker.name], True, False)
         if self.goes_on and self.seen.bound and not self.seen.by_copy:  # copies can't be told apart
             known = self._with_uses(rows)
-            if known.where(is_marked & (known[_USE] != _HELD_OUT) & self._has_entry(known)).count():
+            was_trained_on = (known[_USE] != _HELD_OUT) & (known[_USE] != _NO_ENTRY)
+            if known.where(is_marked & was_trained_on).count():
                 choice = _Choice(known, is_marked & self._is_unseen(known), is_marked)
                 if not _has_enough(choice, rows.where(is_marked).count()):
                     raise _all_seen(f"column {marker.name!r}")
@@ -185,7 +177,7 @@ class HoldOut:
     def _among_unseen(self, rows: Rows) -> _Choice:
         is_asked_for = self.options.validationFraction is not None
         for choice in self._unseen_choices(rows)[:: -1 if is_asked_for else 1]:
-            if _has_enough(choice, self._fraction * self.keyed.count):
+            if _has_enough(choice, self.fraction * self.keyed.count):
                 return choice
         if is_asked_for:
             raise _all_seen("validationFraction")
@@ -193,7 +185,7 @@ class HoldOut:
         return _Choice(rows)
 
     def _unseen_choices(self, rows: Rows) -> list[_Choice]:
-        """The split into folds, if there are members, and the split in two."""
+        """Return the split into folds, if there are members, and the split in two."""
         if not self.seen.bound:
             return []
         rows = self._with_uses(rows)
@@ -201,7 +193,7 @@ class HoldOut:
         draw = rows.draw(_HASH, str(self.options.seed))
         # The record knows only this share of such rows, so each stands for several.
         known_share = rows.choose(use == _HELD_OUT, self.seen.held_share, self.seen.bound / _HASHES)
-        is_held_out = is_unseen & (draw * known_share < self._fraction)
+        is_held_out = is_unseen & (draw * known_share < self.fraction)
         in_two = _Choice(rows, is_held_out, is_held_out)
         if self.members == 1:
             return [in_two]
@@ -211,29 +203,26 @@ class HoldOut:
         folds = rows.choose(keeps_its_fold, use, rows.choose(is_unseen, drawn, -1))
         return [self._in_folds(rows, folds), in_two]
 
-    def _has_entry(self, rows: Rows) -> Values:
-        return rows[_USE] != _NO_ENTRY
-
     def _is_unseen(self, rows: Rows) -> Values:
-        is_new = ~self._has_entry(rows) & (rows[_HASH] < self.seen.bound)
+        is_new = (rows[_USE] == _NO_ENTRY) & (rows[_HASH] < self.seen.bound)
         return is_new | (rows[_USE] == _HELD_OUT)
 
     def _record(self, choice: _Choice) -> SeenRows:
-        """What has been seen once the fit has trained on these rows. Marked rows get no entry."""
+        """Add this fit's rows to those that have been seen. Marked rows get no entry."""
         rows, _, is_held_out = choice
         use = rows.choose(self._is_in_a_fold(rows) & (rows[FOLD] < _HELD_OUT), rows[FOLD], _TRAINED)
         if is_held_out is not None:
             use = rows.choose(is_held_out, _HELD_OUT, use)
         rows = rows.with_column(_USE, use)
-        if self._indicator:
+        if indicator := self.options.validationIndicatorCol:
             rows = rows.where(rows[_USE] != _HELD_OUT)
         rows = rows if _HASH in rows.frame.schema else self._with_hashes(rows)
         bound = min(self.seen.bound, _HASHES * _SAMPLED_ROWS // self.keyed.count)
-        uses = rows.agreed(_HASH, _USE, otherwise=_TRAINED)
+        uses = rows.merge_copies(_HASH, _USE, otherwise=_TRAINED)
         kept = uses.where((uses[_HASH] < bound) | (uses[_USE] != _TRAINED))
         entries = kept.lowest(kept[_HASH] * _USES + kept[_USE], 2 * _SAMPLED_ROWS)
         seen = self.seen.with_uses(dict(divmod(entry, _USES) for entry in entries), bound)
-        return replace(seen, held_share=0 if self._indicator else self._fraction)
+        return replace(seen, held_share=0 if indicator else self.fraction)
 
     def _with_hashes(self, rows: Rows) -> Rows:
         readings = dict(self.seen.columns)
@@ -246,7 +235,7 @@ class HoldOut:
         return rows.with_column(_HASH, remainder(rows[_HASH], _HASHES))
 
     def _with_uses(self, rows: Rows) -> Rows:
-        return self._with_hashes(rows).with_looked_up(_USE, _HASH, self.seen.uses, _NO_ENTRY)
+        return self._with_hashes(rows).with_entries(_USE, _HASH, self.seen.uses, _NO_ENTRY)
 
 
 def _has_enough(choice: _Choice, wanted: float) -> bool:

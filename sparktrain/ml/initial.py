@@ -69,13 +69,13 @@ class Initial:
         self, summaries: Sequence[Summary], label: Summary
     ) -> tuple[list[Summary], Summary]:
         """Keep what was found of categories, tags and classes, so that nothing else grows."""
-        kept = [new for _, new in self._paired(summaries, CategoryColumn, TagsColumn) if new]
+        kept = [new for _, new in self._pairs(summaries, CategoryColumn, TagsColumn) if new]
         if self._classifies:
             return kept, label
         return kept, label._replace(fitted=replace(self.table.label, name=label.fitted.name))
 
     def in_units_of(self, summary: Summary, rows: Frame) -> Initial:
-        """Itself or, if the summarized label is in other units, the same weights for those.
+        """Return itself or, if the label is in other units, the same weights for those.
 
         Its answers then are so far from the labels that only their order is worth keeping.
         """
@@ -90,11 +90,11 @@ class Initial:
         return Initial(with_fitted(self.model, fitted.with_table(table)), classifies=False)
 
     def grown_features(self, summaries: Sequence[Summary], most_categories: int) -> list[Feature]:
-        pairs = self._paired(summaries, Feature)
+        pairs = self._pairs(summaries, Feature)
         return [old.grow(new, most_categories) if new else old for old, new in pairs]
 
     def lacks_values(self, summaries: Sequence[Summary]) -> bool:
-        return any(old.lacks_values(new) for old, new in self._paired(summaries, CategoryColumn))
+        return any(old.lacks_values(new) for old, new in self._pairs(summaries, CategoryColumn))
 
     def grown(self, encoding: TableEncoding, *, sparse: bool = False) -> Model:
         """The model with room for all that `encoding` has, and with its record of seen rows."""
@@ -109,7 +109,7 @@ class Initial:
             model, replace(model.fitted, parts=parts, weights=weights, columns=columns)
         )
 
-    def _paired(
+    def _pairs(
         self, summaries: Sequence[Summary], *roles: type
     ) -> Iterator[tuple[Any, Summary | None]]:
         """Each feature of these roles with its summary. Like Spark, it overlooks letter case."""

@@ -15,7 +15,7 @@ from sparktrain.model import Model
 from sparktrain.tabular.defaults import Defaults
 
 # Fits that differ only in these options train on the same encoded rows.
-_OF_TRAINING = {
+_TRAINING_OPTIONS = {
     *("epochs", "patience", "batchSize", "learningRate", "optimizer", "optimizerOptions"),
     *("members", "hiddenLayers", "dropout", "classWeight"),
     *("numWorkers", "strategy", "strategyOptions"),
@@ -98,9 +98,9 @@ class Options:
         name = self.given_or("optimizer", defaults.optimizer)
         return _OPTIMIZERS[one_of("optimizer", name.lower(), _OPTIMIZERS)]
 
-    def of_rows(self) -> Hashable:
+    def rows_key(self) -> Hashable:
         """It is equal for options that encode and split the rows alike, given the members."""
-        shaping = {name: x for name, x in vars(self).items() if name not in _OF_TRAINING}
+        shaping = {name: x for name, x in vars(self).items() if name not in _TRAINING_OPTIONS}
         initial = id(self.initial) if isinstance(self.initial, Model) else self.initial
         return repr(shaping | {"initial": initial})
 

@@ -212,7 +212,7 @@ def _pack(save: Callable[[Path], None]) -> Files:
 
 
 def _metadata_files(spark: SparkSession, path: str) -> dict[str, dict[str, Any]] | None:
-    """By the file's name. One that is removed meanwhile is left out. None if there is no folder."""
+    """Read each file that is not removed meanwhile, by name. Return None if there is no folder."""
     reader = spark.read.option("ignoreMissingFiles", "true")
     try:
         lines = reader.text(escaped(f"{path}/{METADATA}")).select("_metadata.file_name", "value")
@@ -221,7 +221,7 @@ def _metadata_files(spark: SparkSession, path: str) -> dict[str, dict[str, Any]]
         if not str(error).startswith("[PATH_NOT_FOUND]"):
             raise
         return None
-    return {name: found for name, line in rows if (found := stage_format.parsed(line))}
+    return {name: found for name, line in rows if (found := stage_format.parse_metadata(line))}
 
 
 def _generations(spark: SparkSession, path: str) -> list[str]:
@@ -233,7 +233,7 @@ def _names(folder: SparkFolder) -> set[str]:
 
 
 def _remove_outdated(spark: SparkSession, folder: SparkFolder, path: str, written: str) -> None:
-    """All but the newest generation, and later ones that are still being written."""
+    """Keep only the newest generation, and later ones that are still being written."""
     files = _metadata_files(spark, path) or {}
     newest = max(map(generation_of, files.values()), default="")
     if newest < written:  # two of Spark's jobs that append to one folder can undo each other

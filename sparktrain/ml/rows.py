@@ -48,8 +48,8 @@ class Rows(ABC):
     frame: Frame
 
     def draw(self, key: str, salt: int | str) -> Values:
-        """Uniform from 0 to 1, and the same for rows with the same value in the column `key`."""
-        return remainder(self.salted(self[key], salt), DRAWS) / DRAWS
+        """Draw uniformly from 0 to 1, and alike for rows with the same value in `key`."""
+        return remainder(self.rehash(self[key], salt), DRAWS) / DRAWS
 
     @abstractmethod
     def __getitem__(self, name: str) -> Values: ...
@@ -62,7 +62,7 @@ class Rows(ABC):
     def floor(self, values: Values) -> Values: ...
 
     @abstractmethod
-    def salted(self, hashes: Values, salt: int | str) -> Values: ...
+    def rehash(self, hashes: Values, salt: int | str) -> Values: ...
 
     @abstractmethod
     def count(self) -> int: ...
@@ -97,15 +97,15 @@ class Rows(ABC):
         """Hash the column `key` again, with each row's place among those that have its value."""
 
     @abstractmethod
-    def with_looked_up(self, name: str, key: str, table: Mapping[int, int], default: int) -> Rows:
+    def with_entries(self, name: str, key: str, table: Mapping[int, int], default: int) -> Rows:
         """Add each row's entry in `table`, whose keys are below 2**55 and its values below 256."""
 
     @abstractmethod
-    def agreed(self, key: str, name: str, *, otherwise: int) -> Rows:
-        """One row for each `key`, with the value of `name` that all of its rows have."""
+    def merge_copies(self, key: str, name: str, *, otherwise: int) -> Rows:
+        """Keep one row for each `key`, with the value of `name` that all of its rows have."""
 
     @abstractmethod
-    def keyed(
+    def with_keys(
         self, names: Sequence[str], features: int, seed: int, resources: contextlib.ExitStack
     ) -> KeyedRows:
         """Read the named columns once, and key the rows. The first so many are the `features`."""
@@ -113,8 +113,8 @@ class Rows(ABC):
     @abstractmethod
     def summarize(self, keyed: KeyedRows, summarizer: Summarizer) -> list[Summary]: ...
 
-    def laid_out(self, keyed: KeyedRows, resources: contextlib.ExitStack, *, apart: bool) -> Rows:
-        """The keyed rows as all later passes read them. `apart` gives copies different keys."""
+    def lay_out(self, keyed: KeyedRows, resources: contextlib.ExitStack, *, apart: bool) -> Rows:
+        """Arrange the keyed rows for all later passes. `apart` gives copies different keys."""
         return self.with_copies_apart(KEY, self[KEY]) if apart else self
 
 
@@ -138,7 +138,7 @@ class KeyedRows:
         """If many rows are copies, give each a key of its own, so that they can be drawn singly."""
         distinct, distinct_features = self._count_keys(defaults.counting_error)
         apart = distinct < 0.9 * self.count or self.count < defaults.always_apart_below
-        rows = self.rows.laid_out(self, resources, apart=apart)
+        rows = self.rows.lay_out(self, resources, apart=apart)
         return replace(self, rows=rows, distinct_features=distinct_features)
 
     def _count_keys(self, error: float) -> Sequence[float]:
@@ -161,7 +161,7 @@ class KeyedRows:
         return self.count <= _SAMPLE_ROWS and values <= _SAMPLE_VALUES
 
     def sample(self, width: int) -> Rows:
-        """That of a table that is not small, whose rows have so many values."""
+        """Draw the sample of a table that is not small, whose rows have so many values."""
         share = min(_SAMPLE_ROWS, _SAMPLE_VALUES / width) / self.count
         return self.rows.where(self.rows.draw(KEY, 0) < share)
 
@@ -203,7 +203,7 @@ class LocalRows(Rows):
     def floor(self, values: Values) -> Values:
         return np.floor(values).astype(np.int64)
 
-    def salted(self, hashes: Values, salt: int | str) -> Values:
+    def rehash(self, hashes: Values, salt: int | str) -> Values:
         return xxhash64([pa.array(hashes), self._literal(salt)])
 
     def count(self) -> int:
@@ -240,18 +240,18 @@ class LocalRows(Rows):
         places[by_key] = np.arange(1, len(keys) + 1) - np.searchsorted(keys[by_key], keys[by_key])
         return self.with_column(key, xxhash64([pa.array(keys), pa.array(places)]))
 
-    def with_looked_up(self, name: str, key: str, table: Mapping[int, int], default: int) -> Rows:
+    def with_entries(self, name: str, key: str, table: Mapping[int, int], default: int) -> Rows:
         places = pc.index_in(self._table[key], pa.array(list(table), pa.int64()))
         found = pa.array(list(table.values()), pa.int64()).take(places)
         return self.with_column(name, found.fill_null(default).to_numpy())
 
-    def agreed(self, key: str, name: str, *, otherwise: int) -> Rows:
+    def merge_copies(self, key: str, name: str, *, otherwise: int) -> Rows:
         groups = self._table.group_by(key).aggregate([(name, "min"), (name, "max")])
         rows = LocalRows(self._origin, groups)
         least, most = rows[f"{name}_min"], rows[f"{name}_max"]
         return rows.with_column(name, np.where(least == most, least, otherwise))
 
-    def keyed(
+    def with_keys(
         self, names: Sequence[str], features: int, seed: int, resources: contextlib.ExitStack
     ) -> KeyedRows:
         columns, salt = self.arrays(names), self._literal(str(seed))

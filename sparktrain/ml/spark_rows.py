@@ -70,7 +70,7 @@ class SparkRows(Rows):
     def floor(self, values: Values) -> Values:
         return F.floor(values)
 
-    def salted(self, hashes: Values, salt: int | str) -> Values:
+    def rehash(self, hashes: Values, salt: int | str) -> Values:
         return F.xxhash64(hashes, F.lit(salt))
 
     def count(self) -> int:
@@ -91,7 +91,7 @@ class SparkRows(Rows):
         return SparkRows(self.data.where(condition))
 
     def without_gaps(self, names: Sequence[str]) -> SparkRows:
-        """As one flat condition, since Spark walks a chain of them by recursion."""
+        """It is one flat condition, since Spark walks a chain of them by recursion."""
         data, schema, gaps = self.data, schema_of(self.data), ["false"]
         for field in (schema[name] for name in names):
             name, is_float = quoted(field.name), field.kind in ("float", "double")
@@ -122,7 +122,7 @@ class SparkRows(Rows):
         place = F.row_number().over(Window.partitionBy(key).orderBy(order))
         return self.with_column(key, F.xxhash64(self[key], place))
 
-    def with_looked_up(self, name: str, key: str, table: Mapping[int, int], default: int) -> Rows:
+    def with_entries(self, name: str, key: str, table: Mapping[int, int], default: int) -> Rows:
         """The table travels as one string, since each literal costs a call to the JVM."""
         listed = ",".join(str(one * 256 + value) for one, value in table.items()) or "-1"
         entries = self.data.sparkSession.range(1).select(F.explode(F.split(F.lit(listed), ",")))
@@ -130,11 +130,11 @@ class SparkRows(Rows):
         joined = SparkRows(self.data.join(F.broadcast(pairs), key, "left"))
         return joined.with_column(name, F.coalesce(self[name], F.lit(default)))
 
-    def agreed(self, key: str, name: str, *, otherwise: int) -> Rows:
+    def merge_copies(self, key: str, name: str, *, otherwise: int) -> Rows:
         value = F.when(F.min(name) == F.max(name), F.min(name)).otherwise(otherwise)
         return SparkRows(self.data.groupBy(key).agg(value.alias(name)))
 
-    def keyed(
+    def with_keys(
         self, names: Sequence[str], features: int, seed: int, resources: contextlib.ExitStack
     ) -> KeyedRows:
         runtime, data = self._runtime, self.data.select(*map(quoted, names))
@@ -152,7 +152,7 @@ class SparkRows(Rows):
 
         return runtime.retry("counting rows", attempt)
 
-    def laid_out(self, keyed: KeyedRows, resources: contextlib.ExitStack, *, apart: bool) -> Rows:
+    def lay_out(self, keyed: KeyedRows, resources: contextlib.ExitStack, *, apart: bool) -> Rows:
         partitions = (
             max(keyed.count // _PARTITION_ROWS, keyed.varying_bytes // _PARTITION_BYTES) + 1
         )

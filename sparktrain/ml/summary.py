@@ -89,7 +89,7 @@ class Summary:
 
 
 def _best(checks: Sequence[Mapping[str, float]], metric: str) -> Mapping[str, float] | None:
-    """The one whose weights early stopping has restored."""
+    """Return the entry whose weights early stopping has restored."""
     key = f"val_{metric}"
     measured = [entry for entry in checks if not math.isnan(entry[key])]
     choose = min if EarlyStopping(key).mode == "min" else max
@@ -98,7 +98,6 @@ def _best(checks: Sequence[Mapping[str, float]], metric: str) -> Mapping[str, fl
 
 def _curve(values: Sequence[float]) -> str:
     shown = values[:: len(values) // 40 + 1]
-    least = min(values)
-    most = max(values)
+    least, most = min(values), max(values)
     bars = (_BARS[round((x - least) / (most - least or 1) * 7)] for x in shown if x == x)
     return f"{values[0]:.4g} {''.join(bars)} {values[-1]:.4g}"

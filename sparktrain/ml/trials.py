@@ -42,7 +42,7 @@ class SharedRows:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[SharedRows]:
-        """Around one fit."""
+        """Count one fit as running while the block runs."""
         with self._lock:
             self._left, self._running = self._left - 1, self._running + 1
         try:
@@ -109,7 +109,7 @@ def checkpoint_folder(options: Options, rows_fingerprint: int) -> Iterator[str |
 
 
 def active_run_id(callbacks: Iterable[Any]) -> str | None:
-    """Of this thread, if one of the callbacks logs to MLflow."""
+    """Return this thread's run, if one of the callbacks logs to MLflow."""
     if not any(isinstance(one, MLflow) for one in callbacks):
         return None
     import mlflow

@@ -27,7 +27,7 @@ _FIRST_SAVE = re.compile(rf"{METADATA}|{DATA}|{INITIAL}|\.?(_SUCCESS|part-).*")
 
 
 def next_generation(names: Iterable[str]) -> str:
-    """Higher than that of any of a folder's `names`, even of a save that is still under way."""
+    """It is higher than that of any of a folder's `names`, even of a save still under way."""
     highest = max(map(generation_in, names), default="")
     return f"{int(highest[:9] or 0) + 1:09d}-{uuid.uuid4().hex[:12]}"
 
@@ -102,7 +102,7 @@ def stage_names(folder: Folder) -> list[str]:
     return [*filter(_FIRST_SAVE.fullmatch, names), *generations]
 
 
-def parsed(line: str | bytes) -> dict[str, Any]:
+def parse_metadata(line: str | bytes) -> dict[str, Any]:
     try:
         metadata = json.loads(line)
     except ValueError:
@@ -111,9 +111,9 @@ def parsed(line: str | bytes) -> dict[str, Any]:
 
 
 def read_metadata(folder: Folder) -> dict[str, Any]:
-    """Of the newest generation. It is empty if no line in `metadata` is Spark ML's."""
+    """Read the newest generation's. It is empty if no line in `metadata` is Spark ML's."""
     lines = _parts(folder.child(METADATA))
-    return max(filter(None, map(parsed, lines)), key=generation_of, default={})
+    return max(filter(None, map(parse_metadata, lines)), key=generation_of, default={})
 
 
 def _parts(folder: Folder) -> list[bytes]:

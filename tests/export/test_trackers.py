@@ -178,7 +178,7 @@ def test_needs_are_found_in_closures_in_imports_and_in_the_users_own_modules(tmp
     assert {"psutil", "scikit-learn", "tqdm", "numpy"} <= set(needs.libraries)
     assert not {"pyspark", "torch", "pytest"} & set(needs.libraries)
     assert {path.split("/")[0] for path in needs.sources} == {"sparktrain", "cleaning.py"}
-    assert [x for x in needs.beside(["TQDM>=4"]) if "tqdm" in x.lower()] == ["TQDM>=4"]
+    assert [x for x in needs.pip_requirements(["TQDM>=4"]) if "tqdm" in x.lower()] == ["TQDM>=4"]
 
 
 def test_a_callback_that_fails_at_the_end_does_not_cost_the_model():

@@ -69,7 +69,7 @@ def test_rows_of_every_type_hash_as_in_spark(spark):
 
     def hashes(rows):
         with SharedRows(table).in_use() as shared:
-            keyed = shared.once("keyed", lambda held: rows.keyed(names, 9, 5, held))
+            keyed = shared.once("keyed", lambda held: rows.with_keys(names, 9, 5, held))
             keyed = shared.once("prepared", lambda held: keyed.prepare(Defaults(16), held))
             rows = keyed.rows.with_column("draw", keyed.rows.draw(KEY, 1))
             for reading, columns in READINGS.items():
@@ -148,7 +148,7 @@ def test_a_large_table_is_sampled_as_on_spark(spark, monkeypatch):
 def test_a_large_tables_distinct_rows_are_estimated_and_few_are_counted(kinds, monkeypatch):
     monkeypatch.setattr("sparktrain.ml.rows._COUNTED_ROWS", 2000)
     rows = LocalRows(frame_of(pa.table({"x": np.arange(20_000) % kinds, "y": range(20_000)})))
-    keyed = rows.keyed(["x", "y"], 1, 0, None)
+    keyed = rows.with_keys(["x", "y"], 1, 0, None)
     prepared = keyed.prepare(Defaults(20_000), None)
     assert prepared.distinct_features == pytest.approx(kinds, rel=0.1 * (kinds > 60))
     assert prepared.rows is keyed.rows  # none is a copy

@@ -14,7 +14,7 @@ from sparktrain.runtime.staging.store import FileStore
 from tests.ml.test_local import RAW, shops
 from tests.problems import bits
 
-PASSES = "keyed", "summarize", "lowest", "__init__"  # the last two record the split, and stage
+PASSES = "with_keys", "summarize", "lowest", "__init__"  # the last two record the split, and stage
 
 
 @pytest.fixture

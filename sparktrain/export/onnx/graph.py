@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from sparktrain._util.arrays import Array
 from sparktrain._util.checks import extra
@@ -65,7 +65,7 @@ class Graph:
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int | str], about: str) -> str:
         """`shape` is that of a row. Two parts of a model may ask for the same column."""
-        declared = self._declared(name, dtype, shape)
+        declared = self._declare(name, dtype, shape)
         if name not in self.inputs:
             kind = "string" if np.dtype(dtype).kind == "O" else np.dtype(dtype).name
             self.inputs[name] = f"{kind} [{', '.join(map(str, [ROWS, *shape]))}]. {about}".strip()
@@ -82,17 +82,17 @@ class Graph:
         while name in self.inputs:
             name += "_"
         self._graph.node.append(self.onnx.helper.make_node("Identity", [value], [name]))
-        self._graph.output.append(self._declared(name, dtype, shape))
+        self._graph.output.append(self._declare(name, dtype, shape))
         self.outputs.append(name)
 
-    def op(self, kind: str, *inputs: str | Array, **attributes: Any) -> str:
+    def op(self, kind: str, *inputs: str | ArrayLike, **attributes: Any) -> str:
         return self.op_with_outputs(1, kind, *inputs, **attributes)[0]
 
     def op_with_outputs(
-        self, count: int, kind: str, *inputs: str | Array, **attributes: Any
+        self, count: int, kind: str, *inputs: str | ArrayLike, **attributes: Any
     ) -> list[str]:
-        """An array among the inputs becomes a constant."""
-        names = [one if isinstance(one, str) else self._constant(one) for one in inputs]
+        """An array among the inputs becomes a constant, and a Python number one of 64 bits."""
+        names = [one if isinstance(one, str) else self._constant(np.asarray(one)) for one in inputs]
         outputs = [self._new_name(kind) for _ in range(count)]
         node = self.onnx.helper.make_node(kind, names, outputs, name=outputs[0], **attributes)
         self._graph.node.append(node)
@@ -110,7 +110,7 @@ class Graph:
     def summed(self, value: str, axis: int, *, keep: bool = False) -> str:
         return self.op("ReduceSum", value, integers(axis), keepdims=int(keep))
 
-    def looked_up(self, value: str, table: Mapping[Any, int], default: int) -> str:
+    def look_up(self, value: str, table: Mapping[Any, int], default: int) -> str:
         """The keys are all strings or all integers, and there is at least one."""
         self._opsets[_ML] = 3
         keys = "keys_strings" if isinstance(next(iter(table)), str) else "keys_int64s"
@@ -123,14 +123,14 @@ class Graph:
         return self.op("RegexFullMatch", text, pattern=pattern)
 
     def unless(self, is_bad: str, problem: str, value: str, dtype: DTypeLike) -> str:
-        """`value`, or an error that names the `problem`. Only an index out of range can raise."""
+        """Give `value`, or fail and name the `problem`. Only an index out of range can raise."""
         count = self.op("ReduceSum", self.cast(is_bad, np.int64), keepdims=0)
         zero = self.op("Gather", np.zeros(1, dtype), count)
         self._graph.node[-1].name = self._new_name(problem)
         return self.op("Add", value, zero)
 
     def include(self, model: Any, inputs: Sequence[str]) -> list[str]:
-        """Another model as a part of this one, on these inputs. Returns its outputs."""
+        """Add another model as a part of this one, on these inputs, and return its outputs."""
         part = self.onnx.compose.add_prefix(model, self._new_name("part") + "/")
         self._count(sum(one.ByteSize() for one in part.graph.initializer))
         for value, declared in zip(inputs, part.graph.input, strict=True):
@@ -175,7 +175,7 @@ class Graph:
     def _constant(self, array: Array) -> str:
         self._count(array.nbytes)
         name = self._new_name("constant")
-        self._graph.initializer.append(self.onnx.numpy_helper.from_array(np.asarray(array), name))
+        self._graph.initializer.append(self.onnx.numpy_helper.from_array(array, name))
         return name
 
     def _count(self, nbytes: int) -> None:
@@ -189,7 +189,7 @@ class Graph:
     def _new_name(self, kind: str) -> str:
         return f"sparktrain/{kind}_{next(self._numbers)}"
 
-    def _declared(self, name: str, dtype: DTypeLike, shape: Sequence[Any]) -> Any:
+    def _declare(self, name: str, dtype: DTypeLike, shape: Sequence[Any]) -> Any:
         return self.onnx.helper.make_tensor_value_info(name, self._type(dtype), [ROWS, *shape])
 
     def _type(self, dtype: DTypeLike) -> int:
@@ -197,7 +197,7 @@ class Graph:
 
 
 def _names_read(node: Any) -> Iterator[str]:
-    """Also by the branches of an If or the body of a Loop."""
+    """Yield a node's inputs, and those of the branches of an If or the body of a Loop."""
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:

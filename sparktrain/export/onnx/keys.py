@@ -44,7 +44,7 @@ class KnownTexts(NamedTuple):
     def found(self, graph: Graph, text: str, special: dict[str, int]) -> str:
         """Each text's number. What is looked for later takes precedence."""
         known = self._answers([*self.values, *self._aliases()])
-        found = graph.looked_up(text, known | special, self.unknown)
+        found = graph.look_up(text, known | special, self.unknown)
         if self.is_of_file or self.rule.kind in ("decimal", "float", "double"):
             spaced = spellings(KeyRule(), trims=True, decomposes=False)
             found = spaced.found(graph, text, dict(self._number_patterns()), found)

@@ -28,8 +28,8 @@ _PLAIN = {
 }
 
 
-def converted(graph: Graph, layer: Module, x: Any) -> Any:
-    """The `Value`s of a bound layer's outputs, given those of its inputs."""
+def convert(graph: Graph, layer: Module, x: Any) -> Any:
+    """Add a bound layer to the graph. It takes and returns `Value`s."""
     if type(layer).forward is TorchModule.forward and isinstance(layer, TorchModule):
         return torch_module(graph, layer, x)
     if type(layer) is Members:
@@ -56,12 +56,12 @@ def _as_float(graph: Graph, x: Value) -> str:
 
 def _sequential(graph: Graph, layer: nn.Sequential, x: Any) -> Any:
     for child in layer.named_layers.values():
-        x = converted(graph, child, x)
+        x = convert(graph, child, x)
     return x
 
 
 def _residual(graph: Graph, layer: nn.Residual, x: Value) -> Value:
-    body, shortcut = (converted(graph, child, x) for child in layer.named_layers.values())
+    body, shortcut = (convert(graph, child, x) for child in layer.named_layers.values())
     return Value(
         graph.op("Add", _as_float(graph, body), _as_float(graph, shortcut)), floats(body.sample)
     )
@@ -69,7 +69,7 @@ def _residual(graph: Graph, layer: nn.Residual, x: Value) -> Value:
 
 def _branches(graph: Graph, layer: nn.Branches, x: Any) -> Any:
     outputs = {
-        name: converted(graph, child, x.get(name, x) if isinstance(x, dict) else x)
+        name: convert(graph, child, x.get(name, x) if isinstance(x, dict) else x)
         for name, child in layer.named_layers.items()
     }
     if layer.join is None:
@@ -89,7 +89,7 @@ def _branches(graph: Graph, layer: nn.Branches, x: Any) -> Any:
 
 
 def _members(graph: Graph, layer: Members, x: Any) -> Value:
-    outputs = [converted(graph, member, x) for member in members_of(layer)]
+    outputs = [convert(graph, member, x) for member in members_of(layer)]
     return Value(graph.op("Mean", *(one.name for one in outputs)), outputs[0].sample)
 
 
@@ -144,7 +144,7 @@ def _layer_norm(graph: Graph, layer: nn.LayerNorm, x: Value) -> str:
     return graph.op("LayerNormalization", _as_float(graph, x), *arrays, **options)
 
 
-def _reshaped(graph: Graph, layer: nn.Flatten | nn.Unflatten, x: Value) -> str:
+def _reshape(graph: Graph, layer: nn.Flatten | nn.Unflatten, x: Value) -> str:
     """In a new shape, 0 keeps an axis as it is. With no rows, a -1 would have no solution."""
     kept = (layer.start_dim if isinstance(layer, nn.Flatten) else layer.dim) % len(x.shape)
     sizes = run_forward(layer, x.sample).shape[kept:]
@@ -212,8 +212,8 @@ _LEAVES: dict[type, Callable[..., str]] = {
     nn.BatchNorm1d: _batch_norm,
     nn.BatchNorm2d: _batch_norm,
     nn.LayerNorm: _layer_norm,
-    nn.Flatten: _reshaped,
-    nn.Unflatten: _reshaped,
+    nn.Flatten: _reshape,
+    nn.Unflatten: _reshape,
     nn.Embedding: _embedding,
     nn.EmbeddingBag: _embedding_bag,
     PiecewiseLinear: _piecewise,

@@ -19,7 +19,7 @@ from sparktrain.data.vocabulary import PADDING, UNKNOWN, KnownIds
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.export.onnx.graph import FLOAT, Graph, Value, floats
 from sparktrain.export.onnx.keys import KnownTexts
-from sparktrain.export.onnx.layers import converted
+from sparktrain.export.onnx.layers import convert
 from sparktrain.export.onnx.tables import TableGraph
 from sparktrain.export.onnx.torch_modules import torch_module
 from sparktrain.inference.fitted import FittedNetwork
@@ -74,7 +74,7 @@ def _graph(fitted: FittedNetwork, method: str | None, example: Any) -> Graph:
         inputs = graph.table_inputs(fitted.table)
     else:
         inputs = _plain_inputs(graph, encoding, _samples(predictor, columns, example))
-    outputs = _through(graph, network, inputs, method)
+    outputs = _add_network(graph, network, inputs, method)
     if fitted.table and method is None:
         fitted.table.label.to_onnx(graph, outputs.name)
     else:
@@ -124,7 +124,7 @@ def _ids(graph: Graph, name: str, known: KnownIds, *, are_arrays: bool) -> str:
     padding: dict[Any, int] = {filler: PADDING} if are_arrays else {}
     if known.are_integers:
         numbers = dict(zip(known.ids.to_pylist(), known.numbers.to_pylist(), strict=True))
-        return graph.looked_up(ids, numbers | padding, UNKNOWN)
+        return graph.look_up(ids, numbers | padding, UNKNOWN)
 
     def numbered(texts: pa.Array) -> Array:
         return np.asarray(known.numbered(texts, name))
@@ -166,9 +166,9 @@ def _samples(predictor: Predictor, columns: Columns, example: Any) -> Mapping[An
     )
 
 
-def _through(graph: Graph, network: Module, inputs: Any, method: str | None) -> Any:
+def _add_network(graph: Graph, network: Module, inputs: Any, method: str | None) -> Any:
     if method is None:
-        return converted(graph, network, inputs)
+        return convert(graph, network, inputs)
     if isinstance(network, TorchModule):
         return torch_module(graph, network, inputs, method)
     if (part := dict(network.named_modules()).get(method)) is None:
@@ -177,7 +177,7 @@ def _through(graph: Graph, network: Module, inputs: Any, method: str | None) -> 
         )
     if isinstance(inputs, dict):
         inputs = next((inputs[x] for x in method.split(".") if x in inputs), inputs)
-    return converted(graph, part, inputs)
+    return convert(graph, part, inputs)
 
 
 def _plain_outputs(graph: Graph, outputs: Any, predictor: Predictor) -> None:

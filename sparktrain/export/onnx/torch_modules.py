@@ -15,7 +15,7 @@ from sparktrain.pytorch.tensors import tensor_at
 
 
 def torch_module(graph: Graph, layer: TorchModule, x: Any, method: str | None = None) -> Any:
-    """The `Value`s of a bound module's outputs. It is exported without half precision."""
+    """Add a bound module, without half precision, and return the `Value`s of its outputs."""
     import torch
 
     extra("onnxscript", "onnx")
@@ -29,7 +29,7 @@ def torch_module(graph: Graph, layer: TorchModule, x: Any, method: str | None = 
         route = routing(function, list(x), method)
     names = [*route.positional, *route.keywords.values()]
 
-    def called(tensors: tuple[Any, ...]) -> Any:
+    def call(tensors: tuple[Any, ...]) -> Any:
         outputs = route.call(function, dict(zip(names, tensors, strict=True)))
         return getattr(outputs, "logits", outputs)
 
@@ -41,18 +41,18 @@ def torch_module(graph: Graph, layer: TorchModule, x: Any, method: str | None = 
             self.module = module
 
         def forward(self, *tensors: Any) -> tuple[Any, ...]:
-            return tuple(trees.leaves(called(tensors)))
+            return tuple(trees.leaves(call(tensors)))
 
     tensors = tuple(torch.tensor(named[name].sample) for name in names)
     with torch.no_grad():
-        outputs = called(tensors)
-    exported = _exported(Flat().eval(), tensors, type(module).__name__)
+        outputs = call(tensors)
+    exported = _export(Flat().eval(), tensors, type(module).__name__)
     results = graph.include(exported, [named[name].name for name in names])
     pairs = zip(results, trees.leaves(outputs), strict=True)
     return trees.with_leaves(outputs, [Value(name, one.numpy()) for name, one in pairs])
 
 
-def _exported(module: Any, tensors: tuple[Any, ...], title: str) -> Any:
+def _export(module: Any, tensors: tuple[Any, ...], title: str) -> Any:
     import torch
 
     free = torch.export.Dim

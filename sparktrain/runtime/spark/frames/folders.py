@@ -32,7 +32,7 @@ class SparkFolder(Protocol):
     """A folder on the file system that Spark means by a path."""
 
     def names(self) -> list[str]:
-        """What it holds. It is an error if the path is a file."""
+        """List what it holds. It is an error if the path is a file."""
 
     def replace(self, outdated: Sequence[str], write: Write) -> None:
         """Put what `write` makes in the place of the `outdated` names, once it is whole."""
@@ -41,11 +41,11 @@ class SparkFolder(Protocol):
         """Add what `write` makes to a subfolder. A draft's name ends with `token`."""
 
     def remove(self, name: str) -> None:
-        """A file or a subfolder, if it is there."""
+        """Remove a file or a subfolder, if it is there."""
 
 
 def open_folder(runtime: SparkRuntime, path: str) -> SparkFolder:
-    """For writing."""
+    """Open a folder for writing."""
     resolved(path).require_lasting()
     hadoop = runtime.jvm.hadoop_file_system(path)
     return _HadoopFolder(*hadoop, path) if hadoop else _PlainFolder(runtime, path)
@@ -62,30 +62,30 @@ class _HadoopFolder:
         path = self._at(self._path)
         if self._system.isFile(path) and self._system.getFileStatus(path).getLen():
             raise _is_a_file(self._path)
-        return self._listed(self._path)
+        return self._list(self._path)
 
     def replace(self, outdated: Sequence[str], write: Write) -> None:
         token = uuid.uuid4().hex
         aside = f"{self._path}/{_OUTDATED}{token}"
-        with self._drafted(write, token, outdated) as draft, contextlib.ExitStack() as undo:
+        with self._draft(write, token, outdated) as draft, contextlib.ExitStack() as undo:
             self._system.mkdirs(self._at(aside))
             for name in outdated:
                 self._move(name, self._path, aside, undo)
-            for name in self._listed(draft):
+            for name in self._list(draft):
                 self._move(name, draft, self._path, undo)
             undo.pop_all()
-        for name in self._listed(self._path):  # with those that a killed process left
+        for name in self._list(self._path):  # with those that a killed process left
             if name.startswith((DRAFT, _OUTDATED)):
                 self.remove(name)
 
     def add(self, subfolder: str, write: Write, token: str) -> None:
         target, present = f"{self._path}/{subfolder}", self.names()
         present = [name for name in present if not name.startswith(DRAFT)]
-        with self._drafted(write, token, present) as draft, contextlib.ExitStack() as undo:
+        with self._draft(write, token, present) as draft, contextlib.ExitStack() as undo:
             if subfolder not in present:
                 self._system.mkdirs(self._at(target))
                 self._make_like([target], self._modes(present, of_folders=True))
-            for name in self._listed(draft):
+            for name in self._list(draft):
                 if not name.startswith("_"):
                     self._move(name, draft, target, undo)
             undo.pop_all()
@@ -94,8 +94,8 @@ class _HadoopFolder:
         self._system.delete(self._at(f"{self._path}/{name}"), True)
 
     @contextlib.contextmanager
-    def _drafted(self, write: Write, token: str, like: Sequence[str]) -> Iterator[str]:
-        """A folder with what `write` makes, which nobody can read who can't read all of `like`."""
+    def _draft(self, write: Write, token: str, like: Sequence[str]) -> Iterator[str]:
+        """Write a folder that nobody can read who can't read all of `like`."""
         if self._system.isFile(self._at(self._path)) and not self.names():
             self.remove("")  # an empty file, as mktemp leaves
         modes = self._modes(like, of_folders=False)
@@ -106,20 +106,20 @@ class _HadoopFolder:
                 # Its group stays, since executors may be another user of that group.
                 self._system.setPermission(self._at(outer), modes[0].valueOf("drwxrwx---"))
             write(draft := f"{outer}/files", "error")
-            self._make_like([f"{draft}/{name}" for name in self._listed(draft)], modes)
+            self._make_like([f"{draft}/{name}" for name in self._list(draft)], modes)
             yield draft
         finally:
             self._system.delete(self._at(outer), True)
 
     def _modes(self, names: Sequence[str], *, of_folders: bool) -> list[Any]:
-        """Of a sample of `names`, or for files, of the first in each that is a subfolder."""
+        """Read the modes of some `names`. For files, a subfolder's first file stands for it."""
         from py4j.protocol import Py4JJavaError
 
         modes = []
         for name in names[:_MOST_MODES]:
             with swallowed(logger, "reading the mode of what may have just gone", Py4JJavaError):
                 path = f"{self._path}/{name}"
-                inner = () if of_folders else [x for x in self._listed(path) if x[0] != "_"]
+                inner = () if of_folders else [x for x in self._list(path) if x[0] != "_"]
                 found = self._system.getFileStatus(self._at("/".join([path, *inner[:1]])))
                 if found.isDirectory() == of_folders:
                     modes.append(found.getPermission())
@@ -134,7 +134,7 @@ class _HadoopFolder:
             for path in paths:
                 self._system.setPermission(self._at(path), mode)
 
-    def _listed(self, folder: str) -> list[str]:
+    def _list(self, folder: str) -> list[str]:
         if not self._system.isDirectory(self._at(folder)):
             return []
         return sorted(one.getPath().getName() for one in self._system.listStatus(self._at(folder)))
@@ -154,7 +154,7 @@ class _PlainFolder:
         self._path = path.rstrip("/") or "/"
 
     def names(self) -> list[str]:
-        """Only those that Spark's readers see, with a subfolder's files in its place."""
+        """List what Spark's readers see, with a subfolder's files in its place."""
         from pyspark.errors import AnalysisException
 
         reader = self._spark.read.format("binaryFile").option("recursiveFileLookup", "true")
@@ -186,7 +186,7 @@ class _PlainFolder:
         write(f"{self._path}/{subfolder}", "append")
 
     def remove(self, name: str) -> None:
-        """By the call with which Spark ML's own writers overwrite."""
+        """It uses the call with which Spark ML's own writers overwrite."""
         if self._is_connect:
             from pyspark.ml.connect.readwrite import RemoteMLWriter
 
