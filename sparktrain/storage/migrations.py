@@ -143,6 +143,11 @@ def hides_ids(first_format: int) -> bool:
     return first_format >= 3
 
 
+def first_format_of_table(first_format: int, outline: dict[str, Any]) -> int:
+    """Format 2 doesn't say whether a table's fit began in format 1, whose networks had no gates."""
+    return 1 if first_format == 2 and "Gates" not in outline["network"] else first_format
+
+
 def details_in_format_2(spec: TrainingSpec) -> dict[str, Any]:
     """All that such a checkpoint knows beyond its outline: the layers and the code of torch.
 
@@ -261,7 +266,8 @@ def _find(module: str, name: str) -> Any:
     """No two of our classes have the same name, so it doesn't matter where one was."""
     if name in _RENAMED:
         return _RENAMED[name]
-    if found := built_in_classes.get(name) or public_objects().get(name):
+    is_probe = name.startswith("__")  # every `from module import` asks for __path__
+    if found := not is_probe and (built_in_classes.get(name) or public_objects().get(name)):
         return found
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 

@@ -65,7 +65,7 @@ def test_mlflow_uses_an_active_run_and_marks_its_own_as_failed(mlflow):
         mlflow.log_param("batch_size", "the user's own")
         fit(mlp(), callback := st.MLflow(log_model=False))
         assert mlflow.active_run().info.run_id == callback.run_id == run.info.run_id
-    with pytest.raises(st.WorkerError):
+    with pytest.raises(ZeroDivisionError):
         fit(mlp(Raises(0, 2)), callback)
     assert (mlflow.get_run(callback.run_id).info.status, callback.model_uri) == ("FAILED", None)
     assert mlflow.active_run() is None
@@ -117,7 +117,6 @@ def test_a_signature_names_the_columns_and_leaves_their_types_to_the_model(mlflo
         np.testing.assert_allclose(shares, model.predict_proba(rows), atol=1e-6)
 
 
-@pytest.mark.slow
 def test_an_estimators_run_has_its_params_and_scores_and_each_trial_has_one(mlflow):
     df, tracker = pd.concat([ROWS] * 2), st.MLflow(log_model=False)
     estimator = NeuralClassifier(hiddenLayers=[4], members=1, epochs=2, callbacks=[tracker])

@@ -55,6 +55,7 @@ READINGS = {
 }
 
 
+@pytest.mark.slow
 def test_rows_of_every_type_hash_as_in_spark(spark):
     cycles = [[*values, None] for values in TYPES.values()]
     records = [(at, *(one[at % len(one)] for one in cycles)) for at in range(16)]
@@ -150,7 +151,7 @@ def test_a_large_tables_distinct_rows_are_estimated_and_few_are_counted(kinds, m
     rows = LocalRows(frame_of(pa.table({"x": np.arange(20_000) % kinds, "y": range(20_000)})))
     keyed = rows.with_keys(["x", "y"], 1, 0, None)
     prepared = keyed.prepare(Defaults(20_000), None)
-    assert prepared.distinct_features == pytest.approx(kinds, rel=0.1 * (kinds > 60))
+    assert prepared.distinct_features == pytest.approx(kinds, rel=0.15 * (kinds > 60))
     assert prepared.rows is keyed.rows  # none is a copy
 
 

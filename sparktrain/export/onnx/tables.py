@@ -20,11 +20,6 @@ from sparktrain.tabular.encoding import TableEncoding
 class TableGraph(Graph):
     """A graph with what a table's columns need."""
 
-    def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
-        """Python's floats become doubles, and its integers int64."""
-        tensors = (one if isinstance(one, str) else np.asarray(one) for one in inputs)
-        return super().op(kind, *tensors, **attributes)
-
     def known_texts(self, column: KeyedColumn) -> KnownTexts:
         return KnownTexts(
             column.name,
@@ -37,12 +32,12 @@ class TableGraph(Graph):
         )
 
     def where_among(self, text: str, words: Sequence[str], number: int, otherwise: str) -> str:
-        """`number` for a text that is one of the words, whatever its case and its outer spaces."""
+        """Give `number` for a text that is one of the words, whatever its case and outer spaces."""
         folded = spellings(KeyRule(fold=True), trims=True, decomposes=False)
         return folded.found(self, text, folded.patterns(dict.fromkeys(words, number)), otherwise)
 
     def table_inputs(self, encoding: TableEncoding) -> dict[str, Any]:
-        """The network's inputs, as `TableEncoding.inputs` makes them."""
+        """Add the network's inputs, as `TableEncoding.inputs` makes them."""
         in_order = sorted(encoding.used, key=lambda one: min(map(INPUTS.index, one.sizes)))
         tensors = {one.name: one.to_onnx(self) for one in in_order}
         parts = defaultdict(list)
