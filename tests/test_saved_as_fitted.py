@@ -11,14 +11,14 @@ from sparktrain import metrics, nn, optim
 from sparktrain._util.described import as_it_is, from_json
 from sparktrain.ml import NetworkEstimator
 from tests.problems import bits, classes
-from tests.runtime.fits import frame, trainer
+from tests.runtime.fits import arrow_table, frame, trainer
 
 X = classes(60)["features"]
 
 
 @pytest.fixture(scope="module")
-def train(spark):
-    return frame(spark, classes(60))
+def train():
+    return arrow_table(classes(60))
 
 
 def changed_parts():
@@ -58,7 +58,8 @@ def test_changed_built_in_parts_are_saved_as_they_were_fitted_without_pickle(tra
 
 
 @pytest.mark.slow
-def test_a_saved_estimator_fits_as_the_one_with_changed_parts_does(train, tmp_path):
+def test_a_saved_estimator_fits_as_the_one_with_changed_parts_does(spark, tmp_path):
+    train = frame(spark, classes(60))
     estimator = NetworkEstimator(trainer(**changed_parts(), workers=1), epochs=2)
     estimator.save(str(tmp_path / "stage"))
     fits = (one.fit(train) for one in (estimator, NetworkEstimator.load(str(tmp_path / "stage"))))
@@ -118,7 +119,9 @@ def test_a_file_can_change_nothing_but_its_own_parts():
         from_json(described)
 
 
-def test_an_error_in_copied_code_names_the_users_file(train):
+def test_an_error_in_copied_code_names_the_users_file(spark):
+    train = frame(spark, classes(60))
+
     def collate(batch):
         raise ValueError("no rows today")
 

@@ -9,7 +9,7 @@ from sparktrain.ml import NetworkEstimator
 from sparktrain.worker.reducer import CommConfig
 from tests.offline import dist_belief_offline, fit_offline
 from tests.problems import assert_close, bits, classes, spec_of
-from tests.runtime.fits import frame, trainer
+from tests.runtime.fits import arrow_table, trainer
 
 TABLE = classes(40)
 
@@ -124,9 +124,9 @@ def test_one_layer_in_two_blocks_is_refused():
         nn.Sequential(block, other)
 
 
-def test_it_is_counted_once_and_stays_tied_when_saved(spark, tmp_path):
-    df = frame(spark, TABLE)
-    model = trainer(tied_layers(nn)).fit(df, verbose=False)
+def test_it_is_counted_once_and_stays_tied_when_saved(tmp_path):
+    df = arrow_table(TABLE)
+    model = trainer(tied_layers(nn), workers=1).fit(df, verbose=False)
     assert str(model.network).endswith("53 parameters")
     model.save(tmp_path)
     loaded = st.load(tmp_path)
@@ -136,7 +136,7 @@ def test_it_is_counted_once_and_stays_tied_when_saved(spark, tmp_path):
     assert (again["0.weight"] != model.weights["0.weight"]).all()
 
 
-def test_an_estimator_stays_tied_when_saved(spark, tmp_path):
+def test_an_estimator_stays_tied_when_saved(tmp_path):
     NetworkEstimator(trainer(tied_layers(nn))).save(path := str(tmp_path / "estimator"))
     layers = NetworkEstimator.load(path).trainer.spec.network.named_parameters()
     assert layers["0.weight"] is layers["2.weight"]

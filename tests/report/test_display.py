@@ -4,6 +4,8 @@ import math
 import sys
 from html.parser import HTMLParser
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
 import sparktrain as st
@@ -43,8 +45,8 @@ def entries(count):
     ]
 
 
-def test_column_names_that_hold_html_are_shown_as_text(spark):
-    df = spark.createDataFrame([(at, at % 2) for at in range(40)], [HOSTILE, f"{HOSTILE}y"])
+def test_column_names_that_hold_html_are_shown_as_text():
+    df = pa.table({HOSTILE: range(40), f"{HOSTILE}y": [0, 1] * 20})
     fitted = NeuralClassifier(featuresCols=[HOSTILE], labelCol=f"{HOSTILE}y", epochs=1).fit(df)
     for shown in (fitted, fitted.summary, fitted.model):
         assert_shown_as_text(shown._repr_html_())
@@ -123,8 +125,8 @@ def test_a_missing_library_names_its_extra(monkeypatch):
         st.History(entries(1)).plot()
 
 
-def test_a_log_gets_plain_lines(spark, capsys):
-    df = spark.range(20).selectExpr("id / 20 AS features", "id / 10 AS label")
+def test_a_log_gets_plain_lines(capsys):
+    df = pa.table({"features": np.arange(20) / 20, "label": np.arange(20) / 10})
     trainer = st.Trainer(
         nn.Linear(1, 1), loss=nn.MSELoss(), optimizer=optim.SGD(0.1), metrics=[metrics.MAE()]
     )

@@ -2,16 +2,22 @@
 
 import os
 
+import pyarrow.compute as pc
 import pytest
 
 import sparktrain as st
 from sparktrain import nn, optim, triggers
 from tests.problems import bits, classes, mlp
-from tests.runtime.fits import Recorder, frame, trainer
+from tests.runtime.fits import Recorder, arrow_table, frame, trainer
 
 
 @pytest.fixture(scope="module")
-def train(spark):
+def train():
+    return arrow_table(classes(60))
+
+
+@pytest.fixture(scope="module")
+def on_spark(spark):
     return frame(spark, classes(60))
 
 
@@ -19,7 +25,7 @@ def fit(df, strategy=None, network=None, **options):
     fitting = trainer(
         network or mlp(nn.Dropout(0.2)),
         optimizer=optim.Adam(0.01, schedule=optim.ExponentialLR(0.9)),
-        strategy=strategy or st.RingAllReduce(workers=2),
+        strategy=strategy or st.RingAllReduce(workers=1),
     )
     return fitting.fit(df, **{"batch_size": 20, "verbose": False} | options)
 
@@ -30,8 +36,8 @@ def losses(model):
 
 @pytest.mark.parametrize("kind", [st.RingAllReduce, st.DistBelief])
 @pytest.mark.slow
-def test_three_and_three_epochs_are_six(train, tmp_path, kind):
-    strategy, recorder = kind(workers=2), Recorder()
+def test_three_and_three_epochs_are_six(on_spark, tmp_path, kind):
+    train, strategy, recorder = on_spark, kind(workers=2), Recorder()
     fit(train, strategy, epochs=3, checkpoint=tmp_path)
     resumed = fit(train, strategy, epochs=6, checkpoint=tmp_path, callbacks=[recorder])
     whole = fit(train, strategy, epochs=6)
@@ -65,12 +71,11 @@ def test_a_finished_fit_is_handed_back_only_for_its_own_settings(train, tmp_path
 
 
 def test_a_fit_resumes_with_a_damaged_history_and_says_what_it_lost(train, tmp_path):
-    ring = st.RingAllReduce(workers=1)
-    before = fit(train, ring, epochs=66, batch_size=60, checkpoint=tmp_path)
+    before = fit(train, epochs=66, batch_size=60, checkpoint=tmp_path)
     (page,) = (tmp_path / "history").iterdir()
     page.write_bytes(page.read_bytes()[:-1] + b"x")
     with pytest.warns(UserWarning, match="Lost: the history's entries for steps 1 to 64"):
-        model = fit(train, ring, epochs=67, batch_size=60, checkpoint=tmp_path)
+        model = fit(train, epochs=67, batch_size=60, checkpoint=tmp_path)
     assert [event["kind"] for event in model.history.events] == ["resume", "history_loss"]
     assert [entry["epoch"] for entry in model.history] == [65, 66, 67]
     assert losses(model)[:2] == losses(before)[-2:]
@@ -89,10 +94,10 @@ def test_a_second_fit_on_the_folder_is_refused_while_the_first_runs(train, tmp_p
     assert sorted(os.listdir(tmp_path)) == ["step-000000000003", "step-000000000006"]
 
 
-def test_early_stopping_added_on_resuming_says_that_it_starts_anew(spark, train, tmp_path):
+def test_early_stopping_added_on_resuming_says_that_it_starts_anew(train, tmp_path):
     """The more it learns, the worse it does on these labels."""
     table = classes(60)
-    options = {"validation": frame(spark, table | {"label": (table["label"] + 1) % 3})}
+    options = {"validation": arrow_table(table | {"label": (table["label"] + 1) % 3})}
     options |= {"checkpoint": tmp_path, "network": nn.Linear(5, 3)}
     before = fit(train, epochs=3, **options)
     until, recorder = triggers.EarlyStopping(patience=2), Recorder()
@@ -122,13 +127,13 @@ def test_another_network_or_other_rows_are_refused(train, tmp_path):
     with pytest.raises(st.ConfigurationError, match=r"Its network differs.*initial="):
         fit(train, network=nn.Linear(5, 3), checkpoint=tmp_path)
     with pytest.raises(st.ConfigurationError, match=r"Its training data differs.*initial="):
-        fit(train.where("label > 0"), checkpoint=tmp_path)
+        fit(train.filter(pc.field("label") > 0), checkpoint=tmp_path)
 
 
-def test_another_batch_size_starts_the_epoch_again_from_s3(train, s3):
+def test_another_batch_size_starts_the_epoch_again_from_s3(on_spark, s3):
     place = st.Checkpoint("s3://bucket/resized", every=triggers.EverySteps(2), storage_options=s3)
-    fit(train, until=triggers.MaxSteps(4), checkpoint=place)
-    model = fit(train, st.RingAllReduce(workers=3), epochs=2, batch_size=25, checkpoint=place)
+    fit(on_spark, st.RingAllReduce(workers=2), until=triggers.MaxSteps(4), checkpoint=place)
+    model = fit(on_spark, st.RingAllReduce(workers=3), epochs=2, batch_size=25, checkpoint=place)
     assert [event["kind"] for event in model.history.events] == ["resume", "epoch_restart"]
     assert (model.history[-1]["step"], model.history[-1]["rows"]) == (7, 60)
     model.save("s3://bucket/model", storage_options=s3)
@@ -136,6 +141,6 @@ def test_another_batch_size_starts_the_epoch_again_from_s3(train, s3):
 
 
 @pytest.mark.parametrize("path", ["/dev/null/run", "nowhere://run"])
-def test_a_path_that_cannot_be_written_fails_before_any_job(train, path):
+def test_a_path_that_cannot_be_written_fails_before_any_job(on_spark, path):
     with pytest.raises(st.StorageError, match=path):
-        fit(train.where("assert_true(label < 0) IS NULL"), checkpoint=path)
+        fit(on_spark.where("assert_true(label < 0) IS NULL"), checkpoint=path)
