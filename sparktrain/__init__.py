@@ -11,7 +11,6 @@ from sparktrain._util import libraries as _libraries  # noqa: F401
 
 # isort: split
 from sparktrain import metrics, nn, optim, triggers
-from sparktrain._util import numpy_pickles as _numpy_pickles
 from sparktrain._util.position import TrainingPosition
 from sparktrain._util.version import __version__
 from sparktrain.collective import (
@@ -124,7 +123,6 @@ __all__ = [
 ]
 
 _migrations.install()
-_numpy_pickles.accept_numpy_2()
 
 if not TYPE_CHECKING:
 

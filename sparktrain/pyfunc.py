@@ -27,7 +27,7 @@ from sparktrain.export.requirements import needs_of
 from sparktrain.model import Model, load
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import measured
-from sparktrain.storage.locations import redacted
+from sparktrain.storage.locations import redact
 
 __all__ = ["log_model"]
 
@@ -85,7 +85,7 @@ class MLflow(Callback):
         self._owns_run = active is None
         # MLflow refuses to change a parameter, and a run may hold several fits.
         logged = mlflow.get_run(self.run_id).data.params
-        new = {key: redacted(str(value)) for key, value in settings.items() if key not in logged}
+        new = {key: redact(str(value)) for key, value in settings.items() if key not in logged}
         mlflow.log_params({key: text[:_MOST_PARAM_CHARACTERS] for key, text in new.items()})
 
     def on_epoch(self, entry: Mapping[str, float]) -> None:

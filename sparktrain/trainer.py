@@ -38,8 +38,7 @@ from sparktrain.pytorch.losses.loss import checked_loss
 from sparktrain.pytorch.module import TorchModule, is_torch_module
 from sparktrain.pytorch.optimizer import holder_of, linked_to
 from sparktrain.report.callbacks import Callback, as_callback
-from sparktrain.report.notebook import NotebookProgress, in_notebook
-from sparktrain.report.progress import ConsoleProgress
+from sparktrain.report.progress import ConsoleProgress, NotebookProgress, in_notebook
 from sparktrain.report.reporter import Reporter
 from sparktrain.runtime.frame import frame_of
 from sparktrain.runtime.pickling import serialize

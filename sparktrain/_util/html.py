@@ -24,7 +24,7 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]], *, texts: 
     def line(tag: str, values: Sequence[object]) -> str:
         styles = ["left;white-space:pre-wrap"] * texts + ["right"] * len(values)
         cells = (
-            f'<{tag} style="text-align:{style}">{escape(shown(value))}</{tag}>'
+            f'<{tag} style="text-align:{style}">{escape(_format(value))}</{tag}>'
             for style, value in zip(styles, values, strict=False)
         )
         return f"<tr>{''.join(cells)}</tr>"
@@ -55,8 +55,8 @@ def chart(curves: Mapping[str, Curve]) -> str:
 
     parts = [
         f'<path d="M{_LEFT},{_TOP}V{_BOTTOM}H{_RIGHT}" fill="none" stroke="#999"/>',
-        _label(_LEFT - 6, _TOP + 4, shown(most), "end"),
-        _label(_LEFT - 6, _BOTTOM + 4, shown(least), "end"),
+        _label(_LEFT - 6, _TOP + 4, _format(most), "end"),
+        _label(_LEFT - 6, _BOTTOM + 4, _format(least), "end"),
         _label(_LEFT, _BOTTOM + 16, f"step {first:,.0f}", "start"),
         _label(_RIGHT, _BOTTOM + 16, f"{last:,.0f}", "end"),
     ]
@@ -68,13 +68,13 @@ def chart(curves: Mapping[str, Curve]) -> str:
             parts += [
                 f'<polyline points="{" ".join(place(*xy) for xy in thinned)}" fill="none" '
                 f'stroke="{colour}" stroke-width="2" stroke-linecap="round"/>',
-                _label(x, _TOP - 10, f"{name} {shown(curve[-1][1])}", anchor, colour),
+                _label(x, _TOP - 10, f"{name} {_format(curve[-1][1])}", anchor, colour),
             ]
     size = f'width="{_RIGHT + 16}" height="{_BOTTOM + 22}"'
     return f'<svg {size} role="img" font-size="11" style="display:inline">{"".join(parts)}</svg>'
 
 
-def shown(value: object) -> str:
+def _format(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:.4g}"
     return f"{value:,}" if type(value) is int else str(value)

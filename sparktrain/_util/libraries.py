@@ -1,7 +1,10 @@
-"""Imports numpy and pyarrow before anything else does, to explain a pair that can't work.
+"""Imports numpy and pyarrow before anything else does, and deals with their versions.
 
-pyarrow's requirements don't say which numpy it takes, so pip installs such pairs.
+pyarrow's requirements don't say which numpy it takes, so pip installs pairs that can't work.
 """
+
+import importlib
+import sys
 
 import numpy as np
 
@@ -19,3 +22,9 @@ except ImportError as error:
         f"pyarrow {version('pyarrow')} does not work with numpy {np.__version__} ({error}). "
         f"Run `pip install '{suitable}'`."
     ) from None
+
+# An executor with numpy 1.26 must read the pickles of a driver with numpy 2, which renamed `core`.
+# 1.26 knows the new name, but not for the module of array buffers.
+if np.__version__.startswith("1."):
+    for name in ("multiarray", "numeric"):
+        sys.modules.setdefault(f"numpy._core.{name}", importlib.import_module(f"numpy.core.{name}"))

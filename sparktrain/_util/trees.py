@@ -50,7 +50,7 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
         return function(value)
     if (found := members(value)) is None:
         return value if isinstance(value, int | float) else None
-    return _rebuilt(_kind(value), {name: mapped(function, one) for name, one in found.items()})
+    return _rebuild(_kind(value), {name: mapped(function, one) for name, one in found.items()})
 
 
 def named_leaves(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -76,15 +76,15 @@ def to_bytes(tree: Any) -> bytes:
     """A tree of numpy arrays, for a socket or a pipe."""
     arrays: list[Array] = []
 
-    def described(value: Any) -> Any:
+    def describe(value: Any) -> Any:
         if is_leaf(value):
             arrays.append(value)
             return {"dtype": value.dtype.name, "shape": value.shape}
         if (found := members(value)) is None:
             return value
-        return {"kind": _kind(value), "members": [(x, described(found[x])) for x in found]}
+        return {"kind": _kind(value), "members": [(x, describe(found[x])) for x in found]}
 
-    description = json.dumps(described(tree)).encode()
+    description = json.dumps(describe(tree)).encode()
     return b"".join([_HEADER.pack(len(description)), description, *(x.tobytes() for x in arrays)])
 
 
@@ -92,19 +92,19 @@ def from_bytes(data: Any) -> Any:
     (length,) = _HEADER.unpack_from(data)
     offset = _HEADER.size + length
 
-    def built(description: Any) -> Any:
+    def build(description: Any) -> Any:
         nonlocal offset
         if not isinstance(description, dict):
             return description
         if "members" in description:
-            found = {name: built(member) for name, member in description["members"]}
-            return _rebuilt(description["kind"], found)
+            found = {name: build(member) for name, member in description["members"]}
+            return _rebuild(description["kind"], found)
         array = np.empty(description["shape"], description["dtype"])
         array.reshape(-1)[:] = np.frombuffer(data, array.dtype, array.size, offset)
         offset += array.nbytes
         return array
 
-    return built(json.loads(bytes(data[_HEADER.size : offset])))
+    return build(json.loads(bytes(data[_HEADER.size : offset])))
 
 
 def _kind(container: Any) -> str:
@@ -113,7 +113,7 @@ def _kind(container: Any) -> str:
     return "record" if hasattr(container, "_fields") else "sequence"
 
 
-def _rebuilt(kind: str, found: dict[Any, Any]) -> Any:
+def _rebuild(kind: str, found: dict[Any, Any]) -> Any:
     if kind == "record":
         return _record_type(tuple(found))(**found)
     return Named(found) if kind == "mapping" else tuple(found.values())

@@ -22,7 +22,7 @@ from sparktrain.errors import ConfigurationError, DataError, SparkTrainError, St
 from sparktrain.files.options import say
 from sparktrain.runtime.spark.end_reasons import translate
 from sparktrain.storage.folder import without_nan
-from sparktrain.storage.locations import redacted
+from sparktrain.storage.locations import redact
 
 Command = Callable[[LazySpark, JobConfig], commands.Result]
 FAILED, MISTAKE = 1, 2
@@ -127,11 +127,11 @@ def _run(command: Command, flags: dict[str, Any]) -> None:
         if flags["verbose"]:
             raise
         message, code = _explain(translate(raised))
-        say(f"error: {(message := redacted(in_flag_words(message)))}")
+        say(f"error: {(message := redact(in_flag_words(message)))}")
         if flags["json"]:
             print(json.dumps({"error": message}))
         raise typer.Exit(code) from None
-    result |= {name: redacted(result[name]) for name in {"text", "out"} & result.keys()}
+    result |= {name: redact(result[name]) for name in {"text", "out"} & result.keys()}
     text = result.pop("text")
     print(json.dumps(without_nan(result), default=str) if job.json else text)
     if result.get("problems"):

@@ -26,7 +26,7 @@ from sparktrain.runtime.spark.frames.batches import cached, configured, in_bound
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task, read_reports
-from sparktrain.storage.locations import escaped
+from sparktrain.storage.locations import escape_pattern
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -123,7 +123,7 @@ class SparkReader:
             return text.select(F.input_file_name(), F.col("value").cast("binary"))
 
         def head(file: str) -> list[bytes]:
-            return [b"\n".join(row[1] for row in lines(escaped(file)).head(HEAD_LINES))]
+            return [b"\n".join(row[1] for row in lines(escape_pattern(file)).head(HEAD_LINES))]
 
         runtime = SparkRuntime(self.session())
         self.resources.enter_context(configured(runtime, _WHOLE_FILES))

@@ -31,7 +31,7 @@ from sparktrain.runtime.spark.frames.batches import configured
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.frames.folders import DRAFT, open_folder
 from sparktrain.runtime.spark.runtime import SparkRuntime
-from sparktrain.storage.locations import escaped, local_path
+from sparktrain.storage.locations import escape_pattern, local_path
 from sparktrain.storage.modes import Modes
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ class SparkOutput:
         self._folder.replace(self._outdated, lambda *place: _write_by_spark(frame, kind, *place))
 
     def _are_predictions(self, parts: list[str]) -> bool:
-        paths = [f"{escaped(self._path)}/{name}" for name in parts]
+        paths = [f"{escape_pattern(self._path)}/{name}" for name in parts]
         if format_of(parts[0]) == "parquet":
             return "prediction" in self._spark.read.parquet(paths[0]).columns
         first = self._spark.read.text(paths).head()

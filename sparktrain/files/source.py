@@ -18,7 +18,7 @@ from sparktrain.files.on_spark import SparkReader
 from sparktrain.files.options import TableOptions, name_key, no_column, say
 from sparktrain.runtime.frame import frame_of
 from sparktrain.runtime.local.frame import LocalFrame
-from sparktrain.storage.locations import escaped, local_path
+from sparktrain.storage.locations import escape_pattern, local_path
 
 Rows: TypeAlias = Any  # an Arrow table, or a DataFrame
 
@@ -74,7 +74,7 @@ def read(spark: SparkReader, given: TableOptions, wanted: Sequence[str], width: 
         return source
     if files != listed or not folders.suit_hadoop(path, files):
         path = folders.link_files(path, files, spark.resources)
-    return Source(*spark.read(escaped(path), given, wanted, width))
+    return Source(*spark.read(escape_pattern(path), given, wanted, width))
 
 
 def _read_here(

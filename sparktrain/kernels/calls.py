@@ -79,7 +79,7 @@ class NativeFunction:
     def bind(self, *arguments: Any) -> Call:
         """Check the arguments once. Only the values of indices are checked at each call."""
         checked = self._check(self._no_arguments, arguments)
-        call = self._bound(checked, arguments)
+        call = self._bind_checked(checked, arguments)
 
         def checking_first() -> Any:
             checked.check_indices()
@@ -94,11 +94,11 @@ class NativeFunction:
         def call(*others: Any) -> Any:
             checked = self._check(known, others)
             checked.check_indices()
-            return self._bound(checked, first + others)()
+            return self._bind_checked(checked, first + others)()
 
         return call
 
-    def _bound(self, checked: _Checked, arguments: Sequence[Any]) -> Call:
+    def _bind_checked(self, checked: _Checked, arguments: Sequence[Any]) -> Call:
         if not (loaded := library.active()):
             raise library.KernelsUnavailableError(f"{self.name} has no twin, and kernels are off.")
         if len(arguments) != len(self._in_order):
@@ -160,11 +160,11 @@ class Kernel(NativeFunction):
             checked.check_indices()
         except (SignatureError, IndexError):
             return self.twin(*arguments)
-        return self._bound(checked, arguments)()
+        return self._bind_checked(checked, arguments)()
 
-    def _bound(self, checked: _Checked, arguments: Sequence[Any]) -> Call:
+    def _bind_checked(self, checked: _Checked, arguments: Sequence[Any]) -> Call:
         if library.active():
-            return super()._bound(checked, arguments)
+            return super()._bind_checked(checked, arguments)
         return functools.partial(self.twin, *arguments)
 
 

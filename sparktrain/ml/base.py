@@ -20,7 +20,7 @@ from sparktrain.ml.summary import Summary
 from sparktrain.ml.trials import EstimatorRun, SharedRows, Tuning
 from sparktrain.model import Model, load
 from sparktrain.pyfunc import MLflow
-from sparktrain.report.notebook import in_notebook
+from sparktrain.report.progress import in_notebook
 from sparktrain.storage.locations import Location
 
 

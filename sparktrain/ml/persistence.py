@@ -28,9 +28,9 @@ from sparktrain.runtime.local.runtime import LocalRuntime
 from sparktrain.runtime.spark.frames.folders import SparkFolder, open_folder
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.storage import stage_format
-from sparktrain.storage.folder import Folder, packed, unpacked
-from sparktrain.storage.locations import escaped, local_path, redacted
-from sparktrain.storage.spark_defaults import resolved
+from sparktrain.storage.folder import Folder, pack_folder, unpack_folder
+from sparktrain.storage.locations import escape_pattern, local_path, redact
+from sparktrain.storage.spark_defaults import resolve
 from sparktrain.storage.stage_format import DATA, INITIAL, METADATA, generation_of, subfolder
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Persistent(FitParams, MLWritable, MLReadable):
             files[INITIAL] = _pack(lambda folder: initial.save(f"file://{folder}"))
         # Callbacks are code, and belong to one run. A password stays out of what is handed on.
         given = {
-            param.name: redacted(value) if param.name in _PATHS and value else value
+            param.name: redact(value) if param.name in _PATHS and value else value
             for param, value in self._paramMap.items()
             if param.name not in ("callbacks", *files)
         }
@@ -83,10 +83,10 @@ class Persistent(FitParams, MLWritable, MLReadable):
         self._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(self, metadata)
         if self._has_files:
-            with unpacked(read(subfolder(DATA, metadata))) as folder:
+            with unpack_folder(read(subfolder(DATA, metadata))) as folder:
                 self._load_files(folder, trust=trust)
         if metadata.get(INITIAL):
-            with unpacked(read(subfolder(INITIAL, metadata))) as folder:
+            with unpack_folder(read(subfolder(INITIAL, metadata))) as folder:
                 self.setInitial(load(f"file://{folder}", trust=trust))
 
     def _save_files(self, folder: Path) -> None:
@@ -110,7 +110,7 @@ class _Writer(MLWriter):
         elif self.shouldOverwrite:
             self._overwrite(path, files, metadata)
         else:
-            resolved(path).require_lasting()
+            resolve(path).require_lasting()
             # MLWriter's own way of claiming the path needs a JVM, which Spark Connect lacks.
             self.sparkSession.createDataFrame([], "unused string").write.mode("error").text(path)
             for part, rows in files.items():
@@ -158,14 +158,14 @@ class _Reader(MLReader):
             folder = Folder(path)
             read = functools.partial(stage_format.packed_files, folder)
             trust = LocalRuntime().settings.trust
-            return folder.undisturbed(
+            return folder.read_consistently(
                 lambda: self._stage(path, stage_format.read_metadata(folder), read, trust)
             )
         spark, metadata = self.sparkSession, self._newest(path)
         trust = SparkRuntime(spark).settings.trust
 
         def read_by_spark(name: str) -> Files:
-            return spark.read.schema(_SCHEMA).parquet(escaped(f"{path}/{name}")).collect()
+            return spark.read.schema(_SCHEMA).parquet(escape_pattern(f"{path}/{name}")).collect()
 
         for _ in range(_MOST_READS):
             try:
@@ -187,12 +187,12 @@ class _Reader(MLReader):
     ) -> Any:
         if not metadata:
             raise StorageError(
-                f"{redacted(path)} holds no Spark ML stage: it has no {METADATA}. What Model.save "
+                f"{redact(path)} holds no Spark ML stage: it has no {METADATA}. What Model.save "
                 "wrote is opened by st.load."
             )
         kind, saved = self._kind.__name__, metadata["class"].rpartition(".")[2]
         if saved != kind:
-            raise StorageError(f"{redacted(path)} holds a {saved}, not a {kind}. Use {saved}.load.")
+            raise StorageError(f"{redact(path)} holds a {saved}, not a {kind}. Use {saved}.load.")
         self._restore(stage := self._kind(), metadata, read, trust)
         return stage
 
@@ -208,14 +208,16 @@ def _needs_spark(path: str) -> bool:
 def _pack(save: Callable[[Path], None]) -> Files:
     with tempfile.TemporaryDirectory() as folder:
         save(Path(folder))
-        return packed(Path(folder))
+        return pack_folder(Path(folder))
 
 
 def _metadata_files(spark: SparkSession, path: str) -> dict[str, dict[str, Any]] | None:
     """Read each file that is not removed meanwhile, by name. Return None if there is no folder."""
     reader = spark.read.option("ignoreMissingFiles", "true")
     try:
-        lines = reader.text(escaped(f"{path}/{METADATA}")).select("_metadata.file_name", "value")
+        lines = reader.text(escape_pattern(f"{path}/{METADATA}")).select(
+            "_metadata.file_name", "value"
+        )
         rows = lines.collect()
     except AnalysisException as error:
         if not str(error).startswith("[PATH_NOT_FOUND]"):
@@ -237,7 +239,7 @@ def _remove_outdated(spark: SparkSession, folder: SparkFolder, path: str, writte
     files = _metadata_files(spark, path) or {}
     newest = max(map(generation_of, files.values()), default="")
     if newest < written:  # two of Spark's jobs that append to one folder can undo each other
-        raise StorageError(f"Another save to {redacted(path)} has undone this one. Try again.")
+        raise StorageError(f"Another save to {redact(path)} has undone this one. Try again.")
     folder.remove("model.json")  # first, since st.load prefers it
     for name, metadata in files.items():
         if generation_of(metadata) < newest:

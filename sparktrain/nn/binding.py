@@ -34,7 +34,7 @@ def stream_for(name: str, seed: int) -> np.random.Generator:
 
 def bind(network: Module, context: Context, values: Mapping[str, Array]) -> Module:
     """A copy of `network` that predicts with `values`."""
-    module = _holding(network, values)
+    module = _copy_with_values(network, values)
     for parameter in module.named_parameters().values():
         parameter.trainable = False
     is_built_in = can_plan(module)  # a user's module may go backward even to predict
@@ -65,7 +65,7 @@ class TrainableNetwork:
         values: Mapping[str, Array],
         gradients: Mapping[str, Array | None],
     ) -> None:
-        self.module = _holding(network, values)
+        self.module = _copy_with_values(network, values)
         everything = self.module.named_parameters()
         aliases = ties.aliases(self.module)
         sparse = ties.sparse_parameters(self.module)
@@ -136,7 +136,7 @@ class _SharedGradient:
                 total += term
 
 
-def _holding(network: Module, values: Mapping[str, Array]) -> Module:
+def _copy_with_values(network: Module, values: Mapping[str, Array]) -> Module:
     module = copy.deepcopy(network)
     owners = ties.owners(module)
     for name, parameter in module.named_parameters().items():

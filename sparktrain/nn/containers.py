@@ -34,11 +34,11 @@ class Container(BuiltIn):
                 )
         if not children:
             raise ConfigurationError(f"{type(self).__name__} needs at least one layer.")
-        self._children = _copies(children)
+        self._children = _copy_layers(children)
         # With the originals too, a network that is wrapped again and again would double each time.
         own = {id(child): self._children[name] for name, child in children.items()}
         args, kwargs = self._arguments
-        self._arguments = _replaced(args, own), _replaced(kwargs, own)
+        self._arguments = _replace_layers(args, own), _replace_layers(kwargs, own)
 
     @property
     def named_layers(self) -> Mapping[str, Module]:
@@ -190,7 +190,7 @@ class Branches(Container):
         if self.join is None:
             y, shares_of = outputs, lambda grad: [grad[name] for name in outputs]
         else:
-            y, shares_of = self._joined(recorder, list(outputs.values()))
+            y, shares_of = self._join(recorder, list(outputs.values()))
 
         def backward(grad: Any) -> Array | None:
             shares = zip(backwards, shares_of(grad), strict=True)
@@ -201,7 +201,7 @@ class Branches(Container):
 
         return y, backward
 
-    def _joined(self, recorder: Recorder, outputs: list[Array]) -> tuple[Any, Backward]:
+    def _join(self, recorder: Recorder, outputs: list[Array]) -> tuple[Any, Backward]:
         """The outputs as one, and what gives the gradient of each."""
         dtype, is_concat = self.replica_context.dtype, self.join == "concat"
         parts = [y[:, None] if y.ndim == 1 else y for y in outputs]
@@ -279,15 +279,15 @@ def _with_activations(
             at += 1
 
 
-def _replaced(arguments: Any, own: Mapping[int, Module]) -> Any:
+def _replace_layers(arguments: Any, own: Mapping[int, Module]) -> Any:
     if isinstance(arguments, Mapping):
-        return {name: _replaced(one, own) for name, one in arguments.items()}
+        return {name: _replace_layers(one, own) for name, one in arguments.items()}
     if type(arguments) in (list, tuple):
-        return type(arguments)(_replaced(one, own) for one in arguments)
+        return type(arguments)(_replace_layers(one, own) for one in arguments)
     return own.get(id(arguments), arguments)
 
 
-def _copies(children: Mapping[str, Module]) -> dict[str, Module]:
+def _copy_layers(children: Mapping[str, Module]) -> dict[str, Module]:
     """Each child is copied by itself, but weights that were tied between children stay tied."""
     uses: dict[Parameter | Buffer, set[tuple[int, str]]] = {}
     first_child: dict[int, str] = {}

@@ -11,7 +11,7 @@ from sparktrain._util.checks import number, one_of, whole
 from sparktrain._util.described import Described
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.kernels.rows import add_rows, as_bytes, gather_rows
-from sparktrain.nn.module import Parameter, described_input
+from sparktrain.nn.module import Parameter, describe_input
 from sparktrain.nn.plans import BuiltIn
 from sparktrain.nn.recorder import Backward, Recorder, as_matrix
 
@@ -58,7 +58,7 @@ class _Table(BuiltIn):
 
     def _require_array(self, x: object) -> None:
         if not isinstance(x, np.ndarray):
-            raise DataError(f"{self!r} takes ids, but got {described_input(x)}. See nn.Branches.")
+            raise DataError(f"{self!r} takes ids, but got {describe_input(x)}. See nn.Branches.")
 
     def _check_ids(self, given: Array, ids: Array) -> None:
         count = self.weight.shape[0]
@@ -142,7 +142,7 @@ class EmbeddingBag(_Table):
     def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         self._require_array(x)
         if x.ndim > 2:
-            raise DataError(f"{self!r} takes a row of ids, but got {described_input(x)}.")
+            raise DataError(f"{self!r} takes a row of ids, but got {describe_input(x)}.")
         ids = recorder.packed(x, np.dtype(np.int64))
         y = recorder.array((len(x), self.weight.shape[1]), self.weight.value.dtype)
         bags = _Bags()

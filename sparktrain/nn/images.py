@@ -19,7 +19,7 @@ from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.kernels.activations import Activation
 from sparktrain.nn.activations import TakesActivation, record_activation
 from sparktrain.nn.linear import FanInUniform
-from sparktrain.nn.module import Module, Parameter, described_input
+from sparktrain.nn.module import Module, Parameter, describe_input
 from sparktrain.nn.plans import BuiltIn
 from sparktrain.nn.recorder import Backward, Recorder, as_matrix, float_dtype
 
@@ -69,7 +69,7 @@ class Conv2d(TakesActivation):
     ) -> tuple[Array, Backward]:
         dtype = self.replica_context.dtype
         x = _channels_last(self, x, self.in_channels)
-        padded = _padded(recorder, x, dtype, self._margins, 0)
+        padded = _pad(recorder, x, dtype, self._margins, 0)
         windows = _windows(self, padded, self.kernel_size, self.stride, self.dilation)
         y = _correlate(recorder, windows, self.weight.value.transpose(2, 3, 1, 0))
         matrix = as_matrix(y)
@@ -126,7 +126,7 @@ class _Pool2d(BuiltIn):
     def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         x = _channels_last(self, x)
         dtype = float_dtype(x)
-        padded = _padded(recorder, x, dtype, [(n, n) for n in self.padding], self._fill)
+        padded = _pad(recorder, x, dtype, [(n, n) for n in self.padding], self._fill)
         # What each place in the window sees, one place after another along the first axis.
         windows = _windows(self, padded, self.kernel_size, self.stride, (1, 1))
         seen = recorder.copy(windows.transpose(3, 4, 0, 1, 2, 5))
@@ -200,12 +200,12 @@ def _channels_last(layer: Module, x: Array, channels: int | None = None) -> Arra
     if not isinstance(x, np.ndarray) or x.ndim != 4 or channels not in (None, x.shape[1]):
         raise DataError(
             f"{layer!r} takes rows of shape ({channels or 'channels'}, height, width), but got "
-            f"{described_input(x)}. nn.Unflatten makes images of flat rows."
+            f"{describe_input(x)}. nn.Unflatten makes images of flat rows."
         )
     return x.transpose(0, 2, 3, 1)
 
 
-def _padded(
+def _pad(
     recorder: Recorder, x: Array, dtype: np.dtype, margins: Sequence[Pair], fill: float
 ) -> Array:
     (top, bottom), (left, right) = margins

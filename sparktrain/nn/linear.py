@@ -16,7 +16,7 @@ from sparktrain.kernels import products
 from sparktrain.kernels.activations import Activation
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.nn.activations import TakesActivation, record_activation
-from sparktrain.nn.module import Parameter, described_input
+from sparktrain.nn.module import Parameter, describe_input
 from sparktrain.nn.recorder import Backward, Recorder, as_matrix
 
 
@@ -47,7 +47,7 @@ class Linear(TakesActivation):
     ) -> tuple[Array, Backward]:
         if isinstance(x, dict) or len(x.shape) < 2 or x.shape[-1] != self.in_features:
             raise DataError(
-                f"{self!r} takes rows of {self.in_features} values, but got {described_input(x)}. "
+                f"{self!r} takes rows of {self.in_features} values, but got {describe_input(x)}. "
                 "Change the layer's in_features, or what feeds it."
             )
         if isinstance(x, SparseBatch) and len(x.values) * self.out_features > math.prod(x.shape):

@@ -339,5 +339,5 @@ def run_forward(network: Module, inputs: Any, forward: Callable[[Any], Any] | No
     return forward(fitting(None, inputs))
 
 
-def described_input(x: Any) -> str:
+def describe_input(x: Any) -> str:
     return f"inputs named {list(x)}" if isinstance(x, dict) else f"rows of shape {x.shape[1:]}"

@@ -10,7 +10,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.checks import number, whole
 from sparktrain.errors import DataError
 from sparktrain.kernels import normalization as kernels
-from sparktrain.nn.module import Buffer, Parameter, described_input
+from sparktrain.nn.module import Buffer, Parameter, describe_input
 from sparktrain.nn.plans import BuiltIn
 from sparktrain.nn.recorder import Backward, Recorder, as_matrix
 
@@ -47,7 +47,7 @@ class _BatchNorm(_Normalization):
 
     def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         if getattr(x, "ndim", 0) not in self._dimensions or x.shape[1] != self.num_features:
-            raise DataError(f"{self!r} can't normalize {described_input(x)}. Change what feeds it.")
+            raise DataError(f"{self!r} can't normalize {describe_input(x)}. Change what feeds it.")
         dtype = self.replica_context.dtype
         moved = recorder.packed(np.moveaxis(x, 1, -1), dtype)
         flat = as_matrix(moved)
@@ -120,7 +120,7 @@ class LayerNorm(_Normalization):
 
     def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         if getattr(x, "shape", ())[1:][-len(self.shape) :] != self.shape:
-            raise DataError(f"{self!r} can't normalize {described_input(x)}. Change what feeds it.")
+            raise DataError(f"{self!r} can't normalize {describe_input(x)}. Change what feeds it.")
         dtype = self.replica_context.dtype
         flat = as_matrix(recorder.packed(x, dtype), len(self.shape))
         y, standard = (recorder.array(flat.shape, dtype) for _ in range(2))

@@ -46,7 +46,7 @@ class BuiltIn(Module):
         return self._backward(grad)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without its last pass and its plans, which are bound to this very layer."""
+        """Leave out the last pass and the plans, which are bound to this very layer."""
         return {key: x for key, x in vars(self).items() if key not in ("_backward", "_plans")}
 
     def record_passes(self, recorder: Recorder, x: Any) -> tuple[Any, Backward]:
@@ -85,13 +85,13 @@ class _Plans:
         else:
             key = _signature(x)
         if key not in self._known:
-            plan = self._made_for(x)
+            plan = self._make_plan(x)
             if len(self._known) == _MOST_PLANS:
                 del self._known[next(iter(self._known))]
             self._known[key] = plan
         return self._known[key]
 
-    def _made_for(self, x: Any) -> _Plan | None:
+    def _make_plan(self, x: Any) -> _Plan | None:
         inputs = x.values() if type(x) is dict else [x]
         if not all(map(self._can_bind, inputs)):
             return None

@@ -14,9 +14,9 @@ from sparktrain.nn.recorder import Backward, Recorder
 class _Reshaping(BuiltIn):
     def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         shape = x.shape
-        return self._reshaped(recorder.packed(x)), lambda grad: recorder.packed(grad).reshape(shape)
+        return self._reshape(recorder.packed(x)), lambda grad: recorder.packed(grad).reshape(shape)
 
-    def _reshaped(self, x: Array) -> Array:
+    def _reshape(self, x: Array) -> Array:
         raise NotImplementedError
 
 
@@ -27,7 +27,7 @@ class Flatten(_Reshaping):
         self.start_dim = whole("start_dim", start_dim)
         self.end_dim = end_dim
 
-    def _reshaped(self, x: Array) -> Array:
+    def _reshape(self, x: Array) -> Array:
         return x.reshape(*x.shape[: self.start_dim], -1, *x.shape[self.end_dim % x.ndim + 1 :])
 
 
@@ -38,7 +38,7 @@ class Unflatten(_Reshaping):
         self.dim = dim
         self.sizes = instance("unflattened_size", unflattened_size, (list, tuple), "(1, 28, 28)")
 
-    def _reshaped(self, x: Array) -> Array:
+    def _reshape(self, x: Array) -> Array:
         at = self.dim % x.ndim
         try:
             return x.reshape(*x.shape[:at], *self.sizes, *x.shape[at + 1 :])

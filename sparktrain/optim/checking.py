@@ -25,14 +25,14 @@ def check_optimizer(optimizer: Optimizer) -> None:
     if not _is_users_rule(optimizer):
         return
     start, *gradients = np.random.default_rng(0).normal(size=(1 + _STEPS, _LENGTH))
-    whole = _updated(optimizer, start, gradients, slice(None))
+    whole = _run_steps(optimizer, start, gradients, slice(None))
     if np.array_equal(whole, start):
         raise ConfigurationError(
             f"{name}.update left the weights as they were. Change them in place, as "
             "`weights -= step.lr * grad` does."
         )
     part = slice(_LENGTH // 2, None)
-    if not np.allclose(_updated(optimizer, start, gradients, part), whole[part], 1e-9, 0, True):
+    if not np.allclose(_run_steps(optimizer, start, gradients, part), whole[part], 1e-9, 0, True):
         raise ConfigurationError(
             f"What {name}.update does to a weight depends on other weights, on chance or on "
             "earlier calls. It gets any span of the weights, so the fit would depend on the worker "
@@ -41,7 +41,7 @@ def check_optimizer(optimizer: Optimizer) -> None:
 
 
 def require_keeps_weights(optimizer: Optimizer) -> None:
-    """That it doesn't compute the weights anew from a state which knows nothing of them."""
+    """Refuse an optimizer that computes the weights from a state which knows nothing of them."""
     if not _is_users_rule(optimizer):
         return
     weights = (start := np.linspace(1, 2, _LENGTH) / 4).copy()
@@ -63,7 +63,7 @@ def _is_users_rule(optimizer: Optimizer) -> bool:
     return not (is_ours or optimizer.is_foreign or isinstance(optimizer, LayerwiseOptimizer))
 
 
-def _updated(optimizer: Optimizer, start: Array, gradients: list[Array], part: slice) -> Array:
+def _run_steps(optimizer: Optimizer, start: Array, gradients: list[Array], part: slice) -> Array:
     weights = start[part].copy()
     state = fresh_state(optimizer, weights)
     for number, gradient in enumerate(gradients, 1):

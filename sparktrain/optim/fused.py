@@ -33,7 +33,7 @@ def bind_fused(
     optimizer: Optimizer, weights: Array, state: Slots, gradient: Array
 ) -> Update | None:
     """As `bind_update`. None where only the optimizer's own `update` will do, as on a GPU."""
-    if not (fused := _fused(optimizer, weights)):
+    if not (fused := _find_fused(optimizer, weights)):
         return None
     update = bind_update(fused.rule, weights, list(state.values()), gradient)
     return lambda factor, step: update(factor, fused.settings(optimizer, step))
@@ -41,13 +41,13 @@ def bind_fused(
 
 def bind_fused_rows(optimizer: Optimizer, table: Array, state: Slots) -> RowUpdate | None:
     """As `bind_row_update`, or None."""
-    if not (fused := _fused(optimizer, table)):
+    if not (fused := _find_fused(optimizer, table)):
         return None
     update = bind_row_update(fused.rule, table, list(state.values()))
     return lambda rows, factor, step: update(rows, factor, fused.settings(optimizer, step))
 
 
-def _fused(optimizer: Optimizer, weights: Array) -> _Fused | None:
+def _find_fused(optimizer: Optimizer, weights: Array) -> _Fused | None:
     """A subclass may do anything."""
     if not (library.active() and isinstance(weights, np.ndarray) and weights.size):
         return None

@@ -9,7 +9,7 @@ from typing import Any
 
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.timeline import Timeline
-from sparktrain.storage.locations import redacted
+from sparktrain.storage.locations import redact
 
 logger = logging.getLogger(__name__)
 
@@ -52,13 +52,13 @@ class Reporter:
                 callback.on_epoch(dict(entry))
 
     def notice(self, message: str) -> None:
-        message = redacted(message)
+        message = redact(message)
         logger.info("%s", message)
         for callback in self._callbacks:
             callback.on_notice(message)
 
     def event(self, kind: str, step: int, message: str) -> None:
-        self.events.append({"kind": kind, "step": step, "message": redacted(message)})
+        self.events.append({"kind": kind, "step": step, "message": redact(message)})
         self.notice(message)
 
     def end(self, model: Any) -> None:

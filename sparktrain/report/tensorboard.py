@@ -9,7 +9,7 @@ from typing import Any
 from sparktrain._util.checks import extra
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import measured
-from sparktrain.storage.locations import local_path, normalized
+from sparktrain.storage.locations import local_path, normalize
 from sparktrain.storage.spark_defaults import require_lasting
 
 
@@ -17,7 +17,7 @@ class TensorBoard(Callback):
     """Writes each entry of the history as scalars, under "train" and "validation" in `log_dir`."""
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
-        self.log_dir = normalized(log_dir)
+        self.log_dir = normalize(log_dir)
         extra("tensorboard.summary", "tensorboard")
         self._writers: dict[str, Any] = {}
 

@@ -13,7 +13,7 @@ from typing import Any
 from sparktrain._util import html
 from sparktrain.errors import StorageError
 from sparktrain.report.verdict import verdict
-from sparktrain.storage.locations import Location, local_path, redacted
+from sparktrain.storage.locations import Location, local_path, redact
 from sparktrain.storage.spark_defaults import require_lasting
 from sparktrain.worker.timing import DRIVER, PHASES, Interval, PhaseTimes
 
@@ -55,7 +55,7 @@ class Timeline:
         """Write a local file in the Trace Event format, which ui.perfetto.dev opens."""
         if (local := local_path(path)) is None:
             raise StorageError(
-                f"A timeline is saved to a local file, not to {redacted(path)}. Name one."
+                f"A timeline is saved to a local file, not to {redact(path)}. Name one."
             )
         require_lasting(path)
         try:

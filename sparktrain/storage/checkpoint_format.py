@@ -137,7 +137,7 @@ class FrozenWeights:
             self._name = _absent_name(frozen)
         elif frozen and self._name is None:
             data = pack_arrays(frozen)
-            self._folder.put(name := _named(data, "safetensors"), data)
+            self._folder.put(name := _checksum_name(data, "safetensors"), data)
             self._name = name
         return self._name
 
@@ -146,7 +146,7 @@ class FrozenWeights:
         if name is None or self._expected:
             return {}
         data = self._folder.get(name.rpartition("/")[2])
-        if _named(data, "safetensors") != name:
+        if _checksum_name(data, "safetensors") != name:
             raise self._folder.damaged(name)
         self._name = name
         return unpack_arrays(data)
@@ -180,14 +180,14 @@ def write_checkpoint(
 
 def read_checkpoint(folder: Folder, pages: HistoryPages, frozen: FrozenWeights) -> Saved:
     manifest = _manifest(folder)
-    state = _unflattened(unpack_arrays(folder.read(manifest, _STATE)))
+    state = _unflatten(unpack_arrays(folder.read(manifest, _STATE)))
     paged = pages.resume(manifest["history_page"])
     progress, loss = FitProgress.from_json(manifest["snapshot"], paged or ()), None
     if progress.best_entry == UNRECORDED and not state.best:
         progress.best_entry = None
     if paged is None:
         entries, gaps = pages.salvage(manifest["history_page"], progress.history, progress.step)
-        _take_up(progress, [*entries, *manifest["best"]])
+        _replace_history(progress, [*entries, *manifest["best"]])
         loss = f"the history's entries for steps {' and '.join(gaps)}"
     progress.history = with_nan(progress.history)
     snapshot = Snapshot(progress, replace(state, frozen=frozen.resume(manifest["frozen"])))
@@ -203,7 +203,7 @@ def _manifest(folder: Folder) -> dict[str, Any]:
     return migrations.checkpoint_manifest(folder.manifest("checkpoint", FORMAT_VERSION))
 
 
-def _take_up(progress: FitProgress, entries: Entries) -> None:
+def _replace_history(progress: FitProgress, entries: Entries) -> None:
     """Make these the history, in which the entries after a gap have other places than before."""
     by_step = {entry["step"]: entry for entry in entries}
     progress.history = [by_step[step] for step in sorted(by_step)]
@@ -221,13 +221,13 @@ def flattened(state: TrainingState) -> dict[str, Array]:
     return arrays
 
 
-def _unflattened(arrays: dict[str, Array]) -> TrainingState:
+def _unflatten(arrays: dict[str, Array]) -> TrainingState:
     rounds = int(arrays.pop(_OUTER_ROUNDS, 0))
-    state = TrainingState.from_items((_parsed(key), array) for key, array in arrays.items())
+    state = TrainingState.from_items((_parse_key(key), array) for key, array in arrays.items())
     return replace(state, outer_rounds=rounds)
 
 
-def _parsed(key: str) -> StateKey:
+def _parse_key(key: str) -> StateKey:
     section, _, name = key.partition("/")
     slot = ""
     if Section(section) in (Section.OPTIMIZER, Section.OUTER):
@@ -244,8 +244,8 @@ def _absent_name(arrays: Mapping[str, Array]) -> str:
 
 
 def _page_name(data: bytes) -> str:
-    return _named(data, "json")
+    return _checksum_name(data, "json")
 
 
-def _named(data: bytes, suffix: str) -> str:
+def _checksum_name(data: bytes, suffix: str) -> str:
     return f"{hashlib.sha256(data).hexdigest()}.{suffix}"

@@ -26,7 +26,7 @@ from sparktrain.storage.folder import (
     Folder,
     NewerFormatError,
 )
-from sparktrain.storage.locations import Location, redacted
+from sparktrain.storage.locations import Location, redact
 from sparktrain.storage.lock import FolderLock
 from sparktrain.triggers import EveryEpoch, Trigger
 
@@ -64,7 +64,7 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         options = (f"{x}={getattr(self, x)!r}" for x in ("every", "keep", "strict", "frozen"))
-        return f"Checkpoint({redacted(self.path)!r}, {', '.join(options)})"
+        return f"Checkpoint({redact(self.path)!r}, {', '.join(options)})"
 
 
 class CheckpointStore:

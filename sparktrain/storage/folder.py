@@ -31,12 +31,12 @@ from sparktrain.errors import SparkTrainError, StorageError
 from sparktrain.storage.locations import (
     Location,
     local_path,
-    normalized,
-    redacted,
+    normalize,
+    redact,
     without_secrets_of,
 )
 from sparktrain.storage.modes import Modes
-from sparktrain.storage.spark_defaults import resolved
+from sparktrain.storage.spark_defaults import resolve
 
 logger = logging.getLogger(__name__)
 
@@ -62,22 +62,22 @@ class Folder:
     """
 
     def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
-        self._place, self._modes = resolved(location), Modes()
-        self.location = redacted(self._place.location).rstrip("/") or "/"
+        self._place, self._modes = resolve(location), Modes()
+        self.location = redact(self._place.location).rstrip("/") or "/"
         self._advice = ""
-        if self._place.location != normalized(location):
+        if self._place.location != normalize(location):
             self._advice = (
                 "\nA path with no scheme is on Spark's default file system. For this machine's "
                 f"disk, write file://{os.path.abspath(location)}."
             )
         with self._reporting("open"):
-            self._system, self._path = _opened(self._place.location, options or {})
+            self._system, self._path = _open(self._place.location, options or {})
         self._is_local = "file" in self._system.protocol
 
     @classmethod
     def of_file(cls, location: Location) -> tuple[Folder, str]:
         """The folder that a file is in, and the file's name."""
-        parent, slash, name = normalized(location).rpartition("/")
+        parent, slash, name = normalize(location).rpartition("/")
         return cls(parent + slash or "."), name
 
     def child(self, name: str) -> Folder:
@@ -98,7 +98,7 @@ class Folder:
     def is_free(self) -> bool:
         """Whether it holds nothing but what a write that was killed has left."""
         names = self.names()
-        left = self._json(_JOURNAL, names).get("new", ())
+        left = self._read_json(_JOURNAL, names).get("new", ())
         return all(name.startswith(OWN) or name in left for name in names)
 
     def check_writable(self) -> None:
@@ -125,8 +125,8 @@ class Folder:
         The caller holds a lock. The `outdated` names go with the old manifest's files.
         """
         name, present = f"{kind}.json", self.names()
-        self._settle(name, self._json(_JOURNAL, present))
-        old = self._listed(name)
+        self._clear_up(name, self._read_json(_JOURNAL, present))
+        old = self._list_files(name)
         prefix = f"{uuid.uuid4().hex[:8]}-" if {name, _JOURNAL, *files} & {*present} else ""
         listing = {
             role: {"name": prefix + role, "sha256": hashlib.sha256(data).hexdigest()}
@@ -152,10 +152,10 @@ class Folder:
             self.replace_file(name, text)
         finally:
             with swallowed(logger, "clearing up, which the next write does too", StorageError):
-                self._settle(name, journal)
+                self._clear_up(name, journal)
 
-    def undisturbed(self, read: Callable[[], T]) -> T:
-        """What `read` gives. It starts again if it failed while the folder was being replaced."""
+    def read_consistently(self, read: Callable[[], T]) -> T:
+        """Call `read`, and again if it failed while the folder was being replaced."""
         for _ in range(_MOST_READS):
             before = self.names()
             try:
@@ -249,24 +249,24 @@ class Folder:
         other._modes = self._modes.like(self._at(name)) if self._is_local else self._modes
         return other
 
-    def _settle(self, manifest: str, journal: Mapping[str, list[str]]) -> None:
+    def _clear_up(self, manifest: str, journal: Mapping[str, list[str]]) -> None:
         """Remove a write's old files if its manifest is in place, or else its new ones."""
         if not journal:
             return
-        listed = set(self._listed(manifest).values())
+        listed = set(self._list_files(manifest).values())
         unwanted = journal["old" if listed >= set(journal["new"]) else "new"]
         for name in set(self.names()).intersection(unwanted) - listed:
             self.child(name).remove()
         self.remove_file(_JOURNAL)
 
-    def _listed(self, manifest: str) -> dict[str, str]:
+    def _list_files(self, manifest: str) -> dict[str, str]:
         """The name of each file of a manifest, of whichever version."""
-        files = self._json(manifest, self.names()).get("files", {})
+        files = self._read_json(manifest, self.names()).get("files", {})
         with swallowed(logger, "reading another's manifest", AttributeError, KeyError, TypeError):
             return {role: entry["name"] for role, entry in files.items()}
         return {}
 
-    def _json(self, name: str, present: Collection[str]) -> dict[str, Any]:
+    def _read_json(self, name: str, present: Collection[str]) -> dict[str, Any]:
         """Empty for a file that is absent or cut off. One that can't be read is an error."""
         if name in present:
             with swallowed(logger, f"parsing {self.location}/{name}", ValueError, TypeError):
@@ -290,7 +290,7 @@ class Folder:
             )
 
 
-def _opened(location: str, options: Mapping[str, Any]) -> tuple[Any, str]:
+def _open(location: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     """The file system, and the path on it."""
     import fsspec
 
@@ -304,8 +304,8 @@ def _opened(location: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     return system, path.rstrip("/") or "/"
 
 
-def packed(folder: Path) -> list[tuple[str, int, bytes]]:
-    """A folder's files as rows of name, offset and bytes, which Spark can write anywhere."""
+def pack_folder(folder: Path) -> list[tuple[str, int, bytes]]:
+    """Return the files as rows of name, offset and bytes, which Spark can write anywhere."""
     files = {path.name: path.read_bytes() for path in folder.iterdir()}
     return [
         (name, at, data[at : at + _CHUNK_BYTES])
@@ -315,7 +315,7 @@ def packed(folder: Path) -> list[tuple[str, int, bytes]]:
 
 
 @contextlib.contextmanager
-def unpacked(rows: Iterable[tuple[Any, ...]]) -> Iterator[Path]:
+def unpack_folder(rows: Iterable[tuple[Any, ...]]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         for name, _, data in sorted(rows):
             with open(Path(folder, Path(name).name), "ab") as file:

@@ -26,7 +26,7 @@ def has_scheme(location: Location) -> bool:
     return "://" in text or bool(_SCHEME.match(text))
 
 
-def normalized(location: Location) -> str:
+def normalize(location: Location) -> str:
     """Hadoop reads `hdfs:/m` as a URI, which fsspec would take for a local folder `hdfs:`."""
     text = os.fspath(location)
     found = _SCHEME.match(text)
@@ -35,7 +35,7 @@ def normalized(location: Location) -> str:
     scheme, path = found[1].lower(), text[found.end() :]
     if scheme in _HOSTLESS:
         return f"{scheme}:///{path}"
-    path = redacted(text)[found.end() :]
+    path = redact(text)[found.end() :]
     raise StorageError(
         f"{scheme}:/{path} names no bucket or host. Write {scheme}://{path}, as a string, since "
         f"Path drops one of the slashes. For a local folder of that name, write ./{scheme}:/{path}."
@@ -50,7 +50,7 @@ def local_path(location: Location) -> str | None:
     return re.sub(r"^file:(//)?", "", text) if text.startswith("file:") else None
 
 
-def redacted(text: Location) -> str:
+def redact(text: Location) -> str:
     """A location, or any text, with *** for the passwords, tokens and query values of its URIs."""
 
     def hide(uri: re.Match[str]) -> str:
@@ -64,9 +64,9 @@ def without_secrets_of(location: str, text: str) -> str:
     for found in _SECRET.finditer(location):
         if found[1] and (password := found[0][len(found[1]) :]):
             text = text.replace(password, "***").replace(unquote(password), "***")
-    return redacted(text)
+    return redact(text)
 
 
-def escaped(path: object) -> str:
+def escape_pattern(path: object) -> str:
     """Spark's readers take a path for a pattern."""
     return re.sub(r"[*?\[\]{}\\]", r"\\\g<0>", str(path))

@@ -36,7 +36,7 @@ from sparktrain.pytorch.template import Template
 from sparktrain.pytorch.tensors import tensor_at
 from sparktrain.state.progress import UNRECORDED
 from sparktrain.state.training import Snapshot, TrainingState
-from sparktrain.storage.pickling import public_objects
+from sparktrain.storage.pickling import public_object
 from sparktrain.worker.timing import PhaseTimes
 
 _OUTLINE = ("network", "loss", "optimizer", "list of metrics", "dtype", "seed", "training data")
@@ -267,13 +267,13 @@ def _find(module: str, name: str) -> Any:
     if name in _RENAMED:
         return _RENAMED[name]
     is_probe = name.startswith("__")  # every `from module import` asks for __path__
-    if found := not is_probe and (built_in_classes.get(name) or public_objects().get(name)):
+    if found := not is_probe and (built_in_classes.get(name) or public_object(name)):
         return found
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
 
 def _migrate_on_load(kind: Any, migrate: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    restore = getattr(kind, "__setstate__", lambda self, state: vars(self).update(state))
+    restore = getattr(kind, "__setstate__", lambda self, state: self.__dict__.update(state))
     kind.__setstate__ = lambda self, state: restore(self, migrate(dict(state)))
 
 

@@ -22,7 +22,7 @@ from sparktrain.errors import StorageError
 from sparktrain.nn import ties
 from sparktrain.objective.objective import OutputSignature
 from sparktrain.storage import pickling
-from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, unpacked, with_nan
+from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, unpack_folder, with_nan
 from sparktrain.storage.lock import in_turn
 from sparktrain.storage.stage_format import METADATA, stage_names, stage_rows
 
@@ -93,13 +93,13 @@ def write_model(
 
 
 def read_model(folder: Folder, *, trust: bool) -> tuple[ModelContents, Entries, Entries]:
-    return folder.undisturbed(lambda: _read(folder, trust=trust))
+    return folder.read_consistently(lambda: _read(folder, trust=trust))
 
 
 def _read(folder: Folder, *, trust: bool) -> tuple[ModelContents, Entries, Entries]:
     names = folder.names()
     if METADATA in names and _MANIFEST not in names and (rows := stage_rows(folder)):
-        with unpacked(rows) as copy:
+        with unpack_folder(rows) as copy:
             return _read(Folder(f"file://{copy}"), trust=trust)
     manifest = folder.manifest("model", FORMAT_VERSION)
     # First the bytes, so that an overwrite has the least time in which to remove them.

@@ -10,6 +10,7 @@ import functools
 import importlib
 import io
 import pkgutil
+import types
 from typing import Any
 
 _PUBLIC_MODULES = (
@@ -28,8 +29,8 @@ def dumps(value: Any) -> bytes:
         """Writes our public classes and functions by their public names."""
 
         def reducer_override(self, obj: Any) -> Any:
-            if name := _public_names().get(id(obj)):
-                return pkgutil.resolve_name, (name,)
+            if isinstance(obj, type | types.FunctionType) and public_object(obj.__name__) is obj:
+                return pkgutil.resolve_name, (_public_paths()[obj.__name__],)
             return super().reducer_override(obj)
 
     with io.BytesIO() as file:
@@ -37,16 +38,14 @@ def dumps(value: Any) -> bytes:
         return file.getvalue()
 
 
-def public_objects() -> dict[str, Any]:
-    return {name.partition(":")[2]: pkgutil.resolve_name(name) for name in _public_names().values()}
+def public_object(name: str) -> Any:
+    """Return the class or function that users import by this name, or None."""
+    path = _public_paths().get(name)
+    return path and pkgutil.resolve_name(path)
 
 
 @functools.cache
-def _public_names() -> dict[int, str]:
-    names = {}
-    for path in _PUBLIC_MODULES:
-        module = importlib.import_module(path)
-        for name in module.__all__:
-            if callable(member := getattr(module, name)):
-                names[id(member)] = f"{path}:{name}"
-    return names
+def _public_paths() -> dict[str, str]:
+    """Read only the names, since looking up `WeightAccumulator` imports pyspark."""
+    modules = map(importlib.import_module, _PUBLIC_MODULES)
+    return {name: f"{one.__name__}:{name}" for one in modules for name in one.__all__}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
-from sparktrain.storage.locations import Location, has_scheme, normalized, redacted
+from sparktrain.storage.locations import Location, has_scheme, normalize, redact
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ class Resolved(NamedTuple):
             )
 
 
-def resolved(location: Location) -> Resolved:
-    path = normalized(location)
+def resolve(location: Location) -> Resolved:
+    path = normalize(location)
     if has_scheme(path) or "pyspark" not in sys.modules:
         return Resolved(path)
     # A thread of its own can be given up on. It also gets a new connection to the JVM, where a
@@ -56,7 +56,7 @@ def resolved(location: Location) -> Resolved:
     try:
         return answer.result(_ANSWER_SECONDS)
     except Exception as error:
-        why = "no answer" if isinstance(error, TimeoutError) else redacted(str(error))[:300]
+        why = "no answer" if isinstance(error, TimeoutError) else redact(str(error))[:300]
         raise StorageError(
             f"Spark could not say which file system {path} is on ({why}). Give a URI, such as "
             f"file://{os.path.abspath(path)} for this machine's disk."
@@ -66,7 +66,7 @@ def resolved(location: Location) -> Resolved:
 def require_lasting(location: Location) -> None:
     """For what another library writes to this machine's disk, if it is given no scheme."""
     if not has_scheme(location):
-        Resolved(os.fspath(location), resolved("/").in_cluster).require_lasting()
+        Resolved(os.fspath(location), resolve("/").in_cluster).require_lasting()
 
 
 def _by_spark(path: str) -> Resolved:
@@ -120,7 +120,7 @@ def _by_sql(spark: Any, path: str) -> str:
 def _under(default: str, home: Callable[[], str], path: str) -> str:
     if not has_scheme(default) or default.startswith("file:"):
         return path
-    scheme, _, rest = normalized(default if path.startswith("/") else home()).partition("://")
+    scheme, _, rest = normalize(default if path.startswith("/") else home()).partition("://")
     host, _, folder = rest.partition("/")
     return f"{scheme}://{host}{posixpath.normpath(posixpath.join('/', folder, path))}"
 

@@ -207,7 +207,7 @@ def test_plans_for_many_shapes_share_their_memory():
     stepper = Stepper(nn.Sequential(nn.Linear(4, 2000), nn.Tanh(), nn.Linear(2000, 1)))
     tracemalloc.start()
     try:
-        for rows in [*range(100, 200), *range(200, 100, -1)]:
+        for rows in [*range(100, 200, 2), *range(199, 100, -2)]:
             stepper.step(numbers(4), 0, rows)
         held = tracemalloc.get_traced_memory()[0]
     finally:

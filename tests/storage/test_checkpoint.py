@@ -18,6 +18,7 @@ from sparktrain.state.training import Snapshot, TrainingState
 from sparktrain.storage.checkpoint_format import Fingerprint, Saved
 from sparktrain.storage.checkpoints import CheckpointStore
 from sparktrain.storage.folder import Folder
+from sparktrain.storage.migrations import checkpoint_snapshot
 from tests.conftest import ROOT
 from tests.offline import arrays, fit_offline
 from tests.problems import assert_close, bits, classes, spec_of
@@ -86,7 +87,8 @@ def test_each_format_version_resumes(tmp_path, version, step, epochs):
     assert bits(arrays(old.snapshot)) == bits(stored)
     assert (old.cut is None) == (version == 1)
     options = {"workers": 2, "batch_size": 20, "epochs": epochs}
-    resumed = fit_offline(spec_of(), classes(60), start=old.snapshot, **options)
+    start = checkpoint_snapshot(old.snapshot, spec_of().first_snapshot().state, spec_of())
+    resumed = fit_offline(spec_of(), classes(60), start=start, **options)
     assert {entry["epoch"] for entry in resumed.progress.history} == set(range(1, epochs + 1))
     if version > 1:  # format 1 had another batch plan
         calm = fit_offline(spec_of(), classes(60), **options)

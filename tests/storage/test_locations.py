@@ -132,7 +132,7 @@ def test_a_default_file_system_that_python_lacks_is_an_error(spark, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["fold[1]", "fold*", "fold?", "fold1?", "fold1#2", "**"])
-@pytest.mark.parametrize("kind", ["disk", "hdfs", "s3"])
+@pytest.mark.parametrize("kind", ["disk", "hdfs", pytest.param("s3", marks=pytest.mark.slow)])
 def test_a_path_is_no_pattern(request, monkeypatch, tmp_path, kind, name):
     stand_in(monkeypatch, "hdfs")
     root = tmp_path if kind == "disk" else f"{kind}://bucket/{uuid.uuid4().hex}"

@@ -7,6 +7,8 @@ import os
 import shutil
 import signal
 import stat
+import subprocess
+import sys
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -218,3 +220,11 @@ def test_a_checkpoint_is_as_private_as_the_one_before(tmp_path):
     make_private(tmp_path)
     store_with(st.Checkpoint(tmp_path), 2, 3)
     assert modes_in(tmp_path) == {0o700, 0o600}
+
+
+def test_pickling_a_users_code_imports_no_pyspark():
+    code = (
+        "import pickle, sys; from sparktrain import nn; from sparktrain.storage import pickling; "
+        "pickle.loads(pickling.dumps([nn.ReLU(), lambda: 0])); sys.exit('pyspark' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

@@ -16,8 +16,8 @@ from urllib.parse import unquote
 from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
 from sparktrain.runtime.spark.runtime import SparkRuntime
-from sparktrain.storage.locations import escaped, redacted
-from sparktrain.storage.spark_defaults import resolved
+from sparktrain.storage.locations import escape_pattern, redact
+from sparktrain.storage.spark_defaults import resolve
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class SparkFolder(Protocol):
 
 def open_folder(runtime: SparkRuntime, path: str) -> SparkFolder:
     """Open a folder for writing."""
-    resolved(path).require_lasting()
+    resolve(path).require_lasting()
     hadoop = runtime.jvm.hadoop_file_system(path)
     return _HadoopFolder(*hadoop, path) if hadoop else _PlainFolder(runtime, path)
 
@@ -142,7 +142,7 @@ class _HadoopFolder:
     def _move(self, name: str, source: str, target: str, undo: contextlib.ExitStack) -> None:
         old, new = self._at(f"{source}/{name}"), self._at(f"{target}/{name}")
         if not self._system.rename(old, new):
-            raise StorageError(redacted(f"Could not move {name} from {source} to {target}."))
+            raise StorageError(redact(f"Could not move {name} from {source} to {target}."))
         undo.callback(self._system.rename, new, old)
 
 
@@ -159,7 +159,7 @@ class _PlainFolder:
 
         reader = self._spark.read.format("binaryFile").option("recursiveFileLookup", "true")
         try:
-            files = [unquote(one) for one in reader.load(escaped(self._path)).inputFiles()]
+            files = [unquote(one) for one in reader.load(escape_pattern(self._path)).inputFiles()]
         except AnalysisException as error:
             if "PATH_NOT_FOUND" not in str(error):
                 raise
@@ -175,7 +175,7 @@ class _PlainFolder:
             return
         if others := sorted(set(self.names()) - set(outdated)):
             raise StorageError(
-                f"{redacted(self._path)} also holds {others[0]}, and without Spark's JVM, as under "
+                f"{redact(self._path)} also holds {others[0]}, and without Spark's JVM, as under "
                 "Spark Connect, only a whole folder can be replaced. Move that away, or name "
                 "another folder."
             )
@@ -193,7 +193,7 @@ class _PlainFolder:
             if not hasattr(RemoteMLWriter, "handleOverwrite"):
                 raise StorageError(
                     f"Under Spark Connect this PySpark can't remove the outdated files in "
-                    f"{redacted(self._path)}. Upgrade it, or save to a new folder."
+                    f"{redact(self._path)}. Upgrade it, or save to a new folder."
                 )
             RemoteMLWriter.handleOverwrite(f"{self._path}/{name}", shouldOverwrite=True)
         else:
@@ -203,6 +203,4 @@ class _PlainFolder:
 
 
 def _is_a_file(path: str) -> StorageError:
-    return StorageError(
-        f"{redacted(path)} is a file, but Spark writes a folder. Name another path."
-    )
+    return StorageError(f"{redact(path)} is a file, but Spark writes a folder. Name another path.")
