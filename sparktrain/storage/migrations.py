@@ -9,6 +9,8 @@ from __future__ import annotations
 import dis
 import functools
 import hashlib
+import importlib
+import importlib.abc
 import io
 import pickle
 import re
@@ -17,6 +19,7 @@ import types
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 import numpy as np
@@ -47,16 +50,19 @@ _FLOATS = "float16", "bfloat16", "float32", "float64"
 _ADDITIONS = "add", "add_", "__add__", "__radd__", "__iadd__"
 _SURELY_BOOLEAN = "eq", "ne", "gt", "ge", "lt", "le", "bool", "invert", "logical_not", "to", "type"
 
-# The modules that old pickles name, and which have gone or lost a name. Parents come first.
-_OLD_MODULES = """
+# The modules that old pickles name: those that have gone, and those that have lost a name.
+_GONE_MODULES = """
     _arrays _described _position backends backends.predictor backends.pytorch
     backends.pytorch.loss backends.pytorch.module backends.pytorch.optimizer checkpoint
-    collective.cross_tower collective.packers collective.values collective.variables data.columns
-    data.tabular fit.objective metrics.tabular nn.embedding nn.piecewise nn.torch_loss
-    nn.torch_module report.trackers spark spark.accumulator spark.dist_belief spark.ring
-    spark.vocabularies tabular.known tabular.members tabular.metrics tabular.piecewise training
+    collective.packers collective.values collective.variables data.tabular fit.objective
+    metrics.tabular ml.network ml.neural ml.neural_models nn.piecewise nn.torch_loss
+    nn.torch_module report.trackers spark spark.accumulator spark.dist_belief spark.ring spark.run
+    spark.vocabularies tabular.known tabular.metrics tabular.piecewise training
     training.predictor training.stopwatch training.stragglers training.triggers
 """
+_CHANGED_MODULES = "collective.cross_tower", "export.mlflow", "nn.embedding", "tabular.members"
+# Where their names are now, if they are not those of built-in or public classes.
+_NEW_HOMES = "_util.arrays", "_util.described", "pyfunc", "ml"
 
 
 class _Discarded:
@@ -252,24 +258,40 @@ def model_state(state: dict[str, Any]) -> dict[str, Any]:
 
 def install() -> None:
     """Let any `pickle.load` find what earlier releases named, and bring its state up to date."""
-    for old in _OLD_MODULES.split():
-        path = f"sparktrain.{old}"
-        module = sys.modules.setdefault(path, types.ModuleType(path))
-        vars(module)["__getattr__"] = functools.partial(_find, path)
-        parent, _, name = path.rpartition(".")
-        setattr(sys.modules[parent], name, module)
+    sys.meta_path.append(_GoneModules())
+    for name in _CHANGED_MODULES:
+        _forward_names(importlib.import_module(f"sparktrain.{name}"))
     _migrate_on_load(TorchModule, _torch_module_state)
     _migrate_on_load(TorchLoss, _torch_loss_state)
 
 
-def _find(module: str, name: str) -> Any:
-    """No two of our classes have the same name, so it doesn't matter where one was."""
-    if name in _RENAMED:
-        return _RENAMED[name]
-    is_probe = name.startswith("__")  # every `from module import` asks for __path__
-    if found := not is_probe and (built_in_classes.get(name) or public_object(name)):
-        return found
-    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+class _GoneModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Makes such a module, once a pickle asks for it."""
+
+    def find_spec(self, name: str, *unused: Any) -> ModuleSpec | None:
+        package, _, path = name.partition(".")
+        is_gone = package == "sparktrain" and path in _GONE_MODULES.split()
+        return ModuleSpec(name, self, is_package=True) if is_gone else None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        _forward_names(module)
+
+
+def _forward_names(module: types.ModuleType) -> None:
+    """Look its missing names up among today's. Those that a pickle can hold are all distinct."""
+
+    def find(name: str) -> Any:
+        if name in _RENAMED:
+            return _RENAMED[name]
+        if not name.startswith("__"):  # every `from module import` asks for __path__
+            if found := built_in_classes.get(name) or public_object(name):
+                return found
+            for home in _NEW_HOMES:
+                if found := getattr(importlib.import_module(f"sparktrain.{home}"), name, None):
+                    return found
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+    vars(module)["__getattr__"] = find
 
 
 def _migrate_on_load(kind: Any, migrate: Callable[[dict[str, Any]], dict[str, Any]]) -> None:

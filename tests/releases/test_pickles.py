@@ -1,6 +1,8 @@
 """What we pickle today names only what users import, so that modules are free to move."""
 
+import json
 import pickle
+import pkgutil
 import re
 
 import numpy as np
@@ -59,3 +61,11 @@ def test_models_and_a_vocabulary_that_their_user_pickled_work_as_before(tmp_path
         model.save(tmp_path / str(at))
         for one in (model, st.load(tmp_path / str(at), trust=True)):
             np.testing.assert_allclose(one.predict(pickled.COLUMNS), answers, 1e-5)
+
+
+def test_each_public_name_is_found_where_the_release_defined_it():
+    homes = json.loads((RELEASES["59c6341"] / "names.json").read_text())
+    assert len(homes) > 100
+    for public, home in homes.items():
+        module, name = home.split(":")
+        assert pickle.loads(f"c{module}\n{name}\n.".encode()) is pkgutil.resolve_name(public)
