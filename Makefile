@@ -8,11 +8,11 @@ TORCH := torch==2.13.0
 OLDEST := $(VENV)/oldest
 OLDEST_PYTHON ?= $(PYTHON)
 OLDEST_VERSIONS := 'pyspark==3.5.*' 'numpy==1.26.*' 'pyarrow==14.*' 'pandas==2.1.*'
-CORE_TESTS := $(addprefix tests/runtime/test_,$(addsuffix .py,exactness failures fit run \
-  shipping)) tests/data tests/fit tests/strategies
+CORE_TESTS := $(addprefix tests/runtime/test_,$(addsuffix .py,exactness failures fit \
+  local_fit run shipping stage)) tests/data tests/fit tests/strategies tests/worker
 # Ids, tables and text files use much of Arrow that the core doesn't.
-TABLE_TESTS := tests/export tests/inference tests/tabular tests/cli/test_columns.py \
-  tests/files/test_reading.py --ignore=tests/export/test_trackers.py
+TABLE_TESTS := tests/export tests/inference tests/tabular tests/files \
+  --ignore=tests/export/test_trackers.py
 
 # Many tests wait for a deadline or for Spark, so it takes three at a time to fill two cores.
 JOBS ?= 3

@@ -49,7 +49,9 @@ class EstimatorFit:
 
     @property
     def strategy(self) -> Strategy:
-        return _strategy(self.shared.frame.runtime, self.options, self.batch_size, self.keyed.count)
+        return strategy_for(
+            self.shared.frame.runtime, self.options, self.batch_size, self.keyed.count
+        )
 
     def split(
         self,
@@ -118,7 +120,7 @@ def read_rows(
     """
     frame, skips = shared.frame, options.handleInvalid == "skip"
     options.check()
-    _strategy(frame.runtime, options, 1, 1)
+    strategy_for(frame.runtime, options, 1, 1)
     others = filter(None, (options.labelCol, options.weightCol, options.validationIndicatorCol))
     names = list(dict.fromkeys(one.name for one in frame.schema.readable([*features, *others])))
 
@@ -162,7 +164,7 @@ def _rows_of(frame: Frame) -> Rows:
     return SparkRows(frame.data)
 
 
-def _strategy(runtime: Runtime, options: Options, batch_size: int, rows: int) -> Strategy:
+def strategy_for(runtime: Runtime, options: Options, batch_size: int, rows: int) -> Strategy:
     name = one_of("strategy", options.strategy.lower(), ("auto", *_STRATEGIES))
     given, platform = dict(options.strategyOptions or {}), runtime.platform
     kind = _STRATEGIES.get(name) or type(choose_strategy(runtime)[0])

@@ -11,7 +11,8 @@ import pytest
 import sparktrain as st
 from sparktrain import nn, triggers
 from sparktrain.data.shards.plan import BatchPlan
-from sparktrain.ml import NeuralClassifier
+from sparktrain.ml.fit import strategy_for
+from sparktrain.ml.options import Options
 from sparktrain.runtime import slots
 from sparktrain.runtime.base import Platform
 from sparktrain.runtime.link.driver_server import DriverServer
@@ -279,7 +280,7 @@ def test_ranks_that_cannot_reach_each_other(spark, firewall, configured):
 
 def test_an_estimator_chooses_as_a_fit_does(spark, no_barrier, configured):
     def chosen(**params):
-        return NeuralClassifier(**params)._strategy(SparkRuntime(spark), 4096)
+        return strategy_for(SparkRuntime(spark), Options(**params), 4096, 10**6)
 
     ring = chosen(strategyOptions={"replicas": 2, "min_workers": 2})
     assert (ring.name, ring.workers) == ("RingAllReduce", 4)
