@@ -46,6 +46,7 @@ def uses_kernels(pytestconfig):
 def path_of_workers(uses_kernels):
     """Workers without Spark run in this process, which no task has told to use the kernels."""
     library.require(uses_kernels)
+    os.environ["SPARKTRAIN_SETTINGS"] = f"kernels={uses_kernels}"
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from sparktrain.nn.binding import first_values
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.strategies.choice import choose_strategy
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
-from tests.runtime.fits import frame, trainer
+from tests.runtime.fits import arrow_table, frame, trainer
 
 pytestmark = pytest.mark.connect
 TABLE = classes(90)
@@ -39,6 +39,25 @@ def test_a_torch_optimizer_keeps_its_state_from_round_to_round(spark):
     fitting = trainer_of(network(), recipe, strategy=strategy)
     model = fitting.fit(frame(spark, TABLE), epochs=7, verbose=False)
     assert_close(model.weights, plain_loop(network(), recipe, 7, table=TABLE), 1e-9)
+
+
+def test_a_local_checkpoint_resumes_on_staged_rows(spark, tmp_path):
+    from tests.pytorch.modules import RECIPES, network, trainer_of
+
+    def fit(rows, workers, epochs, **options):
+        fitting = trainer_of(
+            network(), RECIPES["AdamW"], strategy=st.RingAllReduce(workers=workers)
+        )
+        return fitting.fit(rows, epochs=epochs, batch_size=32, verbose=False, **options)
+
+    expected = fit(arrow_table(TABLE), 1, 4, weight="weight")
+    fit(arrow_table(TABLE), 1, 2, weight="weight", checkpoint=tmp_path)
+    staging = trainer_of(network(), RECIPES["AdamW"])
+    with staging.stage(frame(spark, TABLE), weight="weight") as rows:
+        resumed, whole = fit(rows, 2, 4, checkpoint=tmp_path), fit(rows, 3, 4)
+    assert [event["kind"] for event in resumed.history.events] == ["resume"]
+    assert_close(resumed.weights, expected.weights, 1e-9)
+    assert_close(whole.weights, expected.weights, 1e-9)
 
 
 def test_a_loop_of_ones_own_and_its_error(spark):

@@ -1,6 +1,7 @@
 """A fit with one worker runs in the calling thread, which has torch's state as the user set it."""
 
 import copy
+import functools
 import threading
 
 import pyarrow as pa
@@ -40,7 +41,9 @@ def torchs_state():
     ],
     ids=["ours", "torch's", "own autocast"],
 )
-def test_the_callers_modes_change_no_result_and_stay(loss, optimizer, autocast):
+def test_the_callers_modes_change_no_result_and_stay(loss, optimizer, autocast, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)  # which is not the fit's number
     module = network(torch.nn.Dropout(0.1)).float()
     wrapped, before = st.TorchModule(module, autocast=autocast), copy.deepcopy(module)
     trainer = trainer_of(wrapped, optimizer, loss=loss, dtype="float32")

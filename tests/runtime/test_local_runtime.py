@@ -233,6 +233,7 @@ def test_a_scripts_torch_module_trains_on_children_after_torch_was_used(tmp_path
                 return 2 * super().forward(x)
 
         network = Doubled(2, 1)
+        torch.set_num_threads(3)
         (torch.ones(500, 500, requires_grad=True) @ torch.ones(500, 500)).sum().backward()
         before = torch.get_rng_state(), torch.get_num_threads()
         one, two = (fit(network, workers).weights for workers in (1, 2))
@@ -241,3 +242,10 @@ def test_a_scripts_torch_module_trains_on_children_after_torch_was_used(tmp_path
         print(max(abs(one[name] - two[name]).max() for name in one))
     """
     assert float(run_script(tmp_path, code)) < 1e-10
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+def test_a_lone_task_gets_every_core(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    (cpus,) = LocalRuntime().map([()], lambda task: task.resources.cpus, "counting cores")
+    assert cpus == len(os.sched_getaffinity(0))
