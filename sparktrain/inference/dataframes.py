@@ -53,7 +53,9 @@ def append_column(table: Any, name: str, column: pa.ChunkedArray) -> Any:
     if isinstance(table, pa.RecordBatch):
         schema = table.schema.append(pa.field(name, column.type))
         return pa.record_batch([*table.columns, column.combine_chunks()], schema=schema)
-    return table.assign(**{name: column.to_pandas(integer_object_nulls=True).array})
+    table = table.copy()
+    table[name] = column.to_pandas(integer_object_nulls=True).array
+    return table
 
 
 def predict_column(
