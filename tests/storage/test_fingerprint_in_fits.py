@@ -9,6 +9,7 @@ import shutil
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as values
@@ -62,14 +63,17 @@ def stacking(names, factor=1.0):
 
 
 @pytest.fixture(scope="module")
-def rows(spark):
-    numbers = "sin(id) AS a", "cos(id) AS b", "id % 2 AS y", "id % 3 % 2 AS z", "1 + id % 3 AS w"
-    others = (
-        "id % 5 = 0 AS held",
-        "if(id % 4 = 0, 'Big one', 'small one') AS size",
-        "array(id, 1) v",
-    )
-    return spark.range(80, numPartitions=1).selectExpr(*numbers, *others).localCheckpoint()
+def rows():
+    at = np.arange(80)
+    numbers = {"a": np.sin(at), "b": np.cos(at), "y": at % 2, "z": at % 3 % 2, "w": 1 + at % 3}
+    others = {"held": at % 5 == 0, "size": np.where(at % 4, "small one", "Big one")}
+    return pd.DataFrame(numbers | others | {"v": [[one, 1] for one in range(80)]})
+
+
+@pytest.fixture(scope="module")
+def in_spark(spark, rows):
+    """For DistBelief. A checkpoint of either kind of rows resumes on the other."""
+    return spark.createDataFrame(rows).coalesce(1).localCheckpoint()
 
 
 RATES, COUNTS = values.floats(0.11, 0.9), values.integers(2, 9)
@@ -92,8 +96,8 @@ TRAINER = {
     "micro_batch_size": (GOES_ON, COUNTS),
 }
 FIT = {
-    "df": (REFUSED, COUNTS.map(lambda n: lambda df, _: df.limit(70 + n))),
-    "df, order": (FREE, among(lambda df, _: df.orderBy("a"))),
+    "df": (REFUSED, COUNTS.map(lambda n: lambda df, _: df.head(70 + n))),
+    "df, order": (FREE, among(lambda df, _: df.sort_values("a"))),
     "features": (REFUSED, among(["a", "b", "w"], {"a": "b", "b": "a"})),
     "label": (REFUSED, among({"y": "z"})),
     "weight": (REFUSED, among("w")),
@@ -102,7 +106,7 @@ FIT = {
     "until": (GOES_ON, COUNTS.map(lambda n: triggers.EarlyStopping(patience=n))),
     "batch_size": (GOES_ON, COUNTS),
     "drop_last": (GOES_ON, among(True)),
-    "validation": (REFUSED, among(lambda df, _: df.where("a > 0"), lambda df, _: None)),
+    "validation": (REFUSED, among(lambda df, _: df[df.a > 0], lambda df, _: None)),
     "validate": (GOES_ON, COUNTS.map(triggers.EverySteps)),
     "initial": (REFUSED, among(lambda _, model: model)),
     "callbacks": (FREE, among([print, StopsOnResuming()])),
@@ -183,7 +187,6 @@ ESTIMATORS = {
     NeuralRegressor: ESTIMATOR | TABLE,
     NeuralClassifier: ESTIMATOR | TABLE | CLASSES,
 }
-# Each example costs a Spark job or more.
 few = settings(max_examples=2, phases=[Phase.generate])
 
 
@@ -209,23 +212,18 @@ def fit(rows, path, changes, kind=st.RingAllReduce):
 
 
 @pytest.fixture(scope="module")
-def finished(rows, tmp_path_factory):
+def finished(in_spark, tmp_path_factory):
     """By strategy, the folder of a finished fit, and its model."""
     folders = {kind: tmp_path_factory.mktemp("run") for kind in (st.RingAllReduce, st.DistBelief)}
-    return {kind: (path, fit(rows, path, {}, kind)) for kind, path in folders.items()}
-
-
-def case(function, name):
-    """Most refusals need no job, but a fit says that it resumes only once it has read its rows."""
-    marks = [pytest.mark.slow] if TABLES[function][name][0] == FREE else []
-    return pytest.param(function, name, id=f"{function.__name__}: {name}", marks=marks)
+    return {kind: (path, fit(in_spark, path, {}, kind)) for kind, path in folders.items()}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("function", "name"), [case(f, x) for f in TABLES for x in TABLES[f]])
+@pytest.mark.parametrize(("function", "name"), [(f, name) for f in TABLES for name in TABLES[f]])
 @few
 @given(data=values.data())
-def test_one_change_in_a_trainers_fit(rows, finished, function, name, data):
+def test_one_change_in_a_trainers_fit(rows, in_spark, finished, function, name, data):
+    rows = in_spark if function is st.DistBelief or name == "strategy" else rows
     kind = st.DistBelief if function is st.DistBelief else st.RingAllReduce
     (path, model), (meaning, others) = finished[kind], TABLES[function][name]
     argument, value = name.partition(",")[0], data.draw(others)
@@ -233,7 +231,7 @@ def test_one_change_in_a_trainers_fit(rows, finished, function, name, data):
     assert outcome(lambda: fit(rows, path, {function: change}, kind)) == meaning
 
 
-def test_the_whole_short_list_may_change_while_there_is_more_to_train(rows, finished, tmp_path):
+def test_the_whole_short_list_may_change_while_there_is_more_to_train(in_spark, finished, tmp_path):
     changes = {
         st.Trainer: {"network": network(rate=0.3), "clip_value": 1, "clip_norm": 1}
         | {"optimizer": optim.Adam(0.1, (0.5, 0.6), schedule=optim.StepLR(1))}
@@ -242,7 +240,7 @@ def test_the_whole_short_list_may_change_while_there_is_more_to_train(rows, fini
         | {"drop_last": True, "validate": triggers.EverySteps(1), "callbacks": []},
     }
     path = shutil.copytree(finished[st.RingAllReduce][0], tmp_path / "run")
-    history = fit(rows, path, changes).history
+    history = fit(in_spark, path, changes).history
     assert (history.events[0]["kind"], history[-1]["epoch"]) == ("resume", 3)
 
 
@@ -266,10 +264,10 @@ def finished_stages(rows, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_table_in_other_partitions_is_the_same_fit(rows, tmp_path):
+def test_a_table_in_other_partitions_is_the_same_fit(rows, in_spark, tmp_path):
     options = {"labelCol": "b", "featuresCols": ["a", "v", "size"], "members": 2}
     estimator_fit(NeuralRegressor, rows, tmp_path, **options)
-    shuffled = rows.repartition(3, "b")
+    shuffled = in_spark.repartition(3, "b")
     assert outcome(lambda: estimator_fit(NeuralRegressor, shuffled, tmp_path, **options)) == FREE
 
 
@@ -281,7 +279,8 @@ def test_a_table_in_other_partitions_is_the_same_fit(rows, tmp_path):
 @pytest.mark.slow
 @settings(few, max_examples=1)
 @given(data=values.data())
-def test_one_change_in_an_estimators_fit(rows, finished_stages, kind, name, data):
+def test_one_change_in_an_estimators_fit(rows, in_spark, finished_stages, kind, name, data):
+    rows = in_spark if name == "strategy" else rows
     (path, model), (meaning, others) = finished_stages[kind], ESTIMATORS[kind][name]
     value = data.draw(others)
     change = {name: value(rows, model) if name in LATE else value}
