@@ -42,7 +42,8 @@ def stored_columns(path, names, **flags):
     """What a model that was trained on this file knows of how to read its columns."""
     spellings = roles(path, names, **flags).conversion.spellings
     stored = [{"name": x, "role": y.kind, "spelling": asdict(y)} for x, y in spellings.items()]
-    edges = {"date": {"edges": [[0, 20_000]]}, "timestamp": {"edges": [[0, 20_000], [0, 23]]}}
+    of_days = [[0, 20_000], [0, 6], [1, 366]]
+    edges = {"date": {"edges": of_days}, "timestamp": {"edges": [*of_days, [0, 23]]}}
     return [Column.from_json(one | edges.get(one["role"], {}), Rules()) for one in stored]
 
 

@@ -14,7 +14,7 @@ def test_each_of_thousands_of_values_is_found_with_few_nodes_beside_the_matches(
     numbers = {f"town {at}": at for at in range(4500)}
     folded, graph = spellings(KeyRule(fold=True), trims=False, decomposes=True), Graph()
     text = graph.input("x", object, [], "")
-    found = folded.found(graph, text, folded.patterns(numbers), graph.looked_up(text, {"": -1}, -2))
+    found = folded.found(graph, text, folded.patterns(numbers), graph.look_up(text, {"": -1}, -2))
     graph.output("y", found, np.int64, [])
     data = graph.to_bytes({})
     given = np.array([*(one.upper().replace(" ", "\u00a0") for one in numbers), "town"], object)
