@@ -113,6 +113,7 @@ def test_cells_go_out_as_they_came_in_but_no_formula_runs(by_either, command, fo
     ]
 
 
+@pytest.mark.slow
 def test_spark_scores_as_the_driver_does(spark, command, folder, trained, monkeypatch):
     text = (folder / "rows.csv").read_text().replace("0001,1,a,No", "0001,1,a,")
     (folder / "gap.csv").write_text(text.replace("0002,2,a,No", '0002,"2,0",c,Yes'))
@@ -127,6 +128,7 @@ def test_spark_scores_as_the_driver_does(spark, command, folder, trained, monkey
     assert "such as 'c'" in by_spark.stderr
 
 
+@pytest.mark.slow
 def test_spark_trains_as_the_driver_does(spark, command, folder):
     lines = [
         f"${n % 17}.5M,{'abc'[n % 3]},2024-03-10 {n % 24:02}:30,Aug-{60 + n % 40},{n % 17}.5"

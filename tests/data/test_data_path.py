@@ -61,6 +61,7 @@ def test_mini_batches_with_dropout_agree_on_any_workers(train, alone, strategy):
     assert_close(fit(train.repartition(3), strategy).weights, alone.weights, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_fit_resumes_in_mid_epoch_on_other_workers_and_another_strategy(train, alone, tmp_path):
     fit(train, st.RingAllReduce(workers=4), until=triggers.MaxSteps(12), checkpoint=tmp_path)
     model = fit(train, st.DistBelief(workers=3, local_steps=1), checkpoint=tmp_path)

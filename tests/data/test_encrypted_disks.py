@@ -38,6 +38,7 @@ class Searches(nn.Module):
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs Linux")
+@pytest.mark.slow
 def test_rows_that_spill_are_unreadable_and_train_alike(spark, configured, tmp_path, strategy):
     df = spark.range(12_000, numPartitions=2).selectExpr(
         "concat(array(float(id / 1e4)), array_repeat(float(0.12345), 63)) AS features",

@@ -46,6 +46,7 @@ def epoch(layout, space):
     return [hash(reader.rows(0, at).batch().inputs.tobytes()) for at in range(layout.plan.steps)]
 
 
+@pytest.mark.slow
 def test_five_times_the_budget_gives_the_same_batches_within_it(layout, tmp_path):
     tracemalloc.start()
     try:

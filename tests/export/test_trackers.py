@@ -81,6 +81,7 @@ print(sys.modules["sparktrain"].__file__)
 """
 
 
+@pytest.mark.slow
 def test_a_model_logged_by_hand_is_served_from_its_own_files(mlflow, tmp_path):
     model = st.load(ROOT / "tests/fixtures/stage-v1")
     with mlflow.start_run():

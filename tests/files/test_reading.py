@@ -131,6 +131,7 @@ def test_what_is_ambiguous_or_broken_is_named(tmp_path, text, message):
         rows(written(tmp_path, text), ["a", "b"])
 
 
+@pytest.mark.slow
 def test_other_formats(spark, tmp_path):
     frame = spark.createDataFrame([(1.0, "x")], ["a", "b"])
     frame.write.parquet(str(tmp_path / "folder"))

@@ -95,6 +95,7 @@ def test_transform_follows_sparks_conventions_and_equals_predict(people, fitted)
     assert auc == pytest.approx(fitted.model.evaluate(people)["roc_auc"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_saved_stage_outlives_an_overwrite_that_fails(fitted, tmp_path, full_disk):
     fitted.save(path := str(tmp_path / "stage"))
     names = sorted(os.listdir(path))

@@ -33,6 +33,7 @@ def layout(path):
     return sorted(name.partition("-")[0] for name in os.listdir(path) if name[0] != ".")
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_of_an_overwrite_leaves_a_stage(stage, tmp_path, monkeypatch):
     path = shutil.copytree(FIXTURES / "stage-v1", tmp_path / "stage")
     moments, call = [], JavaMember.__call__
@@ -66,6 +67,7 @@ def test_two_overwrites_at_once_replace_a_plain_model(stage, tmp_path):
     assert layout(tmp_path) == ["data", "metadata"]
 
 
+@pytest.mark.slow
 def test_a_stage_stays_private_and_its_path_is_no_pattern(stage, tmp_path):
     NeuralClassifier().save(str(tmp_path / "fold1"))
     stage.save(str(path := tmp_path / "fold[1]"))

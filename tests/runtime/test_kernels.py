@@ -82,6 +82,7 @@ def test_the_setting_chooses_the_path_and_only_rounding_differs(fit, strategy):
     ],
     ids=["ring", "DistBelief"],
 )
+@pytest.mark.slow
 def test_one_worker_without_kernels_turns_all_to_numpy_for_good(
     fit, strategy, tmp_path, configured
 ):

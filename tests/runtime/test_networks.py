@@ -73,6 +73,7 @@ def test_a_fit_that_changes_strategy_at_a_checkpoint_is_the_same_fit(df, tmp_pat
     assert loaded.evaluate(df)["loss"] == pytest.approx(best)
 
 
+@pytest.mark.slow
 def test_local_steps_learn_and_restore_the_best(df):
     model = fit(
         df, st.DistBelief(workers=2), epochs=4, until=triggers.EarlyStopping("val_loss", mode="max")
@@ -93,6 +94,7 @@ class LogsMemory(Identity):
         return x
 
 
+@pytest.mark.slow
 def test_wide_vectors_stay_sparse(spark, tmp_path):
     words = "transform(sequence(0, 9), at -> string(if(at = 0, id % 2, hash(id, at)))) as words"
     df = spark.range(20_000, numPartitions=2).selectExpr(words, "id % 2 as label")

@@ -143,6 +143,7 @@ def test_the_wait_for_busy_slots_has_a_limit(spark, configured, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [st.RingAllReduce, st.DistBelief])
+@pytest.mark.slow
 def test_an_interrupt_cancels_only_our_job_and_keeps_the_model(
     spark, train, configured, tmp_path, kind
 ):

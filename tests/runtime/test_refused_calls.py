@@ -35,6 +35,7 @@ def refuse_private_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", [st.RingAllReduce, st.DistBelief])
+@pytest.mark.slow
 def test_a_fit_has_the_same_bits(spark, monkeypatch, kind):
     def fit():
         model = trainer(strategy=kind(workers=2)).fit(df, epochs=2, validation=df, verbose=False)
@@ -48,6 +49,7 @@ def test_a_fit_has_the_same_bits(spark, monkeypatch, kind):
     assert len(spark._jsc.getPersistentRDDs()) <= cached
 
 
+@pytest.mark.slow
 def test_slots_the_queue_and_folders_are_still_known(spark, configured, monkeypatch, tmp_path):
     refused = refuse_private_calls(monkeypatch)
     cluster = SparkRuntime(spark)

@@ -57,6 +57,7 @@ def test_a_fit_that_finds_every_slot_taken_says_so_and_has_a_limit(
     assert recorder.notices == ["Queued: waiting for a task slot."]
 
 
+@pytest.mark.slow
 def test_a_worker_that_freezes_while_the_data_is_read(train, calm, store, configured, tmp_path):
     df = disturbed(train, lambda: signal_once(tmp_path / "fired", signal.SIGSTOP))
     with configured(timeout="2s"):
@@ -88,6 +89,7 @@ def test_a_udf_that_hangs_meets_the_long_deadline_and_a_slow_one_does_not(
 
 
 @pytest.mark.parametrize("linked", [True, False], ids=["by heartbeat", "by search"])
+@pytest.mark.slow
 def test_a_worker_that_freezes_in_the_first_round(train, configured, tmp_path, monkeypatch, linked):
     def fit(layer):
         return trainer(mlp(layer), strategy=st.DistBelief(workers=2)).fit(train, verbose=False)
@@ -139,6 +141,7 @@ def test_two_maps_in_one_task_are_heard_apart(spark, tmp_path):
     assert heard == 2
 
 
+@pytest.mark.slow
 def test_a_rank_that_freezes_before_it_dials_while_the_others_hold_every_slot(
     train, configured, tmp_path, monkeypatch
 ):
@@ -194,6 +197,7 @@ def test_a_worker_that_is_killed_in_an_evaluation(train, tmp_path):
 
 
 @pytest.mark.parametrize("job", ["counting rows", "fitting the columns' encoding"])
+@pytest.mark.slow
 def test_a_worker_that_is_killed_in_an_estimators_pass(train, tmp_path, monkeypatch, job):
     def fit(df):
         estimator = NeuralClassifier(featuresCols=["weight"], hiddenLayers=[4], epochs=1)

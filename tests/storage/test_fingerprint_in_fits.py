@@ -231,6 +231,7 @@ def test_one_change_in_a_trainers_fit(rows, in_spark, finished, function, name, 
     assert outcome(lambda: fit(rows, path, {function: change}, kind)) == meaning
 
 
+@pytest.mark.slow
 def test_the_whole_short_list_may_change_while_there_is_more_to_train(in_spark, finished, tmp_path):
     changes = {
         st.Trainer: {"network": network(rate=0.3), "clip_value": 1, "clip_norm": 1}

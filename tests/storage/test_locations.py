@@ -109,6 +109,7 @@ def test_the_drivers_disk_is_refused_in_deploy_mode_cluster(spark, tmp_path, nam
     assert sorted(os.listdir(tmp_path)) == ["mounted", "shipped"]
 
 
+@pytest.mark.slow
 def test_a_path_with_no_scheme_is_on_sparks_default_file_system(spark, monkeypatch, tmp_path):
     hdfs, home = stand_in(monkeypatch, "hdfs"), f"/user/{spark.sparkContext.sparkUser()}"
     with default_file_system(spark, "hdfs://127.0.0.1:9"):

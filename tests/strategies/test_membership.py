@@ -146,6 +146,7 @@ def test_a_killed_rank_without_a_barrier(train, calm, no_barrier, tmp_path, work
     assert_close(model.weights, calm.weights, 0 if workers == 3 else 1e-9)
 
 
+@pytest.mark.slow
 def test_a_callbacks_own_job_gets_the_slots_of_the_ranks_and_the_standbys(
     spark, train, calm, configured, no_barrier
 ):
@@ -249,6 +250,7 @@ def test_two_jobs_that_each_hold_half_of_the_slots_take_turns(
         assert [claim.result() for claim in claims] == [3, 3]
 
 
+@pytest.mark.slow
 def test_two_fits_that_each_need_most_slots_both_end(train, calm, configured, no_barrier):
     ring = st.RingAllReduce(workers=3, min_workers=3)
     with configured(slotTimeout="1s"), ThreadPoolExecutor() as pool:
@@ -266,6 +268,7 @@ def firewall(monkeypatch, configured):
         yield
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_reach_each_other(spark, firewall, configured):
     df = frame(spark, classes(2000))
     model = trainer(strategy=None).fit(df, until=triggers.MaxSteps(8), verbose=False)

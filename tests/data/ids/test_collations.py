@@ -103,6 +103,7 @@ def orders(spark):
 
 
 @needs_collations
+@pytest.mark.slow
 def test_a_vocabulary_and_a_trainers_labels_follow_their_columns(orders, tmp_path):
     drinks = st.Vocabulary.fit(orders, "drink", min_count=60)  # which no one spelling reaches
     shops = st.Vocabulary.fit(orders, "shop")
@@ -144,6 +145,7 @@ def test_vocabularies_of_floats_booleans_and_dates_grow_by_other_types(spark):
 
 
 @needs_collations
+@pytest.mark.slow
 def test_an_estimator_follows_its_columns(orders):
     options = {"members": 1, "hiddenLayers": [], "epochs": 15, "verbose": False}
     fitted = NeuralClassifier(featuresCols=["drink", "tags"], **options).fit(orders)
