@@ -42,17 +42,17 @@ def test_a_torch_optimizer_keeps_its_state_from_round_to_round(spark):
 
 
 def test_a_local_checkpoint_resumes_on_staged_rows(spark, tmp_path):
-    from tests.pytorch.modules import RECIPES, network, trainer_of
+    from tests.pytorch.modules import grouped_adamw, network, trainer_of
+
+    optimizer = st.TorchOptimizer(grouped_adamw)  # a schedule would follow each fit's length
 
     def fit(rows, workers, epochs, **options):
-        fitting = trainer_of(
-            network(), RECIPES["AdamW"], strategy=st.RingAllReduce(workers=workers)
-        )
+        fitting = trainer_of(network(), optimizer, strategy=st.RingAllReduce(workers=workers))
         return fitting.fit(rows, epochs=epochs, batch_size=32, verbose=False, **options)
 
     expected = fit(arrow_table(TABLE), 1, 4, weight="weight")
     fit(arrow_table(TABLE), 1, 2, weight="weight", checkpoint=tmp_path)
-    staging = trainer_of(network(), RECIPES["AdamW"])
+    staging = trainer_of(network(), optimizer)
     with staging.stage(frame(spark, TABLE), weight="weight") as rows:
         resumed, whole = fit(rows, 2, 4, checkpoint=tmp_path), fit(rows, 3, 4)
     assert [event["kind"] for event in resumed.history.events] == ["resume"]
