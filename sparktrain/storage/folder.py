@@ -14,13 +14,11 @@ import json
 import logging
 import math
 import os
-import re
-import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -28,6 +26,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.logging import swallowed
 from sparktrain._util.version import __version__
 from sparktrain.errors import SparkTrainError, StorageError
+from sparktrain.storage.holds import GoneError, OpenHold, RemoteHold, rescue_holds
 from sparktrain.storage.locations import (
     Location,
     local_path,
@@ -35,8 +34,12 @@ from sparktrain.storage.locations import (
     redact,
     without_secrets_of,
 )
-from sparktrain.storage.modes import Modes
-from sparktrain.storage.spark_defaults import resolve
+from sparktrain.storage.spark_defaults import Resolved, resolve
+from sparktrain.storage.systems import packed
+from sparktrain.storage.systems.base import Chunk, FileSystem
+from sparktrain.storage.systems.disk import Disk
+from sparktrain.storage.systems.hadoop import Hadoop
+from sparktrain.storage.systems.python import Fsspec
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +48,15 @@ OWN = ".sparktrain-"  # begins the names of the files that are there only while 
 _JOURNAL = f"{OWN}journal"
 _CHUNK_BYTES = 2**19
 _MOST_READS = 100
-# Some file systems would cut a path at these. A query such as ?key=value is theirs to read.
-_URL_MARKS = re.compile(r"#|\?(?![\w.-]+=)")
-_STAND_INS = {"#": "\ue000", "?": "\ue001"}
+LARGE_BYTES = 2**25  # another process may not have fetched such a file of a model that it loaded
+
+# It is called again for each try. A chunk's buffer may be reused once the next is asked for.
+Chunks: TypeAlias = Callable[[], Iterable[Chunk]]
+
+
+class Written(NamedTuple):
+    size: int
+    sha256: str
 
 
 class NewerFormatError(StorageError):
@@ -62,7 +71,7 @@ class Folder:
     """
 
     def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
-        self._place, self._modes = resolve(location), Modes()
+        self._place = resolve(location)
         self.location = redact(self._place.location).rstrip("/") or "/"
         self._advice = ""
         if self._place.location != normalize(location):
@@ -72,7 +81,18 @@ class Folder:
             )
         with self._reporting("open"):
             self._system, self._path = _open(self._place.location, options or {})
-        self._is_local = "file" in self._system.protocol
+        self.spark_path = f"file://{self._path}" if self.local_path else self._place.location
+
+    @classmethod
+    def on_spark(cls, spark: Any, location: str) -> Folder:
+        """Reached through that session's own file systems, even for a `file:` location."""
+        folder = cls.__new__(cls)
+        folder._place, folder._advice = Resolved(normalize(location)), ""
+        folder._path = folder.spark_path = folder._place.location.rstrip("/")
+        folder.location = redact(folder._path)
+        with folder._reporting("open"):
+            folder._system = Hadoop(spark, folder._path)
+        return folder
 
     @classmethod
     def of_file(cls, location: Location) -> tuple[Folder, str]:
@@ -80,20 +100,25 @@ class Folder:
         parent, slash, name = normalize(location).rpartition("/")
         return cls(parent + slash or "."), name
 
+    @property
+    def local_path(self) -> str | None:
+        """Its path on this machine's disk, if that is where it is."""
+        return self._path if isinstance(self._system, Disk) else None
+
+    @property
+    def uses_jobs(self) -> bool:
+        """Whether each operation is a Spark job, which needs a task slot."""
+        return self._system.uses_jobs
+
     def child(self, name: str) -> Folder:
         child = copy.copy(self)
         child.location, child._path = f"{self.location}/{name}", self._at(name)
+        child.spark_path = f"{self.spark_path.rstrip('/')}/{name}"
         return child
 
     def names(self) -> list[str]:
-        # Not by `exists`, which takes any failure for a no.
-        with self._reporting("list"), contextlib.suppress(FileNotFoundError):
-            if self._is_local and not os.path.isfile(self._path):
-                return sorted(os.listdir(self._path))
-            self._system.invalidate_cache()
-            listed = self._system.ls(self._path, detail=False)
-            return sorted(path.rstrip("/").rpartition("/")[2] for path in listed)
-        return []
+        with self._reporting("list"):
+            return sorted({name.removeprefix(packed.PACKED) for name in self._list(self._path)})
 
     def is_free(self) -> bool:
         """Whether it holds nothing but what a write that was killed has left."""
@@ -107,17 +132,17 @@ class Folder:
 
     def keep_modes(self) -> None:
         """Make what is written from now on, also in parents and children, as private as this."""
-        if self._is_local:
+        if isinstance(self._system, Disk):
             with self._reporting("list"):
                 names = (name for name in self.names() if not name.startswith(OWN))
-                self._modes.adopt(self._path, map(self._at, names))
+                self._system.modes.adopt(self._path, map(self._at, names))
 
     def write(
         self,
         kind: str,
         version: int,
         content: dict[str, Any],
-        files: Mapping[str, bytes],
+        files: Mapping[str, bytes | Chunks],
         outdated: Collection[str] = (),
     ) -> None:
         """Write `files`, then the manifest. What was there stays whole until that moment.
@@ -128,22 +153,21 @@ class Folder:
         self._clear_up(name, self._read_json(_JOURNAL, present))
         old = self._list_files(name)
         prefix = f"{uuid.uuid4().hex[:8]}-" if {name, _JOURNAL, *files} & {*present} else ""
-        listing = {
-            role: {"name": prefix + role, "sha256": hashlib.sha256(data).hexdigest()}
-            for role, data in files.items()
-        }
         header = {
             "format": f"sparktrain.{kind}",
             "format_version": version,
             "written_by": __version__,
         }
-        manifest = without_nan(header | content | {"files": listing})
-        text = json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode()
         journal = {"new": [prefix + role for role in files], "old": [*old.values(), *outdated]}
         try:
             self.put(_JOURNAL, json.dumps(journal).encode())
-            for role, data in files.items():
-                self._like(old.get(role, name)).put(prefix + role, data)
+            listing = {
+                role: {"name": prefix + role}
+                | self._like(old.get(role, name)).put(prefix + role, data)._asdict()
+                for role, data in files.items()
+            }
+            manifest = without_nan(header | content | {"files": listing})
+            text = json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode()
             if not set(journal["new"]) <= set(self.names()):
                 raise StorageError(
                     f"Another process cleared {self.location} while this one wrote to it, perhaps "
@@ -152,7 +176,7 @@ class Folder:
             self.replace_file(name, text)
         finally:
             with swallowed(logger, "clearing up, which the next write does too", StorageError):
-                self._clear_up(name, journal)
+                self._clear_up(name, journal, spare=() if self.local_path else old.values())
 
     def read_consistently(self, read: Callable[[], T]) -> T:
         """Call `read`, and again if it failed while the folder was being replaced."""
@@ -187,39 +211,61 @@ class Folder:
         return data
 
     def remove(self) -> None:
-        with self._reporting("remove"), contextlib.suppress(FileNotFoundError):
-            if self._is_local:
-                is_tree = os.path.isdir(self._path) and not os.path.islink(self._path)
-                (shutil.rmtree if is_tree else os.remove)(self._path)
-                return
-            # fsspec's `rm` would take the path for a pattern.
-            found = self._system.find(self._path, withdirs=True, detail=True)
-            for path in sorted(found, reverse=True):
-                if found[path]["type"] != "directory":
-                    self._system.rm_file(path)
-                    continue
-                with swallowed(logger, "removing a folder that went with its files", OSError):
-                    self._system.rmdir(path)
+        rescue_holds(self.location)
+        with self._reporting("remove"):
+            self._system.remove(self._path)
+
+    def size(self, name: str) -> int:
+        with self._reporting("read"):
+            with contextlib.suppress(FileNotFoundError):
+                return self._system.size(self._at(name))
+            with self._open(name) as file:
+                return file.seek(0, os.SEEK_END)
 
     def get(self, name: str) -> bytes:
         with self._reporting("read"):
-            return bytes(self._system.cat_file(self._at(name)))
+            with contextlib.suppress(FileNotFoundError):
+                return self._system.read(self._at(name))
+            with self._open(name) as file:
+                return file.read()
 
-    def put(self, name: str, data: bytes) -> None:
+    def hold(self, name: str) -> Callable[[], BinaryIO]:
+        """Promise a file's present content. The call gives it, once, as a file on this machine.
+
+        A local file is opened at once. Any other is downloaded by the call, or before this process
+        removes it.
+        """
+        if not self.local_path:
+            return RemoteHold(f"{self.location}/{name}", lambda: self._fetch(name))
+
+        def join(parts: Sequence[BinaryIO]) -> BinaryIO:
+            with self._reporting("read"):
+                return packed.assemble(packed.fragments_in(parts))
+
+        with self._reporting("read"):
+            with contextlib.suppress(FileNotFoundError):
+                return OpenHold([self._system.open(self._at(name))], lambda files: files[0])
+            return OpenHold([self._system.open(part) for part in self._parts(name)], join)
+
+    def put(self, name: str, data: bytes | Chunks) -> Written:
         self._place.require_lasting()
-        with self._reporting("write to"):
-            if not self._is_local:
-                self._system.pipe_file(self._at(name), data)
-                return
-            self._modes.make_folder(self._path)
-            with self._modes.create(self._at(name)) as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+        rescue_holds(f"{self.location}/{name}")
+        source = _Source(data)
+        try:
+            with self._reporting("write to"):
+                self._system.write(self._at(name), source.chunks())
+        except BaseException:
+            if callable(data) and not self._system.writes_whole:
+                self.discard(name)
+            if source.error is None:
+                raise
+        if source.error is not None:
+            raise source.error
+        return source.written
 
     def replace_file(self, name: str, data: bytes) -> None:
         """In one step, so that a reader finds the old file or the new. The caller holds a lock."""
-        if not self._is_local:  # an object store's single write is atomic already
+        if not self.local_path:  # an object store's single write is atomic already
             self.put(name, data)
             return
         self.remove_file(draft := f"{OWN}draft-{name}")  # of a process that was killed
@@ -232,8 +278,10 @@ class Folder:
             raise
 
     def remove_file(self, name: str) -> None:
-        with self._reporting("remove a file from"), contextlib.suppress(FileNotFoundError):
-            self._system.rm_file(self._at(name))
+        rescue_holds(f"{self.location}/{name}")
+        with self._reporting("remove a file from"):
+            self._system.remove_file(self._at(name))
+            self._system.remove(packed.packed_path(self._at(name)))
 
     def discard(self, name: str) -> None:
         """Remove a file that does no harm if it stays."""
@@ -246,18 +294,57 @@ class Folder:
     def _like(self, name: str) -> Folder:
         """The same folder, whose new files get the mode of this one if it is there."""
         other = copy.copy(self)
-        other._modes = self._modes.like(self._at(name)) if self._is_local else self._modes
+        if isinstance(self._system, Disk):
+            other._system = Disk(self._system.modes.like(self._at(name)))
         return other
 
-    def _clear_up(self, manifest: str, journal: Mapping[str, list[str]]) -> None:
-        """Remove a write's old files if its manifest is in place, or else its new ones."""
+    def _list(self, path: str) -> list[str]:
+        with contextlib.suppress(FileNotFoundError):  # `exists` takes any failure for a no
+            return self._system.names(path)
+        return []
+
+    def _parts(self, name: str) -> list[str]:
+        folder = packed.packed_path(self._at(name))
+        if not (parts := packed.parts_among(self._list(folder))):
+            raise FileNotFoundError(f"it has no {name}")
+        return [f"{folder}/{part}" for part in parts]
+
+    def _open(self, name: str) -> BinaryIO:
+        def parts() -> Iterator[BinaryIO]:
+            for path in self._parts(name):
+                with self._system.open(path) as part:
+                    yield part
+
+        with contextlib.suppress(FileNotFoundError):
+            return self._system.open(self._at(name))
+        return packed.assemble(packed.fragments_in(parts()))
+
+    def _fetch(self, name: str) -> BinaryIO:
+        with self._reporting("read"), contextlib.suppress(FileNotFoundError):
+            return self._open(name)
+        raise GoneError(
+            f"{self.location}/{name} is gone: it was overwritten or removed before it was read. "
+            "Load the model again."
+        )
+
+    def _clear_up(
+        self, manifest: str, journal: Mapping[str, list[str]], spare: Collection[str] = ()
+    ) -> None:
+        """Remove a write's old files if its manifest is in place, or else its new ones.
+
+        The large ones of `spare` stay, and the journal with them, for the next write to remove.
+        """
         if not journal:
             return
         listed = set(self._list_files(manifest).values())
         unwanted = journal["old" if listed >= set(journal["new"]) else "new"]
-        for name in set(self.names()).intersection(unwanted) - listed:
+        names = set(self.names()).intersection(unwanted) - listed
+        spared = {name for name in names if name in spare and self.size(name) > LARGE_BYTES}
+        for name in names - spared:
             self.child(name).remove()
-        self.remove_file(_JOURNAL)
+            self.child(packed.PACKED + name).remove()
+        if not spared:
+            self.remove_file(_JOURNAL)
 
     def _list_files(self, manifest: str) -> dict[str, str]:
         """The name of each file of a manifest, of whichever version."""
@@ -290,18 +377,33 @@ class Folder:
             )
 
 
-def _open(location: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    """The file system, and the path on it."""
-    import fsspec
+class _Source:
+    """What is to be written. It sums up the bytes, and tells its own errors from the storage's."""
 
+    def __init__(self, data: bytes | Chunks) -> None:
+        self._chunks: Chunks = data if callable(data) else lambda: [data]
+        self.written = Written(0, "")
+        self.error: Exception | None = None
+
+    def chunks(self) -> Iterator[Chunk]:
+        size, checksum = 0, hashlib.sha256()
+        try:
+            for chunk in self._chunks():
+                if (view := memoryview(chunk)).nbytes:
+                    checksum.update(view := view.cast("B"))
+                    size += len(view)
+                    yield view
+        except Exception as error:
+            self.error = error
+            raise SparkTrainError("The bytes to write could not be made.") from error
+        self.written = Written(size, checksum.hexdigest())
+
+
+def _open(location: str, options: Mapping[str, Any]) -> tuple[FileSystem, str]:
+    """The file system, and the path on it."""
     if (local := local_path(location)) is not None:
-        return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(local))
-    url = _URL_MARKS.sub(lambda mark: _STAND_INS[mark[0]], location)
-    # An instance that threads share would give one of them a listing that another had cached.
-    system, path = fsspec.url_to_fs(url, **{"skip_instance_cache": True, **options})
-    for mark, stand_in in _STAND_INS.items():
-        path = path.replace(stand_in, mark)
-    return system, path.rstrip("/") or "/"
+        return Disk(), os.path.abspath(os.path.expanduser(local))
+    return Fsspec.at(location, options)
 
 
 def pack_folder(folder: Path) -> list[tuple[str, int, bytes]]:

@@ -57,7 +57,7 @@ def meeting_before_the_weights(monkeypatch):
         if name.endswith("safetensors"):
             with contextlib.suppress(threading.BrokenBarrierError):
                 both.wait()
-        put(self, name, data)
+        return put(self, name, data)
 
     monkeypatch.setattr(Folder, "put", put_together)
 
