@@ -32,7 +32,7 @@ from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.frames.folders import DRAFT, open_folder
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.storage.locations import escape_pattern, local_path
-from sparktrain.storage.modes import Modes
+from sparktrain.storage.systems.modes import Modes
 
 if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame, SparkSession
