@@ -14,6 +14,10 @@ CORE_TESTS := $(addprefix tests/runtime/test_,$(addsuffix .py,exactness failures
 TABLE_TESTS := tests/export tests/inference tests/tabular tests/files \
   --ignore=tests/export/test_trackers.py
 
+# Hadoop's client for S3, which PySpark doesn't bring. Spark's launcher reads the variable.
+S3A := $(VENV)/s3a
+WITH_S3A := SPARK_DIST_CLASSPATH='$(abspath $(S3A))/*'
+
 # Many tests wait for a deadline or for Spark, so it takes three at a time to fill two cores.
 JOBS ?= 3
 # The longest come first, so that all end at about the same time.
@@ -33,7 +37,7 @@ test: lint $(VENV)/.kernels
 	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile
 
 # Only two at a time, since each may start several JVMs that must meet their deadlines.
-test-cluster: $(VENV)/.cluster $(VENV)/.kernels $(OLDEST)/.test | java
+test-cluster: $(VENV)/.cluster $(VENV)/.kernels $(OLDEST)/.test $(S3A)/.jars | java
 	$(MAKE) --jobs=2 --keep-going $(SUITES)
 
 test-slow-fits: $(VENV)/.cluster | java
@@ -42,8 +46,8 @@ test-slow-fits: $(VENV)/.cluster | java
 test-slow: $(VENV)/.cluster | java
 	$(BIN)/pytest -m slow --ignore=tests/ml --ignore=tests/runtime
 
-test-connect: $(VENV)/.cluster | java
-	$(BIN)/pytest -m connect tests/connect
+test-connect: $(VENV)/.cluster $(S3A)/.jars | java
+	$(WITH_S3A) $(BIN)/pytest -m 'connect and not soak' tests/connect
 
 test-twins: $(VENV)/.test
 	$(BIN)/pytest --twins $(TWIN_TESTS)
@@ -51,8 +55,8 @@ test-twins: $(VENV)/.test
 test-standalone: $(VENV)/.cluster | java
 	$(BIN)/pytest -m 'cluster and not soak' tests/cluster/test_standalone.py
 
-test-setups: $(VENV)/.cluster $(OLDEST)/.test | java
-	$(BIN)/pytest -m 'cluster and not soak' --ignore=tests/cluster/test_standalone.py
+test-setups: $(VENV)/.cluster $(OLDEST)/.test $(S3A)/.jars | java
+	$(WITH_S3A) $(BIN)/pytest -m 'cluster and not soak' --ignore=tests/cluster/test_standalone.py
 
 test-oldest: $(OLDEST)/.test | java
 	$(OLDEST)/bin/pytest --twins $(CORE_TESTS)
@@ -62,7 +66,8 @@ test-oldest-tables: $(OLDEST)/.test | java
 
 soak: $(SOAKS)
 
-soak-sizes: $(VENV)/.kernels $(OLDEST)/.test | java
+soak-sizes: $(VENV)/.cluster $(VENV)/.kernels $(OLDEST)/.test | java
+	$(BIN)/pytest -m soak tests/connect
 	$(BIN)/pytest -m soak tests/cluster/test_sizes.py -k 'not (600_mebibytes and cache)'
 	$(OLDEST)/bin/pytest -m soak tests/cluster/test_sizes.py -k '(600_mebibytes and cache) or classes'
 
@@ -105,6 +110,16 @@ $(VENV)/.cluster: $(VENV)/.test
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test-cluster]'
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade \
 	  --target $(VENV)/pandas3 'pandas==3.*'
+	@touch $@
+
+# Spark has its own copies of the libraries that are left out.
+$(S3A)/.jars: tests/cluster/s3a.pom.xml $(VENV)/.test | java
+	rm -rf $(S3A)
+	mvn --batch-mode --quiet --file $< dependency:copy-dependencies \
+	  -Dhadoop.version=$$(basename $(VENV)/lib/*/site-packages/pyspark/jars/hadoop-client-api-* .jar \
+	    | sed 's/.*-//') \
+	  -DexcludeGroupIds=io.netty,org.slf4j,org.apache.httpcomponents,commons-codec,commons-logging \
+	  -DoutputDirectory=$(abspath $(S3A))
 	@touch $@
 
 $(OLDEST)/.test: pyproject.toml Makefile | $(BIN)/pip

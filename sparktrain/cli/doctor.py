@@ -28,7 +28,8 @@ from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import local_path
-from sparktrain.storage.spark_defaults import require_lasting, working_folder
+from sparktrain.storage.spark_defaults import require_lasting
+from sparktrain.storage.systems.sessions import working_folder
 from sparktrain.strategies.choice import choose_strategy
 from sparktrain.strategies.ring.strategy import RingAllReduce
 

@@ -1,141 +1,74 @@
-"""A folder of files with a manifest, on any file system that fsspec knows.
+"""A folder of files with a manifest.
 
 The manifest is written last, and holds each file's checksum. So a folder is whole or it is
 nothing, even on storage that can't rename. A journal is written first, by which the next write
-clears up after one that was killed. Nothing here is pickled, and no path is taken for a pattern.
+clears up after one that was killed. Nothing here is pickled.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import hashlib
 import json
 import logging
 import math
-import os
-import tempfile
+import re
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from sparktrain._util.arrays import Array
 from sparktrain._util.logging import swallowed
 from sparktrain._util.version import __version__
-from sparktrain.errors import SparkTrainError, StorageError
-from sparktrain.storage.holds import GoneError, OpenHold, RemoteHold, rescue_holds
-from sparktrain.storage.locations import (
-    Location,
-    local_path,
-    normalize,
-    redact,
-    without_secrets_of,
-)
-from sparktrain.storage.spark_defaults import Resolved, resolve
-from sparktrain.storage.systems import packed
-from sparktrain.storage.systems.base import Chunk, FileSystem
+from sparktrain.errors import StorageError
+from sparktrain.storage.holds import MissingError
+from sparktrain.storage.locations import Location, normalize
+from sparktrain.storage.plain_folder import EARLIER_OWN, OWN, PlainFolder, is_own
+from sparktrain.storage.plain_folder import Chunks as Chunks
+from sparktrain.storage.plain_folder import Written as Written
+from sparktrain.storage.stage_files import unpack_folder as unpack_folder
 from sparktrain.storage.systems.disk import Disk
-from sparktrain.storage.systems.hadoop import Hadoop
-from sparktrain.storage.systems.python import Fsspec
+from sparktrain.storage.systems.packed import packed_path
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-OWN = ".sparktrain-"  # begins the names of the files that are there only while we write
-_JOURNAL = f"{OWN}journal"
-_CHUNK_BYTES = 2**19
-_MOST_READS = 100
 LARGE_BYTES = 2**25  # another process may not have fetched such a file of a model that it loaded
-
-# It is called again for each try. A chunk's buffer may be reused once the next is asked for.
-Chunks: TypeAlias = Callable[[], Iterable[Chunk]]
-
-
-class Written(NamedTuple):
-    size: int
-    sha256: str
+_JOURNAL, _DRAFT = f"{OWN}journal", f"{OWN}draft-"
+_JOURNALS = _JOURNAL, f"{EARLIER_OWN}journal"
+_HADOOPS_OWN = re.compile(r"\..+\.crc")  # checksums, which only a local disk shows
+_MOST_READS = 100
 
 
 class NewerFormatError(StorageError):
     """A folder that a later release wrote."""
 
 
-class Folder:
-    """A folder that need not exist yet. Every failure is a `StorageError` that names it.
+class _Listed(NamedTuple):
+    name: str
+    size: int
 
-    Attributes:
-        location: For messages. It shows no password.
-    """
 
-    def __init__(self, location: Location, options: Mapping[str, Any] | None = None) -> None:
-        self._place = resolve(location)
-        self.location = redact(self._place.location).rstrip("/") or "/"
-        self._advice = ""
-        if self._place.location != normalize(location):
-            self._advice = (
-                "\nA path with no scheme is on Spark's default file system. For this machine's "
-                f"disk, write file://{os.path.abspath(location)}."
-            )
-        with self._reporting("open"):
-            self._system, self._path = _open(self._place.location, options or {})
-        self.spark_path = f"file://{self._path}" if self.local_path else self._place.location
-
-    @classmethod
-    def on_spark(cls, spark: Any, location: str) -> Folder:
-        """Reached through that session's own file systems, even for a `file:` location."""
-        folder = cls.__new__(cls)
-        folder._place, folder._advice = Resolved(normalize(location)), ""
-        folder._path = folder.spark_path = folder._place.location.rstrip("/")
-        folder.location = redact(folder._path)
-        with folder._reporting("open"):
-            folder._system = Hadoop(spark, folder._path)
-        return folder
+class Folder(PlainFolder):
+    """A folder whose files are replaced together."""
 
     @classmethod
     def of_file(cls, location: Location) -> tuple[Folder, str]:
-        """The folder that a file is in, and the file's name."""
+        """The folder that a file for other programs is in, and the file's name."""
         parent, slash, name = normalize(location).rpartition("/")
-        return cls(parent + slash or "."), name
-
-    @property
-    def local_path(self) -> str | None:
-        """Its path on this machine's disk, if that is where it is."""
-        return self._path if isinstance(self._system, Disk) else None
-
-    @property
-    def uses_jobs(self) -> bool:
-        """Whether each operation is a Spark job, which needs a task slot."""
-        return self._system.uses_jobs
-
-    def child(self, name: str) -> Folder:
-        child = copy.copy(self)
-        child.location, child._path = f"{self.location}/{name}", self._at(name)
-        child.spark_path = f"{self.spark_path.rstrip('/')}/{name}"
-        return child
-
-    def names(self) -> list[str]:
-        with self._reporting("list"):
-            return sorted({name.removeprefix(packed.PACKED) for name in self._list(self._path)})
+        return cls(parent + slash or ".", may_pack=False), name
 
     def is_free(self) -> bool:
         """Whether it holds nothing but what a write that was killed has left."""
         names = self.names()
-        left = self._read_json(_JOURNAL, names).get("new", ())
-        return all(name.startswith(OWN) or name in left for name in names)
+        left = self._read_journal(names).get("new", ())
+        return all(is_own(x) or x in left or _HADOOPS_OWN.fullmatch(x) for x in names)
 
     def check_writable(self) -> None:
         self.put(probe := f"{OWN}probe-{uuid.uuid4().hex}", b"")
         self.remove_file(probe)
-
-    def keep_modes(self) -> None:
-        """Make what is written from now on, also in parents and children, as private as this."""
-        if isinstance(self._system, Disk):
-            with self._reporting("list"):
-                names = (name for name in self.names() if not name.startswith(OWN))
-                self._system.modes.adopt(self._path, map(self._at, names))
 
     def write(
         self,
@@ -150,33 +83,37 @@ class Folder:
         The caller holds a lock. The `outdated` names go with the old manifest's files.
         """
         name, present = f"{kind}.json", self.names()
-        self._clear_up(name, self._read_json(_JOURNAL, present))
-        old = self._list_files(name)
-        prefix = f"{uuid.uuid4().hex[:8]}-" if {name, _JOURNAL, *files} & {*present} else ""
+        old = self._recover(name, present)
+        prefix = f"{uuid.uuid4().hex[:8]}-" if {name, *_JOURNALS, *files} & {*present} else ""
         header = {
             "format": f"sparktrain.{kind}",
             "format_version": version,
             "written_by": __version__,
         }
-        journal = {"new": [prefix + role for role in files], "old": [*old.values(), *outdated]}
+        journal = {
+            "new": [prefix + role for role in files],
+            "old": [*(one.name for one in old.values()), *outdated],
+            "large": [one.name for one in old.values() if one.size > LARGE_BYTES],
+        }
         try:
             self.put(_JOURNAL, json.dumps(journal).encode())
-            listing = {
-                role: {"name": prefix + role}
-                | self._like(old.get(role, name)).put(prefix + role, data)._asdict()
-                for role, data in files.items()
-            }
+            listing = {}
+            for role, data in files.items():
+                like = self._like(old[role].name if role in old else name)
+                listing[role] = {"name": prefix + role} | like.put(prefix + role, data)._asdict()
+            self._require_all(journal["new"])
             manifest = without_nan(header | content | {"files": listing})
             text = json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode()
-            if not set(journal["new"]) <= set(self.names()):
-                raise StorageError(
-                    f"Another process cleared {self.location} while this one wrote to it, perhaps "
-                    "since this one was suspended. Try again."
-                )
+        except BaseException:
+            self._clear_up_failure(name, journal, is_over=True)
+            raise
+        try:
             self.replace_file(name, text)
-        finally:
-            with swallowed(logger, "clearing up, which the next write does too", StorageError):
-                self._clear_up(name, journal, spare=() if self.local_path else old.values())
+        except BaseException:
+            self._clear_up_failure(name, journal, is_over=bool(self.local_path))
+            raise
+        with swallowed(logger, "clearing up, which the next write does too", StorageError):
+            self._clear_up(journal, journal["new"], spares=not self.local_path)
 
     def read_consistently(self, read: Callable[[], T]) -> T:
         """Call `read`, and again if it failed while the folder was being replaced."""
@@ -190,17 +127,21 @@ class Folder:
         return read()
 
     def manifest(self, kind: str, newest_version: int) -> dict[str, Any]:
-        if f"{kind}.json" not in self.names():
-            raise StorageError(f"{self.location} holds no {kind}: it has no {kind}.json.")
-        with self._reporting("read"):
-            manifest: dict[str, Any] = json.loads(self.get(f"{kind}.json"))
-            if manifest["format_version"] > newest_version:
-                raise NewerFormatError(
-                    f"{self.location} has format version {manifest['format_version']}, from "
-                    f"sparktrain {manifest['written_by']}; this is {__version__}. Upgrade it."
-                )
-            if manifest.pop("sha256") != _digest(manifest):
-                raise self.damaged(f"{kind}.json")
+        name, present = f"{kind}.json", self.names()
+        manifest = self._read_manifest(name, present)
+        if not (manifest or name in present):
+            raise StorageError(f"{self.location} holds no {kind}: it has no {name}.")
+        if not isinstance(version := manifest.get("format_version"), int):
+            raise StorageError(
+                f"Could not read {self.location}/{name}: it is damaged, or no {kind} of sparktrain."
+            )
+        if version > newest_version:
+            raise NewerFormatError(
+                f"{self.location} has format version {version}, from sparktrain "
+                f"{manifest.get('written_by')}; this is {__version__}. Upgrade it."
+            )
+        if manifest.pop("sha256", None) != _digest(manifest):
+            raise self.damaged(name)
         return manifest
 
     def read(self, manifest: dict[str, Any], role: str) -> bytes:
@@ -210,219 +151,105 @@ class Folder:
             raise self.damaged(entry["name"])
         return data
 
-    def remove(self) -> None:
-        rescue_holds(self.location)
-        with self._reporting("remove"):
-            self._system.remove(self._path)
-
-    def size(self, name: str) -> int:
-        with self._reporting("read"):
-            with contextlib.suppress(FileNotFoundError):
-                return self._system.size(self._at(name))
-            with self._open(name) as file:
-                return file.seek(0, os.SEEK_END)
-
-    def get(self, name: str) -> bytes:
-        with self._reporting("read"):
-            with contextlib.suppress(FileNotFoundError):
-                return self._system.read(self._at(name))
-            with self._open(name) as file:
-                return file.read()
-
-    def hold(self, name: str) -> Callable[[], BinaryIO]:
-        """Promise a file's present content. The call gives it, once, as a file on this machine.
-
-        A local file is opened at once. Any other is downloaded by the call, or before this process
-        removes it.
-        """
-        if not self.local_path:
-            return RemoteHold(f"{self.location}/{name}", lambda: self._fetch(name))
-
-        def join(parts: Sequence[BinaryIO]) -> BinaryIO:
-            with self._reporting("read"):
-                return packed.assemble(packed.fragments_in(parts))
-
-        with self._reporting("read"):
-            with contextlib.suppress(FileNotFoundError):
-                return OpenHold([self._system.open(self._at(name))], lambda files: files[0])
-            return OpenHold([self._system.open(part) for part in self._parts(name)], join)
-
-    def put(self, name: str, data: bytes | Chunks) -> Written:
-        self._place.require_lasting()
-        rescue_holds(f"{self.location}/{name}")
-        source = _Source(data)
-        try:
-            with self._reporting("write to"):
-                self._system.write(self._at(name), source.chunks())
-        except BaseException:
-            if callable(data) and not self._system.writes_whole:
-                self.discard(name)
-            if source.error is None:
-                raise
-        if source.error is not None:
-            raise source.error
-        return source.written
-
     def replace_file(self, name: str, data: bytes) -> None:
-        """In one step, so that a reader finds the old file or the new. The caller holds a lock."""
-        if not self.local_path:  # an object store's single write is atomic already
-            self.put(name, data)
-            return
-        self.remove_file(draft := f"{OWN}draft-{name}")  # of a process that was killed
-        try:
-            self._like(name).put(draft, data)
-            with self._reporting("write to"):
-                os.replace(self._at(draft), self._at(name))
-        except BaseException:
+        """Replace a file so that the old one or the new is whole throughout.
+
+        Where that takes more than one step, a whole draft comes first, to which `manifest` falls
+        back. The caller holds a lock.
+        """
+        like, draft = self._like(name), _DRAFT + name
+        if isinstance(disk := self._system, Disk):
+            self.remove_file(draft)  # of a process that was killed
+            try:
+                like.put(draft, data)
+                self._try("write to", lambda: disk.rename(self._at(draft), self._at(name)))
+            except BaseException:
+                self.discard(draft)
+                raise
+        # A job's files appear only when it has succeeded.
+        elif self._system.writes_whole or (self.uses_jobs and name not in self.names()):
+            like.put(name, data)
+        else:
+            like.put(draft, data)
+            like.put(name, data)
             self.discard(draft)
-            raise
-
-    def remove_file(self, name: str) -> None:
-        rescue_holds(f"{self.location}/{name}")
-        with self._reporting("remove a file from"):
-            self._system.remove_file(self._at(name))
-            self._system.remove(packed.packed_path(self._at(name)))
-
-    def discard(self, name: str) -> None:
-        """Remove a file that does no harm if it stays."""
-        with swallowed(logger, f"removing {self.location}/{name}", StorageError):
-            self.remove_file(name)
+        if not self.uses_jobs:
+            self._try("write to", lambda: self._system.remove(packed_path(self._at(name))))
 
     def damaged(self, name: str) -> StorageError:
         return StorageError(f"{self.location}/{name} is damaged: its checksum does not match.")
 
-    def _like(self, name: str) -> Folder:
-        """The same folder, whose new files get the mode of this one if it is there."""
-        other = copy.copy(self)
-        if isinstance(self._system, Disk):
-            other._system = Disk(self._system.modes.like(self._at(name)))
-        return other
+    def _recover(self, manifest: str, present: Collection[str]) -> dict[str, _Listed]:
+        """Finish or undo a write that was cut off, and list the files of the manifest."""
+        if (draft := _DRAFT + manifest) in present:
+            if not self._read_json(manifest, present) and self._read_json(draft, present):
+                self._like(draft).put(manifest, self.get(draft))
+            self.remove_file(draft)
+            present = self.names()
+        files = self._list_files(manifest, present)
+        if journal := self._read_journal(present):
+            self._clear_up(journal, [one.name for one in files.values()])
+        return files
 
-    def _list(self, path: str) -> list[str]:
-        with contextlib.suppress(FileNotFoundError):  # `exists` takes any failure for a no
-            return self._system.names(path)
-        return []
+    def _require_all(self, names: Collection[str]) -> None:
+        if not set(names) <= set(self.names()):
+            raise StorageError(
+                f"Another process cleared {self.location} while this one wrote to it, perhaps "
+                "since this one was suspended. Try again."
+            )
 
-    def _parts(self, name: str) -> list[str]:
-        folder = packed.packed_path(self._at(name))
-        if not (parts := packed.parts_among(self._list(folder))):
-            raise FileNotFoundError(f"it has no {name}")
-        return [f"{folder}/{part}" for part in parts]
-
-    def _open(self, name: str) -> BinaryIO:
-        def parts() -> Iterator[BinaryIO]:
-            for path in self._parts(name):
-                with self._system.open(path) as part:
-                    yield part
-
-        with contextlib.suppress(FileNotFoundError):
-            return self._system.open(self._at(name))
-        return packed.assemble(packed.fragments_in(parts()))
-
-    def _fetch(self, name: str) -> BinaryIO:
-        with self._reporting("read"), contextlib.suppress(FileNotFoundError):
-            return self._open(name)
-        raise GoneError(
-            f"{self.location}/{name} is gone: it was overwritten or removed before it was read. "
-            "Load the model again."
-        )
+    def _clear_up_failure(
+        self, manifest: str, journal: Mapping[str, list[str]], *, is_over: bool
+    ) -> None:
+        """Unless the write `is_over`, its manifest may yet arrive, and would need the new files."""
+        with swallowed(logger, "clearing up, which the next write does too", StorageError):
+            listed = {one.name for one in self._list_files(manifest, self.names()).values()}
+            if is_over or listed >= set(journal["new"]):
+                self._clear_up(journal, listed, spares=not self.local_path)
 
     def _clear_up(
-        self, manifest: str, journal: Mapping[str, list[str]], spare: Collection[str] = ()
+        self, journal: Mapping[str, list[str]], listed: Collection[str], *, spares: bool = False
     ) -> None:
-        """Remove a write's old files if its manifest is in place, or else its new ones.
+        """Remove a write's old files if the manifest has `listed` its new ones, or else those.
 
-        The large ones of `spare` stay, and the journal with them, for the next write to remove.
+        Args:
+            spares: Leave the large old files, and the journal with them, for the next write.
         """
-        if not journal:
-            return
-        listed = set(self._list_files(manifest).values())
-        unwanted = journal["old" if listed >= set(journal["new"]) else "new"]
-        names = set(self.names()).intersection(unwanted) - listed
-        spared = {name for name in names if name in spare and self.size(name) > LARGE_BYTES}
-        for name in names - spared:
+        is_done, present = set(listed) >= set(journal["new"]), set(self.names())
+        unwanted = present.intersection(journal["old" if is_done else "new"]) - set(listed)
+        spared = unwanted.intersection(journal.get("large", ()) if spares and is_done else ())
+        for name in unwanted - spared:
             self.child(name).remove()
-            self.child(packed.PACKED + name).remove()
-        if not spared:
-            self.remove_file(_JOURNAL)
+        for name in () if spared else present.intersection(_JOURNALS):
+            self.remove_file(name)
 
-    def _list_files(self, manifest: str) -> dict[str, str]:
-        """The name of each file of a manifest, of whichever version."""
-        files = self._read_json(manifest, self.names()).get("files", {})
+    def _list_files(self, manifest: str, present: Collection[str]) -> dict[str, _Listed]:
+        """The files of a manifest, of whichever version, by their roles."""
+        files = self._read_manifest(manifest, present).get("files", {})
         with swallowed(logger, "reading another's manifest", AttributeError, KeyError, TypeError):
-            return {role: entry["name"] for role, entry in files.items()}
+            return {role: _Listed(x["name"], x.get("size", 0)) for role, x in files.items()}
         return {}
+
+    def _read_manifest(self, name: str, present: Collection[str]) -> dict[str, Any]:
+        """Empty if neither it nor its draft is whole."""
+        if name not in present and _DRAFT + name not in present:
+            return {}
+        # The draft goes once the manifest is whole, which may happen between two of these reads.
+        tries = (self._read_json(one, [one]) for one in (name, _DRAFT + name, name))
+        return next(filter(None, tries), {})
+
+    def _read_journal(self, present: Collection[str]) -> dict[str, Any]:
+        return next(filter(None, (self._read_json(one, present) for one in _JOURNALS)), {})
 
     def _read_json(self, name: str, present: Collection[str]) -> dict[str, Any]:
         """Empty for a file that is absent or cut off. One that can't be read is an error."""
         if name in present:
-            with swallowed(logger, f"parsing {self.location}/{name}", ValueError, TypeError):
+            with (
+                contextlib.suppress(MissingError),
+                swallowed(logger, f"parsing {self.location}/{name}", ValueError, TypeError),
+            ):
                 return dict(json.loads(self.get(name)))
         return {}
-
-    def _at(self, name: str) -> str:
-        return f"{self._path.rstrip('/')}/{name}"
-
-    @contextlib.contextmanager
-    def _reporting(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except SparkTrainError:
-            raise
-        except Exception as error:  # each file system has its own
-            said = f"{type(error).__name__}: {error}"
-            shown = without_secrets_of(self._place.location, said)
-            raise StorageError(f"Could not {verb} {self.location}: {shown}{self._advice}") from (
-                error if shown == said else None
-            )
-
-
-class _Source:
-    """What is to be written. It sums up the bytes, and tells its own errors from the storage's."""
-
-    def __init__(self, data: bytes | Chunks) -> None:
-        self._chunks: Chunks = data if callable(data) else lambda: [data]
-        self.written = Written(0, "")
-        self.error: Exception | None = None
-
-    def chunks(self) -> Iterator[Chunk]:
-        size, checksum = 0, hashlib.sha256()
-        try:
-            for chunk in self._chunks():
-                if (view := memoryview(chunk)).nbytes:
-                    checksum.update(view := view.cast("B"))
-                    size += len(view)
-                    yield view
-        except Exception as error:
-            self.error = error
-            raise SparkTrainError("The bytes to write could not be made.") from error
-        self.written = Written(size, checksum.hexdigest())
-
-
-def _open(location: str, options: Mapping[str, Any]) -> tuple[FileSystem, str]:
-    """The file system, and the path on it."""
-    if (local := local_path(location)) is not None:
-        return Disk(), os.path.abspath(os.path.expanduser(local))
-    return Fsspec.at(location, options)
-
-
-def pack_folder(folder: Path) -> list[tuple[str, int, bytes]]:
-    """Return the files as rows of name, offset and bytes, which Spark can write anywhere."""
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    return [
-        (name, at, data[at : at + _CHUNK_BYTES])
-        for name, data in files.items()
-        for at in range(0, len(data), _CHUNK_BYTES)
-    ]
-
-
-@contextlib.contextmanager
-def unpack_folder(rows: Iterable[tuple[Any, ...]]) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, _, data in sorted(rows):
-            with open(Path(folder, Path(name).name), "ab") as file:
-                file.write(data)
-        yield Path(folder)
 
 
 def pack_arrays(arrays: Mapping[str, Array]) -> bytes:

@@ -15,8 +15,8 @@ _unfetched: weakref.WeakSet[RemoteHold] = weakref.WeakSet()
 _registry_lock = threading.Lock()
 
 
-class GoneError(StorageError):
-    """A file that was held has been removed by another process."""
+class MissingError(StorageError):
+    """A file or a folder is not there."""
 
 
 class OpenHold:
@@ -57,7 +57,7 @@ class RemoteHold:
             return self._fetched.pop()
 
     def rescue(self) -> None:
-        with self._lock(), contextlib.suppress(GoneError):
+        with self._lock(), contextlib.suppress(MissingError):
             if self in _unfetched:
                 self._download()
 

@@ -2,6 +2,10 @@
 
 A holder writes a file with a name of its own, and rewrites it every few seconds. A file that
 changes belongs to a process that is running. One that doesn't was left by a process that died.
+
+Where a write is a Spark job, it could wait for a slot as long as a fit's ring runs. Removing is no
+job. So there a lock is a folder of *tokens*, of which its holder removes one at each beat, and gets
+more when Spark has a slot. One that is down to its last token shows nothing, and so it holds.
 """
 
 from __future__ import annotations
@@ -20,13 +24,17 @@ from collections.abc import Callable, Iterator
 
 from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
-from sparktrain.storage.folder import OWN, Folder
+from sparktrain.storage.folder import Folder
+from sparktrain.storage.plain_folder import EARLIER_OWN, OWN
 
 logger = logging.getLogger(__name__)
 
 _BEAT_SECONDS = 5.0
 _STALE_BEATS = 3
 _TURN_SECONDS = 3600.0  # how long a save waits for others
+_TOKENS = 16
+_BEATS_A_TOKEN = 3
+_HAS_TOKENS = "_tokens"  # ends the name of such a lock
 _OWNER = r"-(?P<host>\w+)-(?P<pid>\d+)-\w+"
 
 _held_here: set[str] = set()  # the locks of this process
@@ -37,14 +45,17 @@ class InUseError(StorageError):
 
 
 class FolderLock:
-    """A context manager. Entering it raises if another holds a lock with this `prefix`."""
+    """A context manager. Entering it raises if another holds a lock on the same `subject`."""
 
-    def __init__(
-        self, folder: Folder, notify: Callable[[str], None], prefix: str = ".lock"
-    ) -> None:
+    def __init__(self, folder: Folder, notify: Callable[[str], None], subject: str = "") -> None:
         self._folder, self._notify = folder, notify
-        self._names = re.compile(re.escape(prefix) + _OWNER)
+        prefix, earlier = f"{OWN}lock", ".lock"
+        if subject:
+            prefix, earlier = f"{prefix}-{subject}", f"{EARLIER_OWN}lock-{subject}"
+        self._names = re.compile(f"(?:{re.escape(prefix)}|{re.escape(earlier)}){_OWNER}")
         self._name = f"{prefix}-{_this_host()}-{os.getpid()}-{uuid.uuid4().hex}"
+        self._name += _HAS_TOKENS if folder.uses_jobs else ""
+        self._refill = threading.Thread()
         self._released = threading.Event()
         self._heart = threading.Thread(target=self._beat, name="sparktrain-lock", daemon=True)
 
@@ -84,19 +95,19 @@ class FolderLock:
         if _held_here.intersection(locks):
             raise self._in_use()
         doubtful = {name for name in locks if not _has_died_here(name)}
-        seconds, start = _STALE_BEATS * _BEAT_SECONDS, time.monotonic()
+        seconds, start = _STALE_BEATS * max(map(_beat_seconds, locks), default=0), time.monotonic()
         if doubtful:
             self._notify(
                 f"Waiting up to {seconds:g} s to see whether another process still writes to "
                 f"{self._folder.location}."
             )
         # Only two reads that agree, and lie far enough apart, show that a holder is dead.
-        first_reads: dict[str, tuple[bytes, float]] = {}
+        first_reads: dict[str, tuple[bytes | list[str], float]] = {}
         while doubtful:
             for name in sorted(doubtful):
                 now = time.monotonic()
                 try:
-                    content = self._folder.get(name)
+                    content = self._look_at(name)
                 except StorageError:
                     if name not in self._locks():
                         doubtful.remove(name)
@@ -107,26 +118,61 @@ class FolderLock:
                 if content != before:
                     raise self._in_use()
                 if now - since >= seconds:
+                    if isinstance(content, list) and len(content) == 1:
+                        raise self._in_doubt(name)
                     doubtful.remove(name)
             if doubtful:
                 _pause(start)
         for name in locks and set(locks) & set(self._locks()):
             logger.info("Removing the stale lock %s/%s.", self._folder.location, name)
-            self._folder.remove_file(name)
+            self._folder.child(name).remove()
+
+    def _look_at(self, lock: str) -> bytes | list[str]:
+        return self._tokens(lock) if lock.endswith(_HAS_TOKENS) else self._folder.get(lock)
 
     def _beat(self) -> None:
-        while not self._released.wait(_BEAT_SECONDS):
+        while not self._released.wait(_beat_seconds(self._name)):
             with swallowed(logger, "renewing a folder's lock", StorageError):
-                self.check()
-                self._write()
+                if self._folder.uses_jobs:
+                    self._spend_token()
+                else:
+                    self.check()
+                    self._write()
+
+    def _spend_token(self) -> None:
+        tokens = self._tokens(self._name)  # none, if the lock was taken for stale
+        if len(tokens) > 1:
+            self._folder.child(self._name).remove_file(tokens[0])
+        if 0 < len(tokens) <= _TOKENS * 3 // 4 and not self._refill.is_alive():
+            self._refill = threading.Thread(target=self._get_tokens, name=self._heart.name)
+            self._refill.daemon = True
+            self._refill.start()
+
+    def _get_tokens(self) -> None:
+        """Nothing waits for it, so it may end after the lock was given back."""
+        with swallowed(logger, "getting more tokens for a folder's lock", StorageError):
+            self._write()
+        if self._released.is_set():
+            self._remove()
+
+    def _tokens(self, lock: str) -> list[str]:
+        return [name for name in self._folder.child(lock).names() if name.startswith("part-")]
 
     def _write(self) -> None:
-        self._folder.put(self._name, f"{socket.gethostname()} {time.time()}".encode())
+        holder = f"{socket.gethostname()} {time.time()}"
+        if self._folder.uses_jobs:
+            self._folder.child(self._name).add_lines([holder] * _TOKENS)
+        else:
+            self._folder.put(self._name, holder.encode())
 
     def _give_back(self) -> None:
         if self._name in _held_here:
-            self._folder.discard(self._name)
+            self._remove()
             _held_here.discard(self._name)
+
+    def _remove(self) -> None:
+        with swallowed(logger, "removing a lock, which will go stale", StorageError):
+            self._folder.child(self._name).remove()
 
     def _locks(self) -> list[str]:
         return [name for name in self._folder.names() if self._names.fullmatch(name)]
@@ -137,6 +183,12 @@ class FolderLock:
             "folder of its own, or wait for that one to end."
         )
 
+    def _in_doubt(self, lock: str) -> StorageError:
+        return StorageError(
+            f"Another process has locked {self._folder.location}, and had no task slot of late to "
+            f"show whether it still runs. If it has ended, remove {self._folder.location}/{lock}."
+        )
+
 
 @contextlib.contextmanager
 def in_turn(folder: Folder, name: str) -> Iterator[None]:
@@ -145,7 +197,7 @@ def in_turn(folder: Folder, name: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         while True:
             try:
-                stack.enter_context(FolderLock(folder, logger.info, f"{OWN}lock-{name}"))
+                stack.enter_context(FolderLock(folder, logger.info, name))
                 break
             except InUseError:
                 if time.monotonic() - start > _TURN_SECONDS:
@@ -155,6 +207,10 @@ def in_turn(folder: Folder, name: str) -> Iterator[None]:
                     ) from None
             _pause(start)
         yield
+
+
+def _beat_seconds(lock: str) -> float:
+    return _BEAT_SECONDS * (_BEATS_A_TOKEN if lock.endswith(_HAS_TOKENS) else 1)
 
 
 def _pause(start: float) -> None:

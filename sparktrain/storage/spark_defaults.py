@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import posixpath
-import re
 import sys
-import threading
-import uuid
 from collections.abc import Callable
-from concurrent.futures import Future, TimeoutError
-from typing import Any, NamedTuple
+from concurrent.futures import TimeoutError
+from typing import Any, NamedTuple, TypeVar
 
-from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
 from sparktrain.storage.locations import Location, has_scheme, normalize, redact
+from sparktrain.storage.systems.sessions import (
+    ANSWER_SECONDS,
+    RunningSpark,
+    find_spark,
+    on_new_thread,
+    spark_of,
+    working_folder,
+)
 
-logger = logging.getLogger(__name__)
-
+T = TypeVar("T")
 _DEFAULT_FS = "fs.defaultFS"
-_ANSWER_SECONDS = 60.0
 
 
 class Resolved(NamedTuple):
@@ -42,25 +43,27 @@ def resolve(location: Location) -> Resolved:
     path = normalize(location)
     if has_scheme(path) or "pyspark" not in sys.modules:
         return Resolved(path)
-    # A thread of its own can be given up on. It also gets a new connection to the JVM, where a
-    # forked process would talk over its parent's.
-    answer: Future[Resolved] = Future()
 
-    def ask() -> None:
-        try:
-            answer.set_result(_by_spark(path))
-        except Exception as error:
-            answer.set_exception(error)
+    def ask() -> Resolved:
+        if not (spark := find_spark()):
+            return Resolved(path)
+        default = _default_system(spark)
+        is_local = not has_scheme(default) or default.startswith("file:")
+        return Resolved(path if is_local else _qualify(spark, default, path), spark.in_cluster)
 
-    threading.Thread(target=ask, name="sparktrain-path", daemon=True).start()
-    try:
-        return answer.result(_ANSWER_SECONDS)
-    except Exception as error:
-        why = "no answer" if isinstance(error, TimeoutError) else redact(str(error))[:300]
-        raise StorageError(
-            f"Spark could not say which file system {path} is on ({why}). Give a URI, such as "
-            f"file://{os.path.abspath(path)} for this machine's disk."
-        ) from None
+    return _ask_about(path, ask)
+
+
+def resolve_on(session: Any, location: Location) -> tuple[RunningSpark, Resolved]:
+    """The URI that this session takes a location for, which may be on its server's disk."""
+    path = normalize(location)
+
+    def ask() -> tuple[RunningSpark, Resolved]:
+        spark = spark_of(session)
+        uri = path if has_scheme(path) else _qualify(spark, _default_system(spark), path)
+        return spark, Resolved(uri)
+
+    return _ask_about(path, ask)
 
 
 def require_lasting(location: Location) -> None:
@@ -69,69 +72,31 @@ def require_lasting(location: Location) -> None:
         Resolved(os.fspath(location), resolve("/").in_cluster).require_lasting()
 
 
-def _by_spark(path: str) -> Resolved:
-    connect = sys.modules.get("pyspark.sql.connect.session")
-    if connect and (spark := connect.SparkSession._default_session):
-        return Resolved(_by_sql(spark, path))
-    # The model of a fit whose JVM has died must still be saved somewhere.
-    if hasattr(pyspark := sys.modules["pyspark"], "SparkContext"):
-        gone = sys.modules["py4j.protocol"].Py4JNetworkError, ConnectionError
-        with swallowed(logger, "asking a JVM that has died about a path", *gone):
-            return _by_jvm(pyspark, path)
-    return Resolved(path)
-
-
-def _by_jvm(pyspark: Any, path: str) -> Resolved:
-    if context := pyspark.SparkContext._active_spark_context:
-        conf, spark = context._conf, pyspark.sql.SparkSession._instantiatedSession
-    elif "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit's JVM outlasts any session
-        pyspark.SparkContext._ensure_initialized()
-        conf, spark = pyspark.SparkConf(), None
-    else:
-        return Resolved(path)
-    classes = pyspark.SparkContext._jvm.org.apache
+def _ask_about(path: str, ask: Callable[[], T]) -> T:
     try:
-        if spark:
-            hadoop = spark._jsparkSession.sessionState().newHadoopConf()
-        else:
-            hadoop = classes.spark.deploy.SparkHadoopUtil.get().newConfiguration(conf._jconf)
-
-        def home() -> str:
-            return str(classes.hadoop.fs.FileSystem.get(hadoop).getWorkingDirectory().toString())
-
-        location = _under(hadoop.get(_DEFAULT_FS), home, path)
-    except sys.modules["py4j.protocol"].Py4JError as error:
-        if not spark or "Py4JSecurityException" not in str(error):  # a platform's allow-list
-            raise
-        location = _by_sql(spark, path)
-    in_cluster = (
-        conf.get("spark.submit.deployMode", "") == "cluster"
-        # There the driver's pod submits the job again, in client mode.
-        or conf.get("spark.kubernetes.submitInDriver", "").lower() == "true"
-    )
-    return Resolved(location, in_cluster)
+        return on_new_thread(ask, ANSWER_SECONDS)
+    except Exception as error:
+        why = "no answer" if isinstance(error, TimeoutError) else redact(str(error))[:300]
+        raise StorageError(
+            f"Spark could not say which file system {redact(path)} is on ({why}). Give a URI, such "
+            f"as file://{os.path.abspath(redact(path))} for this machine's disk."
+        ) from None
 
 
-def _by_sql(spark: Any, path: str) -> str:
-    default = spark.sql(f"SET {_DEFAULT_FS}").collect()[0][1]
-    return _under(default, lambda: working_folder(spark), path)
+def _default_system(spark: RunningSpark) -> str:
+    if spark.classes is not None:
+        return str(spark.hadoop.get(_DEFAULT_FS))
+    return str(spark.session.sql(f"SET {_DEFAULT_FS}").collect()[0][1])
 
 
-def _under(default: str, home: Callable[[], str], path: str) -> str:
-    if not has_scheme(default) or default.startswith("file:"):
-        return path
-    scheme, _, rest = normalize(default if path.startswith("/") else home()).partition("://")
+def _qualify(spark: RunningSpark, default: str, path: str) -> str:
+    if path.startswith("/"):
+        start = default if has_scheme(default) else "file:///"
+    elif spark.classes is not None:
+        system = spark.classes.hadoop.fs.FileSystem.get(spark.hadoop)
+        start = system.getWorkingDirectory().toString()
+    else:
+        start = working_folder(spark.session)
+    scheme, _, rest = normalize(start).partition("://")
     host, _, folder = rest.partition("/")
     return f"{scheme}://{host}{posixpath.normpath(posixpath.join('/', folder, path))}"
-
-
-def working_folder(spark: Any) -> str:
-    """Spark gives the full URI of a path that it misses. No other public call does."""
-    name = f"sparktrain-{uuid.uuid4().hex}"
-    try:
-        spark.read.format("binaryFile").load(name).inputFiles()
-    except Exception as error:  # each file system has errors of its own
-        if not (found := re.search(rf"Path does not exist: (.*)/{name}", str(error))):
-            raise
-        return f"{found[1]}/" if found[1].endswith(":") else found[1]
-    raise StorageError(f"Spark did not miss {name}, which does not exist.")

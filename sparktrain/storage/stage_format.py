@@ -3,23 +3,27 @@
 `metadata` has the Params as Spark ML writes them, and `data` and `initial` have files as rows of
 Parquet. Overwriting adds a *generation*: subfolders whose names end with it, and then a file in
 `metadata` that names it. The highest generation in `metadata` is the stage, and all lower ones may
-be removed. So a stage is replaced in one step, with no lock and without renaming a folder.
+be removed. So a stage is replaced in one step, without renaming a folder.
 """
 
 from __future__ import annotations
 
-import io
 import json
+import logging
 import re
 import uuid
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
+from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
-from sparktrain.storage.folder import OWN, Folder
+from sparktrain.storage.folder import Folder
 from sparktrain.storage.lock import in_turn
+from sparktrain.storage.plain_folder import is_own
+from sparktrain.storage.stage_files import Row, read_rows, write_rows
+
+logger = logging.getLogger(__name__)
 
 METADATA, DATA, INITIAL = "metadata", "data", "initial"
 _GENERATION = re.compile(rf"(?:{DATA}-|{INITIAL}-|_sparktrain-new-)?(\d{{9}}-[0-9a-f]{{12}})")
@@ -45,45 +49,36 @@ def subfolder(part: str, metadata: Mapping[str, Any]) -> str:
     return f"{part}-{generation_of(metadata)}".rstrip("-")
 
 
-def stage_rows(folder: Folder) -> list[tuple[Any, ...]]:
-    """The files of the model that a stage holds."""
-    return packed_files(folder, subfolder(DATA, read_metadata(folder)))
-
-
-def packed_files(folder: Folder, name: str) -> list[tuple[Any, ...]]:
-    """Read the rows of a stage's subfolder, without Spark."""
-    import pyarrow.parquet as pq
-
-    data = folder.child(name)
-    try:
-        tables = [pq.ParquetFile(io.BytesIO(part)).read() for part in _parts(data)]
-    except (OSError, ValueError) as error:
-        raise StorageError(f"Could not read {data.location}: {error}") from None
-    return [tuple(row.values()) for table in tables for row in table.to_pylist()]
+def stage_rows(folder: Folder) -> Iterable[Row]:
+    """The files of the model that a stage holds, or an empty list."""
+    return read_rows(folder.child(subfolder(DATA, read_metadata(folder))))
 
 
 def write_stage(
-    folder: Folder, metadata: Mapping[str, Any], files: Mapping[str, list[Any]], *, overwrite: bool
+    folder: Folder, metadata: Mapping[str, Any], files: Mapping[str, Path], *, overwrite: bool
 ) -> None:
-    """Write a stage without Spark. `files` has the rows of each subfolder."""
-    import pyarrow.parquet as pq
-
+    """`files` has a local folder for each subfolder."""
+    folder.child(METADATA).keep_modes()
     folder.keep_modes()
     with in_turn(folder, METADATA):
-        outdated = [name for name in folder.names() if not name.startswith(OWN)]
+        outdated = [name for name in folder.names() if not is_own(name)]
         if outdated and not overwrite:
             raise StorageError(
                 f"{folder.location} already exists. Use write().overwrite(), or another path."
             )
         generation = next_generation([*outdated, generation_of(read_metadata(folder))])
         metadata = {**metadata, "generation": generation} if outdated else metadata
-        for part, rows in files.items():
-            table = pa.table(list(zip(*rows, strict=True)), names=["name", "offset", "data"])
-            pq.write_table(table, content := io.BytesIO())
-            folder.child(subfolder(part, metadata)).put("part-00000.parquet", content.getvalue())
+        try:
+            for part, source in files.items():
+                write_rows(source, folder.child(subfolder(part, metadata)))
+        except BaseException:
+            for part in files:
+                with swallowed(logger, "removing a failed save's files", StorageError):
+                    folder.child(subfolder(part, metadata)).remove()
+            raise
         lines = folder.child(METADATA)
         outdated_lines = [f"{METADATA}/{name}" for name in lines.names()]
-        lines.replace_file(f"part-{generation}.txt", json.dumps(metadata).encode())
+        lines.add_lines([json.dumps(metadata)])  # readers pass over one that is cut off
         for name in sorted({*outdated, *outdated_lines} - {METADATA}, key="model.json".__ne__):
             folder.child(name).remove()  # that manifest first, since st.load prefers it
 

@@ -1,19 +1,25 @@
 """A Spark ML stage's folder holds one whole stage at all times."""
 
+import functools
 import itertools
 import os
 import shutil
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
-from py4j.java_gateway import JavaMember
+from pyspark.ml import PipelineModel
 
 import sparktrain as st
 from sparktrain.files.output import LocalOutput, SparkOutput
 from sparktrain.ml import NeuralClassificationModel, NeuralClassifier
+from sparktrain.storage import stage_files
+from sparktrain.storage.folder import Folder
+from sparktrain.storage.systems.disk import Disk
 from tests.conftest import ROOT
 from tests.problems import bits
+from tests.storage.test_locations import mounted
 from tests.storage.test_saving import make_private, modes_in
 from tests.test_model import make
 
@@ -33,29 +39,30 @@ def layout(path):
     return sorted(name.partition("-")[0] for name in os.listdir(path) if name[0] != ".")
 
 
-@pytest.mark.slow
 def test_a_kill_at_any_moment_of_an_overwrite_leaves_a_stage(stage, tmp_path, monkeypatch):
     path = shutil.copytree(FIXTURES / "stage-v1", tmp_path / "stage")
-    moments, call = [], JavaMember.__call__
+    moments = []
 
-    def photographed(self, *arguments):
+    def photographed(disk, change, *arguments):
         """A kill runs no clean-up, so it leaves what a copy shows."""
-        if self.name in ("rename", "delete"):
-            moments.append(shutil.copytree(path, tmp_path / str(len(moments))))
-        return call(self, *arguments)
+        moments.append(shutil.copytree(path, tmp_path / str(len(moments))))
+        for lock in moments[-1].glob("*-lock-*"):  # whose process would be gone
+            lock.unlink()
+        return change(disk, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(JavaMember, "__call__", photographed)
+        for name in ("write", "remove"):
+            patch.setattr(Disk, name, functools.partialmethod(photographed, getattr(Disk, name)))
         overwrite(stage, path, predictionCol="new")
     columns = []
     for moment in moments:
         assert bits(st.load(moment).weights) == bits(stage.model.weights)
-    for moment in moments[1::3]:
+    for moment in moments:
         columns.append(NeuralClassificationModel.load(str(moment)).getPredictionCol())
     assert [name for name, _ in itertools.groupby(columns)] == ["prediction", "new"]
     overwrite(stage, moments[2])
     assert layout(path) == layout(moments[2]) == ["data", "metadata"]
-    assert layout(moments[2] / "metadata") == ["_SUCCESS", "part"]
+    assert layout(moments[2] / "metadata") == ["part"]
 
 
 def test_two_overwrites_at_once_replace_a_plain_model(stage, tmp_path):
@@ -67,7 +74,6 @@ def test_two_overwrites_at_once_replace_a_plain_model(stage, tmp_path):
     assert layout(tmp_path) == ["data", "metadata"]
 
 
-@pytest.mark.slow
 def test_a_stage_stays_private_and_its_path_is_no_pattern(stage, tmp_path):
     NeuralClassifier().save(str(tmp_path / "fold1"))
     stage.save(str(path := tmp_path / "fold[1]"))
@@ -80,6 +86,25 @@ def test_a_stage_stays_private_and_its_path_is_no_pattern(stage, tmp_path):
 def test_a_stage_that_was_overwritten_stays_readable(stage):
     loaded = NeuralClassificationModel.load(path := str(FIXTURES / "stage-v2"))
     assert bits(loaded.model.weights) == bits(st.load(path).weights) == bits(stage.model.weights)
+
+
+def test_a_stages_files_pass_through_memory_a_part_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(stage_files, "_ROWS_IN_A_PART", 4)
+    (source := tmp_path / "source").mkdir()
+    (source / "weights").write_bytes(data := os.urandom(2**25 + 1))
+    tracemalloc.start()
+    try:
+        stage_files.write_rows(source, folder := Folder(tmp_path / "data"))
+        with stage_files.unpack_folder(stage_files.read_rows(folder)) as copy:
+            assert tracemalloc.get_traced_memory()[1] < len(data) / 4
+            assert (copy / "weights").read_bytes() == data
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_pipeline_goes_where_only_spark_can_write(spark, stage, tmp_path):
+    PipelineModel([stage]).save(path := f"{mounted(spark, tmp_path)}/pipeline")
+    assert bits(PipelineModel.load(path).stages[0].model.weights) == bits(stage.model.weights)
 
 
 def test_predictions_stay_private(spark, tmp_path):

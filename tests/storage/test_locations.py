@@ -5,6 +5,7 @@ import os
 import traceback
 import uuid
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import fsspec
 import pytest
@@ -50,13 +51,19 @@ def default_file_system(spark, uri):
         spark.conf.unset("fs.defaultFS")
 
 
-@pytest.mark.parametrize("scheme", ["dbfs", "hdfs"])
+def mounted(spark, folder):
+    """The URI of a local folder on a file system that only this session's Hadoop has."""
+    table = uuid.uuid4().hex
+    spark.conf.set(f"fs.viewfs.mounttable.t{table}.link./data", f"file://{folder}")
+    return f"viewfs://t{table}/data"
+
+
 @pytest.mark.parametrize("kind", [str, Path])
-def test_one_slash_after_the_scheme_reaches_that_file_system(scheme, kind, monkeypatch, tmp_path):
-    stand_in(monkeypatch, scheme)
-    make().save(kind(f"{scheme}:/models/m"))
-    assert fsspec.filesystem(scheme).exists("/models/m/model.json")
-    assert bits(st.load(f"{scheme}:/models/m").weights) == bits(make().weights)
+def test_one_slash_after_the_scheme_reaches_that_file_system(kind, monkeypatch, tmp_path):
+    stand_in(monkeypatch, "dbfs")
+    make().save(kind("dbfs:/models/m"))
+    assert fsspec.filesystem("dbfs").exists("/models/m/model.json")
+    assert bits(st.load("dbfs:/models/m").weights) == bits(make().weights)
     assert not list(tmp_path.iterdir())
 
 
@@ -110,32 +117,61 @@ def test_the_drivers_disk_is_refused_in_deploy_mode_cluster(spark, tmp_path, nam
 
 
 @pytest.mark.slow
-def test_a_path_with_no_scheme_is_on_sparks_default_file_system(spark, monkeypatch, tmp_path):
-    hdfs, home = stand_in(monkeypatch, "hdfs"), f"/user/{spark.sparkContext.sparkUser()}"
-    with default_file_system(spark, "hdfs://127.0.0.1:9"):
+def test_a_path_with_no_scheme_is_on_sparks_default_file_system(spark, tmp_path):
+    (home := tmp_path / "far/user").mkdir(parents=True)
+    root = mounted(spark, tmp_path / "far").removesuffix("/data")
+    table = f"fs.viewfs.mounttable.{root.rpartition('/')[2]}"
+    spark.conf.set(f"{table}.link./user", f"file://{home}")
+    with default_file_system(spark, root):
         make(1).save("model")
-        make(2).save(Path("/models/m"))
+        make(2).save(Path("/data/m"))
         assert bits(st.load("model").weights) == bits(make(1).weights)
         trainer().fit(frame(spark, classes(20)), checkpoint="../run", verbose=False)
-    assert {path.rpartition("/")[0] for path in hdfs.find("/")} == {
-        f"{home}/model",
-        "/models/m",
-        "/user/run/step-000000000001",
+    assert {str(x.parent.relative_to(tmp_path)) for x in tmp_path.rglob("*.json")} == {
+        f"far/user/{spark.sparkContext.sparkUser()}/model",
+        "far/m",
+        "far/user/run/step-000000000001",
     }
-    assert not list(tmp_path.iterdir())
 
 
-def test_a_default_file_system_that_python_lacks_is_an_error(spark, tmp_path):
-    with default_file_system(spark, "viewfs://site/"):
-        with pytest.raises(st.StorageError, match=r"(?s)viewfs://site/m.*write file:///m\."):
+def test_a_default_file_system_that_nobody_has_is_an_error(spark, tmp_path):
+    with default_file_system(spark, "unheard://site/"):
+        with pytest.raises(st.StorageError, match=r"(?s)unheard://site/m.*write file:///m\."):
             make().save("/m")
         make().save(f"file://{tmp_path}/m")
 
 
+def test_sparks_file_system_comes_first_unless_there_are_options(spark, monkeypatch, tmp_path):
+    python, path = stand_in(monkeypatch, "viewfs"), mounted(spark, tmp_path)
+    make().save(f"{path}/by-spark")
+    make().save(f"{path}/by-python", storage_options={})
+    assert os.listdir(tmp_path) == ["by-spark"]
+    assert python.ls("/data", detail=False) == ["/data/by-python"]
+
+
+@pytest.mark.parametrize("uri", ["dbfs:/data/m", "wasbs://box@account.invalid/data/m"])
+def test_a_scheme_that_only_spark_has(spark, tmp_path, uri):
+    """Hadoop can serve any scheme from a mount table, as a platform does from its own storage."""
+    scheme, table = urlsplit(uri).scheme, urlsplit(uri).netloc or "default"
+    settings = {
+        f"fs.{scheme}.impl": "org.apache.hadoop.fs.viewfs.ViewFileSystemOverloadScheme",
+        f"fs.{scheme}.impl.disable.cache": "true",
+        f"fs.viewfs.mounttable.{table}.link./data": f"file://{tmp_path}",
+    }
+    try:
+        for name, value in settings.items():
+            spark.conf.set(name, value)
+        make().save(uri)
+        assert bits(st.load(uri).weights) == bits(st.load(tmp_path / "m").weights)
+    finally:
+        for name in settings:
+            spark.conf.unset(name)
+
+
 @pytest.mark.parametrize("name", ["fold[1]", "fold*", "fold?", "fold1?", "fold1#2", "**"])
-@pytest.mark.parametrize("kind", ["disk", "hdfs", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["disk", "hosted", pytest.param("s3", marks=pytest.mark.slow)])
 def test_a_path_is_no_pattern(request, monkeypatch, tmp_path, kind, name):
-    stand_in(monkeypatch, "hdfs")
+    stand_in(monkeypatch, "hosted")
     root = tmp_path if kind == "disk" else f"{kind}://bucket/{uuid.uuid4().hex}"
     options = request.getfixturevalue("s3") if kind == "s3" else None
     for folder, steps in (("fold1", [1, 2]), (name, [1, 2, 3, 4])):
@@ -155,7 +191,7 @@ def test_a_local_name_is_no_chain_of_file_systems(tmp_path):
         "unheard://me:hunter2@host/run",
         "unheard://key:a/hunter2+b@bucket/run",
         "unheard://host/run?sig=hunter2&se=2030",
-        "hdfs://me:hunter2@host/run",
+        "hosted://me:hunter2@host/run",
         "unheard:/me:hunter2@host/run",
     ],
 )
@@ -163,7 +199,7 @@ def test_no_message_shows_a_password(monkeypatch, uri):
     def refuse(self, path, **_):
         raise PermissionError("login failed for me with hunter2")
 
-    monkeypatch.setattr(type(stand_in(monkeypatch, "hdfs")), "ls", refuse)
+    monkeypatch.setattr(type(stand_in(monkeypatch, "hosted")), "ls", refuse)
     for use in (make().save, make().to_onnx, st.load, st.Timeline().save):
         with pytest.raises(st.StorageError) as caught:
             use(uri)

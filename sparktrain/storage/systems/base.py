@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-import tempfile
+import os
+import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import BinaryIO, TypeAlias, cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO
 
-Chunk: TypeAlias = bytes | memoryview
-CHUNK_BYTES = 2**22
+from sparktrain.storage.systems import packed
+from sparktrain.storage.systems.chunks import Chunk
 
 
 class FileSystem(ABC):
     """Paths are never patterns. Reading what is absent raises `FileNotFoundError`.
 
     Attributes:
-        uses_jobs: Whether an operation is a Spark job, which needs a task slot.
+        has_modes: Whether it can say who may read a file.
+        uses_jobs: Whether reading and writing are Spark jobs, which need a task slot.
         writes_whole: Whether readers find the old file or the new while `write` runs.
     """
 
+    has_modes = False
     uses_jobs = False
     writes_whole = False
 
@@ -51,18 +53,34 @@ class FileSystem(ABC):
         """The same for what is known to be a file, which some systems do faster."""
         self.remove(path)
 
+    def add_lines(self, folder: str, lines: Sequence[str]) -> None:
+        """Add a plain file for each line, under a new name that begins with `part-`."""
+        for line in lines:
+            self.write(f"{folder}/part-{uuid.uuid4().hex}.txt", [line.encode()])
 
-@contextlib.contextmanager
-def new_temporary_file() -> Iterator[BinaryIO]:
-    """A file with no name, to be filled. If that succeeds, it stays open and is rewound."""
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(tempfile.TemporaryFile(prefix="sparktrain-"))
-        yield cast(BinaryIO, file)
-        file.flush()
-        file.seek(0)
-        stack.pop_all()
+    def parts(self, path: str) -> list[str]:
+        """List the paths of a packed file's parts. As for Spark, a writer's marks don't count."""
+        folder = packed.packed_path(path)
+        if not (names := [x for x in self.names(folder) if not x.startswith((".", "_"))]):
+            raise FileNotFoundError(path)
+        return [f"{folder}/{name}" for name in names]
 
+    def open_packed(self, path: str) -> BinaryIO:
+        def parts() -> Iterator[BinaryIO]:
+            for part in self.parts(path):
+                with self.open(part) as file:
+                    yield file
 
-def chunks_of(file: BinaryIO, size: int = CHUNK_BYTES) -> Iterator[bytes]:
-    while chunk := file.read(size):
-        yield chunk
+        return packed.assemble(packed.fragments_in(parts()))
+
+    def packed_size(self, path: str) -> int:
+        with self.open_packed(path) as file:
+            return file.seek(0, os.SEEK_END)
+
+    def like(self, path: str) -> FileSystem:
+        """The same system, whose new files get the mode of this one if it is there."""
+        return self
+
+    def adopt_modes(self, folder: str, paths: Sequence[str]) -> None:
+        """From now on, use the modes of `folder` and of the most private file among `paths`."""
+        raise NotImplementedError

@@ -27,7 +27,7 @@ class Modes:
     def adopt(self, folder: str, paths: Iterable[str]) -> None:
         """Those of `folder`, and of the file among `paths` that others may do least with."""
         files = [found for found in map(_status, paths) if found and stat.S_ISREG(found.st_mode)]
-        self.file = min(files, key=_openness, default=self.file)
+        self.file = min(files, key=lambda x: openness(x.st_mode), default=self.file)
         self.folder = _status(folder) or self.folder
 
     def make_folder(self, path: str) -> None:
@@ -59,8 +59,8 @@ def _follow(path: str, old: os.stat_result | None, needed: int) -> None:
         os.chmod(path, mode)
 
 
-def _openness(found: os.stat_result) -> tuple[int, int]:
-    return found.st_mode & stat.S_IRWXO, found.st_mode & stat.S_IRWXG
+def openness(mode: int) -> tuple[int, int]:
+    return mode & stat.S_IRWXO, mode & stat.S_IRWXG
 
 
 def _status(path: str) -> os.stat_result | None:

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO
 
 from sparktrain._util.logging import swallowed
-from sparktrain.storage.systems.base import CHUNK_BYTES, Chunk, FileSystem, new_temporary_file
+from sparktrain.storage.systems.base import FileSystem
+from sparktrain.storage.systems.chunks import Chunk, new_temporary_file
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,9 @@ class Fsspec(FileSystem):
 
     def names(self, path: str) -> list[str]:
         self._system.invalidate_cache()
-        return [one.rstrip("/").rpartition("/")[2] for one in self._system.ls(path, detail=False)]
+        # Hadoop marks a folder in an object store by an empty file, whose name ends with a slash.
+        listed = (one for one in self._system.ls(path, detail=False) if one != f"{path}/")
+        return [one.rstrip("/").rpartition("/")[2] for one in listed]
 
     def size(self, path: str) -> int:
         self._system.invalidate_cache()
@@ -53,7 +56,7 @@ class Fsspec(FileSystem):
             new_temporary_file() as file,
             self._system.open(path, "rb", block_size=_BLOCK_BYTES) as source,
         ):
-            shutil.copyfileobj(source, file, CHUNK_BYTES)
+            shutil.copyfileobj(source, file, 2**22)
         return file
 
     def read(self, path: str) -> bytes:

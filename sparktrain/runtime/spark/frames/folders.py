@@ -37,12 +37,6 @@ class SparkFolder(Protocol):
     def replace(self, outdated: Sequence[str], write: Write) -> None:
         """Put what `write` makes in the place of the `outdated` names, once it is whole."""
 
-    def add(self, subfolder: str, write: Write, token: str) -> None:
-        """Add what `write` makes to a subfolder. A draft's name ends with `token`."""
-
-    def remove(self, name: str) -> None:
-        """Remove a file or a subfolder, if it is there."""
-
 
 def open_folder(runtime: SparkRuntime, path: str) -> SparkFolder:
     """Open a folder for writing."""
@@ -76,29 +70,17 @@ class _HadoopFolder:
             undo.pop_all()
         for name in self._list(self._path):  # with those that a killed process left
             if name.startswith((DRAFT, _OUTDATED)):
-                self.remove(name)
+                self._remove(name)
 
-    def add(self, subfolder: str, write: Write, token: str) -> None:
-        target, present = f"{self._path}/{subfolder}", self.names()
-        present = [name for name in present if not name.startswith(DRAFT)]
-        with self._draft(write, token, present) as draft, contextlib.ExitStack() as undo:
-            if subfolder not in present:
-                self._system.mkdirs(self._at(target))
-                self._make_like([target], self._modes(present, of_folders=True))
-            for name in self._list(draft):
-                if not name.startswith("_"):
-                    self._move(name, draft, target, undo)
-            undo.pop_all()
-
-    def remove(self, name: str) -> None:
+    def _remove(self, name: str) -> None:
         self._system.delete(self._at(f"{self._path}/{name}"), True)
 
     @contextlib.contextmanager
     def _draft(self, write: Write, token: str, like: Sequence[str]) -> Iterator[str]:
         """Write a folder that nobody can read who can't read all of `like`."""
         if self._system.isFile(self._at(self._path)) and not self.names():
-            self.remove("")  # an empty file, as mktemp leaves
-        modes = self._modes(like, of_folders=False)
+            self._remove("")  # an empty file, as mktemp leaves
+        modes = self._modes(like)
         outer = f"{self._path}/{DRAFT}{token}"
         try:
             self._system.mkdirs(self._at(outer))
@@ -111,18 +93,15 @@ class _HadoopFolder:
         finally:
             self._system.delete(self._at(outer), True)
 
-    def _modes(self, names: Sequence[str], *, of_folders: bool) -> list[Any]:
-        """Read the modes of some `names`. For files, a subfolder's first file stands for it."""
+    def _modes(self, names: Sequence[str]) -> list[Any]:
+        """Read the modes of some of these files."""
         from py4j.protocol import Py4JJavaError
 
         modes = []
         for name in names[:_MOST_MODES]:
             with swallowed(logger, "reading the mode of what may have just gone", Py4JJavaError):
-                path = f"{self._path}/{name}"
-                inner = () if of_folders else [x for x in self._list(path) if x[0] != "_"]
-                found = self._system.getFileStatus(self._at("/".join([path, *inner[:1]])))
-                if found.isDirectory() == of_folders:
-                    modes.append(found.getPermission())
+                found = self._system.getFileStatus(self._at(f"{self._path}/{name}"))
+                modes.append(found.getPermission())
         return modes
 
     def _make_like(self, paths: Sequence[str], modes: list[Any]) -> None:
@@ -150,7 +129,7 @@ class _PlainFolder:
     """It can't rename, so a trial write shows first that the new files can be made."""
 
     def __init__(self, runtime: SparkRuntime, path: str) -> None:
-        self._spark, self._is_connect = runtime.spark, runtime.is_connect
+        self._spark = runtime.spark
         self._path = path.rstrip("/") or "/"
 
     def names(self) -> list[str]:
@@ -181,25 +160,6 @@ class _PlainFolder:
             )
         write(f"{self._path}/{DRAFT}{uuid.uuid4().hex}", "error")
         write(self._path, "overwrite")
-
-    def add(self, subfolder: str, write: Write, token: str) -> None:
-        write(f"{self._path}/{subfolder}", "append")
-
-    def remove(self, name: str) -> None:
-        """It uses the call with which Spark ML's own writers overwrite."""
-        if self._is_connect:
-            from pyspark.ml.connect.readwrite import RemoteMLWriter
-
-            if not hasattr(RemoteMLWriter, "handleOverwrite"):
-                raise StorageError(
-                    f"Under Spark Connect this PySpark can't remove the outdated files in "
-                    f"{redact(self._path)}. Upgrade it, or save to a new folder."
-                )
-            RemoteMLWriter.handleOverwrite(f"{self._path}/{name}", shouldOverwrite=True)
-        else:
-            from pyspark.ml.util import MLWriter
-
-            MLWriter().session(self._spark)._handleOverwrite(f"{self._path}/{name}")
 
 
 def _is_a_file(path: str) -> StorageError:
