@@ -141,12 +141,10 @@ def test_a_default_file_system_that_is_not_the_drivers_disk(session, findings, t
     session.conf.set("fs.viewfs.mounttable.site.link./user", tmp_path.as_uri())
     doctor.check_default_folders(findings, SparkRuntime(session))
     assert findings.facts["spark_folder"].startswith("viewfs://site/user/")
-    (note,) = findings.notes
-    assert findings.facts["spark_folder"] in note
-    assert note.startswith("model.save and checkpoint= will refuse a path with no scheme.")
+    assert findings.notes == []  # models and checkpoints go there through Spark
 
     doctor.check_shared_folder(findings, [replace(having(), sees_marker=False)])
-    assert (findings.facts["shared_folder"], findings.notes) == (False, [note])
+    assert (findings.facts["shared_folder"], findings.notes) == (False, [])
 
 
 def test_a_default_file_system_that_does_not_open_is_a_note(session, findings):

@@ -1,11 +1,13 @@
 """A Spark ML stage's folder holds one whole stage at all times."""
 
+import errno
 import functools
 import itertools
 import os
 import shutil
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
@@ -65,6 +67,21 @@ def test_a_kill_at_any_moment_of_an_overwrite_leaves_a_stage(stage, tmp_path, mo
     assert layout(moments[2] / "metadata") == ["part"]
 
 
+def test_an_overwrite_that_fails_leaves_the_folder_as_it_was(stage, tmp_path, monkeypatch):
+    stage.save(str(tmp_path))
+    before, write = sorted(tmp_path.rglob("*")), Disk.write
+
+    def on_a_full_disk(disk, path, chunks):
+        write(disk, path, chunks)
+        if path.endswith(".parquet"):
+            raise OSError(errno.ENOSPC, "full")
+
+    monkeypatch.setattr(Disk, "write", on_a_full_disk)
+    with pytest.raises(st.StorageError, match="full"):
+        overwrite(stage, tmp_path)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
 def test_two_overwrites_at_once_replace_a_plain_model(stage, tmp_path):
     make().save(tmp_path)
     with ThreadPoolExecutor() as threads:
@@ -103,7 +120,9 @@ def test_a_stages_files_pass_through_memory_a_part_at_a_time(tmp_path, monkeypat
 
 
 def test_a_pipeline_goes_where_only_spark_can_write(spark, stage, tmp_path):
-    PipelineModel([stage]).save(path := f"{mounted(spark, tmp_path)}/pipeline")
+    # Spark 3.5 writes a pipeline's own files with the context's settings, and not the session's.
+    context = SimpleNamespace(conf=spark.sparkContext._jsc.hadoopConfiguration())
+    PipelineModel([stage]).save(path := f"{mounted(context, tmp_path)}/pipeline")
     assert bits(PipelineModel.load(path).stages[0].model.weights) == bits(stage.model.weights)
 
 
