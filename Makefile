@@ -9,7 +9,8 @@ OLDEST := $(VENV)/oldest
 OLDEST_PYTHON ?= $(PYTHON)
 OLDEST_VERSIONS := 'pyspark==3.5.*' 'numpy==1.26.*' 'pyarrow==14.*' 'pandas==2.1.*'
 CORE_TESTS := $(addprefix tests/runtime/test_,$(addsuffix .py,exactness failures fit \
-  local_fit run shipping stage)) tests/data tests/fit tests/strategies tests/worker
+  local_fit run shipping stage)) tests/data tests/fit tests/strategies tests/worker \
+  tests/state/test_in_spark.py
 # Ids, tables and text files use much of Arrow that the core doesn't.
 TABLE_TESTS := tests/export tests/inference tests/tabular tests/files \
   --ignore=tests/export/test_trackers.py
@@ -73,6 +74,7 @@ soak-sizes: $(VENV)/.cluster $(VENV)/.kernels $(OLDEST)/.test | java
 
 soak-faults: $(VENV)/.kernels | java
 	$(BIN)/pytest -m soak $(patsubst %,tests/cluster/test_%.py,changing chaos elastic standalone)
+	$(BIN)/pytest -m soak tests/state
 
 soak-pretrained: $(VENV)/.cluster $(VENV)/.kernels | java
 	$(BIN)/pytest -m soak tests/cluster/test_pretrained.py

@@ -30,6 +30,8 @@ from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.runtime.pickling import serialize
 from sparktrain.runtime.spark.frames.frame import SparkFrame
 from sparktrain.runtime.vocabularies import Vocabulary
+from sparktrain.state.arrays import AnyArray
+from sparktrain.state.weights import model_weights
 from sparktrain.storage import migrations
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import Location
@@ -46,7 +48,8 @@ class Model:
     """A fitted network. `Trainer.fit` and `st.load` make one.
 
     Attributes:
-        weights: Each parameter and buffer, by name. The arrays are read-only.
+        weights: Each parameter and buffer, by name. The arrays are read-only. Those of a large
+            model lie in files, and are mapped when they are asked for.
         history: What happened in each epoch.
         timeline: Where the fit's time went.
         fitted: The internals, which may change in any release.
@@ -55,7 +58,7 @@ class Model:
     def __init__(
         self,
         parts: dict[str, Any],
-        weights: Mapping[str, Array],
+        weights: Mapping[str, AnyArray],
         dtype: np.dtype,
         columns: Columns,
         history: History,
@@ -64,9 +67,7 @@ class Model:
         signature: OutputSignature | None = None,
         rows_at_once: int | None = None,
     ) -> None:
-        self.weights = {name: array.view() for name, array in weights.items()}
-        for array in self.weights.values():
-            array.flags.writeable = False
+        self.weights = model_weights(weights)
         self.history, self.timeline = history, timeline or Timeline()
         kind = FittedTable if isinstance(columns.encoding, TableEncoding) else FittedNetwork
         self.fitted = kind(parts, self.weights, dtype, columns, signature, rows_at_once)
@@ -211,7 +212,7 @@ class Model:
         except (pickle.PicklingError, AttributeError, TypeError):
             parts = serialize(parts)
         return {
-            "weights": self.weights,
+            "weights": dict(self.weights),
             "history": self.history,
             "timeline": self.timeline,
             "_parts": parts,
@@ -255,7 +256,7 @@ def with_fitted(model: Model, fitted: FittedNetwork) -> Model:
 def load(
     path: Location, *, trust: bool = False, storage_options: Mapping[str, Any] | None = None
 ) -> Model:
-    """Open a saved model. It starts no JVM.
+    """Open a saved model. It starts no JVM, and reads large weights only when they are needed.
 
     Args:
         trust: Whether to unpickle the author's own layers, losses, metrics and collate, which

@@ -49,8 +49,10 @@ from sparktrain.runtime.staging.columns import (
 )
 from sparktrain.runtime.staging.staged import StagedRows
 from sparktrain.runtime.vocabularies import Vocabulary
+from sparktrain.state.weights import references
 from sparktrain.storage.checkpoints import Checkpoint, CheckpointStore
 from sparktrain.storage.locations import Location
+from sparktrain.storage.state_store import StateStore
 from sparktrain.strategies.base import FitContext, Strategy
 from sparktrain.strategies.choice import choose_strategy
 from sparktrain.strategies.loop import Fit, FitCheckpoints
@@ -222,12 +224,11 @@ class Trainer:
         require_padding_left_out(self.spec.network, frame.schema, columns.encoding)
         spec, collate = _own_copies(self.spec, rows.collate)
         scores = _checked_scores(spec, schedule, validated=rows.has_validation)
-        weights = None
+        given = weights = None
         if initial is not None:
+            given = references(initial.weights)
             new = NewRows(frame.schema.__contains__, partial(_new_labels, rows, self.strategy))
-            columns, weights = carry_over(
-                spec, columns, new, initial.fitted.columns, initial.weights
-            )
+            columns, weights = carry_over(spec, columns, new, initial.fitted.columns, given)
         snapshot = spec.first_snapshot(weights)
         shed_first_values(spec.root)
         collator = _collator(spec, schedule, with_element_names(frame.schema, columns), collate)
@@ -242,11 +243,12 @@ class Trainer:
             reporter.notice(why)
         checkpoints = None
         if checkpoint:
-            given = initial.weights if initial else None
             parts = spec, schedule, strategy, collator, snapshot.state, given
             fingerprint = fingerprint_of(*parts, validated=rows.has_validation)
             checkpoints = FitCheckpoints(CheckpointStore(checkpoint), fingerprint, schedule)
-        context = FitContext(runtime, spec, schedule, scores)
+        kept = checkpoints.store if checkpoints else None
+        store = StateStore(runtime.scratch_folder, runtime.warehouse_folder, kept)
+        context = FitContext(runtime, spec, schedule, scores, store)
         return Fit(context, strategy, rows, collator, snapshot, checkpoints, reporter)
 
 

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sparktrain.kernels import library
+from tests.state import treat_as_large
 
 ROOT = Path(__file__).parent.parent
 # For short jobs. The first option shrinks the code cache to 48 MB, and a JVM that fills it dies.
@@ -35,6 +36,18 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--twins", action="store_true", help="run the numpy twins of the kernels")
+    parser.addoption("--large", action="store_true", help="treat every state as a large one")
+
+
+def pytest_configure(config):
+    if config.getoption("large"):
+        treat_as_large(pytest.MonkeyPatch())
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """However small a state is, the ranks write it to files, and its model maps those."""
+    treat_as_large(monkeypatch)
 
 
 @pytest.fixture(scope="session")

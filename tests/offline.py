@@ -12,6 +12,7 @@ import pickle
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pyarrow as pa
 
 from sparktrain import DistBelief, Trainer
@@ -31,13 +32,13 @@ from sparktrain.runtime.link import messages
 from sparktrain.runtime.link.snapshots import SnapshotAssembler, snapshot_message
 from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.runtime.task import Task, warn_once
-from sparktrain.storage.checkpoint_format import flattened
 from sparktrain.strategies.build import build_cache
 from sparktrain.strategies.distbelief.compression import MirroredState
 from sparktrain.strategies.distbelief.strategy import Downpour
 from sparktrain.strategies.distbelief.task import RoundRequest, RoundTask
 from sparktrain.strategies.distbelief.updates import RoundUpdates
 from sparktrain.strategies.ring.round import RingRound, RingRoundSpec
+from sparktrain.strategies.ring.snapshots import SentSnapshots
 from sparktrain.triggers import MaxEpochs
 from sparktrain.worker.feeder import Feeder
 from sparktrain.worker.reducer import CommConfig
@@ -75,7 +76,9 @@ def readers_of(layout, shards):
 
 def arrays(snapshot):
     """All of a snapshot's arrays, by their keys in a checkpoint."""
-    return flattened(snapshot.state)
+    found = {str(key): array for key, array in snapshot.state.loaded().items()}
+    rounds = snapshot.state.outer_rounds
+    return found | ({"outer/rounds": np.array(rounds)} if rounds else {})
 
 
 def datasets(spec, tables, features, weight, workers, schedule, label="label", collate=None):
@@ -171,14 +174,16 @@ def errors_offline(
         feeder = Feeder(spec, collator, row_format, replicas=comm.replicas, cpus=cpus)
         cache = build_cache(spec, comm, group, Resources(), collator.columns.label_columns)
         with contextlib.closing(feeder), contextlib.closing(cache):
+            driver, stopwatch = drivers[rank], Stopwatch(rank)
+            snapshots = SentSnapshots(cache, driver, stopwatch)
             RingRound(
-                cache, feeder, own, progress, shards[rank], drivers[rank], Stopwatch(rank)
+                cache, feeder, own, progress, shards[rank], driver, snapshots, stopwatch
             ).run()
         if on_end:
             on_end(cache)
 
     errors = on_ranks(workers, work, **links)
-    assembler, last = SnapshotAssembler(start, workers, 2**30), None
+    assembler, last = SnapshotAssembler(start, workers, 2**30, None), None
     for parts in zip(*(driver.messages for driver in drivers), strict=False):
         *_, timed = map(assembler.add, parts)
         on_snapshot(timed)
@@ -283,7 +288,8 @@ def dist_belief_snapshots(
             blobs[block].append(blob)
     scheduler = scheduler or InlineScheduler()
     scheduler.serve(task, blobs)
-    loop = Downpour(strategy, schedule, task, start or spec.first_snapshot(), scheduler)
+    start = start or spec.first_snapshot()
+    loop = Downpour(strategy, schedule, task, replace(start, state=start.state.loaded()), scheduler)
     for timed in loop.snapshots():
         warn_once(timed.warnings, set())
         yield timed.snapshot

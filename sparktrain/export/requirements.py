@@ -21,7 +21,7 @@ from sparktrain._util import version
 
 _OURS = "sparktrain"
 _MODULE_SUFFIXES = ".py", *importlib.machinery.EXTENSION_SUFFIXES
-_NEEDED_TO_PREDICT = "cloudpickle", "fsspec", "numpy", "pandas", "pyarrow", "safetensors"
+_NEEDED_TO_PREDICT = "cloudpickle", "fsspec", "numpy", "pandas", "pyarrow"
 
 
 class Needs(NamedTuple):

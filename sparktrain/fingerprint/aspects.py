@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sparktrain._util.arrays import Array
 from sparktrain.data.collate import Collator
 from sparktrain.data.shards.layout import TRAINING
 from sparktrain.data.shards.stats import DatasetStats
 from sparktrain.fingerprint.describer import Describer, of_array, summary
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.fit.spec import TrainingSpec
+from sparktrain.state.arrays import AnyArray
 from sparktrain.state.training import TrainingState
 from sparktrain.storage.checkpoint_format import Fingerprint, Tree
 
@@ -38,7 +38,7 @@ def fingerprint_of(
     strategy: Any,
     collator: Collator,
     first: TrainingState,
-    initial: Mapping[str, Array] | None,
+    initial: Mapping[str, AnyArray] | None,
     *,
     validated: bool,
 ) -> Fingerprint:
@@ -124,7 +124,7 @@ def outline_of(spec: TrainingSpec) -> dict[str, Tree]:
     }
 
 
-def of_arrays(arrays: Mapping[str, Array]) -> dict[str, Tree]:
+def of_arrays(arrays: Mapping[str, AnyArray]) -> dict[str, Tree]:
     return {name: of_array(array) for name, array in arrays.items()}
 
 

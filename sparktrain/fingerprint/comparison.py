@@ -12,7 +12,7 @@ from sparktrain.fingerprint.describer import summary
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.state.training import TrainingState
 from sparktrain.storage import migrations
-from sparktrain.storage.checkpoint_format import Fingerprint, Saved, Tree
+from sparktrain.storage.checkpoint_format import Fingerprint, Saved, Tree, frozen_checksum
 from sparktrain.storage.checkpoints import CheckpointStore
 
 _FROZEN = "frozen weights"
@@ -44,11 +44,12 @@ class Comparison:
     def __init__(self, store: CheckpointStore, saved: Saved) -> None:
         self._store, self._state = store, saved.snapshot.state
         self.stored = saved.fingerprint
+        self._absent_frozen = saved.absent_frozen
 
     def check_start(self, ours: Fingerprint, spec: TrainingSpec, first: TrainingState) -> None:
         """Check what is known before any job. `first` is the state that the fit would start in."""
         self._require(differences(self.stored.outline, ours.outline))
-        if not self._store.has_frozen(first.frozen):
+        if self._absent_frozen and self._absent_frozen != frozen_checksum(first.frozen):
             raise ConfigurationError(
                 f"{self._store.location} holds checkpoints of a fit with other frozen weights, "
                 "which were not stored. Start from the same pretrained weights, and seed any that "

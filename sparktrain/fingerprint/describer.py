@@ -34,6 +34,7 @@ from sparktrain.pytorch.losses.loss import TorchLoss
 from sparktrain.pytorch.module import TorchModule, is_torch_module
 from sparktrain.pytorch.optimizer import TorchOptimizer, functions_of
 from sparktrain.pytorch.tensors import gradient_hooks
+from sparktrain.state.arrays import AnyArray, bytes_of
 from sparktrain.storage.checkpoint_format import Tree
 
 _MOST_CHARACTERS = 4000  # of a tree. Beyond them, its branches give way to their digests
@@ -63,9 +64,11 @@ def summary(tree: Tree) -> str:
     return tree if isinstance(tree, str) else f"[{digest(json.dumps(tree, sort_keys=True))}]"
 
 
-def of_array(array: np.ndarray[Any, Any]) -> str:
-    values = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    return f"{array.dtype}{list(array.shape)} [{digest(values)}]"
+def of_array(array: AnyArray) -> str:
+    checksum = hashlib.sha256()
+    for chunk in bytes_of(array):
+        checksum.update(chunk)
+    return f"{array.dtype}{list(array.shape)} [{checksum.hexdigest()[:16]}]"
 
 
 class Describer:
@@ -225,7 +228,8 @@ class Describer:
             return self._tokenizer(value)
         if (kind.__module__, kind.__name__) == ("sparktrain.model", "Model"):  # less its timings
             return self._each(
-                {"weights": value.weights, "columns": value.fitted.columns} | value.fitted.parts
+                {"weights": dict(value.weights), "columns": value.fitted.columns}
+                | value.fitted.parts
             )
         if _package(kind) == "sparktrain" and dataclasses.is_dataclass(value):
             fields = dataclasses.fields(value)

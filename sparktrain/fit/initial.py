@@ -9,13 +9,20 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Columns, Encoding, RawEncoding
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.nn.binding import stream_for
 from sparktrain.objective.terms import unwrap
 from sparktrain.optim.checking import require_keeps_weights
+from sparktrain.state.arrays import (
+    AnyArray,
+    ContinuedArray,
+    DerivedArray,
+    Reference,
+    chunks_of,
+    load,
+    spans,
+)
 
 Growth: TypeAlias = tuple[int, int]  # the length of an axis, then and now
 
@@ -38,8 +45,8 @@ def carry_over(
     columns: Columns,
     rows: NewRows,
     old_columns: Columns,
-    old_weights: Mapping[str, Array],
-) -> tuple[Columns, dict[str, Array]]:
+    old_weights: Mapping[str, AnyArray],
+) -> tuple[Columns, dict[str, AnyArray]]:
     """The fit's columns and its first weights, with which it answers as the old model does."""
     for optimizer in spec.distinct_optimizers:
         require_keeps_weights(optimizer)
@@ -129,7 +136,7 @@ def _require_same_columns(old: list[str], new: list[str], name: str | None, rows
     )
 
 
-def _shapes(spec: TrainingSpec, old: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
+def _shapes(spec: TrainingSpec, old: Mapping[str, AnyArray]) -> dict[str, tuple[int, ...]]:
     """Give the shape of each array that both networks have. Only a loss's may be in just one."""
     own = {name: one.shape for name, one in spec.parameters.items()}
     own |= {name: one.value.shape for name, one in spec.buffers.items()}
@@ -141,7 +148,7 @@ def _shapes(spec: TrainingSpec, old: Mapping[str, Array]) -> dict[str, tuple[int
             raise _mismatch_error(name, old[name].shape, None)
     for name, owner in spec.owners.items():
         is_now_tied = name != owner and name in old and owner in old
-        if is_now_tied and not np.array_equal(old[name], old[owner], equal_nan=True):
+        if is_now_tied and not _are_equal(old[name], old[owner]):
             raise ConfigurationError(
                 f"{name!r} is tied to {owner!r}, but in initial= they differ. Untie them, or fit "
                 "without initial."
@@ -152,7 +159,7 @@ def _shapes(spec: TrainingSpec, old: Mapping[str, Array]) -> dict[str, tuple[int
 def _grown_outputs(
     spec: TrainingSpec,
     shapes: Mapping[str, tuple[int, ...]],
-    old: Mapping[str, Array],
+    old: Mapping[str, AnyArray],
     of_ids: Collection[Growth],
     classes: Mapping[str, Sequence[str]],
 ) -> set[Growth]:
@@ -161,7 +168,7 @@ def _grown_outputs(
     numbers_classes = not classes and any(type(one).__name__ in _OF_CLASSES for one in losses)
     outputs = set()
     for name, shape in shapes.items():
-        if len(shape) != old[name].ndim:
+        if len(shape) != len(old[name].shape):
             raise _mismatch_error(name, old[name].shape, shape)
         for axis, (then, now) in enumerate(zip(old[name].shape, shape, strict=True)):
             # A hidden layer grows along its first axis too, but then the next one along its second.
@@ -176,7 +183,7 @@ def _grown_outputs(
 def _grown_tables(
     spec: TrainingSpec,
     shapes: Mapping[str, tuple[int, ...]],
-    old: Mapping[str, Array],
+    old: Mapping[str, AnyArray],
     vocabularies: Sequence[Growth],
 ) -> Iterator[Growth]:
     """An id is its row's number, so an embedding table may always get more rows at its end."""
@@ -184,9 +191,9 @@ def _grown_tables(
     shared = {tuple(np.sum(some, axis=0)) for some in groups if len(some) > 1} - {*vocabularies}
     for prefix, module in spec.network.named_modules():
         for name in (f"{prefix}.{own}".lstrip(".") for own in module.table_names()):
-            if name not in shapes or len(old[name]) >= shapes[name][0]:
+            if name not in shapes or old[name].shape[0] >= shapes[name][0]:
                 continue
-            if (growth := (len(old[name]), shapes[name][0])) in shared:
+            if (growth := (old[name].shape[0], shapes[name][0])) in shared:
                 raise ConfigurationError(
                     f"{name!r} holds the rows of several vocabularies, so its old rows may have "
                     "moved. Give each vocabulary a table of its own, or fit without initial."
@@ -215,17 +222,28 @@ def _with_new_classes(
     return extended
 
 
-def _first_value(spec: TrainingSpec, name: str, old: Array | None) -> Array:
+def _are_equal(one: AnyArray, other: AnyArray) -> bool:
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    bounds = spans(0, one.size, one.dtype.itemsize)
+    pairs = ([np.concatenate([*chunks_of(x, *span)]) for x in (one, other)] for span in bounds)
+    return all(np.array_equal(ours, theirs, equal_nan=True) for ours, theirs in pairs)
+
+
+def _first_value(spec: TrainingSpec, name: str, old: AnyArray | None) -> AnyArray:
     """Start from the old array. Any rows that it has gained start as in a fresh fit."""
-    if name in spec.buffers:
-        first = spec.buffers[name].first_value(spec.dtype)
-    else:
-        parameter = spec.parameters[name]
-        if old is not None and old.shape == parameter.shape:
-            return old.astype(parameter.dtype or spec.dtype)
-        first = parameter.first_value(stream_for(name, spec.seed), spec.dtype)
-    if old is not None:
-        first[tuple(map(slice, old.shape))] = old
+    if old is not None and name in spec.parameters and old.shape == spec.parameters[name].shape:
+        dtype = np.dtype(spec.parameters[name].dtype or spec.dtype)
+        if not isinstance(old, Reference):
+            return old.astype(dtype)
+        return old if old.dtype == dtype else DerivedArray(old, np.asarray, dtype)
+    first = spec.first_value(name)
+    if old is None:
+        return first
+    if isinstance(first, Reference) and old.shape[1:] == first.shape[1:]:
+        return ContinuedArray(old, first)
+    first = load(first)
+    first[tuple(map(slice, old.shape))] = load(old)
     return first
 
 

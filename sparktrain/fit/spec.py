@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,17 @@ from sparktrain._util.position import TrainingPosition
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.names import listed, match_names, optimizer_keys
 from sparktrain.nn import ties
-from sparktrain.nn.binding import first_values
+from sparktrain.nn.binding import FirstValue
 from sparktrain.nn.module import Buffer, Module, Parameter
 from sparktrain.objective.objective import Losses, Metrics, Objective
 from sparktrain.optim.checking import check_optimizer
 from sparktrain.optim.layerwise import LayerwiseOptimizer
 from sparktrain.optim.optimizer import Optimizer, Schedule, scheduled_rate
+from sparktrain.state.arrays import AnyArray, DerivedArray, DrawnArray, Reference
 from sparktrain.state.progress import FitProgress
 from sparktrain.state.training import Snapshot, TrainingState
+
+_DRAWN_AT_ONCE_BYTES = 2**20
 
 
 class Rates(NamedTuple):
@@ -147,7 +150,10 @@ class TrainingSpec:
         return [(schedule, key) for schedule in schedules for key in schedule.monitors()]
 
     def state_size(self) -> StateSize:
-        sizes = {name: one.size * self.dtype.itemsize for name, one in self.parameters.items()}
+        sizes = {
+            name: one.size * np.dtype(self.dtype if one.dtype is None else one.dtype).itemsize
+            for name, one in self.parameters.items()
+        }
         buffers = sum(one.first_value(self.dtype).nbytes for one in self.buffers.values())
         slots = {name: sizes[name] * one.slot_count for name, one in self.optimizers.items()}
         return StateSize(
@@ -210,13 +216,21 @@ class TrainingSpec:
             for name, (start, stop) in self.spans.items()
         }
 
-    def first_snapshot(self, initial: Mapping[str, Array] | None = None) -> Snapshot:
+    def first_value(self, name: str) -> AnyArray:
+        """Of a parameter or a buffer. That of a large parameter is drawn where it is needed."""
+        if name in self.buffers:
+            return self.buffers[name].first_value(self.dtype)
+        first = DrawnArray(FirstValue.of(self.parameters[name], name, self.seed, self.dtype))
+        return first if first.nbytes > _DRAWN_AT_ONCE_BYTES else first.first.whole()
+
+    def first_snapshot(self, initial: Mapping[str, AnyArray] | None = None) -> Snapshot:
         """`initial` has a value for each parameter and buffer, as `carry_over` gives them."""
-        weights = dict(initial) if initial else first_values(self.root, self.seed, self.dtype)
+        names = [*self.parameters, *self.buffers]
+        weights = dict(initial) if initial else {name: self.first_value(name) for name in names}
         given = (
             x for x in self.optimizers if initial or not callable(self.parameters[x].initializer)
         )
-        slots = {name: self.optimizers[name].slots_for_weights(weights[name]) for name in given}
+        slots = {name: _slots_for(self.optimizers[name], weights[name]) for name in given}
         state = TrainingState(weights, {name: some for name, some in slots.items() if some})
         return Snapshot(FitProgress(), self.split_frozen(state))
 
@@ -281,6 +295,16 @@ def check_optimizer_type(optimizer: object) -> None:
             "st.TorchOptimizer(lambda module: torch.optim.AdamW(module.parameters()))."
         )
     instance("optimizer", optimizer, Optimizer, "optim.Adam(1e-3)")
+
+
+def _slots_for(optimizer: Optimizer, weights: AnyArray) -> dict[str, Any]:
+    if not isinstance(weights, Reference):
+        return optimizer.slots_for_weights(weights)
+
+    def derive(slot: str) -> AnyArray:
+        return DerivedArray(weights, lambda some: optimizer.slots_for_weights(some)[slot])
+
+    return {slot: derive(slot) for slot in optimizer.slots_for_weights(np.zeros(1, weights.dtype))}
 
 
 def _full_name(prefix: str, name: str) -> str:

@@ -23,6 +23,8 @@ from sparktrain.objective.runner import runner_for
 from sparktrain.objective.scorer import Scorer
 from sparktrain.objective.totals import Totals
 from sparktrain.pytorch.module import TorchModule, gpu_for, torch_modules
+from sparktrain.runtime.spark.shared_files import for_pickle
+from sparktrain.state.weights import writable_copies
 from sparktrain.worker.edits import ParameterEdits
 from sparktrain.worker.resources import GpuOffer
 
@@ -60,7 +62,7 @@ class Predictor:
             _check_method(network, method)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        given = self.network, dict(self.weights), self.dtype
+        given = self.network, for_pickle(self.weights), self.dtype
         return Predictor, (*given, self.collator, self.signature, self.method)
 
     def __call__(self, inputs: Inputs, *, threads: int = 0, gpu: GpuOffer = None) -> Any:
@@ -158,7 +160,7 @@ class _Bound:
         self._weights, self.gpu = weights, context.gpu
         self._buffers: list[str] = []
         if torch_modules(network):
-            weights = {name: array.copy() for name, array in weights.items()}
+            weights = writable_copies(weights)
             self._buffers = list(network.named_buffers())
         self._values = weights
         context.edits = self._edits = ParameterEdits(weights)

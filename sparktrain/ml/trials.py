@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import hashlib
 import threading
 import traceback
@@ -20,6 +21,8 @@ from sparktrain.pyfunc import MLflow
 from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import measured
 from sparktrain.runtime.frame import frame_of
+from sparktrain.state.arrays import AnyArray, bytes_of
+from sparktrain.state.weights import references
 
 T = TypeVar("T")
 
@@ -101,7 +104,7 @@ def checkpoint_folder(options: Options, rows_fingerprint: int) -> Iterator[str |
         return
     settings = {**options.trial, "rows": rows_fingerprint}
     if isinstance(initial := options.initial, Model):
-        settings["initial"] = [zlib.crc32(one.tobytes()) for one in initial.weights.values()]
+        settings["initial"] = list(map(_checksum, references(initial.weights).values()))
     digest = hashlib.sha256(repr(sorted(settings.items())).encode()).hexdigest()
     path = f"{options.checkpoint.rstrip('/')}/trial-{digest[:16]}"
     with _FOLDER_LOCKS[path]:  # trials that differ only in a later stage are one fit
@@ -160,3 +163,7 @@ class EstimatorRun(Callback):
             if self._is_trial and self._has_started:
                 mlflow.end_run("FAILED" if model is None else "FINISHED")
                 vars(self._given).update(vars(self._tracker))
+
+
+def _checksum(array: AnyArray) -> int:
+    return functools.reduce(lambda crc, chunk: zlib.crc32(chunk, crc), bytes_of(array), 0)

@@ -3,33 +3,86 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from sparktrain._util.arrays import Array, SparseRows
+from sparktrain.errors import ConfigurationError
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.nn import ties
 from sparktrain.nn.module import Context, Module, Parameter
 from sparktrain.nn.plans import BuiltIn, can_plan
 
+_BLOCK = 2**22  # elements
+
+
+@dataclass(frozen=True, eq=False)
+class FirstValue:
+    """How a parameter starts. Its random numbers depend only on the seed and its name.
+
+    The built-in rules draw each block from a stream of its own, so that nobody need hold the whole.
+    A user's function is given the whole shape.
+    """
+
+    init: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    stream: tuple[int, ...]
+    has_blocks: bool
+
+    @classmethod
+    def of(cls, parameter: Parameter, name: str, seed: int, dtype: np.dtype) -> FirstValue:
+        if (init := parameter.initializer) is None:
+            raise ConfigurationError(
+                "This network's weights are in its model. Wrap model.to_torch()."
+            )
+        has_blocks = "draw_block" in vars(type(init)) or isinstance(init, int | float)
+        dtype = dtype if parameter.dtype is None else np.dtype(parameter.dtype)
+        return cls(init, parameter.shape, dtype, (seed, *name.encode()), has_blocks)
+
+    def whole(self) -> Array:
+        size = math.prod(self.shape)
+        if self.has_blocks and size:
+            return np.concatenate(list(self.blocks(0, size))).reshape(self.shape)
+        rng = np.random.default_rng(self.stream)
+        drawn = self.init(rng, self.shape) if callable(self.init) else self.init
+        return np.broadcast_to(drawn, self.shape).astype(self.dtype, order="C")
+
+    def blocks(self, start: int, stop: int) -> Iterator[Array]:
+        """Give these elements of the flattened array, in order."""
+        if start >= stop:
+            return
+        if not self.has_blocks:
+            yield self.whole().reshape(-1)[start:stop]
+            return
+        for first in range(start - start % _BLOCK, stop, _BLOCK):
+            yield self._block(first)[max(start - first, 0) : stop - first]
+
+    def _block(self, first: int) -> Array:
+        block = range(first, min(first + _BLOCK, math.prod(self.shape)))
+        if not callable(self.init):
+            return np.full(len(block), self.init).astype(self.dtype, copy=False)
+        # No byte of a name is as large as this number, so the stream is no other parameter's.
+        stream = (*self.stream, 256 + first // _BLOCK) if first else self.stream
+        drawn: Array = self.init.draw_block(np.random.default_rng(stream), self.shape, block)
+        return drawn.astype(self.dtype, copy=False)
+
 
 def first_values(network: Module, seed: int, dtype: np.dtype) -> dict[str, Array]:
-    """Parameters and buffers by name, a tied one once. Each parameter has its own random stream."""
+    """Parameters and buffers by name, a tied one once."""
     aliases = ties.aliases(network)
     values = {}
     for name, parameter in network.named_parameters().items():
         if name not in aliases:
-            values[name] = parameter.first_value(stream_for(name, seed), dtype)
+            values[name] = FirstValue.of(parameter, name, seed, dtype).whole()
     for name, buffer in network.named_buffers().items():
         if name not in aliases:
             values[name] = buffer.first_value(dtype)
     return values
-
-
-def stream_for(name: str, seed: int) -> np.random.Generator:
-    return np.random.default_rng([seed, *name.encode()])
 
 
 def bind(network: Module, context: Context, values: Mapping[str, Array]) -> Module:

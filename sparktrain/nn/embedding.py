@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,11 +27,17 @@ class Normal(Described):
     zero_row: int | None = None
 
     def __call__(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
-        table = rng.standard_normal(shape, np.float32)
-        table *= self.std
+        return self.draw_block(rng, shape, range(math.prod(shape))).reshape(shape)
+
+    def draw_block(self, rng: np.random.Generator, shape: tuple[int, ...], block: range) -> Array:
+        """Draw these elements of the flattened array."""
+        values = rng.standard_normal(len(block), np.float32)
+        values *= self.std
         if self.zero_row is not None:
-            table[self.zero_row] = 0
-        return table
+            width = math.prod(shape[1:])
+            start = range(shape[0])[self.zero_row] * width - block.start
+            values[max(start, 0) : max(start + width, 0)] = 0
+        return values
 
 
 class _Table(BuiltIn):

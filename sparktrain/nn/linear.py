@@ -27,8 +27,12 @@ class FanInUniform(Described):
     fan_in: int
 
     def __call__(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        return self.draw_block(rng, shape, range(math.prod(shape))).reshape(shape)
+
+    def draw_block(self, rng: np.random.Generator, shape: tuple[int, ...], block: range) -> Array:
+        """Draw these elements of the flattened array."""
         bound = 1 / math.sqrt(self.fan_in)
-        return rng.uniform(-bound, bound, shape)
+        return rng.uniform(-bound, bound, len(block))
 
 
 class Linear(TakesActivation):

@@ -17,7 +17,6 @@ from numpy.typing import ArrayLike
 from sparktrain._util import html
 from sparktrain._util.arrays import Array, SparseBatch, VariableAggregation
 from sparktrain._util.described import Described
-from sparktrain.errors import ConfigurationError
 
 Initializer: TypeAlias = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
 
@@ -59,16 +58,6 @@ class Parameter:
 
     def shed_first_value(self) -> None:
         self._init = None
-
-    def first_value(self, rng: np.random.Generator, dtype: np.dtype) -> Array:
-        if self._init is None:
-            raise ConfigurationError(
-                "This network's weights are in its model. Wrap model.to_torch()."
-            )
-        drawn = self._init(rng, self.shape) if callable(self._init) else self._init
-        return np.broadcast_to(drawn, self.shape).astype(
-            dtype if self.dtype is None else self.dtype, order="C"
-        )
 
 
 class Buffer:

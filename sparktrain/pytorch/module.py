@@ -224,6 +224,12 @@ def torch_modules(network: Module) -> list[TorchModule]:
     return list(named_torch_modules(network).values())
 
 
+def names_in_torch(network: Module) -> set[str]:
+    """The names of the parameters that a torch module holds."""
+    held = {id(x) for module in torch_modules(network) for x in module.named_parameters().values()}
+    return {name for name, one in network.named_parameters().items() if id(one) in held}
+
+
 def gpu_for(network: Module, offer: GpuOffer) -> Any:
     """The GPU that the network's torch modules compute on, or None."""
     wanted = any(module.device != "cpu" for module in torch_modules(network))

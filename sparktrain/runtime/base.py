@@ -14,13 +14,18 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import pyarrow as pa
+
 from sparktrain._util.logging import swallowed
+from sparktrain._util.scratch import temporary_folder
+from sparktrain.errors import StorageError
 from sparktrain.runtime.failures import Restarts
 from sparktrain.runtime.jobs import Deadlines, Job, JobWatch
 from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, Address
 from sparktrain.runtime.link.driver_server import DriverServer
 from sparktrain.runtime.settings import Settings
 from sparktrain.runtime.task import Report, Task, TaskRunner
+from sparktrain.storage.folder import Chunks, Folder
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +51,13 @@ class Platform(NamedTuple):
     def has_barrier(self) -> bool:
         """Whether ranks start all at once, and can meet without the driver."""
         return self.is_spark and not self.allocates_dynamically
+
+
+class Output(NamedTuple):
+    """A folder to which Spark adds a job's rows as Parquet, in subfolders by their first column."""
+
+    path: str
+    schema: pa.Schema
 
 
 class Runtime(ABC):
@@ -79,9 +91,24 @@ class Runtime(ABC):
         """Return the seconds that executors have had to start."""
         return math.inf
 
-    @abstractmethod
+    def machines(self) -> int | None:
+        """Count the machines that the slots are on, or more. None means that it is not known."""
+        return 1 if self.platform.is_local else None
+
     def scratch_folder(self) -> contextlib.AbstractContextManager[Path]:
         """Make a folder for a `with` block. Tasks see it too if the platform `shares_disk`."""
+        return temporary_folder()
+
+    def warehouse_folder(self, name: str) -> Folder:
+        """A folder that a job's `Output` can go to, whichever machines its tasks run on."""
+        raise StorageError("A worker's slices of the state are gone from the scratch folder.")
+
+    def share(self, name: str, chunks: Chunks) -> str | None:
+        """Give every executor a file, once for all later jobs. No other content may have its name.
+
+        Returns its path if tasks share the driver's disk. If not, `find_shared` finds it.
+        """
+        raise StorageError(f"The workers can't read {name}.")
 
     @abstractmethod
     def empty_partitions(self, count: int) -> Partitions:
@@ -99,6 +126,7 @@ class Runtime(ABC):
         description: str,
         heartbeats: Address | None = None,
         on_done: Callable[[], None] | None = None,
+        output: Output | None = None,
     ) -> Job[list[Report]]:
         """Start a task for each partition. The job's result is their reports, in order."""
 

@@ -7,20 +7,21 @@ ranks are ordinary tasks, which wait for each other at the driver's listener.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import queue
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from sparktrain.collective import Group
 from sparktrain.collective.group import alone
-from sparktrain.collective.rendezvous.join import LinkSettings, PeerInfo, join
+from sparktrain.collective.rendezvous.join import LinkSettings, join
 from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.errors import ClusterError
-from sparktrain.runtime.base import Partitions, Runtime
+from sparktrain.runtime.base import Output, Partitions, Runtime
 from sparktrain.runtime.failures import Failure
 from sparktrain.runtime.jobs import Job, JobWatch, frozen_error
 from sparktrain.runtime.link.driver_client import Address, DriverClient
@@ -55,6 +56,9 @@ class RankJob:
         may_shrink: Whether the caller would go on with fewer ranks rather than stay queued.
         unlinked_seconds: How long a job with no link may run.
         assembler: Serves and takes in snapshots. Without a link, they are the ranks' results.
+        claims: Run in each task, it gives the ranks whose rows that executor has kept. The tasks
+            then take those ranks, and not their partitions' numbers.
+        output: Where Spark is to write the rows that the ranks leave in `Task.output`.
         recalls: Asked now and then while all ranks work, with the job and the number of its
             speculated tasks. Once it says so, the ranks end their round.
     """
@@ -69,6 +73,8 @@ class RankJob:
     may_shrink: bool = False
     unlinked_seconds: float = math.inf
     assembler: SnapshotAssembler | None = None
+    claims: Callable[[], list[int]] | None = None
+    output: Output | None = None
     recalls: Callable[[Job[Any], int], bool] = lambda job, copies: False
 
     def run(self, on_event: OnEvent = lambda event: None) -> list[Any]:
@@ -91,9 +97,12 @@ class RankJob:
                 patience=min(settings.slot_timeout, settings.links.timeout),
             )
             stack.enter_context(server)
-            rank = _Rank(self.work, self.workers, credentials, settings.links, server.address)
+            links, address = settings.links, server.address
+            rank = _Rank(self.work, self.workers, credentials, links, address, self.claims)
             runner = TaskRunner(rank, settings.links.timeout, self.must_advance, is_rank=True)
-            job = runtime.start(partitions, runner, self.description, on_done=server.wake)
+            job = runtime.start(
+                partitions, runner, self.description, on_done=server.wake, output=self.output
+            )
             stack.enter_context(job)
             allowance = 0.0 if self.linked else self.unlinked_seconds
             watch = runtime.watch(job, slots=self.workers, allowance=allowance)
@@ -102,7 +111,8 @@ class RankJob:
             reports = watch.wait(lambda: _check_not_refused(self, watch))
         if self.assembler and not self.linked:
             for report in reports:
-                if report.result and (snapshot := self.assembler.add(report.result)):
+                is_snapshot = isinstance(report.result, bytes)
+                if is_snapshot and (snapshot := self.assembler.add(report.result)):
                     on_event(snapshot)
         return read_reports(reports)
 
@@ -116,25 +126,45 @@ class _Rank:
     credentials: Credentials
     settings: LinkSettings
     driver: Address | None
+    claims: Callable[[], list[int]] | None
 
     def __call__(self, task: Task) -> Any:
-        rank, credentials, settings = task.index, self.credentials, self.settings
+        credentials, settings = self.credentials, self.settings
         host, all_gather = task.barrier or ("", lambda text: [text])
 
-        def swap_infos(info: PeerInfo) -> list[PeerInfo]:
+        def swap(topic: str, info: Message) -> list[Message]:
+            info = info | {"rank": task.index}
             if self.driver:
-                return link.meet(info)
-            peers = map(json.loads, all_gather(json.dumps(info | {"rank": rank})))
-            return sorted(peers, key=lambda one: one["rank"])
+                infos = link.swap(topic, info)
+            else:
+                infos = list(map(json.loads, all_gather(json.dumps(info))))
+            return sorted(infos, key=lambda one: one["rank"])
 
         if self.driver:
-            link = DriverClient(self.driver, credentials, rank, task.attempt, settings.timeout)
+            link = DriverClient(
+                self.driver, credentials, task.index, task.attempt, settings.timeout
+            )
             link.connect()
             task.link, host = link, host or link.host
-        with join(rank, self.workers, host, credentials, settings, swap_infos) as task.group:
+        if self.claims:
+            claims = [one["claims"] for one in swap("claims", {"claims": self.claims()})]
+            task.index = assign_ranks(claims)[task.index]
+        meet = functools.partial(swap, "peers")
+        with join(task.index, self.workers, host, credentials, settings, meet) as task.group:
             result = self.work(task, task.group)
         task.group = None  # it is closed, and ticks must not reach it
         return result
+
+
+def assign_ranks(claims: Sequence[Sequence[int]]) -> list[int]:
+    """Give each task a rank that it claims, where one is left, and the others to the rest."""
+    free = list(range(len(claims)))
+    ranks: dict[int, int] = {}
+    for task in sorted(free, key=lambda task: len(claims[task])):
+        if claimed := [rank for rank in claims[task] if rank in free]:
+            ranks[task] = task if task in claimed else claimed[0]
+            free.remove(ranks[task])
+    return [ranks[task] if task in ranks else free.pop(0) for task in range(len(claims))]
 
 
 class _Follower:

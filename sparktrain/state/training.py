@@ -10,10 +10,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from sparktrain._util.arrays import Array
+from sparktrain.state.arrays import AnyArray, Reference, files_of, load, read_into
+from sparktrain.state.files import StateFile
 from sparktrain.state.progress import FitProgress, Period
 
+# A larger state is left to the ranks and to files, and a smaller one is held in memory.
+LARGE_BYTES = 32 * 2**20
+
+# An `Array`, or a `Reference` to one. A state that has been `loaded` has only the first kind.
+StateArray: TypeAlias = Any
 # By parameter, and then by slot.
-OptimizerState: TypeAlias = dict[str, dict[str, Array]]
+OptimizerState: TypeAlias = dict[str, dict[str, StateArray]]
 
 
 class Section(str, enum.Enum):
@@ -34,6 +41,9 @@ class StateKey(NamedTuple):
     section: Section
     name: str = ""  # of a parameter or a buffer
     slot: str = ""  # of an optimizer
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.section.value, self.slot, self.name)))
 
     @classmethod
     def from_json(cls, data: list[Any]) -> StateKey:
@@ -90,7 +100,7 @@ def fill_anywhere(fill: Fill, slices: Iterable[StateSlice]) -> None:
 
 @dataclass(frozen=True)
 class TrainingState:
-    """The arrays of a fit. They are never changed, so states may share them.
+    """The arrays of a fit, or references to them. They are never changed, so states may share them.
 
     Attributes:
         weights: The trained parameters, and the buffers.
@@ -104,17 +114,17 @@ class TrainingState:
             which is not among `items`, and which no worker ever sends.
     """
 
-    weights: dict[str, Array]
+    weights: dict[str, StateArray]
     optimizer: OptimizerState = field(default_factory=dict)
-    best: dict[str, Array] = field(default_factory=dict)
+    best: dict[str, StateArray] = field(default_factory=dict)
     outer: OptimizerState = field(default_factory=dict)
     outer_rounds: int = 0
-    totals: Array | None = None
-    frozen: dict[str, Array] = field(default_factory=dict)
-    foreign: dict[str, Array] = field(default_factory=dict)
+    totals: StateArray | None = None
+    frozen: dict[str, StateArray] = field(default_factory=dict)
+    foreign: dict[str, StateArray] = field(default_factory=dict)
 
     @classmethod
-    def from_items(cls, items: Iterable[tuple[StateKey, Array]]) -> TrainingState:
+    def from_items(cls, items: Iterable[tuple[StateKey, AnyArray]]) -> TrainingState:
         sections: dict[str, Any] = {"weights": {}}
         for (section, name, slot), array in items:
             if section is Section.TOTALS:
@@ -135,7 +145,7 @@ class TrainingState:
             arrays[key].reshape(-1)[start : start + len(values)] = values
         return cls.from_items(arrays.items())
 
-    def items(self) -> Iterator[tuple[StateKey, Array]]:
+    def items(self) -> Iterator[tuple[StateKey, StateArray]]:
         for section in (Section.WEIGHTS, Section.BEST, Section.FOREIGN):
             for name, array in getattr(self, section.value).items():
                 yield StateKey(section, name), array
@@ -146,31 +156,52 @@ class TrainingState:
         if self.totals is not None:
             yield TOTALS, self.totals
 
-    def elements(self, key: StateKey, start: int, length: int) -> Array | None:
-        """A view of part of a flattened array, or None if the state lacks that array."""
+    def arrays(self) -> dict[StateKey, AnyArray]:
+        """Its `items`, and the frozen weights."""
+        frozen = {StateKey(Section.FROZEN, name): array for name, array in self.frozen.items()}
+        return dict(self.items()) | frozen
+
+    def files(self) -> dict[str, StateFile]:
+        return files_of(self.arrays().values())
+
+    def with_arrays(self, arrays: Mapping[StateKey, AnyArray]) -> TrainingState:
+        """The same state, with these in the place of some of its arrays."""
+        changed = TrainingState.from_items((self.arrays() | dict(arrays)).items())
+        return replace(changed, outer_rounds=self.outer_rounds)
+
+    def split(self) -> tuple[TrainingState, TrainingState]:
+        """Its references, and its arrays that are in memory."""
+        items = self.arrays().items()
+        references = TrainingState.from_items(x for x in items if isinstance(x[1], Reference))
+        return references, TrainingState.from_items(
+            x for x in items if not isinstance(x[1], Reference)
+        )
+
+    def loaded(self) -> TrainingState:
+        return self.with_arrays({key: load(array) for key, array in self.arrays().items()})
+
+    def find(self, key: StateKey) -> StateArray | None:
         found = getattr(self, key.section.value)
         if key.section is not Section.TOTALS:
             found = found.get(key.name)
-        if key.slot and found is not None:
-            found = found.get(key.slot)
-        return None if found is None else found.reshape(-1)[start : start + length]
+        return found.get(key.slot) if key.slot and found is not None else found
 
     def fill(self, slices: Iterable[StateSlice]) -> None:
         """Write into each slice what the state has for it."""
         for key, _, start, values in slices:
-            if (stored := self.elements(key, start, len(values))) is not None:
-                values[:] = stored
+            if (stored := self.find(key)) is not None:
+                read_into(stored, start, values)
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The driver's copy of a fit, between two steps."""
+    """A fit between two steps. Of a large state, the driver has only references."""
 
     progress: FitProgress
     state: TrainingState
 
     @property
-    def final_weights(self) -> dict[str, Array]:
+    def final_weights(self) -> dict[str, StateArray]:
         """The weights of the model, if the fit ends here."""
         state = self.state
         return state.frozen | (state.weights if self.progress.best_entry is None else state.best)

@@ -1,10 +1,8 @@
 """How a snapshot is laid out in a checkpoint's folder.
 
-`state.safetensors` has the arrays, under the keys "weights/<name>", "best/<name>",
-"optimizer/<slot>/<name>", "outer/<slot>/<name>", "outer/rounds", "totals" and, for optimizers of
-torch, "foreign/<number>/<path>". `checkpoint.json` has the rest, but only the newest entries of the
-history. The older ones are in pages that all checkpoints of the fit share, so that writing one
-costs the same however long the fit has run. They also share one file of the frozen weights.
+`checkpoint.json` has an index of the arrays, which lie in `slices/`, and all else but the older
+entries of the history. Those are in pages, in `history/`. All checkpoints of a fit share both
+folders, so that writing one costs only what has changed.
 """
 
 from __future__ import annotations
@@ -15,19 +13,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from sparktrain._util.arrays import Array
+from sparktrain.state.arrays import AnyArray, bytes_of, load
+from sparktrain.state.index import Index
 from sparktrain.state.progress import UNRECORDED, FitProgress
-from sparktrain.state.training import Section, Snapshot, StateKey, TrainingState
+from sparktrain.state.training import Snapshot, TrainingState
 from sparktrain.storage import migrations
-from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, with_nan, without_nan
+from sparktrain.storage.folder import Folder, with_nan, without_nan
+from sparktrain.storage.slices import SliceFolder
 
-FORMAT_VERSION = 3
-_STATE = "state.safetensors"
-_OUTER_ROUNDS = "outer/rounds"
+FORMAT_VERSION = 4
 _PAGE_ENTRIES = 64
-_ABSENT = ".absent"
 
 Tree: TypeAlias = "str | dict[str, Tree]"
 Entries: TypeAlias = list[dict[str, float]]
@@ -61,6 +56,7 @@ class Saved(NamedTuple):
     fingerprint: Fingerprint
     cut: dict[str, int] | None  # what gives a step in an epoch its meaning, in today's batch plan
     events: list[dict[str, Any]]
+    absent_frozen: str | None = None  # the `frozen_checksum` of weights that it doesn't hold
     history_loss: str | None = None  # what it was found to have lost, in words
 
 
@@ -120,44 +116,8 @@ class HistoryPages:
         return json.loads(data) if _page_name(data) == name else None
 
 
-class FrozenWeights:
-    """The file of a fit's frozen weights, which is named by its checksum and written once.
-
-    Args:
-        stores: False writes no file. The name is then a checksum of the arrays, with ".absent".
-    """
-
-    def __init__(self, folder: Folder, *, stores: bool = True) -> None:
-        self._folder, self._stores = folder, stores
-        self._name: str | None = None
-        self._expected: str | None = None  # the name in a checkpoint that has no file
-
-    def write(self, frozen: dict[str, Array]) -> str | None:
-        if frozen and self._name is None and not self._stores:
-            self._name = _absent_name(frozen)
-        elif frozen and self._name is None:
-            data = pack_arrays(frozen)
-            self._folder.put(name := _checksum_name(data, "safetensors"), data)
-            self._name = name
-        return self._name
-
-    def resume(self, name: str | None) -> dict[str, Array]:
-        self._expected = name if name and name.endswith(_ABSENT) else None
-        if name is None or self._expected:
-            return {}
-        data = self._folder.get(name.rpartition("/")[2])
-        if _checksum_name(data, "safetensors") != name:
-            raise self._folder.damaged(name)
-        self._name = name
-        return unpack_arrays(data)
-
-    def matches(self, frozen: Mapping[str, Array]) -> bool:
-        return self._expected is None or self._expected == _absent_name(frozen)
-
-
-def write_checkpoint(
-    folder: Folder, saved: Saved, pages: HistoryPages, frozen: FrozenWeights
-) -> None:
+def write_checkpoint(folder: Folder, saved: Saved, pages: HistoryPages, index: Index) -> None:
+    """Write the manifest. The files that `index` names must be whole by now."""
     progress = saved.snapshot.progress
     pages.extend(progress.history)
     described = progress.to_json(pages.entries)
@@ -172,15 +132,24 @@ def write_checkpoint(
         "history_page": pages.last,
         # Early stopping goes on by this entry, even if its page is lost.
         "best": [] if best is None else [progress.history[best]],
-        "frozen": frozen.write(saved.snapshot.state.frozen),
+        "absent_frozen": saved.absent_frozen,
+        "outer_rounds": saved.snapshot.state.outer_rounds,
+        "index": index,
     }
-    files = {_STATE: pack_arrays(flattened(saved.snapshot.state))}
-    folder.write("checkpoint", FORMAT_VERSION, content, files)
+    folder.write("checkpoint", FORMAT_VERSION, content, {})
 
 
-def read_checkpoint(folder: Folder, pages: HistoryPages, frozen: FrozenWeights) -> Saved:
-    manifest = _manifest(folder)
-    state = _unflatten(unpack_arrays(folder.read(manifest, _STATE)))
+def read_checkpoint(root: Folder, name: str, pages: HistoryPages, slices: SliceFolder) -> Saved:
+    """Its state has references, whose files have all been compared with their checksums."""
+    manifest = _manifest(root.child(name))
+    if "index" in manifest:
+        state = TrainingState.from_items(slices.open(manifest["index"]).items())
+        state = replace(state, outer_rounds=manifest["outer_rounds"])
+    else:
+        state = migrations.checkpoint_state(root, name, manifest)
+    for file in state.files().values():
+        file.verify()
+    state = replace(state, totals=None if state.totals is None else load(state.totals))
     paged = pages.resume(manifest["history_page"])
     progress, loss = FitProgress.from_json(manifest["snapshot"], paged or ()), None
     if progress.best_entry == UNRECORDED and not state.best:
@@ -190,9 +159,13 @@ def read_checkpoint(folder: Folder, pages: HistoryPages, frozen: FrozenWeights) 
         _replace_history(progress, [*entries, *manifest["best"]])
         loss = f"the history's entries for steps {' and '.join(gaps)}"
     progress.history = with_nan(progress.history)
-    snapshot = Snapshot(progress, replace(state, frozen=frozen.resume(manifest["frozen"])))
     fingerprint = Fingerprint(**manifest["fingerprint"])
-    return Saved(snapshot, fingerprint, manifest["cut"], manifest["events"], loss)
+    cut, events, absent = manifest["cut"], manifest["events"], manifest["absent_frozen"]
+    return Saved(Snapshot(progress, state), fingerprint, cut, events, absent, loss)
+
+
+def read_slice_names(folder: Folder) -> set[str]:
+    return set(_manifest(folder).get("index", {}).get("files", ()))
 
 
 def read_fingerprint(folder: Folder) -> Fingerprint:
@@ -211,41 +184,14 @@ def _replace_history(progress: FitProgress, entries: Entries) -> None:
     progress.judged_from = max(progress.judged_from - _PAGE_ENTRIES, 0)
 
 
-def flattened(state: TrainingState) -> dict[str, Array]:
-    arrays = {
-        "/".join(filter(None, (key.section.value, key.slot, key.name))): array
-        for key, array in state.items()
-    }
-    if state.outer_rounds:
-        arrays[_OUTER_ROUNDS] = np.array(state.outer_rounds, np.int64)
-    return arrays
-
-
-def _unflatten(arrays: dict[str, Array]) -> TrainingState:
-    rounds = int(arrays.pop(_OUTER_ROUNDS, 0))
-    state = TrainingState.from_items((_parse_key(key), array) for key, array in arrays.items())
-    return replace(state, outer_rounds=rounds)
-
-
-def _parse_key(key: str) -> StateKey:
-    section, _, name = key.partition("/")
-    slot = ""
-    if Section(section) in (Section.OPTIMIZER, Section.OUTER):
-        slot, _, name = name.partition("/")
-    return StateKey(Section(section), name, slot)
-
-
-def _absent_name(arrays: Mapping[str, Array]) -> str:
+def frozen_checksum(arrays: Mapping[str, AnyArray]) -> str:
     checksum = hashlib.sha256()
     for name in sorted(arrays):
         checksum.update(name.encode())
-        checksum.update(np.ascontiguousarray(arrays[name]).data)
-    return f"{checksum.hexdigest()}{_ABSENT}"
+        for chunk in bytes_of(arrays[name]):
+            checksum.update(chunk)
+    return checksum.hexdigest()
 
 
 def _page_name(data: bytes) -> str:
-    return _checksum_name(data, "json")
-
-
-def _checksum_name(data: bytes, suffix: str) -> str:
-    return f"{hashlib.sha256(data).hexdigest()}.{suffix}"
+    return f"{hashlib.sha256(data).hexdigest()}.json"

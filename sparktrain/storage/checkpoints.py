@@ -1,4 +1,4 @@
-"""Checkpoints: snapshots on storage. Only the driver touches them."""
+"""Checkpoints: snapshots that are kept. The driver commits each by writing its manifest."""
 
 from __future__ import annotations
 
@@ -7,19 +7,21 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-from sparktrain._util.arrays import Array
 from sparktrain._util.checks import instance, one_of, whole
+from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
+from sparktrain.storage import migrations
 from sparktrain.storage.checkpoint_format import (
     Fingerprint,
-    FrozenWeights,
     HistoryPages,
     Saved,
+    frozen_checksum,
     read_checkpoint,
     read_fingerprint,
+    read_slice_names,
     write_checkpoint,
 )
 from sparktrain.storage.folder import (
@@ -28,6 +30,7 @@ from sparktrain.storage.folder import (
 )
 from sparktrain.storage.locations import Location, redact
 from sparktrain.storage.lock import FolderLock
+from sparktrain.storage.slices import SliceFolder
 from sparktrain.triggers import EveryEpoch, Trigger
 
 logger = logging.getLogger(__name__)
@@ -45,7 +48,7 @@ class Checkpoint:
             weights or validation rows, even if its state has the right shapes.
         frozen: Whether to store the frozen weights, once for all checkpoints. Without them, a fit
             resumes only if it is given the very same ones, as a pretrained model's are.
-        storage_options: Passed to fsspec's file system.
+        storage_options: If given, the folder is reached by fsspec with these, and not by Spark.
     """
 
     path: Location
@@ -74,7 +77,11 @@ class CheckpointStore:
         self._folder = Folder(checkpoint.path, checkpoint.storage_options)
         self._keep, self.strict = checkpoint.keep, checkpoint.strict
         self._pages = HistoryPages(self._folder.child("history"))
-        self._frozen = FrozenWeights(self._folder.child("frozen"), stores=checkpoint.frozen)
+        self.slices = SliceFolder(self._folder.child("slices"))
+        self._stores_frozen = checkpoint.frozen
+        self._absent_frozen: str | None = None
+        self._needs: dict[str, set[str]] = {}  # the slices of each checkpoint, as far as known
+        self._cut_off: set[str] = set()  # the checkpoints whose writing a kill has ended
         self._lock: FolderLock | None = None
         self._folder.check_writable()
 
@@ -90,11 +97,11 @@ class CheckpointStore:
         """The newest whole checkpoint. It is an error if there are some, and all are damaged."""
         problems = []
         for name in reversed(_names(self._folder)):
-            folder = self._folder.child(name)
-            if "checkpoint.json" not in folder.names():  # its write was cut off
+            if "checkpoint.json" not in self._folder.child(name).names():
+                self._cut_off.add(name)
                 continue
             try:
-                saved = read_checkpoint(folder, self._pages, self._frozen)
+                saved = read_checkpoint(self._folder, name, self._pages, self.slices)
             except NewerFormatError:
                 raise
             except StorageError as error:
@@ -102,6 +109,9 @@ class CheckpointStore:
                 continue
             if problems:
                 warnings.warn(f"{problems[0]} Resuming from {name} instead.", stacklevel=2)
+            self.slices.resume(saved.snapshot.state.frozen)
+            self._stores_frozen |= bool(saved.snapshot.state.frozen)
+            self._folder.child(name).keep_modes()
             return saved
         if problems:
             raise StorageError(
@@ -115,15 +125,45 @@ class CheckpointStore:
             self._lock.check()
         for previous in _names(self._folder)[-1:]:
             self._folder.child(previous).keep_modes()
-        write_checkpoint(self._folder.child(name), saved, self._pages, self._frozen)
+        state = saved.snapshot.state
+        if state.frozen and not self._stores_frozen:
+            self._absent_frozen = self._absent_frozen or frozen_checksum(state.frozen)
+            state, saved = (
+                replace(state, frozen={}),
+                saved._replace(absent_frozen=self._absent_frozen),
+            )
+        index = self.slices.store(state.arrays())
+        # Before the manifest is written, which may succeed though it raises.
+        self._cut_off.discard(name)
+        self._needs[name] = set(index["files"])
+        write_checkpoint(self._folder.child(name), saved, self._pages, index)
         logger.info("Wrote the checkpoint %s/%s.", self.location, name)
         # Any with a later step are damaged ones that this fit fell back from.
-        for old in [one for one in _names(self._folder) if one <= name][: -self._keep]:
+        earlier = [one for one in _names(self._folder) if one <= name]
+        kept = [one for one in earlier if one not in self._cut_off][-self._keep :]
+        for old in sorted(set(earlier) - set(kept)):
             self._folder.child(old).remove()
+            self._needs.pop(old, None)
+        self.clear_up()
 
-    def has_frozen(self, given: Mapping[str, Array]) -> bool:
-        """Whether the checkpoint that `newest` gave has its own, or the checksum of these."""
-        return self._frozen.matches(given)
+    def keeps(self, slice_name: str) -> bool:
+        """Whether a checkpoint that this fit has written needs the file."""
+        return any(slice_name in names for names in self._needs.values())
+
+    def clear_up(self) -> None:
+        """Remove the slices that no checkpoint needs, such as those that a killed fit has left."""
+        with swallowed(logger, "clearing up, which the next checkpoint does too", StorageError):
+            self._needs = {name: self._slices_of(name) for name in _names(self._folder)}
+            self.slices.keep_only(set().union(*self._needs.values()))
+            if all(self._needs.values()):  # none is of an earlier format
+                migrations.remove_outdated(self._folder)
+
+    def _slices_of(self, name: str) -> set[str]:
+        """It raises for a manifest that can't be read, which may be only for now."""
+        if name in self._needs:
+            return self._needs[name]
+        folder = self._folder.child(name)
+        return read_slice_names(folder) if "checkpoint.json" in folder.names() else set()
 
 
 def stored_fingerprint(path: Location) -> Fingerprint | None:

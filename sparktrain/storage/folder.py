@@ -17,25 +17,20 @@ import uuid
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
-from sparktrain._util.arrays import Array
 from sparktrain._util.logging import swallowed
 from sparktrain._util.version import __version__
 from sparktrain.errors import StorageError
+from sparktrain.state.training import LARGE_BYTES
 from sparktrain.storage.holds import MissingError
 from sparktrain.storage.locations import Location, normalize
 from sparktrain.storage.plain_folder import EARLIER_OWN, OWN, PlainFolder, is_own
 from sparktrain.storage.plain_folder import Chunks as Chunks
-from sparktrain.storage.plain_folder import Written as Written
-from sparktrain.storage.stage_files import unpack_folder as unpack_folder
 from sparktrain.storage.systems.disk import Disk
 from sparktrain.storage.systems.packed import packed_path
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-LARGE_BYTES = 2**25  # another process may not have fetched such a file of a model that it loaded
 _JOURNAL, _DRAFT = f"{OWN}journal", f"{OWN}draft-"
 _JOURNALS = _JOURNAL, f"{EARLIER_OWN}journal"
 _HADOOPS_OWN = re.compile(r"\..+\.crc")  # checksums, which only a local disk shows
@@ -93,6 +88,7 @@ class Folder(PlainFolder):
         journal = {
             "new": [prefix + role for role in files],
             "old": [*(one.name for one in old.values()), *outdated],
+            # Another process may have loaded the old model, and not have fetched these yet.
             "large": [one.name for one in old.values() if one.size > LARGE_BYTES],
         }
         try:
@@ -250,20 +246,6 @@ class Folder(PlainFolder):
             ):
                 return dict(json.loads(self.get(name)))
         return {}
-
-
-def pack_arrays(arrays: Mapping[str, Array]) -> bytes:
-    import safetensors.numpy
-
-    return bytes(
-        safetensors.numpy.save({name: np.asarray(x, order="C") for name, x in arrays.items()})
-    )
-
-
-def unpack_arrays(data: bytes) -> dict[str, Array]:
-    import safetensors.numpy
-
-    return dict(safetensors.numpy.load(data))
 
 
 def with_nan(entries: list[dict[str, Any]]) -> list[dict[str, float]]:

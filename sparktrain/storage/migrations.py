@@ -1,7 +1,7 @@
 """All that sparktrain knows of earlier releases. A stored file is brought up to date as it opens.
 
-Release 0.1.0 wrote format 1 at first, and later format 2. Today's models and checkpoints are in
-format 3.
+Release 0.1.0 wrote format 1 at first, and later format 2. Today's models are in format 3,
+and checkpoints in format 4.
 """
 
 from __future__ import annotations
@@ -37,11 +37,16 @@ from sparktrain.pytorch.losses.loss import ModelLoss, TorchLoss
 from sparktrain.pytorch.module import TorchModule, is_torch_module, torch_modules
 from sparktrain.pytorch.template import Template
 from sparktrain.pytorch.tensors import tensor_at
+from sparktrain.state.arrays import DrawnArray, load
 from sparktrain.state.progress import UNRECORDED
-from sparktrain.state.training import Snapshot, TrainingState
+from sparktrain.state.safetensors import list_arrays
+from sparktrain.state.training import Section, Snapshot, StateKey, TrainingState
+from sparktrain.storage.array_files import hold_file
+from sparktrain.storage.folder import Folder
 from sparktrain.storage.pickling import public_object
 from sparktrain.worker.timing import PhaseTimes
 
+_ABSENT, _FROZEN_FOLDER = ".absent", "frozen"
 _OUTLINE = ("network", "loss", "optimizer", "list of metrics", "dtype", "seed", "training data")
 _CODE = f"code in Python {sys.version_info.major}.{sys.version_info.minor}"
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
@@ -96,7 +101,47 @@ def checkpoint_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
         outline = {aspect: details.pop(aspect) for aspect in _OUTLINE if aspect in details}
         manifest["fingerprint"] = {"outline": outline, "details": details, "first_format": version}
         manifest = {"history_page": None, "frozen": None, "best": []} | manifest
+    if version < 4:
+        frozen = manifest["frozen"] or ""
+        is_absent = frozen.endswith(_ABSENT)
+        manifest["absent_frozen"] = frozen.removesuffix(_ABSENT) if is_absent else None
     return manifest
+
+
+def checkpoint_state(root: Folder, name: str, manifest: dict[str, Any]) -> TrainingState:
+    """Up to format 3 a checkpoint has one file of its own, and shares one of the frozen weights."""
+    own = hold_file(root.child(name), **manifest["files"]["state.safetensors"])
+    own.verify()  # before its header's names are believed
+    arrays = list_arrays(own)
+    rounds = arrays.pop("outer/rounds", None)
+    state = TrainingState.from_items((_parse_key(key), array) for key, array in arrays.items())
+    if (frozen := manifest["frozen"]) and not manifest["absent_frozen"]:
+        file = hold_file(root.child(_FROZEN_FOLDER), frozen, frozen.partition(".")[0])
+        state = replace(state, frozen=list_arrays(file))
+    return replace(state, outer_rounds=0 if rounds is None else int(load(rounds)))
+
+
+def _parse_key(key: str) -> StateKey:
+    section, _, name = key.partition("/")
+    slot = ""
+    if Section(section) in (Section.OPTIMIZER, Section.OUTER):
+        slot, _, name = name.partition("/")
+    return StateKey(Section(section), name, slot)
+
+
+def remove_outdated(root: Folder) -> None:
+    """Remove what only checkpoints of format 2 and 3 shared."""
+    if _FROZEN_FOLDER in root.names():
+        folder = root.child(_FROZEN_FOLDER)
+        if all(re.fullmatch(r"[0-9a-f]{64}\.safetensors", name) for name in folder.names()):
+            folder.remove()
+
+
+def first_state(first: TrainingState, first_format: int) -> TrainingState:
+    """A fit that began before format 4 drew each of its frozen weights from a single stream."""
+    drawn = {x: one.first for x, one in first.frozen.items() if isinstance(one, DrawnArray)}
+    whole = {name: DrawnArray(replace(x, has_blocks=False)) for name, x in drawn.items()}
+    return first if first_format >= 4 else replace(first, frozen=first.frozen | whole)
 
 
 def checkpoint_snapshot(stored: Snapshot, first: TrainingState, spec: TrainingSpec) -> Snapshot:

@@ -21,9 +21,15 @@ from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import StorageError
 from sparktrain.nn import ties
 from sparktrain.objective.objective import OutputSignature
+from sparktrain.state.arrays import AnyArray, load
+from sparktrain.state.safetensors import Layout, list_arrays
+from sparktrain.state.training import LARGE_BYTES
+from sparktrain.state.weights import model_weights, references
 from sparktrain.storage import pickling
-from sparktrain.storage.folder import Folder, pack_arrays, unpack_arrays, unpack_folder, with_nan
+from sparktrain.storage.array_files import hold_file
+from sparktrain.storage.folder import Chunks, Folder, with_nan
 from sparktrain.storage.lock import in_turn
+from sparktrain.storage.stage_files import unpack_folder
 from sparktrain.storage.stage_format import METADATA, stage_names, stage_rows
 
 Entries: TypeAlias = Sequence[Mapping[str, Any]]  # a list in the manifest, such as the history
@@ -45,7 +51,7 @@ class ModelContents:
     """
 
     parts: dict[str, Any]
-    weights: dict[str, Array]
+    weights: Mapping[str, Array]
     dtype: np.dtype
     columns: Columns
     signature: OutputSignature | None = None
@@ -79,7 +85,10 @@ def write_model(
     }
     if "network" in described and (aliases := ties.aliases(model.parts["network"])):
         content["ties"] = aliases
-    files = {_WEIGHTS: pack_arrays(model.weights)}
+    layout = Layout(references(model.weights))
+    if layout.size > LARGE_BYTES:  # so that the model opens without this file being fetched
+        content["weights_header"] = layout.header
+    files: dict[str, bytes | Chunks] = {_WEIGHTS: layout.chunks}
     if vocabularies := model.columns.encoding.vocabularies:
         content["vocabularies"] = _add_vocabularies(vocabularies, files)
     if code:
@@ -103,20 +112,21 @@ def _read(folder: Folder, *, trust: bool) -> tuple[ModelContents, Entries, Entri
             return _read(Folder(f"file://{copy}"), trust=trust)
     manifest = folder.manifest("model", FORMAT_VERSION)
     # First the bytes, so that an overwrite has the least time in which to remove them.
-    files = {x: folder.read(manifest, x) for x in manifest["files"] if trust or x != CODE}
+    weights = _open_weights(folder, manifest)
+    roles = manifest["files"].keys() - ({_WEIGHTS} if trust else {_WEIGHTS, CODE})
+    files = {role: folder.read(manifest, role) for role in roles}
     parts = {name: from_json(part) for name, part in manifest["parts"].items()}
     if "ties" in manifest:
         ties.tie(parts["network"], manifest["ties"])
     if CODE in files:
         parts |= pickle.loads(files.pop(CODE))
-    weights = unpack_arrays(files.pop(_WEIGHTS))
     columns = manifest["columns"]
     encoding = from_json(columns["encoding"])
     if "vocabularies" in manifest:
         encoding = encoding.with_vocabularies(_read_vocabularies(files, manifest))
     contents = ModelContents(
         parts=parts,
-        weights={name: weights[name] for name in manifest["weights"]},
+        weights=model_weights({name: weights[name] for name in manifest["weights"]}),
         dtype=np.dtype(manifest["dtype"]),
         columns=Columns(
             encoding,
@@ -131,7 +141,18 @@ def _read(folder: Folder, *, trust: bool) -> tuple[ModelContents, Entries, Entri
     return contents, with_nan(manifest["history"]), manifest["events"]
 
 
-def _add_vocabularies(vocabularies: Mapping[Any, KnownIds], files: dict[str, bytes]) -> Entries:
+def _open_weights(folder: Folder, manifest: Mapping[str, Any]) -> Mapping[str, AnyArray]:
+    """Small weights are read at once, so that any damage shows now."""
+    file = hold_file(folder, **manifest["files"][_WEIGHTS])
+    if file.size > LARGE_BYTES:
+        return list_arrays(file, manifest.get("weights_header"))
+    file.verify()
+    return {name: load(array) for name, array in list_arrays(file).items()}
+
+
+def _add_vocabularies(
+    vocabularies: Mapping[Any, KnownIds], files: dict[str, bytes | Chunks]
+) -> Entries:
     """Add a file for each distinct vocabulary, and return the entries for the manifest."""
     distinct = dict.fromkeys(vocabularies.values())
     names = {known: f"vocabulary-{at}.arrow" for at, known in enumerate(distinct)}

@@ -15,6 +15,7 @@ from sparktrain.fit.spec import TrainingSpec
 from sparktrain.runtime.base import Platform, Runtime
 from sparktrain.runtime.staging.store import ShardedRows
 from sparktrain.state.training import Snapshot
+from sparktrain.storage.state_store import StateStore
 from sparktrain.worker.timing import TimedSnapshot
 
 
@@ -55,6 +56,7 @@ class FitContext:
     spec: TrainingSpec
     schedule: FitSchedule
     scores: frozenset[str]  # the keys of the history that are a loss or a metric
+    store: StateStore
 
 
 class StrategyDriver(Protocol):
@@ -62,6 +64,9 @@ class StrategyDriver(Protocol):
 
     def most_workers(self) -> int:
         """The workers asked for, or else the slots. Raises if the fit can't run here."""
+
+    def prepare(self, snapshot: Snapshot) -> Snapshot:
+        """Put a snapshot's arrays where this strategy wants them: in memory, or in files."""
 
     def next_workers(self, plan: BatchPlan) -> Staffing:
         """For the next call of `train`. It may wait for them."""

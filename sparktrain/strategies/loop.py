@@ -34,6 +34,7 @@ from sparktrain.state.training import Snapshot
 from sparktrain.storage import migrations
 from sparktrain.storage.checkpoint_format import Fingerprint, Saved
 from sparktrain.storage.checkpoints import CheckpointStore
+from sparktrain.storage.state_store import StateStore
 from sparktrain.strategies.base import Event, FitContext, ProgressUpdate, Staffing, Strategy, Update
 
 
@@ -52,11 +53,14 @@ class FitCheckpoints:
 
     def resume(self, spec: TrainingSpec, first: Snapshot, reporter: Reporter) -> Snapshot:
         """The snapshot to start from, which is `first` if there is no checkpoint."""
-        if not (saved := self.store.newest()):
+        saved = self.store.newest()
+        self.store.clear_up()
+        if not saved:
             return first
+        state = migrations.first_state(first.state, saved.fingerprint.first_format)
         self._comparison = comparison = Comparison(self.store, saved)
-        comparison.check_start(self.fingerprint, spec, first.state)
-        snapshot = migrations.checkpoint_snapshot(saved.snapshot, first.state, spec)
+        comparison.check_start(self.fingerprint, spec, state)
+        snapshot = migrations.checkpoint_snapshot(saved.snapshot, state, spec)
         snapshot, best_notice = self._schedule.resumed(snapshot)
         self._saved_step = step = snapshot.progress.step
         message = f"Resuming from the checkpoint of step {step}."
@@ -100,12 +104,18 @@ class FitCheckpoints:
             )
         return self._events
 
-    def write_if_due(self, snapshot: Snapshot, reporter: Reporter) -> None:
+    def write_if_due(self, snapshot: Snapshot, reporter: Reporter, store: StateStore) -> None:
+        """Training goes on while the checkpoint of a large state is committed, one at a time."""
         # A step that diverged delivers the one before once more, with a spoiled optimizer state.
         is_new = snapshot.progress.step > self._saved_step
         if is_new and self._schedule.checkpoint_due(snapshot.progress):
+            saved = Saved(snapshot, self.fingerprint, self._cut, list(reporter.events))
             with reporter.timeline.on_driver("checkpoint"):
-                self.store.write(Saved(snapshot, self.fingerprint, self._cut, reporter.events))
+                store.wait()
+                if snapshot.state.files():
+                    store.later(lambda: self.store.write(saved))
+                else:
+                    self.store.write(saved)
             self._saved_step = snapshot.progress.step
 
 
@@ -130,16 +140,22 @@ class Fit:
         self._was_cut_off = False
         self._warned: set[str] = set()
         self._devices: str | None = None
+        self._shown = 0, 0.0  # the step and the loss that this attempt has come to
 
     def run(self) -> Model:
-        model = None
+        model, store = None, self._context.store
         try:
             with self._context.runtime.supervised(), contextlib.ExitStack() as stack:
                 stack.callback(self._rows.close)
                 if self._checkpoints:
                     stack.enter_context(self._checkpoints.store.locked(self._reporter.notice))
+                stack.callback(lambda: store.close(self._snapshot.final_weights.values()))
+                most_workers = self._driver.most_workers()
+                if self._checkpoints:
                     self._resume(self._checkpoints)
-                self._train()
+                self._snapshot = self._driver.prepare(self._snapshot)
+                self._train(most_workers)
+                store.wait()
             model = self._model()
             return model
         except BaseException as error:
@@ -153,12 +169,12 @@ class Fit:
         if not migrations.hides_ids(checkpoints.fingerprint.first_format):
             self._collator = replace(self._collator, id_dropouts={})
 
-    def _train(self) -> None:
-        most_workers = self._driver.most_workers()
+    def _train(self, most_workers: int) -> None:
         if self._context.runtime.uses_kernels and not any(library.compiled_files()):
             self._give_up_kernels(library.NOT_BUILT)
         restarts = Restarts(self._context.runtime.settings, "The fit", self._step)
         while True:
+            self._shown = 0, 0.0
             try:
                 data = self._stage(most_workers)
                 collator = self._collator.for_workers()
@@ -230,20 +246,27 @@ class Fit:
 
     def _on_update(self, update: Update) -> None:
         self._was_cut_off = False
+        self._context.store.check()
         if isinstance(update, Event):
             self._record(update)
             return
         warn_once(update.warnings, self._warned)
         if isinstance(update, ProgressUpdate):
             self._announce_devices(update.devices)
+            self._shown = update.step, update.loss
             self._reporter.progress(update.step, update.loss, update.first_entry, update.entries)
             return
         self._snapshot, progress = update.snapshot, update.snapshot.progress
         self._announce_devices(progress.devices)
         self._reporter.timeline.add(update.times)
         if self._checkpoints:
-            self._checkpoints.write_if_due(self._snapshot, self._reporter)
-        self._reporter.progress(progress.step, progress.loss, 0, progress.history)
+            self._checkpoints.write_if_due(self._snapshot, self._reporter, self._context.store)
+        self._context.store.sweep(self._snapshot.state)
+        # The ranks have gone on while they wrote a large one.
+        step, loss = (
+            self._shown if self._shown[0] > progress.step else (progress.step, progress.loss)
+        )
+        self._reporter.progress(step, loss, 0, progress.history)
 
     def _announce_devices(self, devices: str | None) -> None:
         if devices and devices != self._devices:
@@ -263,6 +286,7 @@ class Fit:
             self._record(Event("strategy", f"Going on by {fallback.name}, {why}"))
             self._strategy, self._driver = fallback, fallback.driver(self._context)
             self._driver.most_workers()
+            self._snapshot = self._driver.prepare(self._snapshot)
             return
         restarts.allow(error, self._step)
         self._record(Event("restart", f"Restarting from step {self._step}. {error}"))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from sparktrain.collective import Group
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.objective.objective import LOSS, WEIGHT
 from sparktrain.objective.totals import Totals
-from sparktrain.state.training import Fill, StateSlice, on_host
+from sparktrain.state.training import Fill, StateKey, StateSlice, on_host
+from sparktrain.worker.changes import TableShare
 from sparktrain.worker.edits import sum_edits, write_edits
 from sparktrain.worker.feeder import StepBatches
 from sparktrain.worker.groups import FlatParameters, ParameterGroup, check_finite, update_groups
@@ -52,22 +53,38 @@ class Cache:
         self.replicas, self.reducer = replicas, reducer
         self._owned = [one for one in parameter_groups if one.is_owner]
         self._runs_users_code = any(one.runs_users_code for one in parameter_groups)
+        self._shares: list[TableShare] = []
         self._sum_over_ranks = bind_sum(group)
 
     def close(self) -> None:
         self.replicas.close()
         self.reducer.close()
 
-    def weight_slices(self) -> list[StateSlice]:
+    def weight_slices(self, without: Container[StateKey] = ()) -> list[StateSlice]:
         """The model's weights that this rank owns: views, or copies of what lies on a GPU."""
         with self._evaluating() as is_brief:
-            slices = on_host(one for group in self._owned for one in group.weights())
+            owned = (one for group in self._owned for one in group.weights())
+            slices = on_host(one for one in owned if one.key not in without)
             return [x._replace(values=x.values.copy()) for x in slices] if is_brief else slices
 
-    def slices(self) -> list[StateSlice]:
+    def slices(
+        self, without: Container[StateKey] = (), *, with_optimizer: bool = True
+    ) -> list[StateSlice]:
         """This rank's part of a snapshot: the weights and the optimizer's state that it owns."""
-        weights = self.weight_slices()
-        return weights + on_host(one for group in self._owned for one in group.state())
+        weights = self.weight_slices(without)
+        state = (one for group in self._owned if with_optimizer for one in group.state())
+        return weights + on_host(one for one in state if one.key not in without)
+
+    def track_tables(self, exposed: Container[str]) -> list[TableShare]:
+        """Note from now on which rows of the tables change, and return this rank's shares of them.
+
+        A forward pass may write to the `exposed` ones. So may the user's code in an update, and
+        then there is no telling which rows.
+        """
+        known = (x for x in self.spec.tables if not (x in exposed and self._runs_users_code))
+        tables = {name: name not in exposed for name in known}
+        self._shares = [x for group in self.parameter_groups for x in group.track_tables(tables)]
+        return self._shares
 
     def load(self, fill: Fill) -> None:
         """Start from the state that `fill` writes into slices, but for frozen weights."""
@@ -199,6 +216,9 @@ class Cache:
             write_edits(total, self.parameters.views[name].reshape(-1))
             if name not in self.spec.optimizers:
                 self.edits.lasting.add(name)
+        for share in self._shares:
+            if share.name in terms:
+                share.note_change(terms[share.name].indices // share.width)
         for group in self.parameter_groups:  # it may keep a master copy
             for key, _, start, values in () if group is self.untrained else group.weights():
                 if key.name in terms:

@@ -15,6 +15,7 @@ from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.optim.adam import cannot_overflow
 from sparktrain.optim.optimizer import Step
 from sparktrain.state.training import Fill, Section, StateSlice, copy_to, fill_anywhere
+from sparktrain.worker.changes import TableShare
 from sparktrain.worker.step import ReplicaResult, StepSums, SumOverRanks
 
 _NO_SCRATCH = np.empty(0)  # each group brings its own, on its device
@@ -75,6 +76,13 @@ class ParameterGroup:
     def state(self) -> Iterable[StateSlice]:
         """Views of the optimizer's state that this rank holds."""
         return ()
+
+    def track_tables(self, tables: Mapping[str, bool]) -> list[TableShare]:
+        """Note from now on which rows change, of those of these tables that it updates.
+
+        `tables` says of each whether updates are all that changes it.
+        """
+        return []
 
     def load(self, fill: Fill) -> None:
         """Start from the state that `fill` writes into slices."""

@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from sparktrain._util.arrays import SparseRows, stayed_finite
+from sparktrain._util.arrays import SparseRows, even_bounds, stayed_finite
 from sparktrain.collective import Group
 from sparktrain.collective.cross_tower.values import sum_sparse
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.optim.fused import bind_fused_rows
 from sparktrain.optim.optimizer import Slots, Step, fresh_state
 from sparktrain.state.training import Section, StateKey, StateSlice, slices_of
+from sparktrain.worker.changes import TableShare
 from sparktrain.worker.groups import FlatParameters, ReplicatedGroup, Update
 from sparktrain.worker.step import ReplicaResult
 
@@ -40,6 +41,7 @@ class ReplicatedTables(ReplicatedGroup):
             by_shape.setdefault(table.shape[1:], {})[name] = len(table)
         self._stacks = list(map(_Stack, by_shape.values()))
         self._rows_before: dict[str, SparseRows] = {}
+        self._shares: dict[str, TableShare] = {}
 
     def weights(self) -> list[StateSlice]:
         return slices_of(Section.WEIGHTS, self._tables)
@@ -48,6 +50,17 @@ class ReplicatedTables(ReplicatedGroup):
         for name, slots in self._slots.items():
             for slot, values in slots.items():
                 yield StateSlice.whole(StateKey(Section.OPTIMIZER, name, slot), values)
+
+    def track_tables(self, tables: Mapping[str, bool]) -> list[TableShare]:
+        """Every rank has all the rows, so each can write an even share of them."""
+        rank, size = self._engine.rank, self._engine.size
+        for name in filter(tables.__contains__, self._kernels):
+            table, slots = self._tables[name], self._slots[name]
+            arrays = {StateKey(Section.WEIGHTS, name): table}
+            arrays |= {StateKey(Section.OPTIMIZER, name, slot): x for slot, x in slots.items()}
+            rows = range(*even_bounds(len(table), size)[rank : rank + 2])
+            self._shares[name] = TableShare(name, arrays, rows, is_steady=tables[name])
+        return list(self._shares.values())
 
     def reduce(self, replicas: Sequence[ReplicaResult]) -> None:
         """Sum the rows' gradients. Each sum has a row once, and the rows in rising order."""
@@ -81,6 +94,8 @@ class ReplicatedTables(ReplicatedGroup):
 
     def _update_rows(self, name: str, factor: float, step: Step) -> bool:
         gradient = self._parameters.row_gradients[name]
+        if share := self._shares.get(name):
+            share.note_change(gradient.indices)
         if kernel := self._kernels[name]:
             self._rows_before[name] = gradient  # which the kernel leaves the old rows in
             return kernel(gradient, factor, step)

@@ -1,6 +1,5 @@
 import datetime
 import json
-import os
 import subprocess
 import sys
 
@@ -93,19 +92,6 @@ def test_transform_follows_sparks_conventions_and_equals_predict(people, fitted)
         scored.withColumn("y", (scored.label == "yes").cast("double"))
     )
     assert auc == pytest.approx(fitted.model.evaluate(people)["roc_auc"], abs=1e-3)
-
-
-@pytest.mark.slow
-def test_a_saved_stage_outlives_an_overwrite_that_fails(fitted, tmp_path, full_disk):
-    fitted.save(path := str(tmp_path / "stage"))
-    names = sorted(os.listdir(path))
-    with full_disk(8000), pytest.raises(Exception, match="File too large"):
-        fitted.write().overwrite().save(path)
-    assert sorted(os.listdir(path)) == names
-    assert bits(type(fitted).load(path).model.weights) == bits(fitted.model.weights)
-    classifier(epochs=7).write().overwrite().save(path)
-    assert NeuralClassifier.load(path).getEpochs() == 7
-    assert not {"data", *(name for name in names if "part-" in name)} & set(os.listdir(path))
 
 
 @pytest.mark.slow

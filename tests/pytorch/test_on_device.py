@@ -42,7 +42,7 @@ def bytes_of_a_step(spec, x, monkeypatch, parts=1):
                 cache.apply(local, cache.reduce(local), rates)
         crossed = traffic.bytes
         after = {one.key.name: one.values for one in cache.weight_slices()}
-    assert any((after[name] != start.state.weights[name].ravel()).any() for name in after)
+    assert any((after[name] != start.state.loaded().weights[name].ravel()).any() for name in after)
     return crossed
 
 

@@ -168,7 +168,7 @@ def test_unusual_state_is_stored_without_pickle(device, tmp_path):
     recipe = st.TorchOptimizer(lambda module: Unusual(module.parameters()))
     spec = spec_of(recipe)
     start = stored(after_steps(spec, 4, 8), tmp_path)
-    assert {path.suffix for path in tmp_path.glob("step*/*")} == {".json", ".safetensors"}
+    assert {path.suffix for path in tmp_path.glob("*/*")} == {".json", ".safetensors"}
     resumed = fit_offline(spec, TABLE, epochs=8, start=start)
     assert_close(resumed.final_weights, plain_loop(network(), recipe, 8), 1e-9)
 

@@ -18,7 +18,7 @@ def stored(version, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", resumable.FITS)
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 @pytest.mark.slow
 def test_a_stored_checkpoint_resumes_to_the_same_weights(spark, tmp_path, version, name):
     path = stored(version, name, tmp_path)
@@ -28,7 +28,7 @@ def test_a_stored_checkpoint_resumes_to_the_same_weights(spark, tmp_path, versio
     assert_close(model.weights, weights[name], 1e-5)
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_a_stored_checkpoint_refuses_other_torch_layers(spark, tmp_path, version):
     with pytest.raises(st.ConfigurationError, match=r"Tanh.* there, and .*ReLU.*strict=False"):
         resumable.of_torch(resumable.rows(spark), stored(version, "of_torch", tmp_path), 3, "ReLU")

@@ -31,7 +31,10 @@ def linked():
     listening = socket.create_server(("127.0.0.1", 0))
     address, start = listening.getsockname(), Snapshot(FitProgress(), TrainingState({"w": WEIGHTS}))
     server = DriverServer(
-        (listening, address), CREDENTIALS, ranks=2, assembler=SnapshotAssembler(start, 2, 10**8)
+        (listening, address),
+        CREDENTIALS,
+        ranks=2,
+        assembler=SnapshotAssembler(start, 2, 10**8, None),
     )
     with contextlib.ExitStack() as stack:
 
@@ -126,7 +129,7 @@ def test_ranks_behind_nat_are_dialled_where_the_driver_saw_them(linked, translat
         client = dial(number)
 
         def swap(info):
-            peers = client.meet(info | {"host": "127.0.0.9"})  # nothing listens there
+            peers = client.swap("peers", info | {"host": "127.0.0.9"})  # nothing listens there
             return [one if translated else one | {"seen_at": "127.0.0.9"} for one in peers]
 
         settings = LinkSettings(timeout=1, shared_memory=False)

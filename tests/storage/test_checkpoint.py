@@ -15,7 +15,7 @@ from sparktrain.fingerprint.aspects import outline_of
 from sparktrain.fit.schedule import FitSchedule
 from sparktrain.state.progress import FitProgress
 from sparktrain.state.training import Snapshot, TrainingState
-from sparktrain.storage.checkpoint_format import Fingerprint, Saved
+from sparktrain.storage.checkpoint_format import Fingerprint, Saved, read_slice_names
 from sparktrain.storage.checkpoints import CheckpointStore
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.migrations import checkpoint_snapshot
@@ -47,22 +47,34 @@ def store_with(place, *steps):
 
 
 def newest(store):
-    return store.newest().snapshot.state.weights["w"][0]
+    return store.newest().snapshot.state.loaded().weights["w"][0]
+
+
+def slice_of(folder, step):
+    (name,) = read_slice_names(folder.child(f"step-{step:012d}"))
+    return name
 
 
 def test_only_the_newest_are_kept(place):
     store, folder = store_with(place, 9, 10, 11)
-    assert folder.names() == ["step-000000000010", "step-000000000011"]
+    assert folder.names() == ["slices", "step-000000000010", "step-000000000011"]
+    assert set(folder.child("slices").names()) == {slice_of(folder, 10), slice_of(folder, 11)}
     assert newest(store) == 11
 
 
-@pytest.mark.parametrize("name", ["state.safetensors", "checkpoint.json"])
-def test_a_damaged_checkpoint_falls_back_with_a_warning(place, name):
+@pytest.mark.parametrize("part", ["slice", "manifest"])
+def test_a_damaged_checkpoint_falls_back_with_a_warning(place, part):
+    def damage(step, data):
+        if part == "slice":
+            folder.child("slices").put(slice_of(folder, step), data)
+        else:
+            folder.child(f"step-{step:012d}").put("checkpoint.json", data)
+
     store, folder = store_with(place, 1, 2)
-    folder.child("step-000000000002").put(name, b'{"cut off')
+    damage(2, b'{"cut off')
     with pytest.warns(UserWarning, match="Resuming from step-000000000001"):
         assert newest(store) == 1
-    folder.child("step-000000000001").put(name, b"")
+    damage(1, b"")
     with pytest.raises(st.StorageError, match="No older checkpoint is whole"):
         store.newest()
 
@@ -95,22 +107,20 @@ def test_each_format_version_resumes(tmp_path, version, step, epochs):
         assert_close(arrays(resumed), arrays(calm), 1e-10)
 
 
-def test_frozen_weights_are_written_once_and_checked(tmp_path, monkeypatch):
-    spec, written, put = spec_of(frozen=["0"]), [], Folder.put
-    monkeypatch.setattr(Folder, "put", lambda *args: (written.append(args[1]), put(*args)))
-    first = spec.first_snapshot()
+def test_frozen_weights_are_written_once_and_checked(tmp_path):
+    first, listed = spec_of(frozen=["0"]).first_snapshot(), []
     for steps in ([1, 2], [3]):
         store = CheckpointStore(st.Checkpoint(tmp_path, keep=1))
         store.newest()
         for step in steps:
             store.write(Saved(Snapshot(FitProgress(step=step), first.state), Fingerprint(), {}, []))
-    (frozen,) = (tmp_path / "frozen").iterdir()
-    assert written.count(frozen.name) == 1
-    assert load_file(next(tmp_path.glob("step*/*.safetensors"))).keys() == {
-        "weights/2.weight",
-        "weights/2.bias",
-    }
-    assert bits(store.newest().snapshot.final_weights) == bits(first.final_weights)
+            listed.append(set((tmp_path / "slices").iterdir()))
+    (frozen,) = set.intersection(*listed)
+    (trained,) = listed[-1] - {frozen}
+    assert load_file(frozen).keys() == {"frozen/0.weight", "frozen/0.bias"}
+    assert load_file(trained).keys() == {"weights/2.weight", "weights/2.bias"}
+    state = store.newest().snapshot.state.loaded()
+    assert bits(state.frozen | state.weights) == bits(first.final_weights)
     frozen.write_bytes(frozen.read_bytes()[:-1] + b"x")
     with pytest.raises(st.StorageError, match=f"{frozen.name} is damaged"):
         store.newest()
@@ -124,8 +134,9 @@ def test_the_bytes_written_do_not_grow_with_the_history(tmp_path, monkeypatch):
     written, put = [], Folder.put
 
     def counting(self, name, data):
-        written[-1] += len(data)
-        put(self, name, data)
+        result = put(self, name, data)
+        written[-1] += result.size
+        return result
 
     store = CheckpointStore(st.Checkpoint(tmp_path))
     monkeypatch.setattr(Folder, "put", counting)
@@ -177,7 +188,7 @@ def test_the_best_weights_outlast_the_page_of_their_entry(tmp_path):
     schedule = FitSchedule(batch_size=1, until=triggers.EarlyStopping(patience=99))
     resumed, notice = schedule.resumed(found)
     assert resumed.progress.history[resumed.progress.best_entry] == entries[9]
-    assert (resumed.final_weights["w"][0], notice) == (9, None)
+    assert (resumed.state.loaded().best["w"][0], notice) == (9, None)
 
 
 def test_a_checkpoint_shows_no_password():

@@ -177,7 +177,9 @@ def test_a_path_is_no_pattern(request, monkeypatch, tmp_path, kind, name):
     for folder, steps in (("fold1", [1, 2]), (name, [1, 2, 3, 4])):
         store_with(st.Checkpoint(f"{root}/{folder}", storage_options=options), *steps)
     for folder, steps in (("fold1", "12"), (name, "34")):
-        assert "".join(x[-1] for x in Folder(root, options).child(folder).names()) == steps
+        _, *names = Folder(root, options).child(folder).names()
+        assert "".join(name[-1] for name in names) == steps
+        assert len(Folder(root, options).child(folder).child("slices").names()) == 2
 
 
 def test_a_local_name_is_no_chain_of_file_systems(tmp_path):

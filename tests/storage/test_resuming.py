@@ -91,7 +91,7 @@ def test_a_second_fit_on_the_folder_is_refused_while_the_first_runs(train, tmp_p
 
     fit(train, epochs=2, checkpoint=tmp_path, callbacks=[start_another])
     assert refused == [1, 2]
-    assert sorted(os.listdir(tmp_path)) == ["step-000000000003", "step-000000000006"]
+    assert sorted(os.listdir(tmp_path)) == ["slices", "step-000000000003", "step-000000000006"]
 
 
 def test_early_stopping_added_on_resuming_says_that_it_starts_anew(train, tmp_path):

@@ -129,7 +129,8 @@ def test_the_ring_never_sends_frozen_weights_back(monkeypatch):
     )
     last = fit_offline(spec, classes(60), workers=2, schedule=schedule)
     assert set(sent) == {"2.weight", "2.bias", ""}
-    assert bits(last.final_weights).items() > bits(spec.first_snapshot().state.frozen).items()
+    first, final = spec.first_snapshot().state.loaded(), last.state.loaded()
+    assert bits(final.frozen) == bits(first.frozen) != {}
 
 
 def test_a_round_that_touches_too_many_rows_is_refused():

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import array
+import json
+import os
+import struct
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, Any
 
 import numpy as np
 
@@ -12,6 +16,8 @@ from sparktrain.data.shards.plan import EpochOrder, Share
 from sparktrain.data.shards.rows import RowBuffer, RowFormat, Rows
 from sparktrain.data.shards.spill import Space, SpillFile
 from sparktrain.errors import ClusterError
+
+_PLACE = struct.Struct("<q")
 
 
 class RowsChangedError(ClusterError):
@@ -54,6 +60,34 @@ class Shard:
             self._parts[block].append(rows)
         self.block_rows[block] += len(rows)
 
+    def save(self, file: IO[bytes]) -> dict[str, Any]:
+        """Append the blocks to a file, and return what `restore` needs."""
+        blocks = []
+        for block, count in self.block_rows.items():
+            start = file.tell()
+            blocks.append(
+                (block, count, start, sum(map(file.write, self.rows([block]).to_bytes())))
+            )
+        return {"is_on_disk": bool(self.file), "blocks": blocks}
+
+    @classmethod
+    def restore(
+        cls,
+        row_format: RowFormat,
+        file: SpillFile,
+        index: Mapping[str, Any],
+        on_progress: Callable[[], None],
+    ) -> Shard:
+        shard = cls(row_format)
+        for block, count, start, length in index["blocks"]:
+            if index["is_on_disk"]:
+                shard.file, shard.block_rows[block] = file, count
+                shard._extents[block].extend((start, length))
+            else:
+                shard.add(block, Rows.from_bytes(row_format, file.read(start, length)))
+                on_progress()
+        return shard
+
     def rows(self, blocks: Sequence[int]) -> Rows:
         """The rows of these blocks, end to end."""
         if not self.file:
@@ -63,6 +97,24 @@ class Shard:
             for start, length in zip(extents[::2], extents[1::2], strict=True):
                 buffer.add(Rows.from_bytes(self.format, self.file.read(start, length)))
         return buffer.drain()
+
+
+def save_shards(shards: Sequence[Shard], file: IO[bytes]) -> None:
+    """Write the blocks, then an index of them, and then where that begins."""
+    index = [shard.save(file) for shard in shards]
+    start = file.tell()
+    file.write(json.dumps(index).encode() + _PLACE.pack(start))
+
+
+def restore_shards(
+    formats: Sequence[RowFormat], file: IO[bytes], on_progress: Callable[[], None]
+) -> list[Shard]:
+    """Shards that were on disk go on reading `file`."""
+    end = file.seek(-_PLACE.size, os.SEEK_END)
+    (start,) = _PLACE.unpack(file.read())
+    saved = SpillFile.reading(file)
+    pairs = zip(formats, json.loads(saved.read(start, end - start)), strict=True)
+    return [Shard.restore(row_format, saved, index, on_progress) for row_format, index in pairs]
 
 
 class BatchReader:

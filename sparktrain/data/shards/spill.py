@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import IO
 
 from sparktrain.data.shards.encrypted_file import EncryptedFile
 from sparktrain.errors import StorageError
@@ -34,9 +35,18 @@ class SpillFile:
     def __init__(self, space: Space, *, in_memory_bytes: int = 1) -> None:
         self.size = 0
         self._directory = space.directory
+        self._file: IO[bytes]
         self._file = tempfile.SpooledTemporaryFile(in_memory_bytes, dir=space.directory)  # noqa: SIM115
         weakref.finalize(self, _discard, self._file)
         self._encrypted = EncryptedFile(self._file) if space.is_encrypted else None
+
+    @classmethod
+    def reading(cls, file: IO[bytes]) -> SpillFile:
+        """One that reads a file which was written earlier, and closes it in the end."""
+        spill = cls(Space(0))
+        spill._file = file
+        weakref.finalize(spill, _discard, file)
+        return spill
 
     def append(self, parts: Iterable[memoryview]) -> tuple[int, int]:
         """Returns where the parts begin, and their length."""
@@ -69,6 +79,6 @@ def explained_spill(directory: str | None) -> Iterator[None]:
         ) from None
 
 
-def _discard(file: tempfile.SpooledTemporaryFile[bytes]) -> None:
+def _discard(file: IO[bytes]) -> None:
     with contextlib.suppress(OSError):  # a full disk refuses the buffer's rest, which nobody needs
         file.close()

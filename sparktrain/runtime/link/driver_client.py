@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import socket
 import threading
@@ -10,8 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 from sparktrain.collective.rendezvous.connections import dial
-from sparktrain.collective.rendezvous.join import PeerInfo
 from sparktrain.collective.rendezvous.security import Credentials, read_into
+from sparktrain.errors import StorageError
 from sparktrain.runtime.failures import DriverLinkError
 from sparktrain.runtime.link import messages
 from sparktrain.runtime.link.messages import Message
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Address: TypeAlias = tuple[str, int]
 _DIAL_SECONDS = 10.0
+_ROOM_SECONDS = 0.1
 _REDIAL_PAUSES = (0.0, 0.2, 1.0)
 
 # Ordinary tasks send nothing but heartbeats, and share this secret of the driver's process.
@@ -83,8 +85,30 @@ class DriverClient:
     def ask(self, kind: str, **content: object) -> Message:
         return self._request(lambda sock: self._ask(sock, {"kind": kind, **content}))
 
-    def meet(self, info: PeerInfo) -> list[PeerInfo]:
-        return list(self.ask("meet", peer=info)["peers"])
+    def swap(self, topic: str, info: Message) -> list[Message]:
+        """Return what all ranks have said on a topic, with the address that each was `seen_at`."""
+        return list(self.ask("swap", topic=topic, info=info)["infos"])
+
+    def await_room(self, on_wait: Callable[[], None]) -> None:
+        """Wait until the driver would take a snapshot, and leave the link free meanwhile."""
+        while not self._exchange(lambda sock: self._ask(sock, {"kind": "room"}))["has_room"]:
+            on_wait()
+            time.sleep(_ROOM_SECONDS)
+
+    def put(self, name: str, data: memoryview, offset: int) -> None:
+        """Send part of a file for the driver's store."""
+        for at in range(0, len(data), messages.FILE_BYTES):
+            part = data[at : at + messages.FILE_BYTES]
+            self._exchange(functools.partial(_put, name, offset + at, part))
+
+    def read(
+        self, name: str, offset: int, buffer: memoryview, on_progress: Callable[[], None]
+    ) -> None:
+        """Fetch part of a file of the round's first snapshot."""
+        for at in range(0, len(buffer), messages.FILE_BYTES):
+            part = buffer[at : at + messages.FILE_BYTES]
+            self._request(functools.partial(_read, name, offset + at, part))
+            on_progress()
 
     def deliver(
         self, message: Message, slices: Sequence[StateSlice], on_progress: Callable[[], None]
@@ -102,7 +126,8 @@ class DriverClient:
 
     def fetch(self, slices: Iterable[StateSlice], on_progress: Callable[[], None]) -> None:
         """Fill those of `slices` that the driver's snapshot has."""
-        wanted = {(key, start): values for key, _, start, values in slices}
+        if not (wanted := {(key, start): values for key, _, start, values in slices}):
+            return
         places = [(key, start, len(values)) for (key, start), values in wanted.items()]
 
         def exchange(sock: socket.socket) -> None:
@@ -186,4 +211,19 @@ def _send(
 
 
 def _receive(sock: socket.socket) -> Message:
-    return messages.read_message(lambda into: read_into(sock, into))
+    message = messages.read_message(lambda into: read_into(sock, into))
+    if "storage_error" in message:
+        raise StorageError(message["storage_error"])
+    return message
+
+
+def _put(name: str, offset: int, data: memoryview, sock: socket.socket) -> None:
+    _send(sock, {"kind": "put", "name": name, "offset": offset, "length": len(data)})
+    sock.sendall(data)
+    _receive(sock)
+
+
+def _read(name: str, offset: int, buffer: memoryview, sock: socket.socket) -> None:
+    _send(sock, {"kind": "read", "name": name, "offset": offset, "length": len(buffer)})
+    _receive(sock)
+    read_into(sock, buffer)

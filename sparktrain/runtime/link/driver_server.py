@@ -16,8 +16,8 @@ from typing import Any
 
 from sparktrain._util.logging import swallowed
 from sparktrain.collective.rendezvous.connections import Listener, hang_up
-from sparktrain.collective.rendezvous.join import PeerInfo
 from sparktrain.collective.rendezvous.security import Credentials, read_into
+from sparktrain.errors import StorageError
 from sparktrain.runtime.failures import Failure
 from sparktrain.runtime.link import messages
 from sparktrain.runtime.link.driver_client import Address
@@ -84,7 +84,7 @@ class DriverServer:
         self.copies: set[socket.socket] = set()
         self.recalled = False
         self._ranks, self._room, self._assembler = ranks, max(room, _MOST_LINKS), assembler
-        self._peers: dict[int, PeerInfo] = {}
+        self._infos: dict[str, dict[int, Message]] = {}  # by topic, and then by rank
         self._waiting_snapshots = 0
         self._patience = patience
         self._held_back_at: float | None = None
@@ -197,13 +197,18 @@ class DriverServer:
         if kind == "progress":
             self.events.put(message)
             return
+        if kind in ("put", "read", "discard") and self._assembler:
+            self._serve_file(self._assembler, link, sock, message)
+            return
         if kind == "alive" and message["advanced"]:
             self.advanced_at = time.monotonic()
         elif kind == "stand by" and time.monotonic() - self._counted_at < self._patience:
             self._comes_true(lambda: False)
             answer = _WAIT
-        elif kind == "meet":
-            answer = self._swap(rank, message["peer"] | {"seen_at": link.host})
+        elif kind == "swap":
+            answer = self._swap(message["topic"], rank, message["info"] | {"seen_at": link.host})
+        elif kind == "room":
+            answer = {"has_room": self._waiting_snapshots < 2 or self._has_lost_patience()}
         elif kind == "want" and self._assembler:
             slices = _find_slices(self._assembler.start.state, message["places"])
         elif kind == "offer":
@@ -215,25 +220,52 @@ class DriverServer:
             self.events.put(Failure.find(message["failure"]))
         self._answer(link, sock, answer, slices)
 
-    def _swap(self, rank: int, info: PeerInfo) -> Message:
+    def _swap(self, topic: str, rank: int, info: Message) -> Message:
         with self._changed:
-            self._peers[rank] = info
+            infos = self._infos.setdefault(topic, {})
+            infos[rank] = info
             self._changed.notify_all()
-        if not self._comes_true(lambda: len(self._peers) == self._ranks):
+        if not self._comes_true(lambda: len(infos) == self._ranks):
             return _WAIT
-        return {"peers": [self._peers[at] for at in range(self._ranks)]}
+        return {"infos": [infos[at] for at in range(self._ranks)]}
 
     def _weigh_offer(self, link: TaskLink, delivered: int) -> Message:
         if link.snapshots > delivered:  # only our receipt was lost
             return {"wanted": False}
-        if self._comes_true(lambda: self._waiting_snapshots < 2):
-            return {"wanted": True}
+        has_room = self._comes_true(lambda: self._waiting_snapshots < 2)
+        return {"wanted": True} if has_room or self._has_lost_patience() else _WAIT
+
+    def _has_lost_patience(self) -> bool:
+        """Note that a rank is held back. Once that has lasted too long, the round is to end."""
         with self._changed:
             self._held_back_at = self._held_back_at or time.monotonic()
             if time.monotonic() - self._held_back_at < self._patience:
-                return _WAIT
+                return False
         self.recalled = True
-        return {"wanted": True}
+        return True
+
+    def _serve_file(
+        self, assembler: SnapshotAssembler, link: TaskLink, sock: socket.socket, message: Message
+    ) -> None:
+        """Pass some bytes of a large state on, between a rank and the disk."""
+        kind, name = message["kind"], message["name"]
+        if not 0 <= (length := message.get("length", 0)) <= messages.FILE_BYTES:
+            raise messages.BadMessageError(f"a message claims {length} bytes of a file")
+        data = memoryview(bytearray(length))
+        try:
+            if kind == "read":
+                assembler.start_files[name].read_into(message["offset"], data)
+            elif kind == "put":
+                self._read(link, sock, data)
+                assembler.store.receive(name, message["offset"], data)
+            else:
+                assembler.store.discard(name)
+        except StorageError as error:
+            self._answer(link, sock, {"storage_error": str(error)})
+            return
+        self._answer(link, sock, {})
+        if kind == "read":
+            sock.sendall(data)
 
     def _assemble(
         self, assembler: SnapshotAssembler, link: TaskLink, sock: socket.socket, message: Message
@@ -282,6 +314,6 @@ def _find_slices(state: TrainingState, places: list[list[Any]]) -> list[StateSli
     slices = []
     for place, start, length in places:
         key = StateKey.from_json(place)
-        if (values := state.elements(key, start, length)) is not None:
-            slices.append(StateSlice(key, (), start, values))
+        if (array := state.find(key)) is not None:
+            slices.append(StateSlice(key, (), start, array.reshape(-1)[start : start + length]))
     return slices

@@ -16,6 +16,8 @@ from sparktrain.state.training import StateKey, StateSlice
 Message: TypeAlias = dict[str, Any]
 Reader: TypeAlias = Callable[[memoryview], object]
 
+# Of a file, in one message. The driver holds so much for each rank, and other messages go between.
+FILE_BYTES = 2**20
 _LENGTH = struct.Struct("<I")
 _MOST_JSON_BYTES = 64 * 2**20
 _CHUNK_BYTES = 4 * 2**20  # a socket's time-out then bounds a stall, not a whole transfer

@@ -1,4 +1,7 @@
-"""A snapshot on its way to the driver: each rank sends its slices, and rank 0 the progress."""
+"""A snapshot on its way to the driver.
+
+Each rank sends its slices, or an index of those that it has written. Rank 0 adds the progress.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,12 @@ import numpy as np
 from sparktrain._util.arrays import Array
 from sparktrain.runtime.link import messages
 from sparktrain.runtime.link.messages import Message
+from sparktrain.state.arrays import StoredArray, join_arrays
+from sparktrain.state.files import StateFile
+from sparktrain.state.index import from_index
 from sparktrain.state.progress import FitProgress
 from sparktrain.state.training import Snapshot, StateKey, StateSlice, TrainingState
+from sparktrain.storage.state_store import StateStore
 from sparktrain.worker.timing import PhaseTimes, TimedSnapshot
 
 
@@ -22,10 +29,12 @@ def snapshot_message(
     known_entries: int,
     times: PhaseTimes,
     warnings: Sequence[str] = (),
+    index: dict[str, Any] | None = None,
 ) -> Message:
     """`known_entries` is the length of the history in the snapshot before."""
     described = None if progress is None else progress.to_json(known_entries)
-    return {"kind": "snapshot", "progress": described, "times": vars(times), "warnings": warnings}
+    content = {"progress": described, "times": vars(times), "warnings": warnings, "index": index}
+    return {"kind": "snapshot", **content}
 
 
 class SnapshotAssembler:
@@ -33,10 +42,13 @@ class SnapshotAssembler:
 
     Attributes:
         start: The snapshot that the round began from.
+        start_files: Its files, by name.
     """
 
-    def __init__(self, start: Snapshot, workers: int, most_bytes: int) -> None:
-        self.start = start
+    def __init__(self, start: Snapshot, workers: int, most_bytes: int, store: StateStore) -> None:
+        self.start, self.start_files, self.store = start, start.state.files(), store
+        self._files = dict(self.start_files)  # those that the ranks may go on referring to
+        self._written: list[dict[StateKey, StoredArray]] = []
         self._workers, self._most_bytes = workers, most_bytes
         self._progress = start.progress
         self._arrays: dict[StateKey, Array] = {}
@@ -49,16 +61,17 @@ class SnapshotAssembler:
 
     def complete(self, message: Message) -> TimedSnapshot | None:
         """Note that those bytes are in place. Return the snapshot once all ranks' are."""
+        if message["index"]:
+            self._written.append(from_index(message["index"], self._find_file))
         if message["progress"]:
             self._progress = FitProgress.from_json(message["progress"], self._progress.history)
         self._times.append(PhaseTimes(**message["times"]))
         self._warnings += map(str, message["warnings"])
         if len(self._times) < self._workers:
             return None
-        delivered = TrainingState.from_items(self._arrays.items())
-        state = replace(delivered, frozen=self.start.state.frozen)
-        whole = TimedSnapshot(Snapshot(self._progress, state), self._times, self._warnings)
-        self._arrays, self._times, self._warnings = {}, [], []
+        whole = TimedSnapshot(Snapshot(self._progress, self._state()), self._times, self._warnings)
+        self._files = whole.snapshot.state.files()
+        self._arrays, self._written, self._times, self._warnings = {}, [], [], []
         return whole
 
     def add(self, encoded: bytes) -> TimedSnapshot | None:
@@ -68,6 +81,20 @@ class SnapshotAssembler:
         for place in self.reserve(message):
             read_into(place)
         return self.complete(message)
+
+    def _state(self) -> TrainingState:
+        written, start = join_arrays(self._written), self.start.state
+        for key in (key for key, array in written.items() if not array.is_whole):
+            raise messages.BadMessageError(f"the ranks' slices don't make up {key}")
+        state = TrainingState.from_items([*self._arrays.items(), *written.items()])
+        # Ranks that write their state have the best weights only once the round has found better.
+        best = state.best or (start.best if self._written else {})
+        return replace(state, frozen=start.frozen, best=best)
+
+    def _find_file(self, name: str, size: int, sha256: str) -> StateFile:
+        if name not in self._files:
+            self._files[name] = self.store.find(name, size, sha256)
+        return self._files[name]
 
 
 class DirectLink:

@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import glob
-import logging
 import os
-import shutil
 import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import TypeVar
 
 from sparktrain._util.blas import blas_threads
-from sparktrain._util.logging import swallowed
 from sparktrain.collective.rendezvous import addresses
 from sparktrain.kernels import library
 from sparktrain.pytorch.devices import borrowing_torch
-from sparktrain.runtime.base import Partitions, Platform, Runtime
+from sparktrain.runtime.base import Output, Partitions, Platform, Runtime
 from sparktrain.runtime.link.driver_client import Address
 from sparktrain.runtime.local.processes import ProcessJob
 from sparktrain.runtime.settings import PREFIX, Settings
 from sparktrain.runtime.task import Task, TaskRunner, task_resources
 from sparktrain.worker.resources import Resources
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _LOOPBACK = "127.0.0.1"
@@ -63,22 +55,6 @@ class LocalRuntime(Runtime):
     def offered_slots(self) -> int:
         return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
-    @contextlib.contextmanager
-    def scratch_folder(self) -> Iterator[Path]:
-        """It is locked while in use, so that a later fit can remove one whose owner was killed."""
-        prefix = f"sparktrain-rows-{socket.gethostname()}-"  # a lock may hold on one host only
-        folder = Path(tempfile.mkdtemp(prefix=prefix))
-        with contextlib.ExitStack() as stack:
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            _try_lock(folder, stack)
-            # An empty one may be so new that its owner has yet to lock it.
-            files = glob.glob(f"{prefix}*/*", root_dir=folder.parent)
-            for other in {folder.parent / Path(file).parent for file in files}:
-                with contextlib.ExitStack() as lock:
-                    if _try_lock(other, lock):
-                        shutil.rmtree(other, ignore_errors=True)
-            yield folder
-
     def empty_partitions(self, count: int) -> Partitions:
         return [()] * count
 
@@ -93,6 +69,7 @@ class LocalRuntime(Runtime):
         description: str,
         heartbeats: Address | None = None,
         on_done: Callable[[], None] | None = None,
+        output: Output | None = None,
     ) -> ProcessJob:
         """Only ranks come here. They read the staged files, and dial the driver by themselves."""
         ranks = len(partitions)
@@ -140,14 +117,3 @@ class LocalRuntime(Runtime):
         share = max(self.offered_slots() // max(tasks, 1), 1)
         most = os.environ.get("OMP_NUM_THREADS", "")
         return min(share, int(most) or share) if most.isdecimal() else share
-
-
-def _try_lock(folder: Path, stack: contextlib.ExitStack) -> bool:
-    """Lock a folder until `stack` closes or the process ends. Return whether that worked."""
-    with swallowed(logger, f"locking {folder}", ImportError, OSError, level=logging.DEBUG):
-        import fcntl  # Windows has none
-
-        stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False

@@ -66,6 +66,11 @@ class Jvm:
         return int(self._scala_context.maxNumConcurrentTasks(profile))
 
     @_unless_refused
+    def hosts(self) -> int:
+        """Count the hosts of the executors and the driver."""
+        return len({one.host() for one in self._scala_context.statusTracker().getExecutorInfos()})
+
+    @_unless_refused
     def heap_bytes(self) -> int:
         return int(self._classes.Runtime.getRuntime().maxMemory())
 

@@ -9,9 +9,7 @@ import logging
 import math
 import pickle
 import re
-import shutil
 import socket
-import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -24,7 +22,7 @@ import pyarrow as pa
 from sparktrain._util.logging import PACKAGE_LOGGER, swallowed
 from sparktrain.collective.rendezvous import addresses
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.runtime.base import Platform, Runtime
+from sparktrain.runtime.base import Output, Platform, Runtime
 from sparktrain.runtime.failures import TAG, DriverLinkError, SparkDiedError
 from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, Address
 from sparktrain.runtime.pickling import serialize
@@ -32,8 +30,12 @@ from sparktrain.runtime.settings import PREFIX, Settings, is_on, parse_bytes
 from sparktrain.runtime.spark import shipping, tasks
 from sparktrain.runtime.spark.jobs import SparkJob, own_interrupts
 from sparktrain.runtime.spark.jvm import Jvm
+from sparktrain.runtime.spark.shared_files import sharing_weights
 from sparktrain.runtime.spark.versions import arrow_calls
 from sparktrain.runtime.task import Report, Task, TaskRunner, read_reports
+from sparktrain.state.training import LARGE_BYTES
+from sparktrain.storage.folder import Chunks, Folder
+from sparktrain.storage.systems.packed import WRITER_OPTIONS
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, Row, SparkSession
@@ -44,6 +46,7 @@ T = TypeVar("T")
 DEFAULT_ARROW_BATCH_ROWS = 10_000
 _CONNECT_MESSAGE_BYTES = 100 * 2**20  # under gRPC's 128 MiB
 _HEAP, _RESULT_SIZE = "spark.driver.memory", "spark.driver.maxResultSize"
+_WAREHOUSE = "spark.sql.warehouse.dir"
 _HEAP_SHARE = 9  # a 1 GB heap carries results of 100 MB, and hangs on 200 MB
 _DYNAMIC_SLOTS = 4  # what a fit asks of dynamic allocation, where there may be no executor yet
 _SESSION_PREFIXES = "spark.sql.", PREFIX
@@ -111,16 +114,23 @@ class SparkRuntime(Runtime):
             raise DriverLinkError(f"The driver could not listen on {bound}: {error}") from None
         return server, (host, server.getsockname()[1])
 
-    @contextlib.contextmanager
-    def scratch_folder(self) -> Iterator[Path]:
-        from pyspark import SparkFiles
+    def machines(self) -> int | None:
+        if self.platform.is_local or self.platform.allocates_dynamically:
+            return super().machines()
+        return self.jvm.hosts()
 
-        # The root lies under spark.local.dir, where Spark removes it if this process is killed.
-        folder = Path(tempfile.mkdtemp("", "sparktrain-", SparkFiles.getRootDirectory()))
-        try:
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    def scratch_folder(self) -> contextlib.AbstractContextManager[Path]:
+        return super().scratch_folder() if self.is_connect else shipping.folder_in_context()
+
+    def warehouse_folder(self, name: str) -> Folder:
+        """Spark's tables lie in its warehouse, so every machine of a cluster must reach that."""
+        return Folder.on_spark(self.spark, str(self.spark.conf.get(_WAREHOUSE))).child(name)
+
+    def share(self, name: str, chunks: Chunks) -> str | None:
+        if self.is_connect:
+            shipping.add_artifact(self.spark, name, chunks)
+            return None
+        return shipping.add_file(self.spark, name, chunks, is_local=self.platform.is_local)
 
     def empty_partitions(self, count: int) -> DataFrame:
         return self.spark.range(count, numPartitions=count)
@@ -132,15 +142,17 @@ class SparkRuntime(Runtime):
         description: str,
         heartbeats: Address | None = None,
         on_done: Callable[[], None] | None = None,
+        output: Output | None = None,
     ) -> SparkJob[list[Report]]:
         in_barrier = runner.is_rank and self.platform.has_barrier
         with contextlib.ExitStack() as stack:
-            task = tasks.ArrowTask(runner, pa.schema([]), in_barrier)
+            task = tasks.ArrowTask(runner, output.schema if output else pa.schema([]), in_barrier)
             # Not on the job's thread: Spark attaches the broadcasts that this thread has pickled.
-            reports = stack.enter_context(self._mapped(partitions, task))
+            rows = stack.enter_context(self._mapped(partitions, task))
 
             def collect() -> list[Report]:
-                return [pickle.loads(row.report) for row in reports.collect()]
+                reports = _write(rows, output) if output else [x.report for x in rows.collect()]
+                return list(map(pickle.loads, reports))
 
             job = self.submit(description, collect, heartbeats, on_done)
             job.resources.push(stack.pop_all())
@@ -204,12 +216,14 @@ class SparkRuntime(Runtime):
 
     def function(self, work: Callable[..., Any]) -> Callable[..., Any]:
         """Return `work` as a function for a lazy query, which carries all that it needs."""
-        return self._bootstrap(serialize(work))
+        with sharing_weights(self.share, _CLOSURE_BYTES):
+            return self._bootstrap(serialize(work))
 
     @contextlib.contextmanager
     def shipped(self, work: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
         """Like `function`, but a large one is a broadcast, which ends with the `with`."""
-        payload = serialize(work)
+        with sharing_weights(self.share, _CLOSURE_BYTES if self.is_connect else LARGE_BYTES):
+            payload = serialize(work)
         if self.is_connect or len(payload) < _CLOSURE_BYTES:
             yield self._bootstrap(payload)
         else:
@@ -325,6 +339,17 @@ class SparkRuntime(Runtime):
 def replan(frame: DataFrame) -> DataFrame:
     """Return the same rows. A query's plan remembers a stage that failed, and would fail again."""
     return frame.select("*")
+
+
+def _write(rows: DataFrame, output: Output) -> list[bytes]:
+    """Write the tasks' output, and return their reports. Those are pickles, so no file has them."""
+    from pyspark.sql import Observation, functions
+
+    observation, report = Observation(), tasks.REPORT.name
+    rows = rows.observe(observation, functions.collect_list(report).alias(report))
+    writer = rows.where(f"{report} IS NULL").drop(report).write.options(**WRITER_OPTIONS)
+    writer.partitionBy(output.schema.names[0]).mode("append").parquet(output.path)
+    return list(observation.get[report])
 
 
 def _find_platform(conf: dict[str, str], settings: Settings, *, is_connect: bool) -> Platform:

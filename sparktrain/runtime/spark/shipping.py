@@ -1,7 +1,8 @@
-"""Getting our code, and a task's arguments, to executors that may have neither."""
+"""Getting our code, files and a task's arguments to executors, which may have none of them."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
@@ -14,15 +15,18 @@ import threading
 import uuid
 import weakref
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sparktrain._util import version as _version
 from sparktrain._util.logging import swallowed
+from sparktrain._util.scratch import temporary_folder
+from sparktrain.errors import StorageError
 from sparktrain.kernels.library import compiled_files
 from sparktrain.runtime.failures import MARKER
 from sparktrain.runtime.spark.tasks import DriverFacts
+from sparktrain.storage.folder import Chunks
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -31,6 +35,8 @@ logger = logging.getLogger(__name__)
 
 _shipping = threading.Lock()
 _shipped_to: weakref.WeakSet[Any] = weakref.WeakSet()
+_sharing = threading.Lock()
+_shared_with: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 def bootstrap(payload: Any, facts: DriverFacts) -> Callable[..., Any]:
@@ -102,6 +108,55 @@ def ship(spark: SparkSession, *, is_connect: bool) -> None:
         else:
             spark.sparkContext.addPyFile(str(_path_in_context()))
         _shipped_to.add(holder)
+
+
+def add_file(spark: SparkSession, name: str, chunks: Chunks, *, is_local: bool) -> str | None:
+    """As `Runtime.share`. The file lies where Spark would put a copy of it, so Spark makes none."""
+    from pyspark import SparkFiles
+
+    root = SparkFiles.getRootDirectory()
+    path = Path(root, name)
+    with _sharing:
+        if name not in (added := _shared_with.setdefault(spark.sparkContext, set())):
+            with folder_in_context() as draft:
+                _write_chunks(draft / name, chunks).replace(path)
+            if not is_local:
+                spark.sparkContext.addFile(path.as_uri())
+            added.add(name)
+    return str(path) if is_local else None
+
+
+def add_artifact(spark: SparkSession, name: str, chunks: Chunks) -> None:
+    """As `Runtime.share`, under Spark Connect."""
+    with _sharing:
+        if name not in (added := _shared_with.setdefault(spark, set())):
+            with temporary_folder() as folder:
+                spark.addArtifacts(str(_write_chunks(folder / name, chunks)), file=True)
+            added.add(name)
+
+
+@contextlib.contextmanager
+def folder_in_context() -> Iterator[Path]:
+    """Make a folder under spark.local.dir, where Spark removes it if this process is killed."""
+    from pyspark import SparkFiles
+
+    folder = Path(tempfile.mkdtemp("", "sparktrain-", SparkFiles.getRootDirectory()))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _write_chunks(path: Path, chunks: Chunks) -> Path:
+    try:
+        with path.open("wb") as file:
+            file.writelines(chunks())
+    except OSError as error:
+        raise StorageError(
+            f"Could not write the weights for the executors to {path.parent}: {error.strerror}. "
+            "Give the driver's spark.local.dir (under Spark Connect, TMPDIR) more room."
+        ) from None
+    return path
 
 
 def _path_in_context() -> Path:

@@ -114,7 +114,7 @@ class ArrowTask:
         except AbortJob as abort:
             raise abort.failure.to_exception(_facts.failure_tag) from None
         names = [*self.schema.names, REPORT.name]
-        for batch in () if report.failure else task.output:
+        for batch in () if report.failure and not report.result else task.output:
             yield pa.record_batch([*batch.columns, pa.nulls(len(batch), REPORT.type)], names)
         nothing = [pa.nulls(1, field.type) for field in self.schema]
         yield pa.record_batch([*nothing, pa.array([pickle.dumps(report)], REPORT.type)], names)

@@ -6,10 +6,10 @@ import array
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ import pyarrow as pa
 from sparktrain.data.columns import Columns
 from sparktrain.data.shards.layout import DataLayout, Piece
 from sparktrain.data.shards.rows import Rows
-from sparktrain.data.shards.shard import RowsChangedError, Shard
+from sparktrain.data.shards.shard import RowsChangedError, Shard, restore_shards
 from sparktrain.data.shards.spill import explained_spill
 from sparktrain.data.shards.splitting import Splitter
 from sparktrain.data.shards.stats import DatasetStats
@@ -59,17 +59,29 @@ class SplitTask:
 
 @dataclass(frozen=True)
 class ShardLoader:
-    """Turns a worker's partition of `ShardedRows.frame` into its shards."""
+    """Turns a worker's partition of `ShardedRows.frame` into its shards.
+
+    Attributes:
+        token: No other sharing out of any rows has it.
+    """
 
     layout: DataLayout
     read_pieces: Callable[[Iterable[pa.RecordBatch], int, DataLayout], Iterator[Piece]]
     memory: int
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __call__(
         self, batches: Iterable[pa.RecordBatch], rank: int, on_progress: Callable[[], None]
     ) -> list[Shard]:
         pieces = self.read_pieces(batches, rank, self.layout)
         return self.layout.load(rank, pieces, scratch_space(self.memory, rank), on_progress)
+
+    def file_name(self, rank: int) -> str:
+        """Of the file in which a rank keeps its shards from round to round."""
+        return f"rows-{self.token}-{rank}"
+
+    def restore(self, file: IO[bytes], on_progress: Callable[[], None]) -> list[Shard]:
+        return restore_shards([one.row_format for one in self.layout.stats], file, on_progress)
 
 
 class ShardedRows(NamedTuple):

@@ -19,6 +19,7 @@ from sparktrain.objective.objective import LOSS
 from sparktrain.objective.totals import Totals
 from sparktrain.optim.checking import check_optimizer
 from sparktrain.optim.optimizer import Optimizer, scheduled_rate
+from sparktrain.runtime.memory import MemoryPlan, memory_demand, require_on_driver
 from sparktrain.runtime.slots import first_slots
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.staging.store import ShardedRows
@@ -126,10 +127,17 @@ class DistBeliefDriver:
                 "RingAllReduce, or a classic session."
             )
         self._check_size(wanted or 1)
+        demand = memory_demand(self._context.spec, self._options.replicas)
+        require_on_driver(demand)
+        MemoryPlan(runtime, demand).require(1)
         self._most_workers = wanted or runtime.offered_slots()
         if not (wanted or runtime.platform.allocates_dynamically):
             self._most_workers = first_slots(runtime, self._most_workers) or 1
         return self._most_workers
+
+    def prepare(self, snapshot: Snapshot) -> Snapshot:
+        """The driver is the parameter server, so it holds the whole state, however large."""
+        return replace(snapshot, state=snapshot.state.loaded())
 
     def next_workers(self, plan: BatchPlan) -> Staffing:
         """The workers never change, since their tasks take turns on whatever slots there are."""

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sparktrain.data.shards.plan import BatchPlan
@@ -78,7 +78,15 @@ class Membership:
 
     _plan: BatchPlan
 
-    def __init__(self, runtime: Runtime, workers: int | None, min_workers: int) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        workers: int | None,
+        min_workers: int,
+        that_fit: Callable[[int], int] = lambda wanted: wanted,
+    ) -> None:
+        """`that_fit` lowers a default worker count to what the machines' memory holds."""
+        self._that_fit = that_fit
         self._runtime, self._asked, self._min_workers = runtime, workers, min_workers
         self._growth = Growth(runtime.settings.slot_timeout)
         self._workers = 0
@@ -178,7 +186,7 @@ class Membership:
         if self._asked:
             return self._asked
         slots = max(slots, self._runtime.offered_slots(), self._min_workers)
-        return workers_for(self._runtime.platform, self._plan, slots)
+        return self._that_fit(workers_for(self._runtime.platform, self._plan, slots))
 
     def _most_in_reach(self) -> int:
         most = self.target

@@ -2,52 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import functools
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from sparktrain._util.blas import blas_threads
 from sparktrain._util.logging import swallowed
-from sparktrain.collective import Group
 from sparktrain.collective.group import all_gather_trees
 from sparktrain.collective.transport.alarms import PeerRaisedError
-from sparktrain.data.collate import Collator
 from sparktrain.data.shards.layout import TRAINING, VALIDATION
 from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.data.shards.shard import BatchReader, Shard
 from sparktrain.errors import DivergenceError
-from sparktrain.fit.copies import own_copy
 from sparktrain.fit.schedule import FitSchedule, Scores
-from sparktrain.fit.spec import TrainingSpec
-from sparktrain.kernels import library
 from sparktrain.objective.totals import Totals
-from sparktrain.runtime.link import messages
-from sparktrain.runtime.link.snapshots import snapshot_message
-from sparktrain.runtime.staging.store import ShardLoader
-from sparktrain.runtime.task import Task
 from sparktrain.state.progress import FitProgress, Work
-from sparktrain.state.training import TOTALS, Section, StateSlice, copy_to
-from sparktrain.strategies.base import ProgressUpdate
-from sparktrain.strategies.build import build_cache
+from sparktrain.state.training import TOTALS, StateSlice
+from sparktrain.strategies.ring.snapshots import SNAPSHOT_SHARE, DriverLink, SentSnapshots
 from sparktrain.strategies.stragglers import Deadline, DropStragglers
 from sparktrain.worker.cache import Cache
 from sparktrain.worker.feeder import Feeder, StepRows
-from sparktrain.worker.reducer import CommConfig
 from sparktrain.worker.step import LocalGradient, LossScale, StepOptions, StepSums
-from sparktrain.worker.timing import PhaseTimes, Stopwatch
+from sparktrain.worker.timing import Stopwatch
 
 logger = logging.getLogger(__name__)
-
-_SNAPSHOT_SHARE = 0.04  # of the fit's time, at most
-_PROGRESS_SECONDS = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +41,7 @@ class RingRoundSpec:
     plan: BatchPlan
     edited_frozen: Collection[str] = ()  # as `ParameterEdits.lasting` has them
     totals_size: int = 0  # of the array of totals in the round's first snapshot
+    has_checked_labels: bool = False  # in an earlier round on the same shards
     stragglers: DropStragglers | None = None
     most_steps: float = math.inf
     most_seconds: float = math.inf
@@ -86,11 +70,12 @@ class RingRound:
         progress: FitProgress,
         shards: Sequence[Shard],
         driver: DriverLink,
+        snapshots: SentSnapshots,
         stopwatch: Stopwatch,
     ) -> None:
         """`shards` has this rank's training rows, and then its validation rows if there are any."""
         self._cache, self._spec, self._progress = cache, spec, progress
-        self._feeder = feeder
+        self._feeder, self._snapshots = feeder, snapshots
         self._shards, self._driver, self._stopwatch = shards, driver, stopwatch
         self._group, self._objective = cache.group, cache.spec.objective
         self._leads = self._group.rank == 0
@@ -109,9 +94,7 @@ class RingRound:
         cache.load(driver.fill)
         if progress.signature:
             cache.replicas.adopt(progress.signature)
-        self._best: list[StateSlice] = []
-        if progress.best_entry is not None:
-            self._best = cache.load_best(driver.fill)
+        snapshots.begin(progress)
         self._totals = self._first_totals()  # of this rank's rows, since the history's last entry
         self._following: StepRows | None = None
         self._has_checked_labels = False
@@ -123,24 +106,15 @@ class RingRound:
         self._stopwatch.interlude("loading")
         self._clock = time.perf_counter() - progress.seconds
         self._snapshot_at = time.perf_counter() + spec.snapshot_seconds
-        with np.errstate(all="ignore"):  # a step checks for non-finite values itself
-            while not spec.schedule.finished(progress):
-                try:
-                    due = self._step()
-                except DivergenceError:
-                    # A peer that leaves the last barrier first raises the same error.
-                    with swallowed(logger, "delivering the last good weights", PeerRaisedError):
-                        self._deliver()
-                    raise
-                checkpoint_due = spec.schedule.checkpoint_due(progress)
-                spent = progress.step >= last_step or progress.seconds >= last_second
-                if spent or due is Due.END:
-                    break
-                if checkpoint_due and spec.snapshot_seconds == math.inf:
-                    break
-                if (due or checkpoint_due) and not spec.schedule.finished(progress):
-                    self._deliver()
-        self._deliver()
+        try:
+            with np.errstate(all="ignore"):  # a step checks for non-finite values itself
+                self._take_steps(last_step, last_second)
+            self._take_snapshot()
+            self._snapshots.finish()
+        except BaseException:
+            with swallowed(logger, "finishing a checkpoint that was under way", Exception):
+                self._snapshots.finish()
+            raise
 
     def training_scores(self) -> Scores:
         totals, self._totals = self._sum_totals(self._totals), self._objective.zeros()
@@ -157,7 +131,27 @@ class RingRound:
         return self._objective.results(totals)
 
     def keep_best(self) -> None:
-        self._best = copy_to(Section.BEST, self._cache.weight_slices())
+        self._snapshots.keep_best()
+
+    def _take_steps(self, last_step: float, last_second: float) -> None:
+        spec, progress = self._spec, self._progress
+        while not spec.schedule.finished(progress):
+            try:
+                due = self._step()
+            except DivergenceError:
+                # A peer that leaves the last barrier first raises the same error.
+                with swallowed(logger, "delivering the last good weights", PeerRaisedError):
+                    self._take_snapshot()
+                raise
+            checkpoint_due = spec.schedule.checkpoint_due(progress)
+            is_spent = progress.step >= last_step or progress.seconds >= last_second
+            if is_spent or due is Due.END or spec.schedule.finished(progress):
+                return
+            if checkpoint_due and spec.snapshot_seconds == math.inf:
+                return
+            if due or checkpoint_due:
+                self._take_snapshot()
+            self._snapshots.after_step()
 
     def _first_totals(self) -> Totals:
         if not (self._leads and self._spec.totals_size):
@@ -176,7 +170,8 @@ class RingRound:
         self._has_checked_labels = True
         self._progress.signature = self._cache.replicas.signature
         if not self._feeder.collator.function:
-            self._cache.replicas.check_labels(self._feeder.labels(self._shards, self._driver.tick))
+            shards = () if self._spec.has_checked_labels else self._shards
+            self._cache.replicas.check_labels(self._feeder.labels(shards, self._driver.tick))
             self._stopwatch.lap("loading")
 
     def _step(self) -> Due:
@@ -248,7 +243,8 @@ class RingRound:
         clocks = [0.0] * (2 + size)
         clocks[2 + rank] = now - began
         if self._leads:
-            due = Due.SNAPSHOT if now >= self._snapshot_at else Due.NOTHING
+            is_time = now >= self._snapshot_at and self._snapshots.has_rested(now)
+            due = Due.SNAPSHOT if is_time else Due.NOTHING
             clocks[:2] = now - self._clock, Due.END if self._driver.is_recalled() else due
         if self._spec.stragglers:
             seconds = np.zeros((size, len(local.replicas)))
@@ -256,100 +252,13 @@ class RingRound:
             clocks += seconds.reshape(-1).tolist()
         return clocks
 
-    def _deliver(self) -> None:
-        began = time.perf_counter()
-        slices = [*self._cache.slices(), *self._best]
+    def _take_snapshot(self) -> None:
+        began, schedule = time.perf_counter(), self._spec.schedule
         totals = self._sum_totals(self._totals)
-        if self._leads:
-            slices.append(StateSlice.whole(TOTALS, totals.to_array()))
-        self._driver.deliver(self._progress, slices, self._stopwatch.take())
+        slices = [StateSlice.whole(TOTALS, totals.to_array())] if self._leads else []
+        resumable = schedule.checkpoint is not None or not schedule.finished(self._progress)
+        self._snapshots.take(self._progress, slices, resumable=resumable)
         self._group.barrier()  # so that the slowest rank's cost is counted
         self._stopwatch.interlude("snapshots")
         now = time.perf_counter()
-        self._snapshot_at = now + max(self._spec.snapshot_seconds, (now - began) / _SNAPSHOT_SHARE)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RingTask:
-    """The work of a round's `RankJob`: load the shard, build the `Cache`, and take steps."""
-
-    spec: TrainingSpec
-    comm: CommConfig
-    collator: Collator
-    round_spec: RingRoundSpec
-    load: ShardLoader
-    progress: FitProgress
-    state: Any  # with no link: a broadcast of the first `TrainingState`
-    frozen: Any  # a broadcast of a state that has only the frozen weights, if they travel apart
-    uses_kernels: bool
-
-    def __call__(self, task: Task, group: Group) -> Any:
-        """Run the round. With no link, return this rank's part of the last snapshot."""
-        library.require(self.uses_kernels)
-        resources, stopwatch = task.resources, Stopwatch(group.rank)
-        shards = self.load(task.batches, group.rank, task.tick)
-        parts = self.spec, self.collator, self.round_spec, self.progress
-        spec, collator, round_spec, progress = own_copy(parts) if task.in_driver else parts
-        replicas, labels = self.comm.replicas, collator.columns.label_columns
-        driver = DriverLink(task, self.state, self.frozen, len(progress.history))
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(blas_threads(resources.threads_per_replica(replicas)))
-            row_format = shards[TRAINING].format
-            # A spare core would make the feeder fork, and a breakpoint can't stop in a fork.
-            cpus = 1 if task.in_driver else resources.cpus
-            feeder = Feeder(spec, collator, row_format, replicas=replicas, cpus=cpus)
-            stack.callback(feeder.close)
-            cache = build_cache(spec, self.comm, group, resources, labels)
-            stack.callback(cache.close)
-            RingRound(cache, feeder, round_spec, progress, shards, driver, stopwatch).run()
-        return task.result
-
-
-class DriverLink:
-    """A rank reaches the driver over its task's link, or by the job's broadcasts and result."""
-
-    def __init__(self, task: Task, state: Any, frozen: Any, entries: int) -> None:
-        self.tick = task.tick
-        self._task, self._link, self._state, self._frozen = task, task.link, state, frozen
-        self._entries_shown = entries
-        self._entries_delivered = entries
-        self._shown_at = 0.0
-
-    def fill(self, slices: Iterable[StateSlice]) -> None:
-        """Write the round's first snapshot into `slices`."""
-        if self._frozen:
-            slices = list(slices)
-            self._frozen.value.fill(slices)
-            slices = [one for one in slices if one.key.section is not Section.FROZEN]
-        if self._link:
-            self._link.fetch(slices, self.tick)
-        else:
-            self._state.value.fill(slices)
-
-    def is_recalled(self) -> bool:
-        """Whether the driver wants the round to end, so that the workers can change."""
-        return self._link is not None and self._link.is_recalled
-
-    def show(self, progress: FitProgress) -> None:
-        now = time.monotonic()
-        entries = progress.history[self._entries_shown :]
-        if self._link and (entries or now - self._shown_at > _PROGRESS_SECONDS):
-            first, warned = self._entries_shown, self._task.take_warnings()
-            update = ProgressUpdate(
-                progress.step, progress.loss, first, entries, warned, progress.devices
-            )
-            self._link.tell("progress", update=update)
-            self._entries_shown = len(progress.history)
-            self._shown_at = now
-
-    def deliver(self, progress: FitProgress, slices: list[StateSlice], times: PhaseTimes) -> None:
-        """Hand over this rank's part of a snapshot."""
-        leads = self._task.index == 0
-        message = snapshot_message(
-            progress if leads else None, self._entries_delivered, times, self._task.take_warnings()
-        )
-        if self._link:
-            self._link.deliver(message, slices, self.tick)
-            self._entries_delivered = len(progress.history)
-        else:
-            self._task.result = b"".join(messages.encode(message, slices))
+        self._snapshot_at = now + max(self._spec.snapshot_seconds, (now - began) / SNAPSHOT_SHARE)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import time
 import warnings
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
 
 from sparktrain._util.checks import instance, one_of, optional_whole, whole
 from sparktrain.collective import AllReduceOptions
@@ -18,12 +18,15 @@ from sparktrain.data.collate import Collator
 from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.errors import ConfigurationError
 from sparktrain.pytorch.module import torch_modules
+from sparktrain.runtime.base import Output
 from sparktrain.runtime.failures import DriverLinkError
 from sparktrain.runtime.link.messages import Message
 from sparktrain.runtime.link.snapshots import SnapshotAssembler
+from sparktrain.runtime.memory import MemoryPlan, memory_demand
 from sparktrain.runtime.ranks import OnEvent, RankJob, ShortOfSlots
 from sparktrain.runtime.staging.store import ShardedRows
-from sparktrain.state.training import Snapshot, TrainingState
+from sparktrain.state.arrays import AnyArray, Reference, StoredArray, load
+from sparktrain.state.training import LARGE_BYTES, TOTALS, Section, Snapshot
 from sparktrain.strategies.base import (
     Event,
     FitContext,
@@ -32,8 +35,11 @@ from sparktrain.strategies.base import (
     Staffing,
     Strategy,
 )
+from sparktrain.strategies.ring.files import EMITTED
 from sparktrain.strategies.ring.membership import Membership
-from sparktrain.strategies.ring.round import RingRoundSpec, RingTask
+from sparktrain.strategies.ring.round import RingRoundSpec
+from sparktrain.strategies.ring.supplies import Supplies
+from sparktrain.strategies.ring.task import Lacking, RingTask
 from sparktrain.strategies.stragglers import DropStragglers
 from sparktrain.worker.reducer import CommConfig
 from sparktrain.worker.timing import TimedSnapshot
@@ -41,8 +47,10 @@ from sparktrain.worker.timing import TimedSnapshot
 logger = logging.getLogger(__name__)
 
 _UNLINKED_ROUND_SECONDS = 60.0
+_MOST_IDLE_SHARE = 0.2  # of such a round. It is longer where its start and its end take long.
+_RESENT_BYTES = 2**20  # frozen weights of up to this size travel with each of many rounds
 _TOTALS_BYTES = 2**26  # room for the metrics' totals, whose size only the workers know
-_TORCH_SLOTS = 64  # and for an optimizer of torch's, whose state may have preconditioners
+_USUAL_TORCH_SLOTS, _MOST_TORCH_SLOTS = 2, 64  # an optimizer of torch may have preconditioners
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +61,8 @@ class RingAllReduce(Strategy):
         workers: How many to grow toward. By default the task slots, or fewer for little data.
         min_workers: The fewest to start or go on with when executors don't come in time.
         replicas: Copies of the network in a worker, each on its own thread.
-        steps_per_round: Return to the driver, which broadcasts the weights again, this often. By
-            default one round is the whole fit.
+        steps_per_round: Return to the driver, and start another job, this often. By default one
+            round is the whole fit.
         algorithm: "auto", "ring", "halving_doubling" or "hierarchical".
         packer: Which gradients travel together. The default is `BucketByBytes()`.
         compression: "bfloat16" halves the traffic.
@@ -97,9 +105,10 @@ class RingAllReduce(Strategy):
 
 
 class RingDriver:
-    """A `StrategyDriver`. Snapshots travel over the workers' links to the driver, if they have any.
+    """A `StrategyDriver`. The ranks report over their links to the driver, if they have any.
 
     Without links, a round gets its first snapshot by broadcast and returns its last as its result.
+    Of a large state, only references travel in either way.
     """
 
     def __init__(self, options: RingAllReduce, context: FitContext) -> None:
@@ -107,22 +116,36 @@ class RingDriver:
         self._comm = CommConfig(**{x.name: getattr(options, x.name) for x in fields(CommConfig)})
         if options.overlap and (obstacle := self._comm.obstacle_to_overlap(context.spec)):
             warnings.warn(f"overlap=True has no effect on this fit: {obstacle}.", stacklevel=6)
-        self._membership = Membership(self._runtime, options.workers, options.min_workers)
+        self._memory = MemoryPlan(self._runtime, memory_demand(context.spec, options.replicas))
+        self._membership = Membership(
+            self._runtime, options.workers, options.min_workers, self._memory.most_workers
+        )
         self._linked = self._runtime.platform.can_link
         self._link_has_worked = False
-        size = context.spec.state_size()
-        copies_of_weights = 2 if context.schedule.keeps_best else 1
-        self._snapshot_bytes = copies_of_weights * size.weights + size.optimizer
-        self._room = _TOTALS_BYTES + copies_of_weights * size.frozen  # forward may change those
-        constants = sum(one.blueprint.constant_bytes for one in torch_modules(context.spec.root))
-        self._room += copies_of_weights * constants  # and those
-        if context.spec.has_torch_optimizer:
-            self._room += _TORCH_SLOTS * size.weights
+        self._supplies = Supplies(self._runtime, context.store)
+        self._round_seconds = _UNLINKED_ROUND_SECONDS
+        self._snapshot_bytes, self._most_snapshot_bytes = _snapshot_sizes(context)
 
     def most_workers(self) -> int:
-        workers = self._membership.most_workers()
-        self._check_size()
+        options, workers = self._options, self._membership.most_workers()
+        self._memory.require(
+            options.workers or max(self._memory.most_workers(workers), options.min_workers)
+        )
         return workers
+
+    def prepare(self, snapshot: Snapshot) -> Snapshot:
+        """A small state is held in memory. Of a large one, the ranks draw or read every array."""
+        state = snapshot.state
+        frozen_bytes = sum(array.nbytes for array in state.frozen.values())
+        stores_frozen = frozen_bytes > (_RESENT_BYTES if self._has_short_rounds else LARGE_BYTES)
+        held, spilled = {}, []
+        for key, array in state.arrays().items():
+            is_frozen = key.section is Section.FROZEN
+            if key == TOTALS or not (stores_frozen if is_frozen else self._writes_state):
+                held[key] = load(array)
+            elif not _is_for_ranks(array, is_frozen=is_frozen):
+                spilled.append(key)
+        return replace(snapshot, state=self._context.store.spill(state.with_arrays(held), spilled))
 
     def next_workers(self, plan: BatchPlan) -> Staffing:
         try:
@@ -136,7 +159,7 @@ class RingDriver:
         self, data: ShardedRows, collator: Collator, start: Snapshot, on_update: OnUpdate
     ) -> None:
         schedule, membership, snapshot = self._context.schedule, self._membership, start
-        frozen = None
+        self._supplies.begin_attempt(data.load)
 
         def hear(event: TimedSnapshot | Message) -> None:
             nonlocal snapshot
@@ -144,73 +167,72 @@ class RingDriver:
             membership.worked()
             if isinstance(event, TimedSnapshot):
                 snapshot = event.snapshot
+                self._supplies.check_arrival(snapshot.state)
                 on_update(event)
             else:
                 on_update(ProgressUpdate(*event["update"]))
 
-        with contextlib.ExitStack() as stack, membership.noting_failure():
+        with membership.noting_failure():
             while not schedule.finished(snapshot.progress):
-                first_step = snapshot.progress.step
-                if not frozen and self._broadcasts_frozen():
-                    only_frozen = TrainingState({}, frozen=start.state.frozen)
-                    frozen = stack.enter_context(self._runtime.broadcast(only_frozen))
+                first, began = snapshot.progress, time.monotonic()
                 try:
-                    self._run_round(data, collator, snapshot, frozen, hear)
+                    snapshot = self.prepare(snapshot)
+                    lacking = self._run_round(data, collator, snapshot, hear)
                 except ShortOfSlots:
                     membership.fell_short()
                     return
                 except DriverLinkError as error:
                     self._go_on_unlinked(error)
                     continue
-                if snapshot.progress.step == first_step:
+                if lacking:
+                    self._supplies.provide(lacking, snapshot.state)
+                    continue
+                if snapshot.progress.step == first.step:
                     raise ConfigurationError(
-                        f"{schedule.until!r} fires on the workers at step {first_step}, but not on "
+                        f"{schedule.until!r} fires on the workers at step {first.step}, but not on "
                         "the driver. A trigger may depend only on the position it is given."
                     )
+                self._supplies.note_round()
+                idle = time.monotonic() - began - (snapshot.progress.seconds - first.seconds)
+                self._round_seconds = max(_UNLINKED_ROUND_SECONDS, idle / _MOST_IDLE_SHARE)
                 if leaving := membership.leaving:
                     message = f"Leaving executor {leaving}, which is going away."
                     on_update(Event("decommission", message))
                 if membership.is_changing():
                     return
 
-    def _broadcasts_frozen(self) -> bool:
-        """One broadcast serves many rounds, but unlike the link it passes through Spark's heap."""
-        nbytes = self._context.spec.state_size().frozen
-        if not (self._runtime.platform.has_broadcasts and nbytes):
-            return False
-        if not self._linked:
-            return True
-        return bool(self._options.steps_per_round) and nbytes <= self._runtime.result_limit()[0]
+    @property
+    def _has_short_rounds(self) -> bool:
+        return not self._linked or bool(self._options.steps_per_round)
+
+    @property
+    def _writes_state(self) -> bool:
+        """Whether the ranks write their slices, rather than send them to the driver's memory."""
+        most = LARGE_BYTES if self._linked else self._runtime.result_limit()[0]
+        return self._snapshot_bytes > most
 
     def _go_on_unlinked(self, error: DriverLinkError) -> None:
-        """Where the fit can't do without the link, this raises, and the fit dials again."""
-        is_too_large = self._snapshot_bytes > self._runtime.result_limit()[0]
-        if not self._runtime.platform.has_barrier or (is_too_large and self._link_has_worked):
+        """Where the fit needs the link, or has a large state for one that has worked, raise.
+
+        The fit then dials again.
+        """
+        is_costly = self._snapshot_bytes > self._runtime.result_limit()[0]
+        if not self._runtime.platform.has_barrier or (is_costly and self._link_has_worked):
             raise error
         self._linked = False
-        self._check_size()
         advice = "The fit goes on in rounds of about a minute, with progress only between them."
         warnings.warn(f"{error}. {advice}", stacklevel=2)
 
-    def _check_size(self) -> None:
-        if not self._linked:
-            what = "With no link to the driver, each round would return"
-            way_out = "let workers reach the driver (spark.sparktrain.driverLink, in classic Spark)"
-            self._runtime.check_result_size(self._snapshot_bytes, what, way_out)
-
     def _run_round(
-        self, data: ShardedRows, collator: Collator, start: Snapshot, frozen: Any, on_event: OnEvent
-    ) -> None:
-        runtime, step = self._runtime, start.progress.step
-        logger.info(
-            "Starting a round of the ring at step %d, on %d workers.", step, data.layout.workers
-        )
-        assembler = SnapshotAssembler(start, data.layout.workers, self._snapshot_bytes + self._room)
+        self, data: ShardedRows, collator: Collator, start: Snapshot, on_event: OnEvent
+    ) -> Lacking | None:
+        runtime, step, workers = self._runtime, start.progress.step, data.layout.workers
+        logger.info("Starting a round of the ring at step %d, on %d workers.", step, workers)
+        supplies, store = self._supplies, self._context.store
+        references, rest = start.state.split()
+        if self._options.steps_per_round and self._linked:
+            supplies.share_frozen(start.state)
         with contextlib.ExitStack() as stack:
-            state = None
-            if not self._linked:
-                rest = replace(start.state, frozen={}) if frozen else start.state
-                state = stack.enter_context(runtime.broadcast(rest))
             task = RingTask(
                 spec=self._context.spec,
                 comm=self._comm,
@@ -218,25 +240,38 @@ class RingDriver:
                 round_spec=self._round_spec(data, start),
                 load=data.load,
                 progress=start.progress,
-                state=state,
-                frozen=frozen,
+                references=references,
+                rest=None if self._linked else stack.enter_context(runtime.broadcast(rest)),
+                store=stack.enter_context(store.open_round(start.state))
+                if self._writes_state
+                else None,
+                emits=supplies.emits,
+                kept=supplies.kept_folder() if self._has_short_rounds else None,
+                keeps_rows=supplies.keeps_rows,
+                has_input=not (self._has_short_rounds and supplies.relies_on_kept_rows),
+                demand=self._memory.demand,
                 uses_kernels=runtime.uses_kernels,
             )
             stack.callback(self._membership.dismiss_standbys)
             job = RankJob(
                 runtime=runtime,
-                partitions=data.frame,
-                workers=data.layout.workers,
+                partitions=data.frame if task.has_input else None,
+                workers=workers,
                 description=f"training by ring all-reduce from step {step}",
                 work=task,
                 linked=self._linked,
                 must_advance=True,
                 may_shrink=self._membership.may_shrink,
-                unlinked_seconds=_UNLINKED_ROUND_SECONDS + runtime.settings.links.timeout,
-                assembler=assembler,
+                unlinked_seconds=self._round_seconds + runtime.settings.links.timeout,
+                assembler=SnapshotAssembler(start, workers, self._most_snapshot_bytes, store),
+                claims=None
+                if task.has_input or runtime.platform.is_local
+                else task.ranks_kept_here,
+                output=Output(store.emitted.spark_path, EMITTED) if supplies.emits else None,
                 recalls=self._membership.recalls,
             )
-            job.run(on_event)
+            result = job.run(on_event)[0]
+        return result if isinstance(result, Lacking) else None
 
     def _round_spec(self, data: ShardedRows, start: Snapshot) -> RingRoundSpec:
         interval = self._runtime.settings.snapshot_interval
@@ -245,8 +280,28 @@ class RingDriver:
             plan=data.layout.plan,
             edited_frozen=start.state.frozen.keys() & start.state.weights.keys(),
             totals_size=0 if start.state.totals is None else len(start.state.totals),
+            has_checked_labels=self._supplies.has_trained,
             stragglers=self._options.stragglers,
             most_steps=self._options.steps_per_round or math.inf,
-            most_seconds=math.inf if self._linked else _UNLINKED_ROUND_SECONDS,
+            most_seconds=math.inf if self._linked else self._round_seconds,
             snapshot_seconds=interval if self._linked else math.inf,
         )
+
+
+def _is_for_ranks(array: AnyArray, *, is_frozen: bool) -> bool:
+    """Whether a rank can come by the array itself. A model needs the very values that it froze."""
+    if isinstance(array, StoredArray):
+        return True
+    return isinstance(array, Reference) and array.is_portable and not is_frozen
+
+
+def _snapshot_sizes(context: FitContext) -> tuple[int, int]:
+    """The bytes that a snapshot is likely to have, and the most that it may have."""
+    spec, size = context.spec, context.spec.state_size()
+    copies = 2 if context.schedule.keeps_best else 1
+    known = copies * size.weights + size.optimizer
+    # A forward pass may change frozen weights and constants.
+    constants = sum(one.blueprint.constant_bytes for one in torch_modules(spec.root))
+    most = known + _TOTALS_BYTES + copies * (size.frozen + constants)
+    by_torch = size.weights if spec.has_torch_optimizer else 0
+    return known + _USUAL_TORCH_SLOTS * by_torch, most + _MOST_TORCH_SLOTS * by_torch

@@ -1,0 +1,172 @@
+"""Whether the workers have the memory that a fit's state needs.
+
+It counts only what a worker is sure to hold, and only limits that can't be passed. So a fit that is
+refused could have run only by swapping.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from sparktrain.collective import Group
+from sparktrain.collective.group import all_gather_trees
+from sparktrain.errors import ConfigurationError
+from sparktrain.fit.spec import TrainingSpec
+from sparktrain.runtime.base import Runtime
+from sparktrain.runtime.task import Task
+
+_LEAST_PLANNED_BYTES = 256 * 2**20
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+class Demand(NamedTuple):
+    """The bytes that a worker holds.
+
+    Attributes:
+        weights: The trained and the frozen ones.
+        optimizer: The state that every worker has.
+        divided: The optimizer's state that the workers divide among themselves.
+    """
+
+    weights: int
+    gradients: int
+    optimizer: int
+    divided: int
+
+    def of_one(self, workers: int) -> int:
+        return self.weights + self.gradients + self.optimizer + self.divided // workers
+
+
+class Limit(NamedTuple):
+    """The bytes that some processes may use together.
+
+    Attributes:
+        holder: Those that share it give the same name. It is empty for one process's own.
+        source: What sets it, as the subject of a sentence.
+    """
+
+    nbytes: int
+    holder: str
+    source: str
+
+
+def own_limits() -> list[Limit]:
+    """The limits of this process: first its machine's, then its container's and its own."""
+    import resource  # which Windows lacks, though it can load a model
+
+    host = socket.gethostname()
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = [Limit(machine, host, f"the machine {host}"), *_container_limits(host)]
+    if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        source = "its limit on addresses (on Spark, spark.executor.pyspark.memory for each core)"
+        limits.append(Limit(most, "", source))
+    return limits
+
+
+def memory_demand(spec: TrainingSpec, replicas: int) -> Demand:
+    size = spec.state_size()
+    gradients = size.dense * replicas * (2 if spec.micro_batch_size else 1)
+    of_tables = size.optimizer - size.dense_optimizer
+    return Demand(size.weights + size.frozen, gradients, of_tables, size.dense_optimizer)
+
+
+class MemoryPlan:
+    """The driver's view, from one worker's limits. A small fit is spared the job that asks."""
+
+    def __init__(self, runtime: Runtime, demand: Demand) -> None:
+        self._runtime = runtime
+        self.demand = demand if demand.of_one(1) > _LEAST_PLANNED_BYTES else None
+
+    def require(self, workers: int) -> None:
+        for limit in self._limits if self.demand else ():
+            assert self.demand
+            _require(self.demand, workers, limit, self._sharers(limit, workers))
+
+    def most_workers(self, wanted: int) -> int:
+        """The most that fit, up to `wanted`. If no number does, it is `wanted`."""
+        return next((count for count in range(wanted, 0, -1) if self._fits(count)), wanted)
+
+    def _fits(self, workers: int) -> bool:
+        need = self.demand.of_one(workers) if self.demand else 0
+        return not need or all(need * self._sharers(x, workers) <= x.nbytes for x in self._limits)
+
+    def _sharers(self, limit: Limit, workers: int) -> int:
+        """The fewest workers that the busiest machine, or container, is sure to get."""
+        if limit.holder and self._runtime.platform.is_local:
+            return workers
+        machines = self._runtime.machines() if limit is self._limits[0] else None
+        return -(-workers // machines) if machines else 1
+
+    @functools.cached_property
+    def _limits(self) -> list[Limit]:
+        runtime, what = self._runtime, "asking a worker for its memory"
+        return runtime.map(runtime.empty_partitions(1), _limits_in_task, what)[0]
+
+
+def require_on_driver(demand: Demand) -> None:
+    for limit in own_limits() if demand.of_one(1) > _LEAST_PLANNED_BYTES else ():
+        _require(demand, 1, limit, who="As DistBelief's parameter server, the driver")
+
+
+def _limits_in_task(task: Task) -> list[Limit]:
+    return own_limits()
+
+
+def _require(
+    demand: Demand, workers: int, limit: Limit, sharers: int = 1, who: str = "Each worker"
+) -> None:
+    """Raise unless `sharers` of a fit's workers fit within the limit."""
+    need = demand.of_one(workers)
+    if need * sharers <= limit.nbytes:
+        return
+    state = demand.optimizer + demand.divided // workers
+    parts = {"weights": demand.weights, "gradients": demand.gradients, "optimizer's state": state}
+    listed = ", ".join(f"{_size(nbytes)} of {name}" for name, nbytes in parts.items() if nbytes)
+    has, way_out = f"{limit.source} allows {_size(limit.nbytes)}", "Use"
+    if sharers > 1:
+        has += f" for {sharers} workers"
+    if need <= limit.nbytes:
+        way_out = (
+            f"Put at most {limit.nbytes // need} there, by workers= or spark.task.cpus. Or use"
+        )
+    raise ConfigurationError(
+        f"{who} needs {_size(need)} of memory ({listed}), but has "
+        f"{_size(limit.nbytes // sharers)}: {has}. {way_out} more memory, a smaller network, or an "
+        "optimizer with less state."
+    )
+
+
+def check_ranks(demand: Demand, group: Group) -> None:
+    """Only ranks that run know which of them share a machine. All call it, and all raise alike."""
+    ranks: list[Sequence[Limit]]
+    ranks = [[Limit(*one) for one in own] for own in all_gather_trees(group, own_limits())]
+    for limit in (limit for own in ranks for limit in own):
+        sharers = sum(limit in own for own in ranks) if limit.holder else 1
+        _require(demand, group.size, limit, sharers)
+
+
+def _container_limits(host: str) -> Iterator[Limit]:
+    """Those of this process's control group and the groups above it, in either version."""
+    lines = []
+    with contextlib.suppress(OSError):  # only Linux has them
+        lines = _OWN_CGROUPS.read_text().splitlines()
+    for _, controllers, group in (line.split(":", 2) for line in lines):
+        if controllers not in ("", "memory"):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with contextlib.suppress(OSError, ValueError):  # it is absent, or "max"
+                nbytes = int((_CGROUPS / controllers / folder / name).read_text())
+                source = f"its container on {host} (on Spark, see spark.executor.memoryOverhead)"
+                yield Limit(nbytes, f"{host}/{folder}", source)
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"

@@ -1,0 +1,71 @@
+"""L4: a fit that can't fit is refused, with what a worker needs and what it has."""
+
+import pytest
+from pyspark.sql import functions
+
+import sparktrain as st
+from sparktrain import optim
+from sparktrain.runtime import memory
+from tests.runtime.fits import Recorder
+from tests.state.fits import COLUMNS, frame, network, rows, trainer
+
+TERABYTES = {"layers": network(ids=2**34, width=16), "optimizer": optim.Adagrad(0.1)}
+REFUSAL = r"needs 4096.0 GiB of memory \(2048.0 GiB of weights.*but has [\d.]+ GiB: the machine"
+
+
+def unreadable(spark):
+    return frame(spark).withColumn("label", functions.raise_error("a row was read").cast("double"))
+
+
+@pytest.mark.parametrize("strategy", [None, st.RingAllReduce(workers=2), st.DistBelief()], ids=repr)
+def test_a_table_that_no_worker_can_hold_is_refused_before_any_row_is_read(
+    spark, tmp_path, strategy
+):
+    with pytest.raises(st.ConfigurationError, match=REFUSAL):
+        trainer(**TERABYTES, strategy=strategy).fit(
+            unreadable(spark), checkpoint=tmp_path, **COLUMNS
+        )
+
+
+def test_it_is_refused_without_spark_too():
+    with pytest.raises(st.ConfigurationError, match=REFUSAL):
+        trainer(**TERABYTES).fit(rows(), **COLUMNS)
+
+
+@pytest.fixture
+def small_machine(monkeypatch):
+    """As the driver hears of it, it holds two workers of the tests' fit, which needs 1.1 MiB."""
+    monkeypatch.setattr(memory, "_LEAST_PLANNED_BYTES", 0)
+    limits = [memory.Limit(3 * 2**20, "here", "the machine")]
+    monkeypatch.setattr(memory.MemoryPlan, "_limits", limits)
+
+
+def test_workers_that_share_a_machine_must_fit_together(spark, small_machine):
+    with pytest.raises(st.ConfigurationError, match=r"3 MiB for 3 workers. Put at most 2 there"):
+        trainer(workers=3).fit(unreadable(spark), **COLUMNS)
+
+
+def test_a_default_worker_count_is_what_fits(spark, small_machine):
+    recorder, options = Recorder(), COLUMNS | {"batch_size": 2000}
+    trainer(strategy=None).fit(frame(spark, rows(4000)), callbacks=[recorder], **options)
+    assert recorder.settings["workers"] == 2
+
+
+def test_ranks_check_their_own_machines_before_they_allocate(monkeypatch):
+    """The driver has heard of a larger one."""
+    monkeypatch.setattr(memory.MemoryPlan, "_limits", [memory.Limit(2**60, "other", "another")])
+    with pytest.raises(st.ConfigurationError, match=REFUSAL + r".* for 2 workers"):
+        trainer(**TERABYTES, workers=2).fit(rows(), **COLUMNS)
+
+
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_a_containers_limit_counts(tmp_path, monkeypatch, name):
+    groups = "0::/pod/worker\n" if name == "memory.max" else "4:memory:/pod/worker\n3:cpu:/\n"
+    (tmp_path / "own").write_text(groups)
+    folder, _, file = name.rpartition("/")
+    for group, text in {"pod": "1000\n", "pod/worker": "max\n"}.items():
+        (tmp_path / folder / group).mkdir(parents=True)
+        (tmp_path / folder / group / file).write_text(text)
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
+    assert [one.nbytes for one in memory.own_limits() if "container" in one.source] == [1000]
