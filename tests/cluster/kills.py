@@ -36,7 +36,7 @@ from tests.state.fits import (
 
 WORKER, DRIVER, COMMIT = "a worker", "the driver, as a worker writes", "the driver, as it commits"
 IDS = 700  # so few that there are new bases as well as patches
-_CHUNKS, _OPERATIONS = 90, 70  # fewer than a worker writes in a fit, and than the driver makes
+_CHUNKS, _OPERATIONS = 170, 130  # fewer than a worker writes in a fit, and than the driver makes
 
 
 class KillsInWrite(Identity):

@@ -108,7 +108,7 @@ def check_a_fit_resumes(spark, s3, gate, caplog, outage):
     assert gate.outages == [] and "Trying again" in caplog.text
     assert "resume" in str(resumed.history.events).lower()
     names = Folder(python.path, s3).names()
-    assert names == ["step-000000000004"], names
+    assert names == ["slices", "step-000000000004"], names
 
 
 def check_models_cross_systems(s3):

@@ -40,7 +40,8 @@ def test_a_state_of_a_gigabyte_trains_and_is_scored(spark, shared, tmp_path):
     tracemalloc.start()
     try:
         model = trainer(workers=2, steps_per_round=8, **options).fit(df, epochs=2, **COLUMNS)
-        assert shared == []  # the second round found the state where the first had left it
+        # The second round found the state where the first had left it.
+        assert [name.rpartition("-")[2] for name in shared] == ["first.safetensors"]
         model.save(tmp_path / "model")
         scored = st.load(tmp_path / "model").transform(df).collect()
         loss, (_, peak) = model.evaluate(df)["loss"], tracemalloc.get_traced_memory()
