@@ -16,31 +16,41 @@ class Background:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._last: threading.Thread | None = None
+        # Not the thread itself: Ctrl-C during a `join` makes Python take a live thread for ended.
+        self._ended = threading.Event()
+        self._ended.set()
         self._errors: list[Exception] = []
 
     @property
     def is_busy(self) -> bool:
-        return self._last is not None and self._last.is_alive()
+        return not self._ended.is_set()
 
     def submit(self, work: Callable[[], object]) -> None:
-        def run(before: threading.Thread | None) -> None:
-            if before:
-                before.join()
+        before, ended = self._ended, threading.Event()
+
+        def run() -> None:
+            before.wait()
             try:
                 work()
             except Exception as error:
                 self._errors.append(error)
+            finally:
+                ended.set()
 
-        self._last = threading.Thread(target=run, args=[self._last], name=self._name, daemon=True)
-        self._last.start()
+        thread = threading.Thread(target=run, name=self._name, daemon=True)
+        try:
+            self._ended = ended
+            thread.start()
+        except BaseException:
+            if thread not in threading.enumerate() and not ended.is_set():  # it will never run
+                self._ended = before
+            raise
 
     def check(self) -> None:
         if self._errors:
             raise self._errors[0]
 
     def wait(self, on_wait: Callable[[], None] = lambda: None) -> None:
-        while self._last and self.is_busy:
-            self._last.join(_POLL_SECONDS)
+        while not self._ended.wait(_POLL_SECONDS):
             on_wait()
         self.check()

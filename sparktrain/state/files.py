@@ -24,8 +24,8 @@ CHUNK_BYTES = 8 * 2**20
 class StateFile:
     """A file whose checksum is compared before the first of its bytes is used.
 
-    It is pickled as a reference. A task that gets one relies on the driver for the checksum, and
-    reads it at `path` or by `reader`.
+    It is pickled as a reference. A task that gets one reads it at `path` or by `reader`, and
+    compares the checksum unless the driver has.
 
     Args:
         name: No other file of the same state has it.
@@ -62,7 +62,8 @@ class StateFile:
         return file
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StateFile, (self.name, self.size, self.sha256, self.path), {"is_verified": True}
+        known = {"is_verified": self.is_verified}
+        return StateFile, (self.name, self.size, self.sha256, self.path), known
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

@@ -156,6 +156,8 @@ class _Maps:
             ((source, offset, _, _),) = array.extents
         else:
             return load(array)
+        if isinstance(source, StateFile) and source.reader:  # it is in memory
+            return load(array)
         if source not in self._maps:
             self._maps[source] = source.map(private=self._private)
         flat = np.frombuffer(self._maps[source], array.dtype, array.size, offset)

@@ -121,8 +121,6 @@ class CheckpointStore:
 
     def write(self, saved: Saved) -> None:
         name = f"step-{saved.snapshot.progress.step:012d}"
-        if self._lock:
-            self._lock.check()
         for previous in _names(self._folder)[-1:]:
             self._folder.child(previous).keep_modes()
         state = saved.snapshot.state
@@ -133,11 +131,13 @@ class CheckpointStore:
                 saved._replace(absent_frozen=self._absent_frozen),
             )
         index = self.slices.store(state.arrays())
+        self._check_lock()
         # Before the manifest is written, which may succeed though it raises.
         self._cut_off.discard(name)
         self._needs[name] = set(index["files"])
         write_checkpoint(self._folder.child(name), saved, self._pages, index)
         logger.info("Wrote the checkpoint %s/%s.", self.location, name)
+        self._check_lock()
         # Any with a later step are damaged ones that this fit fell back from.
         earlier = [one for one in _names(self._folder) if one <= name]
         kept = [one for one in earlier if one not in self._cut_off][-self._keep :]
@@ -157,6 +157,10 @@ class CheckpointStore:
             self.slices.keep_only(set().union(*self._needs.values()))
             if all(self._needs.values()):  # none is of an earlier format
                 migrations.remove_outdated(self._folder)
+
+    def _check_lock(self) -> None:
+        if self._lock:
+            self._lock.check()
 
     def _slices_of(self, name: str) -> set[str]:
         """It raises for a manifest that can't be read, which may be only for now."""

@@ -77,6 +77,8 @@ class FolderLock:
 
     def check(self) -> None:
         """Raise if another fit has taken the folder, as it may while this driver is suspended."""
+        if self._released.is_set():  # a write has outlived its fit, which was interrupted twice
+            raise StorageError(f"The lock on {self._folder.location} has been given back.")
         locks = self._locks()
         if locks and self._name not in locks:
             raise self._in_use()

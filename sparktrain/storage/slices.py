@@ -51,10 +51,10 @@ class SliceFolder:
 
     def store(self, arrays: Mapping[StateKey, AnyArray]) -> Index:
         """Write what isn't here yet. Once this returns, all of it is safe from a crash."""
-        stored = {key: x for key, x in arrays.items() if isinstance(x, StoredArray)}
+        # The frozen weights get a file of their own, whatever else lies beside them elsewhere.
         frozen = {key: x for key, x in arrays.items() if key.section is Section.FROZEN}
-        self._frozen |= self._write(frozen, but={*stored, *self._frozen})
-        stored |= {key: self._frozen[key] for key in frozen if key in self._frozen}
+        self._frozen |= self._write(frozen, but=self._frozen)
+        stored = {key: x for key, x in arrays.items() if isinstance(x, StoredArray)} | self._frozen
         stored |= self._write(arrays, but=stored)
         return to_index({key: stored[key] for key in arrays}, self._name_here)
 

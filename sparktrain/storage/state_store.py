@@ -24,7 +24,7 @@ from sparktrain._util.logging import swallowed
 from sparktrain.errors import StorageError
 from sparktrain.state.arrays import AnyArray, files_of
 from sparktrain.state.files import StateFile, write_at
-from sparktrain.state.training import StateKey, TrainingState
+from sparktrain.state.training import Section, StateKey, TrainingState
 from sparktrain.storage.array_files import SUFFIX, file_in, write_arrays
 from sparktrain.storage.checkpoints import CheckpointStore
 from sparktrain.storage.folder import Folder
@@ -99,14 +99,19 @@ class StateStore:
 
     def spill(self, state: TrainingState, keys: Iterable[StateKey]) -> TrainingState:
         """Move some of a state's arrays to a file."""
-        if not (arrays := {key: state.arrays()[key] for key in keys}):
-            return state
-        self._round += 1
-        name = self._address_in(self._scratch_folder).name(0, 0, "first")
-        stored = write_arrays(self._scratch_folder, name, arrays)
-        for file in files_of(stored.values()).values():
-            file.is_verified = True
-        return state.with_arrays(stored)
+        arrays = state.arrays()
+        by_kind: dict[str, dict[StateKey, AnyArray]] = {}
+        for key in keys:  # the frozen weights outlast the others
+            kind = "frozen" if key.section is Section.FROZEN else "first"
+            by_kind.setdefault(kind, {})[key] = arrays[key]
+        for kind, some in by_kind.items():
+            self._round += 1
+            name = self._address_in(self._scratch_folder).name(0, 0, kind)
+            stored = write_arrays(self._scratch_folder, name, some)
+            for file in files_of(stored.values()).values():
+                file.is_verified = True
+            state = state.with_arrays(stored)
+        return state
 
     @contextlib.contextmanager
     def open_round(self, start: TrainingState) -> Iterator[StoreAddress]:
@@ -180,15 +185,25 @@ class StateStore:
         if moments := list(filter(None, map(self._moment, needed))):
             self._sweep_later(needed, max(moments))
 
+    def hold(self, arrays: Iterable[AnyArray]) -> None:
+        """Open these arrays' files, so that they stay readable once the store has closed."""
+        for file in files_of(arrays).values():
+            if not file.reader:
+                file.hold()
+
     def close(self, kept: Iterable[AnyArray]) -> None:
-        """Remove all that no checkpoint has. The `kept` arrays stay readable, in open files."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._remove_all)
+        """Remove all that no checkpoint has. It raises nothing that would hide an earlier error."""
+        try:
+            with swallowed(logger, "keeping the model's files after an error", StorageError):
+                self.hold(kept)
             with swallowed(logger, "finishing a checkpoint after an error", Exception):
                 self._background.wait()
-            for file in files_of(kept).values():
-                if not file.reader:
-                    file.hold()
+            # Not after a second Ctrl-C, while a checkpoint is still being committed.
+            if self._slices and self._slices.location in self._folders:
+                self._sweep([self._slices], set(), (self._round + 1, 0))
+        finally:
+            with swallowed(logger, "removing the state's scratch space", Exception):
+                self._resources.close()
 
     @property
     def _slices(self) -> Folder | None:
@@ -235,12 +250,6 @@ class StateStore:
                     is_kept = folder is self._slices and self._checkpoints
                     if moment and moment <= latest and not (is_kept and is_kept.keeps(name)):
                         folder.remove_file(name)
-
-    def _remove_all(self) -> None:
-        if self._slices and self._slices.location in self._folders:
-            self._sweep([self._slices], set(), (self._round + 1, 0))
-        with swallowed(logger, "removing the state's scratch space", Exception):
-            self._resources.close()
 
 
 def unwritable(location: str, error: OSError) -> StorageError:

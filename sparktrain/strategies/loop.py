@@ -156,6 +156,7 @@ class Fit:
                 self._snapshot = self._driver.prepare(self._snapshot)
                 self._train(most_workers)
                 store.wait()
+                store.hold(self._snapshot.final_weights.values())
             model = self._model()
             return model
         except BaseException as error:

@@ -20,6 +20,7 @@ import pytest
 
 import sparktrain as st
 from sparktrain import triggers
+from sparktrain.strategies.ring import files
 from tests.problems import bits
 from tests.spies import Identity, signal_once
 from tests.state import treat_as_large
@@ -53,8 +54,6 @@ class KillsInWrite(Identity):
         return x
 
     def _arm(self, is_armed):
-        from sparktrain.strategies.ring import files
-
         pour, written = getattr(files._pour, "original", files._pour), itertools.count()
         fired = Path(self.folder, "fired")
 

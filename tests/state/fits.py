@@ -1,6 +1,7 @@
 """A small fit with all that a state can hold: tables, dense layers, buffers and frozen weights."""
 
 import json
+import threading
 import time
 from pathlib import Path
 
@@ -9,6 +10,10 @@ import pyarrow as pa
 
 import sparktrain as st
 from sparktrain import metrics, nn, optim
+from sparktrain.runtime.staging.store import ShardLoader
+from sparktrain.state.files import StateFile
+from sparktrain.storage.state_store import StoreAddress
+from sparktrain.strategies.ring import files
 
 IDS = 6000
 COLUMNS = {"features": {"user": "user", "item": "item"}, "batch_size": 32, "verbose": False}
@@ -55,41 +60,36 @@ def leftovers(folder):
 
 def hide_store(monkeypatch):
     """The ranks don't see the driver's disk, as on a cluster that has no shared mount."""
-    from sparktrain.state.files import StateFile
-    from sparktrain.storage.state_store import StoreAddress
 
     def address(self):
         return StoreAddress, ("/nowhere", self.prefix)
 
     def file(self):
-        return StateFile, (self.name, self.size, self.sha256), {"is_verified": True}
+        return StateFile, (self.name, self.size, self.sha256), {"is_verified": self.is_verified}
 
     monkeypatch.setattr(StoreAddress, "__reduce_ex__", lambda self, _: address(self), raising=False)
     monkeypatch.setattr(StateFile, "__reduce__", file)
 
 
 class SlowsWrites(nn.Module):
-    """In its worker, each chunk of a snapshot's files takes a while. It notes who was writing."""
+    """On one rank, each chunk of a snapshot takes a while. It notes the steps taken meanwhile."""
 
-    def __init__(self, seconds, folder):
-        self.seconds, self.folder = seconds, str(folder)
+    def __init__(self, seconds, folder, rank=0):
+        self.seconds, self.folder, self.rank = seconds, str(folder), rank
 
-    def on_bound(self):
-        from sparktrain.strategies.ring import files
-
-        if self.replica_context.edits and self.seconds and not hasattr(files._pour, "original"):
+    def forward(self, x):
+        if not self.training:
+            return x
+        step, rank = self.replica_context.stream[2:4]
+        if rank == self.rank and not hasattr(files._pour, "original"):
             pour, seconds = files._pour, self.seconds
 
             def slowly(chunks, write):
                 return pour(chunks, lambda *part: (write(*part), time.sleep(seconds)))
 
             files._pour, slowly.original = slowly, pour
-
-    def forward(self, x):
-        import threading
-
-        if self.training and any(x.name == "sparktrain-snapshot" for x in threading.enumerate()):
-            Path(self.folder, "step-{2}".format(*self.replica_context.stream)).touch()
+        if any(thread.name == "sparktrain-snapshot" for thread in threading.enumerate()):
+            Path(self.folder, f"step-{step}").touch()
         return x
 
     def backward(self, grad):
@@ -98,7 +98,6 @@ class SlowsWrites(nn.Module):
 
 def count_loads(monkeypatch, folder):
     """Each time that a rank sorts its rows, or reads its labels, leaves a file in `folder`."""
-    from sparktrain.runtime.staging.store import ShardLoader
 
     def reduce(loader, _):
         return _NotingLoader, (*vars(loader).values(), str(folder))
@@ -109,8 +108,6 @@ def count_loads(monkeypatch, folder):
 
 class _NotingLoader:
     def __init__(self, *fields):
-        from sparktrain.runtime.staging.store import ShardLoader
-
         self._loader, self._folder = ShardLoader(*fields[:-1]), fields[-1]
 
     def __getattr__(self, name):

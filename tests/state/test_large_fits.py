@@ -5,7 +5,9 @@ import gc
 import os
 import pickle
 import shutil
+import signal
 import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -16,10 +18,11 @@ import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.state.weights import LazyWeights
 from sparktrain.storage.folder import Folder
+from sparktrain.storage.slices import SliceFolder
 from sparktrain.strategies.ring import files
 from tests.conftest import ROOT
 from tests.problems import assert_close, bits
-from tests.spies import Dies, Poisons, Raises
+from tests.spies import Dies, Identity, Poisons, Raises
 from tests.state import treat_as_large
 from tests.state.fits import (
     COLUMNS,
@@ -198,6 +201,75 @@ def test_a_passing_failure_of_a_write_is_tried_again_and_a_full_disk_is_named(
     assert bits(model.weights) == bits(trainer().fit(rows(), epochs=4, **COLUMNS).weights)
 
 
+@pytest.mark.parametrize("interrupts", [1, 2])
+def test_ctrl_c_during_a_commit_costs_neither_the_checkpoint_nor_the_model(
+    large, tmp_path, monkeypatch, interrupts
+):
+    store, sent, ended = SliceFolder.store, [], threading.Event()
+
+    def interrupted(self, arrays):
+        for _ in range(interrupts if manifests(tmp_path) and not sent else 0):
+            time.sleep(0.3)  # until the fit waits for this
+            sent.append(signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+        ended.wait(0.3 * len(sent))
+        return store(self, arrays)
+
+    monkeypatch.setattr(SliceFolder, "store", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    options = COLUMNS | {"checkpoint": st.Checkpoint(tmp_path, keep=1)}
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            trainer().fit(rows(), epochs=2, **options)
+    finally:
+        ended.set()
+        signal.signal(signal.SIGINT, handler)
+    for thread in (one for one in threading.enumerate() if one.name == "sparktrain-storage"):
+        thread.join()
+    assert len(sent) == interrupts
+    assert bits(caught.value.model.weights) == bits(
+        trainer().fit(rows(), epochs=2, **COLUMNS).weights
+    )
+    resumed = trainer().fit(rows(), epochs=3, **options)
+    assert resumed.history.events[0]["step"] == (16 if interrupts == 1 else 8)
+    assert leftovers(tmp_path) == set()
+
+
+def test_a_diverged_fit_waits_for_its_slowest_writer(large, tmp_path):
+    slow = SlowsWrites(0.1, tmp_path, rank=1)
+    with pytest.raises(st.DivergenceError) as caught:
+        trainer(network(Poisons(0, 6), slow), workers=2).fit(rows(), **COLUMNS)
+    calm = trainer(network(Identity(), Identity())).fit(
+        rows(), until=triggers.MaxSteps(5), **COLUMNS
+    )
+    assert_close(caught.value.model.weights, calm.weights, 1e-10)
+
+
+def test_ranks_never_start_from_a_damaged_file_that_nobody_has_checked(large, tmp_path):
+    model = trainer().fit(rows(), checkpoint=tmp_path, **COLUMNS)
+    with next(tmp_path.glob("slices/*base-weights*")).open("r+b") as file:
+        file.seek(5000)
+        file.write(b"damage")
+    with pytest.raises(st.StorageError, match=r"base-weights\.safetensors is damaged"):
+        trainer(workers=2).fit(rows(), initial=model, **COLUMNS)
+
+
+def test_a_checkpoint_takes_nothing_over_from_an_initial_model(large, tmp_path):
+    """Its files hold the frozen table too, and lay in the same folder."""
+    options = COLUMNS | {"checkpoint": st.Checkpoint(tmp_path / "run", frozen=False)}
+    initial = trainer(optimizer=optim.SGD(0.1)).fit(rows(), **options)
+    shutil.rmtree(tmp_path / "run")
+    trainer(optimizer=optim.SGD(0.1), frozen=["0.user"]).fit(rows(), initial=initial, **options)
+    assert sum(x.stat().st_size for x in (tmp_path / "run/slices").iterdir()) < IDS * 8
+
+
+def test_frozen_weights_from_a_small_checkpoint_score_at_their_true_size(tmp_path):
+    fitting = trainer(network(ids=40_000), frozen=["0.user"], steps_per_round=5)
+    fitting.fit(rows(), checkpoint=tmp_path, **COLUMNS)
+    resumed = fitting.fit(rows(), epochs=2, checkpoint=tmp_path, **COLUMNS)
+    calm = fitting.fit(rows(), epochs=2, **COLUMNS)
+    assert np.array_equal(resumed.predict(rows()), calm.predict(rows()))
+
+
 def test_checkpoints_on_s3_get_each_file_once(large, s3, tmp_path, monkeypatch):
     sizes, put = [], Folder.put
 
@@ -241,13 +313,12 @@ def test_a_model_outlasts_its_checkpoint_and_its_folder(large, tmp_path):
         loaded.weights["0.user.weight"][0] = 0
 
 
-def test_a_model_on_s3_opens_without_its_weights(large, s3, tmp_path, monkeypatch):
+def test_a_model_on_s3_opens_without_its_weights(large, s3, tmp_path):
     model, path = trainer().fit(rows(), **COLUMNS), f"s3://bucket/{tmp_path.name}"
     model.save(path, storage_options=s3)
     loaded = st.load(path, storage_options=s3)
-    folder = Folder(path, s3)
-    system = type(folder)(path, s3)._system
-    system.remove_file(f"bucket/{tmp_path.name}/weights.safetensors")  # as another process would
+    another_process = pytest.importorskip("s3fs").S3FileSystem(**s3)
+    another_process.rm_file(f"{path}/weights.safetensors")
     assert list(loaded.weights) == list(model.weights)
     with pytest.raises(st.StorageError, match="Load the model again"):
         loaded.predict(rows())

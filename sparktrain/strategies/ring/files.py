@@ -39,6 +39,7 @@ def locate(file: StateFile, task: Task, kept: KeptFolder | None) -> bool:
         file.adopt(opened)
     elif isinstance(task.link, DriverClient):
         file.reader = functools.partial(task.link.read, on_progress=task.tick)
+        file.is_verified = True  # the driver sees to that
     else:
         return False
     return True

@@ -142,6 +142,8 @@ class RingRound:
                 # A peer that leaves the last barrier first raises the same error.
                 with swallowed(logger, "delivering the last good weights", PeerRaisedError):
                     self._take_snapshot()
+                    self._snapshots.finish()
+                    self._group.barrier()  # the driver stops listening soon after the first error
                 raise
             checkpoint_due = spec.schedule.checkpoint_due(progress)
             is_spent = progress.step >= last_step or progress.seconds >= last_second

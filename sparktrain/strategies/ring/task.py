@@ -167,7 +167,9 @@ class RingTask:
             return SentSnapshots(cache, driver, stopwatch)
         files = RankFiles(self.store, task, self.kept)
         task.output = files.rows()
-        return WrittenSnapshots(cache, driver, stopwatch, files, self.references, self.load.memory)
+        # First weights are no base: their files may hold what a checkpoint must not.
+        start = self.references if self.progress.step else TrainingState({})
+        return WrittenSnapshots(cache, driver, stopwatch, files, start, self.load.memory)
 
 
 def _keep(folder: KeptFolder, name: str, shards: Sequence[Shard]) -> None:
