@@ -9,8 +9,7 @@ OLDEST := $(VENV)/oldest
 OLDEST_PYTHON ?= $(PYTHON)
 OLDEST_VERSIONS := 'pyspark==3.5.*' 'numpy==1.26.*' 'pyarrow==14.*' 'pandas==2.1.*'
 CORE_TESTS := $(addprefix tests/runtime/test_,$(addsuffix .py,exactness failures fit \
-  local_fit run shipping stage)) tests/data tests/fit tests/strategies tests/worker \
-  tests/state/test_in_spark.py
+  local_fit run shipping stage)) tests/data tests/fit tests/strategies tests/worker
 # Ids, tables and text files use much of Arrow that the core doesn't.
 TABLE_TESTS := tests/export tests/inference tests/tabular tests/files \
   --ignore=tests/export/test_trackers.py
@@ -61,6 +60,7 @@ test-setups: $(VENV)/.cluster $(OLDEST)/.test $(S3A)/.jars | java
 
 test-oldest: $(OLDEST)/.test | java
 	$(OLDEST)/bin/pytest --twins $(CORE_TESTS)
+	$(OLDEST)/bin/pytest -m '' tests/state/test_in_spark.py -k 'no_link or scoring'
 
 test-oldest-tables: $(OLDEST)/.test | java
 	$(OLDEST)/bin/pytest tests/kernels tests/runtime/test_kernels.py $(TABLE_TESTS)

@@ -245,7 +245,8 @@ class Trainer:
         if checkpoint:
             parts = spec, schedule, strategy, collator, snapshot.state, given
             fingerprint = fingerprint_of(*parts, validated=rows.has_validation)
-            checkpoints = FitCheckpoints(CheckpointStore(checkpoint), fingerprint, schedule)
+            with runtime.reading_paths():
+                checkpoints = FitCheckpoints(CheckpointStore(checkpoint), fingerprint, schedule)
         kept = checkpoints.store if checkpoints else None
         store = StateStore(runtime.scratch_folder, runtime.warehouse_folder, kept)
         context = FitContext(runtime, spec, schedule, scores, store)

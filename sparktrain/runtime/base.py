@@ -53,6 +53,13 @@ class Platform(NamedTuple):
         return self.is_spark and not self.allocates_dynamically
 
 
+class Places(NamedTuple):
+    """Upper bounds on what the slots are spread over."""
+
+    machines: int
+    executors: int
+
+
 class Output(NamedTuple):
     """A folder to which Spark adds a job's rows as Parquet, in subfolders by their first column."""
 
@@ -91,9 +98,13 @@ class Runtime(ABC):
         """Return the seconds that executors have had to start."""
         return math.inf
 
-    def machines(self) -> int | None:
-        """Count the machines that the slots are on, or more. None means that it is not known."""
-        return 1 if self.platform.is_local else None
+    def places(self) -> Places | None:
+        """Count where the slots are now. None means that it is not known."""
+        return Places(1, 1) if self.platform.is_local else None
+
+    def reading_paths(self) -> contextlib.AbstractContextManager[None]:
+        """Go around the opening of a `Folder` whose path is to mean what it means here."""
+        return contextlib.nullcontext()
 
     def scratch_folder(self) -> contextlib.AbstractContextManager[Path]:
         """Make a folder for a `with` block. Tasks see it too if the platform `shares_disk`."""

@@ -18,7 +18,7 @@ from sparktrain.collective import Group
 from sparktrain.collective.group import all_gather_trees
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.runtime.base import Runtime
+from sparktrain.runtime.base import Places, Runtime
 from sparktrain.runtime.task import Task
 
 _LEAST_PLANNED_BYTES = 256 * 2**20
@@ -54,10 +54,11 @@ class Limit(NamedTuple):
     nbytes: int
     holder: str
     source: str
+    is_of_container: bool = False
 
 
 def own_limits() -> list[Limit]:
-    """The limits of this process: first its machine's, then its container's and its own."""
+    """The limits of this process: its machine's, its container's, and its own."""
     import resource  # which Windows lacks, though it can load a model
 
     host = socket.gethostname()
@@ -84,24 +85,22 @@ class MemoryPlan:
         self.demand = demand if demand.of_one(1) > _LEAST_PLANNED_BYTES else None
 
     def require(self, workers: int) -> None:
-        for limit in self._limits if self.demand else ():
-            assert self.demand
-            _require(self.demand, workers, limit, self._sharers(limit, workers))
+        if self.demand:
+            places = self._runtime.places()
+            for limit in self._limits:
+                _require(self.demand, workers, limit, _sharers(limit, workers, places))
 
     def most_workers(self, wanted: int) -> int:
         """The most that fit, up to `wanted`. If no number does, it is `wanted`."""
-        return next((count for count in range(wanted, 0, -1) if self._fits(count)), wanted)
+        if not (demand := self.demand):
+            return wanted
+        places = self._runtime.places()
 
-    def _fits(self, workers: int) -> bool:
-        need = self.demand.of_one(workers) if self.demand else 0
-        return not need or all(need * self._sharers(x, workers) <= x.nbytes for x in self._limits)
+        def fit(workers: int) -> bool:
+            need = demand.of_one(workers)
+            return all(need * _sharers(x, workers, places) <= x.nbytes for x in self._limits)
 
-    def _sharers(self, limit: Limit, workers: int) -> int:
-        """The fewest workers that the busiest machine, or container, is sure to get."""
-        if limit.holder and self._runtime.platform.is_local:
-            return workers
-        machines = self._runtime.machines() if limit is self._limits[0] else None
-        return -(-workers // machines) if machines else 1
+        return next(filter(fit, range(wanted, 0, -1)), wanted)
 
     @functools.cached_property
     def _limits(self) -> list[Limit]:
@@ -112,6 +111,13 @@ class MemoryPlan:
 def require_on_driver(demand: Demand) -> None:
     for limit in own_limits() if demand.of_one(1) > _LEAST_PLANNED_BYTES else ():
         _require(demand, 1, limit, who="As DistBelief's parameter server, the driver")
+
+
+def _sharers(limit: Limit, workers: int, places: Places | None) -> int:
+    """The fewest workers that the busiest machine, or container, is sure to get."""
+    if places is None or not limit.holder:
+        return 1
+    return -(-workers // (places.executors if limit.is_of_container else places.machines))
 
 
 def _limits_in_task(task: Task) -> list[Limit]:
@@ -163,9 +169,11 @@ def _container_limits(host: str) -> Iterator[Limit]:
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):
             with contextlib.suppress(OSError, ValueError):  # it is absent, or "max"
-                nbytes = int((_CGROUPS / controllers / folder / name).read_text())
+                path = _CGROUPS / controllers / folder
+                nbytes = int((path / name).read_text())
                 source = f"its container on {host} (on Spark, see spark.executor.memoryOverhead)"
-                yield Limit(nbytes, f"{host}/{folder}", source)
+                # Each container may see its own group as the root.
+                yield Limit(nbytes, f"{host}/{path.stat().st_ino}", source, is_of_container=True)
 
 
 def _size(nbytes: int) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 
 from sparktrain._util.arrays import Array
 from sparktrain.errors import StorageError
-from sparktrain.state.arrays import AnyArray, Reference, StoredArray, bytes_of, load
+from sparktrain.state.arrays import AnyArray, Extent, Patch, Reference, StoredArray, bytes_of, load
 from sparktrain.state.files import StateFile, write_at
 
 _LEAST_MAPPED_BYTES = 2**16
@@ -81,8 +81,8 @@ def content_name(arrays: Mapping[str, AnyArray]) -> str:
     for name, array in arrays.items():
         checksum.update(repr((name, array.shape, array.dtype.name)).encode())
         if isinstance(array, StoredArray):
-            for part in (*array.extents, *array.patches):
-                checksum.update(repr((part.file.sha256, *part[1:])).encode())
+            parts: list[Extent | Patch] = [*array.extents, *array.patches]
+            checksum.update(repr([(one.file.sha256, *one[1:]) for one in parts]).encode())
         else:
             for chunk in bytes_of(array):
                 checksum.update(chunk)

@@ -14,6 +14,7 @@ from sparktrain.storage.locations import Location, has_scheme, normalize, redact
 from sparktrain.storage.systems.sessions import (
     ANSWER_SECONDS,
     RunningSpark,
+    current_session,
     find_spark,
     on_new_thread,
     spark_of,
@@ -43,9 +44,10 @@ def resolve(location: Location) -> Resolved:
     path = normalize(location)
     if has_scheme(path) or "pyspark" not in sys.modules:
         return Resolved(path)
+    session = current_session()
 
     def ask() -> Resolved:
-        if not (spark := find_spark()):
+        if not (spark := find_spark(session)):
             return Resolved(path)
         default = _default_system(spark)
         is_local = not has_scheme(default) or default.startswith("file:")

@@ -76,6 +76,9 @@ class StrategyDriver(Protocol):
     ) -> None:
         """Run rounds from `start`, until the fit is finished or its workers are to change."""
 
+    def close(self) -> None:
+        """Free what the workers hold from one call of `train` to the next."""
+
 
 class Strategy(Described, ABC):
     """How workers combine what they learn. It holds options only, so it can be used again."""

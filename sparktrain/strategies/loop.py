@@ -150,6 +150,7 @@ class Fit:
                 if self._checkpoints:
                     stack.enter_context(self._checkpoints.store.locked(self._reporter.notice))
                 stack.callback(lambda: store.close(self._snapshot.final_weights.values()))
+                stack.callback(self._driver.close)
                 most_workers = self._driver.most_workers()
                 if self._checkpoints:
                     self._resume(self._checkpoints)

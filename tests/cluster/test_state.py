@@ -13,6 +13,7 @@ from tests.cluster import kills
 from tests.cluster.sessions import HOME, own_session
 from tests.problems import assert_close
 from tests.state.fits import COLUMNS, count_loads, frame, hide_store, network, rows, trainer
+from tests.state.test_memory import unreadable
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(400)]
 
@@ -73,6 +74,14 @@ def test_short_rounds_find_their_shards_wherever_spark_puts_their_tasks(
         spark.conf.unset("spark.sparktrain.driverLink")
     assert (noted("sorted"), len(noted("scanned"))) == (["0", "1"], 2)
     assert_close(model.weights, trainer().fit(rows(), **COLUMNS).weights, 1e-10)
+
+
+def test_executors_on_one_machine_share_its_memory(spark):
+    """L4: one worker would fit, and two don't."""
+    ids = int(0.6 * psutil.virtual_memory().total) // 64
+    fitting = trainer(network(ids=ids), workers=2, optimizer=optim.SGD(0.1))
+    with pytest.raises(st.ConfigurationError, match="for 2 workers"):
+        fitting.fit(unreadable(spark), **COLUMNS)
 
 
 def test_a_worker_that_is_killed_as_it_writes_changes_no_bit(spark):

@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 import time
+import uuid
 
 import numpy as np
 import psutil
@@ -15,7 +16,7 @@ from sparktrain.ml import NeuralClassificationModel
 from sparktrain.storage import lock
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.lock import FolderLock
-from sparktrain.storage.systems import packed
+from sparktrain.storage.systems import frames, packed
 from sparktrain.storage.systems.frames import Frames
 from tests.cluster import s3a
 from tests.cluster.standalone import wait_until
@@ -167,3 +168,26 @@ def test_a_stage_replaces_a_model_and_then_itself(spark, tmp_path):
     assert (layout(path), layout(path / "metadata")) == (["data", "metadata"], ["_SUCCESS", "part"])
     PipelineModel([stage]).save(path := f"{mounted(spark, tmp_path)}/pipeline")
     assert bits(PipelineModel.load(path).stages[0].model.weights) == bits(stage.model.weights)
+
+
+def test_a_write_that_gets_no_slot_has_a_deadline(spark, tmp_path, monkeypatch):
+    def hold(batches):
+        (tmp_path / f"holding-{uuid.uuid4().hex}").touch()
+        deadline = time.monotonic() + 60
+        while not (tmp_path / "stop").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        yield from batches
+
+    folder = Folder.on_spark(spark, f"file://{tmp_path}/folder")
+    other = threading.Thread(
+        target=spark.range(4, numPartitions=4).mapInArrow(hold, "id long").collect
+    )
+    other.start()
+    wait_until(lambda: len(list(tmp_path.glob("holding-*"))) == 4)
+    monkeypatch.setattr(frames, "_QUERY_SECONDS", 2)
+    try:
+        with pytest.raises(st.StorageError, match=r"within 2 s\. It needs a free task slot"):
+            folder.put("file", b"data")
+    finally:
+        (tmp_path / "stop").touch()
+        other.join()

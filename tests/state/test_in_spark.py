@@ -1,4 +1,4 @@
-"""Large states, short rounds and scoring, on Spark."""
+"""Large states, short rounds and scoring, on Spark. The oldest Spark runs the slow ones too."""
 
 from pathlib import Path
 
@@ -65,6 +65,18 @@ def test_a_shard_on_disk_is_kept_too_and_one_that_is_gone_is_loaded_again(tmp_pa
 
 
 @pytest.mark.slow
+def test_a_fit_that_the_driver_ends_between_rounds_leaves_no_shard(spark, monkeypatch):
+    def stop(entry):
+        raise InterruptedError(len(kept_folders(spark)))
+
+    monkeypatch.setattr("sparktrain.runtime.base.Platform.shares_disk", False)
+    monkeypatch.setattr("sparktrain.runtime.base.Platform.can_link", False)
+    with pytest.raises(InterruptedError, match="1"):
+        trainer(steps_per_round=8).fit(frame(spark), epochs=2, callbacks=[stop], **COLUMNS)
+    assert kept_folders(spark) == []
+
+
+@pytest.mark.slow
 def test_ranks_with_no_link_and_no_mount_let_spark_write_their_state(
     spark, configured, large, tmp_path, monkeypatch
 ):
@@ -77,7 +89,8 @@ def test_ranks_with_no_link_and_no_mount_let_spark_write_their_state(
     options |= {"until": triggers.EarlyStopping(patience=9), "validate": triggers.EverySteps(3)}
     with configured(driverLink="false"):
         trainer(workers=2).fit(frame(spark), epochs=2, checkpoint=tmp_path, **options)
-        assert len(shared) == 1  # the frozen weights, since the ranks keep all that they write
+        # The ranks have kept all that they wrote.
+        assert [name.rpartition("-")[2] for name in shared] == ["frozen.safetensors"]
         model = trainer(workers=3).fit(frame(spark), epochs=3, checkpoint=tmp_path, **options)
         with pytest.raises(st.DivergenceError) as caught:
             trainer(network(Poisons(0, 3)), workers=2).fit(frame(spark), **COLUMNS)
@@ -88,6 +101,7 @@ def test_ranks_with_no_link_and_no_mount_let_spark_write_their_state(
     assert_close(caught.value.model.weights, calm.weights, 1e-10)
 
 
+@pytest.mark.slow
 def test_a_written_checkpoint_resumes_under_dist_belief(spark, large, tmp_path):
     options = COLUMNS | {"checkpoint": tmp_path, "batch_size": 128}
     trainer(workers=2).fit(frame(spark), **options)

@@ -57,7 +57,10 @@ def scratch(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize(("workers", "is_mounted"), [(1, True), (3, True), (2, False)])
+@pytest.mark.parametrize(
+    ("workers", "is_mounted"),
+    [(1, True), pytest.param(3, True, marks=pytest.mark.slow), (2, False)],
+)
 def test_a_written_state_resumes_to_the_bits_of_one_in_memory(
     large, scratch, tmp_path, monkeypatch, workers, is_mounted
 ):
@@ -82,6 +85,7 @@ def test_a_written_state_resumes_to_the_bits_of_one_in_memory(
     assert list(scratch.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_three_workers_resumes_on_two_and_in_memory(large, tmp_path):
     calm = in_memory(lambda: trainer().fit(rows(), epochs=3, **COLUMNS))
     options = COLUMNS | {"checkpoint": tmp_path}
@@ -152,6 +156,7 @@ def test_training_goes_on_during_a_write_which_still_holds_its_own_step(
     assert bits(first.weights) == bits(in_memory(lambda: fitting.fit(rows(), **COLUMNS)).weights)
 
 
+@pytest.mark.slow
 def test_a_lost_worker_restarts_from_the_written_state_and_leaves_nothing(large, scratch, tmp_path):
     def fit(**options):
         dying = network(Dies(1, 21, tmp_path / "died"))
@@ -234,6 +239,7 @@ def test_ctrl_c_during_a_commit_costs_neither_the_checkpoint_nor_the_model(
     assert leftovers(tmp_path) == set()
 
 
+@pytest.mark.slow
 def test_a_diverged_fit_waits_for_its_slowest_writer(large, tmp_path):
     slow = SlowsWrites(0.1, tmp_path, rank=1)
     with pytest.raises(st.DivergenceError) as caught:
@@ -270,6 +276,7 @@ def test_frozen_weights_from_a_small_checkpoint_score_at_their_true_size(tmp_pat
     assert np.array_equal(resumed.predict(rows()), calm.predict(rows()))
 
 
+@pytest.mark.slow
 def test_checkpoints_on_s3_get_each_file_once(large, s3, tmp_path, monkeypatch):
     sizes, put = [], Folder.put
 

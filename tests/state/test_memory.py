@@ -1,11 +1,14 @@
 """L4: a fit that can't fit is refused, with what a worker needs and what it has."""
 
+from types import SimpleNamespace
+
 import pytest
 from pyspark.sql import functions
 
 import sparktrain as st
 from sparktrain import optim
 from sparktrain.runtime import memory
+from sparktrain.runtime.base import Places
 from tests.runtime.fits import Recorder
 from tests.state.fits import COLUMNS, frame, network, rows, trainer
 
@@ -49,6 +52,21 @@ def test_a_default_worker_count_is_what_fits(spark, small_machine):
     recorder, options = Recorder(), COLUMNS | {"batch_size": 2000}
     trainer(strategy=None).fit(frame(spark, rows(4000)), callbacks=[recorder], **options)
     assert recorder.settings["workers"] == 2
+
+
+def test_the_workers_of_an_executor_share_its_container():
+    """Two pods of 8 GiB on large machines, and workers of 3 GiB."""
+    limits = [
+        memory.Limit(2**40, "node", "the machine"),
+        memory.Limit(2**33, "pod", "its pod", True),
+    ]
+    cluster = SimpleNamespace(places=lambda: Places(3, 2), empty_partitions=range)
+    cluster.map = lambda *_: [limits]
+    plan = memory.MemoryPlan(cluster, memory.Demand(3 * 2**30, 0, 0, 0))
+    assert plan.most_workers(8) == 4
+    plan.require(4)
+    with pytest.raises(st.ConfigurationError, match=r"its pod allows 8\.0 GiB for 3 workers"):
+        plan.require(5)
 
 
 def test_ranks_check_their_own_machines_before_they_allocate(monkeypatch):

@@ -206,3 +206,11 @@ def test_no_message_shows_a_password(monkeypatch, uri):
         with pytest.raises(st.StorageError) as caught:
             use(uri)
         assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_checkpoint_goes_by_the_session_of_its_dataframe(spark, tmp_path):
+    other = spark.newSession()
+    uri, df = mounted(other, tmp_path), frame(other, classes(20))
+    frame(spark, classes(20))  # which makes the first session the active one again
+    trainer(workers=1).fit(df, checkpoint=f"{uri}/run", verbose=False)
+    assert (tmp_path / "run/step-000000000001/checkpoint.json").exists()

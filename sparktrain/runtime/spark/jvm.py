@@ -66,9 +66,9 @@ class Jvm:
         return int(self._scala_context.maxNumConcurrentTasks(profile))
 
     @_unless_refused
-    def hosts(self) -> int:
-        """Count the hosts of the executors and the driver."""
-        return len({one.host() for one in self._scala_context.statusTracker().getExecutorInfos()})
+    def hosts(self) -> list[str]:
+        """The host of each executor, and that of the driver."""
+        return [one.host() for one in self._scala_context.statusTracker().getExecutorInfos()]
 
     @_unless_refused
     def heap_bytes(self) -> int:

@@ -22,7 +22,7 @@ import pyarrow as pa
 from sparktrain._util.logging import PACKAGE_LOGGER, swallowed
 from sparktrain.collective.rendezvous import addresses
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.runtime.base import Output, Platform, Runtime
+from sparktrain.runtime.base import Output, Places, Platform, Runtime
 from sparktrain.runtime.failures import TAG, DriverLinkError, SparkDiedError
 from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, Address
 from sparktrain.runtime.pickling import serialize
@@ -36,6 +36,7 @@ from sparktrain.runtime.task import Report, Task, TaskRunner, read_reports
 from sparktrain.state.training import LARGE_BYTES
 from sparktrain.storage.folder import Chunks, Folder
 from sparktrain.storage.systems.packed import WRITER_OPTIONS
+from sparktrain.storage.systems.sessions import using_session
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, Row, SparkSession
@@ -114,10 +115,14 @@ class SparkRuntime(Runtime):
             raise DriverLinkError(f"The driver could not listen on {bound}: {error}") from None
         return server, (host, server.getsockname()[1])
 
-    def machines(self) -> int | None:
+    def places(self) -> Places | None:
         if self.platform.is_local or self.platform.allocates_dynamically:
-            return super().machines()
-        return self.jvm.hosts()
+            return super().places()
+        hosts = self.jvm.hosts()  # the driver is among them
+        return Places(len(set(hosts)), max(len(hosts) - 1, 1)) if hosts else None
+
+    def reading_paths(self) -> contextlib.AbstractContextManager[None]:
+        return using_session(self.spark)
 
     def scratch_folder(self) -> contextlib.AbstractContextManager[Path]:
         return super().scratch_folder() if self.is_connect else shipping.folder_in_context()
@@ -346,10 +351,12 @@ def _write(rows: DataFrame, output: Output) -> list[bytes]:
     from pyspark.sql import Observation, functions
 
     observation, report = Observation(), tasks.REPORT.name
-    rows = rows.observe(observation, functions.collect_list(report).alias(report))
+    # As one string, since PySpark 3.5 can't convert an observed list.
+    listed = functions.expr(f"concat_ws(' ', collect_list(hex({report})))")
+    rows = rows.observe(observation, listed.alias(report))
     writer = rows.where(f"{report} IS NULL").drop(report).write.options(**WRITER_OPTIONS)
     writer.partitionBy(output.schema.names[0]).mode("append").parquet(output.path)
-    return list(observation.get[report])
+    return list(map(bytes.fromhex, observation.get[report].split()))
 
 
 def _find_platform(conf: dict[str, str], settings: Settings, *, is_connect: bool) -> Platform:

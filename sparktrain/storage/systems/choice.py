@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import uuid
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from sparktrain.storage.systems.python import Fsspec
 from sparktrain.storage.systems.sessions import (
     ANSWER_SECONDS,
     RunningSpark,
+    current_session,
     find_spark,
     on_new_thread,
 )
@@ -33,7 +35,8 @@ def choose_system(
     """
     if (local := local_path(location)) is not None:
         return Disk(), os.path.abspath(os.path.expanduser(local))
-    if options is None and (spark := on_new_thread(find_spark, ANSWER_SECONDS)):
+    find = functools.partial(find_spark, current_session())
+    if options is None and (spark := on_new_thread(find, ANSWER_SECONDS)):
         with contextlib.suppress(NoFileSystemError):
             system = system_of(spark, location)
             if not isinstance(system, Frames):

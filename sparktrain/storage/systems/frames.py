@@ -11,6 +11,7 @@ import importlib
 import itertools
 import logging
 import sys
+import threading
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
@@ -31,6 +32,7 @@ QUERY_BYTES = 2**25  # the most that one query moves
 # first, and zeros have only the second.
 _SEPARATORS = b"=", b"\0"
 _LONGEST_LINE = 2**22
+_QUERY_SECONDS = 3600.0
 
 
 class Frames(FileSystem):
@@ -48,25 +50,25 @@ class Frames(FileSystem):
 
     def names(self, path: str) -> list[str]:
         """Spark shows only files, and none whose name or folder begins with `.` or `_`."""
-        with _as_python_errors():
+        with self._querying():
             files = self._files(path, recursiveFileLookup=True, ignoreMissingFiles=True)
             found = [_segments(uri) for uri in files.inputFiles()]
         depth = len(_segments(path))
         return list({unquote(one[min(depth, len(one) - 1)]) for one in found})
 
     def size(self, path: str) -> int:
-        with _as_python_errors():
+        with self._querying():
             return sum(length for (length,) in self._files(path).select("length").collect())
 
     def packed_size(self, path: str) -> int:
-        with _as_python_errors():
+        with self._querying():
             ends = self._packed(packed.packed_path(path)).selectExpr("offset + length(data)")
             if not (rows := ends.collect()):
                 raise FileNotFoundError(path)
         return int(max(rows)[0])
 
     def open(self, path: str) -> BinaryIO:
-        with _as_python_errors():
+        with self._querying():
             # Spark would hold a whole file on the heap, and passes over a long one unread.
             rows = self._files(path).where(f"length <= {QUERY_BYTES}").select("content").collect()
         if rows or not (size := self.size(path)):
@@ -85,14 +87,14 @@ class Frames(FileSystem):
     def write(self, path: str, chunks: Iterable[Chunk]) -> None:
         fragments, mode = packed.cut(chunks), "overwrite"
         while rows := list(itertools.islice(fragments, QUERY_BYTES // packed.FRAGMENT_BYTES // 2)):
-            with _as_python_errors():
+            with self._querying():
                 frame = self._session.createDataFrame(rows, packed.SCHEMA).coalesce(1)
                 _write_packed(frame, packed.packed_path(path), mode)
             mode = "append"
         self.remove(path)  # a plain file of that name would be read instead
 
     def add_lines(self, folder: str, lines: Sequence[str]) -> None:
-        with _as_python_errors():
+        with self._querying():
             frame = self._session.createDataFrame([(line,) for line in lines], "value string")
             writer = frame.coalesce(1).write.options(maxRecordsPerFile=1, compression="none")
             writer.mode("append").text(folder)
@@ -101,12 +103,42 @@ class Frames(FileSystem):
         """It uses the call with which Spark ML's own writers overwrite."""
         if not self.can_remove:
             raise RefusedError("under Spark Connect, only Spark 4 can remove a file. Upgrade it")
-        with _as_python_errors():
+        with self._querying():
             if is_connect(self._session):
                 self._session.client.execute_command(_removal(path))
             else:
                 writer = importlib.import_module("pyspark.ml.util").MLWriter()
                 writer.session(self._session)._handleOverwrite(path)
+
+    @contextlib.contextmanager
+    def _querying(self) -> Iterator[None]:
+        """Give this thread's queries a deadline, and raise Python's errors for Spark's."""
+        tag, is_late = f"sparktrain-{uuid.uuid4().hex}", threading.Event()
+        add_tag, remove_tag, cancel = _tagging(self._session)
+
+        def give_up() -> None:
+            is_late.set()
+            cancel(tag)
+
+        timer = threading.Timer(_QUERY_SECONDS, give_up)
+        timer.daemon = True
+        try:
+            add_tag(tag)
+            timer.start()
+            yield
+        except Exception as error:
+            if is_late.is_set():
+                raise RefusedError(
+                    f"Spark did not end a query within {_QUERY_SECONDS:g} s. It needs a free task "
+                    "slot, so stop other jobs, or pass storage_options= to use fsspec"
+                ) from None
+            if not type(error).__module__.startswith(("pyspark.", "py4j.")):
+                raise
+            raise from_java(f"{type(error).__name__}: {error}") from None
+        finally:
+            timer.cancel()
+            with swallowed(logger, "removing a tag from a session that may be gone", Exception):
+                remove_tag(tag)
 
     def _files(self, path: str, **options: Any) -> Any:
         return self._session.read.format("binaryFile").options(**options).load(escape_pattern(path))
@@ -116,17 +148,20 @@ class Frames(FileSystem):
 
     def _fragments(self, folder: str) -> Iterator[packed.Fragment]:
         """In order. The first query also learns where the rest lie, so a small file takes one."""
-        with _as_python_errors():
+        with self._querying():
             frame = self._packed(folder)
             later = frame.where(f"offset >= {QUERY_BYTES}").selectExpr("offset", "NULL AS data")
             rows = frame.where(f"offset < {QUERY_BYTES}").union(later).collect()
-            if not rows:  # a write that was cut off
-                raise FileNotFoundError(folder)
-            starts = {at - at % QUERY_BYTES for at, _ in rows} - {0}
-            yield from sorted((at, data) for at, data in rows if at < QUERY_BYTES)
-            for start in sorted(starts):
-                some = frame.where(f"offset >= {start} AND offset < {start + QUERY_BYTES}")
-                yield from sorted(map(tuple, some.collect()))
+        if not rows:  # a write that was cut off
+            raise FileNotFoundError(folder)
+        starts = {at - at % QUERY_BYTES for at, _ in rows} - {0}
+        yield from sorted((at, data) for at, data in rows if at < QUERY_BYTES)
+        for start in sorted(starts):
+            with self._querying():
+                rows = frame.where(
+                    f"offset >= {start} AND offset < {start + QUERY_BYTES}"
+                ).collect()
+            yield from sorted(map(tuple, rows))
 
     def _open_by_lines(self, path: str, size: int, separator: bytes) -> BinaryIO | None:
         """Have Spark pack a copy, since no query can read just a part of a plain file.
@@ -137,7 +172,7 @@ class Frames(FileSystem):
         warehouse = self._session.conf.get("spark.sql.warehouse.dir")
         scratch = f"{warehouse.rstrip('/')}/sparktrain-copy-{uuid.uuid4().hex}"
         try:
-            with _as_python_errors():
+            with self._querying():
                 _write_packed(self._pieces(path, separator), scratch, "error")
                 lengths = self._packed(scratch).selectExpr("length(data)").collect()
             if sum(length for (length,) in lengths) not in (size, size + 1):
@@ -179,6 +214,14 @@ class Frames(FileSystem):
         return lines.mapInArrow(join, packed.SCHEMA)
 
 
+def _tagging(session: Any) -> tuple[Any, Any, Any]:
+    """The calls that add a tag to a thread's jobs, remove it, and cancel the jobs that have it."""
+    if is_connect(session):
+        return session.addTag, session.removeTag, session.interruptTag
+    context = session.sparkContext
+    return context.addJobTag, context.removeJobTag, context.cancelJobsWithTag
+
+
 def _write_packed(frame: Any, folder: str, mode: str) -> None:
     frame.write.mode(mode).options(**packed.WRITER_OPTIONS).parquet(folder)
 
@@ -201,13 +244,3 @@ def _removal(path: str) -> Any:
         "methods": [{"method": "handleOverwrite", "args": arguments}],
     }
     return _connect_messages().Command(ml_command={"fetch": fetch})
-
-
-@contextlib.contextmanager
-def _as_python_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not type(error).__module__.startswith(("pyspark.", "py4j.")):
-            raise
-        raise from_java(f"{type(error).__name__}: {error}") from None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import logging
 import os
 import re
 import sys
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +22,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 ANSWER_SECONDS = 60.0
 _LAST_SECONDS = 10.0
+
+_chosen: contextvars.ContextVar[Any] = contextvars.ContextVar("session", default=None)
 
 
 class RunningSpark(NamedTuple):
@@ -60,9 +64,33 @@ def on_new_thread(call: Callable[[], T], seconds: float | None = None) -> T:
         raise
 
 
-def find_spark() -> RunningSpark | None:
-    connect = sys.modules.get("pyspark.sql.connect.session")
-    if connect and (session := connect.SparkSession._default_session):
+@contextlib.contextmanager
+def using_session(session: Any) -> Iterator[None]:
+    """Sessions of one process may have other file systems and credentials."""
+    token = _chosen.set(session)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def current_session() -> Any:
+    """The session that is in use, or else this thread's active one, or None. It asks no JVM."""
+    if chosen := _chosen.get():
+        return chosen
+    if connect := sys.modules.get("pyspark.sql.connect.session"):
+        kind = connect.SparkSession
+        if session := kind.getActiveSession() or kind._default_session:
+            return session
+    classic = sys.modules.get("pyspark.sql.session")
+    return classic and (
+        classic.SparkSession._activeSession or classic.SparkSession._instantiatedSession
+    )
+
+
+def find_spark(session: Any) -> RunningSpark | None:
+    """`session` is the calling thread's `current_session`."""
+    if is_connect(session):
         return RunningSpark(session)
     pyspark: Any = sys.modules.get("pyspark")
     if not hasattr(pyspark, "SparkContext"):
@@ -71,7 +99,7 @@ def find_spark() -> RunningSpark | None:
     gone = sys.modules["py4j.protocol"].Py4JNetworkError, ConnectionError
     with swallowed(logger, "asking a JVM that has died about a path", *gone):
         if context := pyspark.SparkContext._active_spark_context:
-            return _with_jvm(pyspark.sql.SparkSession._instantiatedSession, context._conf)
+            return _with_jvm(session, context._conf)
         if "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit's JVM outlasts any session
             pyspark.SparkContext._ensure_initialized()
             return _with_jvm(None, pyspark.SparkConf())

@@ -173,6 +173,9 @@ class DistBeliefDriver:
             for snapshot in loop.snapshots():
                 on_update(snapshot)
 
+    def close(self) -> None:
+        """`train` leaves nothing behind."""
+
     def _check_size(self, workers: int) -> None:
         """Refuse dense updates that are too large. A task checks its own sparse ones."""
         options, spec = self._options, self._context.spec

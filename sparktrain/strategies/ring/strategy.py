@@ -127,10 +127,9 @@ class RingDriver:
         self._snapshot_bytes, self._most_snapshot_bytes = _snapshot_sizes(context)
 
     def most_workers(self) -> int:
-        options, workers = self._options, self._membership.most_workers()
-        self._memory.require(
-            options.workers or max(self._memory.most_workers(workers), options.min_workers)
-        )
+        workers = self._membership.most_workers()
+        if self._memory.demand:
+            self._check_memory(workers)
         return workers
 
     def prepare(self, snapshot: Snapshot) -> Snapshot:
@@ -192,7 +191,7 @@ class RingDriver:
                         f"{schedule.until!r} fires on the workers at step {first.step}, but not on "
                         "the driver. A trigger may depend only on the position it is given."
                     )
-                self._supplies.note_round()
+                self._supplies.note_round(is_last=schedule.finished(snapshot.progress))
                 idle = time.monotonic() - began - (snapshot.progress.seconds - first.seconds)
                 self._round_seconds = max(_UNLINKED_ROUND_SECONDS, idle / _MOST_IDLE_SHARE)
                 if leaving := membership.leaving:
@@ -200,6 +199,9 @@ class RingDriver:
                     on_update(Event("decommission", message))
                 if membership.is_changing():
                     return
+
+    def close(self) -> None:
+        self._supplies.release()
 
     @property
     def _has_short_rounds(self) -> bool:
@@ -210,6 +212,12 @@ class RingDriver:
         """Whether the ranks write their slices, rather than send them to the driver's memory."""
         most = LARGE_BYTES if self._linked else self._runtime.result_limit()[0]
         return self._snapshot_bytes > most
+
+    def _check_memory(self, workers: int) -> None:
+        first = min(workers, self._runtime.slots() or workers)  # it grows as executors come
+        if not self._options.workers:
+            first = self._memory.most_workers(first)
+        self._memory.require(max(first, self._options.min_workers))
 
     def _go_on_unlinked(self, error: DriverLinkError) -> None:
         """Where the fit needs the link, or has a large state for one that has worked, raise.
@@ -233,6 +241,9 @@ class RingDriver:
         if self._options.steps_per_round and self._linked:
             supplies.share_frozen(start.state)
         with contextlib.ExitStack() as stack:
+            address = None
+            if self._writes_state:
+                address = stack.enter_context(store.open_round(start.state))
             task = RingTask(
                 spec=self._context.spec,
                 comm=self._comm,
@@ -242,9 +253,7 @@ class RingDriver:
                 progress=start.progress,
                 references=references,
                 rest=None if self._linked else stack.enter_context(runtime.broadcast(rest)),
-                store=stack.enter_context(store.open_round(start.state))
-                if self._writes_state
-                else None,
+                store=address,
                 emits=supplies.emits,
                 kept=supplies.kept_folder() if self._has_short_rounds else None,
                 keeps_rows=supplies.keeps_rows,
@@ -253,6 +262,7 @@ class RingDriver:
                 uses_kernels=runtime.uses_kernels,
             )
             stack.callback(self._membership.dismiss_standbys)
+            may_move = not (task.has_input or runtime.platform.is_local)
             job = RankJob(
                 runtime=runtime,
                 partitions=data.frame if task.has_input else None,
@@ -264,9 +274,7 @@ class RingDriver:
                 may_shrink=self._membership.may_shrink,
                 unlinked_seconds=self._round_seconds + runtime.settings.links.timeout,
                 assembler=SnapshotAssembler(start, workers, self._most_snapshot_bytes, store),
-                claims=None
-                if task.has_input or runtime.platform.is_local
-                else task.ranks_kept_here,
+                claims=task.ranks_kept_here if may_move else None,
                 output=Output(store.emitted.spark_path, EMITTED) if supplies.emits else None,
                 recalls=self._membership.recalls,
             )
