@@ -16,6 +16,7 @@ import os
 import resource
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -69,16 +70,16 @@ def snapshot_seconds(model: st.Model, path: Path) -> tuple[float, float]:
 def measure(spark: pyspark.sql.SparkSession, gigabytes: float, folder: Path) -> Figures:
     ids, figures = int(gigabytes * 1e9) // (4 * WIDTH), {}
     used = f"id % {ids // 100} * 100"
-    df = spark.range(ids // 100 * REPEATS).selectExpr(
-        f"{used} AS features", f"sin({used}) AS label"
-    )
-    network = nn.Sequential(nn.Embedding(ids, WIDTH, std=0.01), nn.Linear(WIDTH, 1))
+    df = spark.range(ids // 100 * REPEATS).selectExpr(f"{used} AS item", f"sin({used}) AS label")
+    table = nn.Branches({"item": nn.Embedding(ids, WIDTH, std=0.01)})
+    network = nn.Sequential(table, nn.Linear(WIDTH, 1))
     strategy = st.RingAllReduce(workers=2)
     trainer = st.Trainer(
         network, loss=nn.MSELoss(), optimizer=optim.Adagrad(0.1), strategy=strategy
     )
     checkpoint = st.Checkpoint(folder / "run", keep=1 + LATER_EPOCHS)
     options = {"batch_size": 4096, "checkpoint": checkpoint, "verbose": False}
+    options |= {"features": {"item": "item"}}
 
     @contextlib.contextmanager
     def timed(name: str) -> Iterator[None]:
@@ -88,6 +89,7 @@ def measure(spark: pyspark.sql.SparkSession, gigabytes: float, folder: Path) -> 
 
     with timed("fit of one epoch"):
         model = trainer.fit(df, epochs=1, **options)
+    print(model.timeline, file=sys.stderr)
     _, whole_seconds = snapshot_seconds(model, folder / "timeline.json")
     with timed(f"resume, and {LATER_EPOCHS} more"):
         model = trainer.fit(df, epochs=1 + LATER_EPOCHS, **options)
@@ -103,7 +105,7 @@ def measure(spark: pyspark.sql.SparkSession, gigabytes: float, folder: Path) -> 
             (error,) = model.transform(df).selectExpr("avg(pow(prediction[0] - label, 2))").first()
     assert error < 0.05, error  # of 0.5 at first
     assert abs(model.evaluate(df)["loss"] - error) < 1e-6
-    assert abs(model.predict([100]).item() - df.where("id = 1").first().label) < 0.5
+    assert abs(model.predict({"item": [100]}).item() - df.where("id = 1").first().label) < 0.5
     return figures | {
         "whole checkpoint, MB": whole / 1e6,
         "later checkpoint, % of that": 100 * max(patches) / whole,
