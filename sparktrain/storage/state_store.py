@@ -28,6 +28,7 @@ from sparktrain.state.training import Section, StateKey, TrainingState
 from sparktrain.storage.array_files import SUFFIX, file_in, write_arrays
 from sparktrain.storage.checkpoints import CheckpointStore
 from sparktrain.storage.folder import Folder
+from sparktrain.storage.systems.failures import retry
 
 logger = logging.getLogger(__name__)
 
@@ -129,13 +130,9 @@ class StateStore:
 
     def receive(self, name: str, offset: int, data: memoryview) -> None:
         """Write some of a file that a rank sends. It may send the same part again."""
-        assert self._address
         self._require_ours(name)
         try:
-            with self._receiving_lock:
-                if name not in self._receiving:
-                    self._receiving[name] = self._address.create(name)
-            write_at(self._receiving[name], data, offset)
+            retry(lambda: write_at(self._descriptor(name), data, offset), "write a slice")
         except OSError as error:
             raise unwritable(self._folder.location, error) from None
 
@@ -234,6 +231,13 @@ class StateStore:
         if (moment := self._moment(name)) is None or moment[0] != self._round:
             raise ValueError(f"{name!r} is no file of this round")
 
+    def _descriptor(self, name: str) -> int:
+        assert self._address
+        with self._receiving_lock:
+            if name not in self._receiving:
+                self._receiving[name] = self._address.create(name)
+            return self._receiving[name]
+
     def _stop_receiving(self, name: str) -> None:
         if (descriptor := self._receiving.pop(name, None)) is not None:
             os.close(descriptor)
@@ -247,9 +251,11 @@ class StateStore:
             with swallowed(logger, "removing slices, which the next sweep does too", StorageError):
                 for name in set(folder.names()) - needed:
                     moment = self._moment(name)
-                    is_kept = folder is self._slices and self._checkpoints
-                    if moment and moment <= latest and not (is_kept and is_kept.keeps(name)):
+                    if moment and moment <= latest and not self._is_in_checkpoint(folder, name):
                         folder.remove_file(name)
+
+    def _is_in_checkpoint(self, folder: Folder, name: str) -> bool:
+        return folder is self._slices and bool(self._checkpoints and self._checkpoints.keeps(name))
 
 
 def unwritable(location: str, error: OSError) -> StorageError:

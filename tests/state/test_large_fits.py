@@ -17,6 +17,7 @@ import pytest
 import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.state.weights import LazyWeights
+from sparktrain.storage import state_store
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.slices import SliceFolder
 from sparktrain.strategies.ring import files
@@ -40,7 +41,7 @@ EVERY_STEP = triggers.EverySteps(1)
 
 
 def in_memory(fit):
-    """What a fit gives with today's small state, which the tests against PyTorch cover."""
+    """What a fit gives while the driver holds its state, which the tests against PyTorch cover."""
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr("sparktrain.strategies.ring.strategy.LARGE_BYTES", 2**40)
         return fit()
@@ -204,6 +205,22 @@ def test_a_passing_failure_of_a_write_is_tried_again_and_a_full_disk_is_named(
     model = trainer().fit(rows(), **options)
     assert calls[29] == "sparktrain-snapshot"
     assert bits(model.weights) == bits(trainer().fit(rows(), epochs=4, **COLUMNS).weights)
+
+
+@pytest.mark.slow
+def test_the_driver_tries_again_to_write_what_a_link_brings(large, monkeypatch):
+    failures, write_at = [OSError(errno.EIO, "for a moment")], state_store.write_at
+
+    def failing(*arguments):
+        if failures:
+            raise failures.pop()
+        return write_at(*arguments)
+
+    hide_store(monkeypatch)
+    monkeypatch.setattr(state_store, "write_at", failing)
+    model = trainer(workers=2).fit(rows(), **COLUMNS)
+    assert (failures, model.history.events) == ([], [])
+    assert_close(model.weights, trainer().fit(rows(), **COLUMNS).weights, 1e-10)
 
 
 @pytest.mark.parametrize("interrupts", [1, 2])
