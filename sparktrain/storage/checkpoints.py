@@ -126,14 +126,12 @@ class CheckpointStore:
         state = saved.snapshot.state
         if state.frozen and not self._stores_frozen:
             self._absent_frozen = self._absent_frozen or frozen_checksum(state.frozen)
-            state, saved = (
-                replace(state, frozen={}),
-                saved._replace(absent_frozen=self._absent_frozen),
-            )
+            state = replace(state, frozen={})
+            saved = saved._replace(absent_frozen=self._absent_frozen)
         index = self.slices.store(state.arrays())
         self._check_lock()
-        # Before the manifest is written, which may succeed though it raises.
         self._cut_off.discard(name)
+        # Before the manifest is written, which may succeed though it raises.
         self._needs[name] = set(index["files"])
         write_checkpoint(self._folder.child(name), saved, self._pages, index)
         logger.info("Wrote the checkpoint %s/%s.", self.location, name)

@@ -28,7 +28,7 @@ class SliceFolder:
 
     def __init__(self, folder: Folder) -> None:
         self.folder, self.token = folder, uuid.uuid4().hex
-        self._names: dict[str, str] = {}  # of the files that are known to be whole, by checksum
+        self._names: dict[str, str] = {}  # what each file that has been stored is called here
         self._frozen: dict[StateKey, StoredArray] = {}
 
     def open(self, index: Index) -> dict[StateKey, StoredArray]:
@@ -59,7 +59,7 @@ class SliceFolder:
         return to_index({key: stored[key] for key in arrays}, self._name_here)
 
     def keep_only(self, names: Collection[str]) -> None:
-        self._names = {sha256: name for sha256, name in self._names.items() if name in names}
+        self._names = {own: here for own, here in self._names.items() if here in names}
         for name in self.folder.names():
             if name not in names and _OURS.fullmatch(name) and not name.startswith(self.token):
                 self.folder.remove_file(name)
@@ -71,13 +71,13 @@ class SliceFolder:
             return {}
         stored = write_arrays(self.folder, _new_name(), rest)
         (file,) = next(iter(stored.values())).files()
-        self._names[file.sha256] = file.name
+        self._names[file.name] = file.name
         return stored
 
     def _name_here(self, file: StateFile) -> str:
-        if file.sha256 not in self._names:
-            self._names[file.sha256] = self._adopt(file)
-        return self._names[file.sha256]
+        if file.name not in self._names:
+            self._names[file.name] = self._adopt(file)
+        return self._names[file.name]
 
     def _adopt(self, file: StateFile) -> str:
         if file.location != f"{self.folder.location}/{file.name}":

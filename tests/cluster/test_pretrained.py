@@ -88,8 +88,8 @@ def test_lora_has_small_checkpoints_resumes_and_hands_its_adapter_to_peft(tmp_pa
     written = first.stat().st_mtime_ns
     printed = example("lora.py", tmp_path, "texts.csv", "adapter", "2")
     assert first.stat().st_mtime_ns == written
-    sizes = [sum(file.stat().st_size for file in one.iterdir()) for one in folder.iterdir()]
-    assert len(sizes) == 2
+    sizes = [file.stat().st_size for file in (folder / "slices").iterdir()]
+    assert len(sizes) == len(list(folder.glob("step-*"))) == 2
     assert 1e6 < min(sizes) < sum(sizes) < 5e6
 
     tokenizer = AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
