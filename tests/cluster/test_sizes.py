@@ -113,8 +113,8 @@ def test_500_megabytes_come_home_past_a_heap_of_one_gigabyte(session, request):
     assert np.isfinite(model.predict(np.ones((1, 5)))).all()
     session.conf.set("spark.sparktrain.driverLink", "false")
     request.addfinalizer(lambda: session.conf.unset("spark.sparktrain.driverLink"))
-    with pytest.raises(st.ConfigurationError, match=r"spark\.driver\.memory allows"):
-        fitting.fit(df)
+    unlinked = fitting.fit(df, until=triggers.MaxSteps(2), verbose=False)
+    assert np.array_equal(unlinked.weights["1.weight"], model.weights["1.weight"])
 
 
 def run(*command):
