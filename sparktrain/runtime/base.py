@@ -54,7 +54,7 @@ class Platform(NamedTuple):
 
 
 class Places(NamedTuple):
-    """Upper bounds on what the slots are spread over."""
+    """What the slots are spread over."""
 
     machines: int
     executors: int

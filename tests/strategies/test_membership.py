@@ -262,7 +262,7 @@ def test_two_fits_that_each_need_most_slots_both_end(train, calm, configured, no
 def firewall(monkeypatch, configured):
     """Every rank is given addresses of its peers at which nothing listens."""
     swap, closed = DriverServer._swap, {"host": "127.0.0.9", "seen_at": "127.0.0.9"}
-    monkeypatch.setattr(DriverServer, "_swap", lambda self, at, info: swap(self, at, info | closed))
+    monkeypatch.setattr(DriverServer, "_swap", lambda *given: swap(*given[:-1], given[-1] | closed))
     monkeypatch.setattr("sparktrain.runtime.ranks._CAUSE_SECONDS", 0.5)
     with configured(sharedMemory=False):
         yield

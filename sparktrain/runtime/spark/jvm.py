@@ -67,8 +67,9 @@ class Jvm:
 
     @_unless_refused
     def hosts(self) -> list[str]:
-        """The host of each executor, and that of the driver."""
-        return [one.host() for one in self._scala_context.statusTracker().getExecutorInfos()]
+        """The host of each executor."""
+        listed = _listed(self._scala_context.statusStore().executorList(True))
+        return [one.hostPort().rpartition(":")[0] for one in listed if one.id() != "driver"]
 
     @_unless_refused
     def heap_bytes(self) -> int:

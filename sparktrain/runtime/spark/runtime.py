@@ -118,8 +118,8 @@ class SparkRuntime(Runtime):
     def places(self) -> Places | None:
         if self.platform.is_local or self.platform.allocates_dynamically:
             return super().places()
-        hosts = self.jvm.hosts()  # the driver is among them
-        return Places(len(set(hosts)), max(len(hosts) - 1, 1)) if hosts else None
+        hosts = self.jvm.hosts()
+        return Places(len(set(hosts)), len(hosts)) if hosts else None
 
     def reading_paths(self) -> contextlib.AbstractContextManager[None]:
         return using_session(self.spark)
