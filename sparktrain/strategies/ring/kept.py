@@ -62,10 +62,9 @@ class KeptFolder:
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         """The file gets its name once it is whole, and stays open."""
-        self.path.mkdir(0o700, exist_ok=True)
         draft = self.path / f"{_DRAFT}{uuid.uuid4().hex}"
         with contextlib.ExitStack() as undo:
-            file = undo.enter_context(open(draft, "w+b"))
+            file = undo.enter_context(self._open_new(draft))
             undo.callback(draft.unlink, missing_ok=True)
             yield file
             file.flush()
@@ -88,6 +87,17 @@ class KeptFolder:
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
+
+    def _open_new(self, path: Path) -> BinaryIO:
+        """A rank that has ended sooner may remove the folder between any two of these calls."""
+        while True:
+            with contextlib.suppress(FileExistsError):
+                self.path.mkdir(0o700)
+            try:
+                return open(path, "w+b")
+            except FileNotFoundError:
+                if self.path.is_symlink():  # to nowhere
+                    raise
 
     def _names(self) -> set[str]:
         with contextlib.suppress(FileNotFoundError):
