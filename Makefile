@@ -87,6 +87,8 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+-include tests/yarn/targets.mk tests/kubernetes/targets.mk
+
 java:
 	$(if $(shell "$(JAVA)" -version >/dev/null 2>&1 && echo found),@:,$(error \
 	  Spark needs Java 17, but '$(JAVA)' does not run. Install it, or set JAVA_HOME))
