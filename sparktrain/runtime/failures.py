@@ -36,6 +36,10 @@ class InputLostError(ClusterError):
     """The executor stopped sending a task its rows. Spark knows why."""
 
 
+class KilledForMemoryError(ClusterError):
+    """The cluster's manager has killed an executor that outgrew its container."""
+
+
 class NoSlotsError(ClusterError):
     """We have waited for task slots as long as we may."""
 
@@ -145,6 +149,11 @@ def is_cut_off(error: BaseException) -> bool:
     return isinstance(error, UnreachableError | DriverLinkError)
 
 
+def is_loss(error: BaseException | None) -> bool:
+    """Whether a worker or a link has gone. No new attempt mends the user's code or settings."""
+    return isinstance(error, ClusterError | CollectiveError) and not isinstance(error, _LASTING)
+
+
 class Restarts:
     """Work that lost a worker or a link starts again, up to `maxRestarts` times without progress.
 
@@ -159,8 +168,10 @@ class Restarts:
 
     def allow(self, error: Exception, step: int = 0) -> None:
         """Raise `error`, unless the work may start again. It had come as far as `step`."""
-        # Another attempt never goes better for the user's code, data or settings.
-        if isinstance(error, _LASTING) or not isinstance(error, ClusterError | CollectiveError):
+        # A new executor is as small as the last, so it helps only work that was getting on.
+        if not is_loss(error) or (
+            isinstance(error, KilledForMemoryError) and step <= self._reached
+        ):
             raise error
         self._failures = 1 if step > self._reached else self._failures + 1
         self._reached = step

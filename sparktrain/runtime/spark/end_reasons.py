@@ -6,10 +6,26 @@ the text is read from its start, one known phrase after another, and is never se
 
 from __future__ import annotations
 
+import logging
+import math
 import re
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from sparktrain._util.logging import swallowed
 from sparktrain.errors import ClusterError
-from sparktrain.runtime.failures import TAG, Failure, NoSlotsError, SparkDiedError
+from sparktrain.runtime.failures import (
+    TAG,
+    Failure,
+    KilledForMemoryError,
+    NoSlotsError,
+    SparkDiedError,
+    is_loss,
+)
+from sparktrain.runtime.settings import parse_bytes
+
+logger = logging.getLogger(__name__)
 
 _SPARK = r"org\.apache\.spark\."
 _UP_TO_CAUSE = r"(?s:.*?)\n\t*(?:Caused by|Suppressed): "
@@ -47,6 +63,14 @@ _LOSSES = [
 _WRAPPER, _LOSS = (re.compile("|".join(phrases)) for phrases in (_WRAPPERS, _LOSSES))
 _TOO_FEW_SLOTS = re.compile(r"([\w.]+\.BarrierJobSlotsNumberCheckFailed: )?\[SPARK-24819\]")
 _FATAL = re.compile(r"java\.lang\.(OutOfMemoryError|StackOverflowError)[^\n]{0,80}")
+_SIZE = r"[\d.]+ [KMGTP]?B"
+_OUTGROWN = re.compile(
+    r"(?:Spark lost a worker: ExecutorLostFailure \([^)]*\) Reason: )?"
+    r"Container killed by YARN for exceeding (?P<kind>physical|virtual) memory limits\. "
+    rf"(?P<used>{_SIZE}) of (?P<limit>{_SIZE})"
+)
+_REASON_SECONDS = 10.0  # YARN's reason comes by way of the node, the manager and the master
+_VIRTUAL_RATIO = 2.1  # the default of yarn.nodemanager.vmem-pmem-ratio
 
 
 def translate(error: BaseException) -> BaseException:
@@ -65,6 +89,51 @@ def translate(error: BaseException) -> BaseException:
     if fatal := _FATAL.match(reason):
         return SparkDiedError.of(fatal[0])
     return error
+
+
+def raise_if_killed_for_memory(
+    error: BaseException | None, conf: Any, losses: Callable[[], Sequence[str | None] | None]
+) -> None:
+    """Raise the cause of a job's `error`, if that is an executor which YARN killed for its size.
+
+    The error itself seldom says so, since ranks miss a peer before Spark knows why it went.
+
+    Args:
+        conf: The session's settings.
+        losses: Gives Spark's reason for each executor that the job has lost, which is None while
+            Spark still awaits it.
+    """
+    if not is_loss(error):
+        return
+    cause = None
+    with swallowed(logger, "asking why executors were lost", Exception):
+        if conf.get("spark.master", "") != "yarn":
+            return
+        deadline = time.monotonic() + _REASON_SECONDS
+        while None in (reasons := losses() or ()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        for kill in filter(None, map(_OUTGROWN.match, filter(None, [str(error), *reasons]))):
+            cause = _outgrown(kill, parse_bytes(conf.get("spark.executor.memory", "1g"), 2**20))
+    if cause:
+        raise cause from None
+
+
+def _outgrown(kill: re.Match[str], heap: int) -> KilledForMemoryError:
+    number, unit = kill["used"].split()
+    used = float(number) * parse_bytes(f"1{unit}")
+    if kill["kind"] == "physical":
+        # It was killed on its way up, so what it had outside the heap is too little.
+        overhead = 2 * (used - heap)
+        other = "lower spark.executor.cores or spark.sparktrain.memory"
+    else:
+        overhead = 1.5 * used / _VIRTUAL_RATIO - heap
+        other = "have yarn.nodemanager.vmem-check-enabled set to false on the nodes"
+    return KilledForMemoryError(
+        f"YARN killed an executor that used {kill['used']} of {kill['kind']} memory, where its "
+        f"container allows {kill['limit']}. Python workers count toward that, outside the heap. "
+        f"Start Spark with spark.executor.memoryOverhead={max(math.ceil(overhead / 2**30), 1)}g "
+        f"or more, or {other}."
+    )
 
 
 def _reason_for(error: BaseException) -> str:
