@@ -97,7 +97,7 @@ $(BIN)/pip: | java
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[spark]'
 	@touch $@
 
 $(VENV)/.test: pyproject.toml Makefile | $(BIN)/pip
@@ -114,6 +114,9 @@ $(VENV)/.cluster: $(VENV)/.test
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test-cluster]'
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade \
 	  --target $(VENV)/pandas3 'pandas==3.*'
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --upgrade \
+	  --target $(VENV)/client "pyspark-client==$$($(BIN)/python -c \
+	    'import importlib.metadata as m; print(m.version("pyspark"))')"
 	@touch $@
 
 # Spark has its own copies of the libraries that are left out.

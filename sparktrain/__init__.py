@@ -54,6 +54,7 @@ from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import History
 from sparktrain.report.tensorboard import TensorBoard
 from sparktrain.report.timeline import Timeline
+from sparktrain.runtime.spark import installation as _installation
 from sparktrain.runtime.spark.run import run
 from sparktrain.runtime.vocabularies import Vocabulary
 from sparktrain.storage import migrations as _migrations
@@ -128,6 +129,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name == "WeightAccumulator":  # its base class is pyspark's, which is slow to import
+            _installation.require_pyspark("WeightAccumulator")
             from sparktrain.strategies.distbelief.accumulator import WeightAccumulator
 
             return WeightAccumulator

@@ -35,6 +35,6 @@ def test_only_the_tests_install_torch(tmp_path):
         make("--dry-run", target, f"VENV={tmp_path}/venv", "JAVA=true").stdout
         for target in ("demo", "test")
     )
-    assert "--editable ." in demo
+    assert "--editable '.[spark]'" in demo
     assert "torch==" not in demo
     assert test.index("torch==") < test.index("[test]")

@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sparktrain.ml.summary import Summary
+from sparktrain.runtime.spark.installation import require_pyspark
 
 if TYPE_CHECKING:
     from sparktrain.ml.estimators import (
@@ -34,6 +35,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        require_pyspark(f"{name}, as a stage of Spark ML,")
         return getattr(importlib.import_module(f"{__name__}.estimators"), name)
 
     def __dir__() -> list[str]:

@@ -1,10 +1,13 @@
-"""Installed outside the checkout, the README's example runs. So does the demo."""
+"""Installed outside the checkout, with or without a Spark, and running the README and the demo."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
 from pathlib import Path
 
@@ -22,15 +25,15 @@ LAUNCHERS = {
 }
 
 
-def run(*command, cwd, **variables):
+def run(*command, cwd, status=0, **variables):
     """As from a shell in which the environment is active, and the tests' own settings are not."""
-    ours = ("PYTHONPATH", "PYSPARK_PYTHON")
+    ours = ("PYTHONPATH", "PYSPARK_PYTHON", "SPARK_HOME")
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     environment |= {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **variables}
     done = subprocess.run(
         command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300
     )
-    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
     return done
 
 
@@ -74,10 +77,8 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.fixture
-def source(tmp_path_factory):
-    """A copy of the working tree, with nothing compiled."""
-    source = tmp_path_factory.mktemp("source")
+def copy_source(source):
+    """Copy the working tree, with nothing compiled."""
     compiled = shutil.ignore_patterns("*.so")
     shutil.copytree(ROOT / "sparktrain", source / "sparktrain", ignore=compiled)
     for name in ("pyproject.toml", "hatch_build.py", "README.md", "LICENSE", ".gitignore"):
@@ -86,9 +87,9 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture
-def site(request, source, tmp_path_factory):
-    """A folder with sparktrain installed from `source`, which is then deleted."""
-    site = tmp_path_factory.mktemp("site")
+def site(request, tmp_path_factory):
+    """A folder with sparktrain installed from a source that is then deleted."""
+    source, site = copy_source(tmp_path_factory.mktemp("source")), tmp_path_factory.mktemp("site")
     install = sys.executable, "-m", "pip", "install", "--no-deps", f"--target={site}"
     run(*install, request.param(source), cwd=site)
     shutil.rmtree(source)
@@ -117,10 +118,92 @@ def test_the_readmes_example(site, launcher, tmp_path):
         assert list(site.glob("sparktrain/kernels/kernels.linux-aarch64-*.so"))
 
 
-def test_a_wheel_is_built_even_if_the_compiler_fails(source):
-    names = zipfile.ZipFile(as_wheel(source, CC="false")).namelist()
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    return as_wheel(copy_source(tmp_path_factory.mktemp("source")), CC="false")
+
+
+def test_a_wheel_is_built_even_if_the_compiler_fails(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
     assert "sparktrain/kernels/c/library.c" in names
     assert not [name for name in names if name.endswith(".so")]
+
+
+def install_beside(wheel, folder, *others):
+    """Install with no index, where pip knows our libraries and `others`, but not pyspark."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    installed = Path(sysconfig.get_path("platlib")).iterdir()
+    for path in [*others, *(x for x in installed if not re.search("spark|py4j", x.name))]:
+        if path.name != "__pycache__":
+            (packages / path.name).symlink_to(path)
+    python = folder / "bin/python"
+    run(python, "-m", "pip", "install", "--no-index", "--no-compile", wheel, cwd=folder)
+    return python.parent
+
+
+@pytest.fixture(scope="module")
+def without_spark(wheel, tmp_path_factory):
+    """The programs of an environment that has no PySpark."""
+    return install_beside(wheel, tmp_path_factory.mktemp("no-spark"))
+
+
+WITHOUT_SPARK = """
+import pandas as pd
+import sparktrain as st
+from sparktrain import nn, optim
+
+rows = pd.DataFrame({"x": [0.0, 1.0] * 20, "y": [1.0, 3.0] * 20})
+trainer = st.Trainer(nn.Linear(1, 1), loss=nn.MSELoss(), optimizer=optim.SGD(0.3))
+trainer.fit(rows, features=["x"], label="y", epochs=60, verbose=False).save("model")
+print(st.load("model").predict([[2.0]]).round(1).item())
+for line in ("from sparktrain.ml import NeuralClassifier", "st.WeightAccumulator"):
+    try:
+        exec(line)
+    except st.ConfigurationError as error:
+        print(isinstance(error, ImportError), error)
+"""
+
+
+def test_without_pyspark_a_trainer_fits_pandas_and_the_rest_says_what_to_do(
+    without_spark, tmp_path
+):
+    options = {"cwd": tmp_path, "PATH": str(without_spark)}
+    first, *errors = run("python", "-c", WITHOUT_SPARK, **options).stdout.splitlines()
+    assert (first, [error.split()[0] for error in errors]) == ("5.0", ["True", "True"])
+    for words in ("doctor", "evaluate model hdfs:///rows.csv"):
+        errors += run("sparktrain", *words.split(), status=2, **options).stderr.splitlines()
+    assert len(errors) == 4
+    for error in errors:
+        assert re.search("needs PySpark.* `pip install pyspark`.* SPARK_HOME", error)
+
+
+def test_beside_the_client_for_connect_it_asks_for_a_server(wheel, tmp_path):
+    client = Path(sys.prefix, "client").glob("pyspark*")  # see the Makefile
+    programs = install_beside(wheel, tmp_path / "environment", *client)
+    (line,) = run(programs / "sparktrain", "doctor", cwd=tmp_path, status=2).stderr.splitlines()
+    assert "only a client for Spark Connect" in line
+
+
+def test_doctor_finds_a_spark_that_pip_does_not_know_and_follows_its_site(without_spark, tmp_path):
+    (tmp_path / "spark-defaults.conf").write_text("spark.master local[2]\n")
+    (python := tmp_path / "of-the-site").write_text(
+        f'#!/bin/sh\ntouch "$0.ran"\nexec {without_spark}/python "$@"\n'
+    )
+    python.chmod(0o755)
+    (tmp_path / "spark-env.sh").write_text(f"export PYSPARK_PYTHON={python}\n")
+    site = {"SPARK_HOME": str(HOME), "SPARK_CONF_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
+    words = without_spark / "sparktrain", "doctor", "--json"
+    done = run(*words, cwd=tmp_path, PATH=f"{without_spark}:{os.environ['PATH']}", **site)
+    report = json.loads(done.stdout)
+    assert (done.stderr, report["slots"], report["problems"]) == ("", 2, [])
+    assert (report["notes"], report["shared_folder"]) == ([], True)
+    assert "RingAllReduce" in report["strategy"]
+    assert report["bytes_per_second"] > 0
+    assert "numpy" in report["executors"][0]
+    assert (tmp_path / "of-the-site.ran").exists()
+    (line,) = run(*words, cwd=tmp_path, status=1, JAVA_HOME="/nowhere", **site).stderr.splitlines()
+    assert "Java 17" in line
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)

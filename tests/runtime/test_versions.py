@@ -10,7 +10,9 @@ import pyspark
 import pytest
 
 import sparktrain as st
+from sparktrain.runtime.spark import installation
 from sparktrain.runtime.spark.versions import arrow_calls, driver_problems
+from tests.conftest import ROOT
 from tests.problems import classes
 from tests.runtime.fits import frame, trainer
 
@@ -82,3 +84,29 @@ def test_a_fit_and_scoring_explain_it_too(spark, monkeypatch):
     monkeypatch.setattr(pa, "__version__", "0.9.1")
     with pytest.raises(st.ConfigurationError, match=r"has pyarrow 0\.9\.1"):
         model.transform(df)
+
+
+@pytest.mark.parametrize("version", ["3.4.4", "5.0.0.dev1"])
+def test_a_pyspark_that_pip_would_have_refused_is_refused_by_a_fit(spark, monkeypatch, version):
+    df = frame(spark, classes(10))
+    monkeypatch.setattr(pyspark, "__version__", version)
+    with pytest.raises(st.ConfigurationError, match=f"3.5 or 4, but this is PySpark {version}"):
+        trainer().fit(df)
+
+
+def test_the_releases_that_run_are_those_of_the_extra():
+    installation.require_release("Spark", "3.5.1-amzn-0")
+    (major, minor), (unknown, _) = installation.LEAST_RELEASE, installation.FIRST_UNKNOWN_RELEASE
+    extra = f'spark = ["pyspark>={major}.{minor},<{unknown}"]'
+    assert extra in (ROOT / "pyproject.toml").read_text()
+
+
+def test_the_machines_spark_is_found_by_its_launcher(tmp_path, monkeypatch):
+    for folder in ("spark/bin", "spark/jars", "links"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "spark/bin/spark-submit").touch(0o755)
+    monkeypatch.delenv("SPARK_HOME", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path / "links"))
+    assert installation.spark_home() is None
+    (tmp_path / "links/spark-submit").symlink_to(tmp_path / "spark/bin/spark-submit")
+    assert installation.spark_home() == tmp_path / "spark"

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 
 from sparktrain.errors import ConfigurationError
+from sparktrain.runtime.spark.installation import require_pyspark
 
 _PANDAS_NOTICE = "PySpark does not yet fully support pandas"
 
@@ -25,6 +26,7 @@ def arrow_calls() -> Iterator[None]:
     work with versions that others refuse. PySpark's warning about pandas 3 is left out, since no
     row of ours goes through pandas.
     """
+    require_pyspark("A Spark job")
     # catch_warnings would also undo the filters that other threads and callbacks add meanwhile.
     ignore = ("ignore", re.compile(_PANDAS_NOTICE), FutureWarning, None, 0)
     filters: list[object] = warnings.filters  # type: ignore[assignment]
