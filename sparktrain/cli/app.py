@@ -17,6 +17,7 @@ from sparktrain._util.logging import log_to_standard_error
 from sparktrain._util.version import __version__
 from sparktrain.cli import commands
 from sparktrain.cli.job import KINDS, JobConfig
+from sparktrain.cli.paths import pin_to_disk
 from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError, DataError, SparkTrainError, StorageError
 from sparktrain.files.options import say
@@ -122,6 +123,7 @@ def _run(command: Command, flags: dict[str, Any]) -> None:
             spark = LazySpark(job, resources)
             if spark.is_elsewhere:
                 _ = spark.session  # which says what a path with no scheme means
+                job = pin_to_disk(job)
             result = command(spark, job)
     except Exception as raised:
         if flags["verbose"]:

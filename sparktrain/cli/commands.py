@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import math
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,11 +12,14 @@ from pathlib import Path
 from typing import Any, cast
 
 from sparktrain.cli.job import JobConfig
+from sparktrain.cli.paths import holds
 from sparktrain.cli.session import LazySpark
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.export.onnx.models import export_onnx
+from sparktrain.files import sharing
 from sparktrain.files.contract import read_for_scoring, read_for_training
 from sparktrain.files.conversion import labelled_rows
+from sparktrain.files.options import say
 from sparktrain.files.output import LocalOutput, SparkOutput
 from sparktrain.files.predictions import with_predictions
 from sparktrain.files.roles import Roles, choose_roles
@@ -29,6 +34,7 @@ from sparktrain.report.tensorboard import TensorBoard
 from sparktrain.runtime.frame import frame_of, is_spark
 from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import local_path
+from sparktrain.storage.spark_defaults import resolve
 from sparktrain.tabular.fitted import FittedTable
 
 Result = dict[str, Any]
@@ -63,10 +69,10 @@ def train(spark: LazySpark, job: JobConfig) -> Result:
     )
     model.save(job.out, overwrite=job.overwrite)
 
-    summary, classes = Summary(model), model.classes
+    summary, classes, written = Summary(model), model.classes, resolve(job.out).location
     task = f"{roles.task} into {len(classes)} classes" if classes else roles.task
     return {
-        "text": f"{summary}\nSaved the model of {roles.label!r} ({task}) to {job.out}",
+        "text": f"{summary}\nSaved the model of {roles.label!r} ({task}) to {written}",
         "task": roles.task,
         "label": roles.label,
         "classes": classes,
@@ -141,29 +147,53 @@ def _read_labelled(spark: LazySpark, job: JobConfig, model: Model) -> tuple[Rows
 def predict(spark: LazySpark, job: JobConfig) -> Result:
     """Write a table's rows with their predictions."""
     job.require("data", "out")
-    if any(_resolve(x).is_relative_to(_resolve(job.out)) for x in (job.data, job.model)):
+    here = local_path(job.data)
+    is_data_here = bool(here and (os.path.exists(here) or glob.glob(here)))
+    data = f"file://{os.path.abspath(here)}" if here and is_data_here else job.data
+    if holds(job.out, data) or holds(job.out, job.model):
         raise ConfigurationError(f"--out {job.out} holds this command's own input. Name another.")
     model = load(job.model, trust=job.trust)
-    is_local = not spark.reader.is_wanted and local_path(job.out) is not None
-    output: LocalOutput | SparkOutput
-    if is_local:
-        output = LocalOutput(job.out, overwrite=job.overwrite)
-    else:
-        output = SparkOutput(spark.session, job.out, overwrite=job.overwrite)
-    reader = replace(spark.reader, is_wanted=not is_local)
+    output = _open_output(spark, job, is_data_here=is_data_here)
+    is_local = isinstance(output, LocalOutput)
+    reader = replace(spark.reader, is_wanted=spark.reader.is_wanted or not is_local)
     source, conversion = read_for_scoring(reader, job, model, labelled=False)
     if is_local and is_spark(source.rows):
-        output = SparkOutput(spark.session, job.out, overwrite=job.overwrite)
+        output = _open_for_executors(spark, job)
     elif not (is_local or is_spark(source.rows)):
         source = replace(source, rows=reader.frame_of(source.rows))
     scored, count = with_predictions(source, conversion, model)
     output.write(scored, source.options.format)
-    return {"text": f"Wrote {count:,} predictions to {job.out}", "rows": count, "out": job.out}
+    text = f"Wrote {count:,} predictions to {resolve(job.out).location}"
+    return {"text": text, "rows": count, "out": job.out}
 
 
-def _resolve(location: str) -> Path:
-    local = local_path(location)
-    return Path(location) if local is None else Path(local).resolve()
+def _open_output(
+    spark: LazySpark, job: JobConfig, *, is_data_here: bool
+) -> LocalOutput | SparkOutput:
+    """On a cluster the driver writes to its own disk, unless the rows turn out to need Spark."""
+    out = resolve(job.out)
+    if local_path(out.location) is None:
+        return SparkOutput(spark.session, job.out, overwrite=job.overwrite)
+    out.require_lasting()
+    if spark.reader.is_wanted:
+        runtime = spark.reader.runtime
+        is_servers = runtime.is_connect and not is_data_here
+        if is_servers:
+            say(f"The data is the Connect server's, so {job.out} is a path on that server too.")
+        if is_servers or sharing.runs_here(runtime):
+            return SparkOutput(spark.session, job.out, overwrite=job.overwrite)
+    return LocalOutput(job.out, overwrite=job.overwrite)
+
+
+def _open_for_executors(spark: LazySpark, job: JobConfig) -> SparkOutput:
+    """Open a folder of this machine. Each executor would write to its own, and report success."""
+    folder = Path(str(local_path(job.out))).absolute()
+    if host := sharing.host_apart_from(spark.reader.runtime, folder):
+        raise StorageError(
+            f"--out {job.out} is on this machine's disk, which the executor on {host} does not "
+            "see. Give a URI that executors reach, such as hdfs:///scored or s3a://bucket/scored."
+        )
+    return SparkOutput(spark.session, f"file://{folder}", overwrite=job.overwrite)
 
 
 def export(spark: LazySpark, job: JobConfig) -> Result:
@@ -174,7 +204,8 @@ def export(spark: LazySpark, job: JobConfig) -> Result:
     lines = [f"{name}: {about}" for name, about in inputs.items()]
     if len(lines) > _MOST_LISTED:
         lines[_MOST_LISTED:] = [f"and {len(lines) - _MOST_LISTED:,} more, which --json lists"]
-    text = "\n  ".join([f"Wrote {job.out}. It gives {', '.join(outputs)}, and takes:", *lines])
+    written = resolve(job.out).location
+    text = "\n  ".join([f"Wrote {written}. It gives {', '.join(outputs)}, and takes:", *lines])
     return {"text": text, "inputs": inputs, "outputs": outputs, "out": job.out}
 
 

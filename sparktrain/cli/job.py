@@ -16,7 +16,8 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.files.options import FORMATS, TableOptions, flag
 from sparktrain.storage.locations import has_scheme
 
-_ONLY_FLAGS = {"config", "model", "method", "trust", "json", "verbose"}
+_ONLY_FLAGS = {"config", "model", "method", "trust", "json", "verbose", "beside_job"}
+_PATHS = "data", "out", "checkpoint", "initial", "tensorboard"
 _CHOICES = {
     "task": ("classification", "regression"),
     "format": FORMATS,
@@ -69,13 +70,16 @@ class JobConfig(TableOptions):
     optimizer: dict[str, Any] = field(default_factory=dict)
     strategy: dict[str, Any] = field(default_factory=dict)
     spark: dict[str, Any] = field(default_factory=dict)
+    beside_job: frozenset[str] = frozenset()  # the paths that the job file gave relative to itself
 
     @classmethod
     def of(cls, config: Path | str | None = None, **flags: Any) -> JobConfig:
         values = _read(Path(config)) if config else {}
         _check_keys(values, KINDS.keys() - _ONLY_FLAGS, str(config))
+        beside_job = _anchor_paths(values, Path(config).parent) if config else set()
         for name, value in flags.items():
             if value is not None and value is not False:
+                beside_job.discard(name)
                 listed = KINDS[name] is list
                 values[name] = [one.strip() for one in value.split(",")] if listed else value
         for name, value in values.items():
@@ -86,7 +90,7 @@ class JobConfig(TableOptions):
         _check_keys(values.get("network", {}), _NETWORK_PARAMS, f"[network] of {config}")
         if not isinstance(layers := values.get("network", {}).get("hidden_layers", []), list):
             raise ConfigurationError(f"hidden_layers must be a list such as [64], not {layers!r}.")
-        return cls(**values)
+        return cls(**values, beside_job=frozenset(beside_job))
 
     def require(self, *names: str) -> None:
         for name in names:
@@ -205,12 +209,19 @@ def _read(config: Path) -> dict[str, Any]:
         values: dict[str, Any] = tomllib.loads(config.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise ConfigurationError(f"Could not read the job file {config}: {error}") from None
-    for name in ("data", "out", "checkpoint", "initial", "tensorboard"):  # relative to the job file
+    return values
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> set[str]:
+    """Make a job file's paths absolute, and name those that were not."""
+    relative = set()
+    for name in _PATHS:
         path = values.get(name)
         is_table = name == "data" and values.get("format") == "table"
         if isinstance(path, str) and not has_scheme(path) and not is_table:
-            values[name] = str((config.parent / Path(path).expanduser()).resolve())
-    return values
+            values[name] = str((folder / Path(path).expanduser()).resolve())
+            relative |= set() if Path(path).is_absolute() else {name}
+    return relative
 
 
 def _check_keys(given: Mapping[str, Any], known: Collection[str], where: str) -> None:

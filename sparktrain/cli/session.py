@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sparktrain._util.logging import swallowed
+from sparktrain.cli import site
 from sparktrain.cli.job import JobConfig
-from sparktrain.errors import ClusterError
+from sparktrain.errors import ClusterError, ConfigurationError
 from sparktrain.files.on_spark import SparkReader
 from sparktrain.runtime.frame import is_spark
 from sparktrain.runtime.local.frame import LocalFrame
+from sparktrain.runtime.spark.installation import require_pyspark
 from sparktrain.runtime.spark.runtime import SparkRuntime
 
 if TYPE_CHECKING:
@@ -34,7 +36,6 @@ _FOR_READING = {
     "spark.sql.codegen.maxFields": "24",
     "spark.sql.legacy.javaCharsets": "true",
 }
-_SIGNS_OF_A_CLUSTER = "PYSPARK_GATEWAY_PORT", "SPARK_REMOTE", "HADOOP_CONF_DIR"
 
 
 class LazySpark:
@@ -46,11 +47,8 @@ class LazySpark:
 
     def __init__(self, job: JobConfig, resources: contextlib.ExitStack) -> None:
         self._job, self._resources, settings = job, resources, job.settings()
-        self.is_elsewhere = (
-            not (job.master or settings.get("spark.master", "local")).startswith("local")
-            or "spark.hadoop.fs.defaultFS" in settings
-            or any(map(os.environ.get, _SIGNS_OF_A_CLUSTER))
-        )
+        master = {"spark.master": job.master} if job.master else {}
+        self.is_elsewhere = site.is_elsewhere(settings | master)
         is_dist_belief = str(job.strategy.get("name")).lower() == "distbelief"
         # A cluster's manager counts a job that never starts its session as failed.
         is_wanted = bool(self.is_elsewhere or job.master or settings or is_dist_belief)
@@ -58,6 +56,7 @@ class LazySpark:
 
     @cached_property
     def session(self) -> SparkSession:
+        require_pyspark("This command")
         from pyspark.sql import SparkSession
 
         job, spark = self._job, SparkSession.getActiveSession()
@@ -65,7 +64,8 @@ class LazySpark:
             spark = _start(job.master, job.settings(), log=job.verbose)
             self._resources.callback(_stop, spark)
         for name, value in _FOR_READING.items():
-            spark.conf.set(name, value)
+            with swallowed(logger, f"setting {name}, which a server may refuse", Exception):
+                spark.conf.set(name, value)
         if not job.verbose:
             for name in ("DataFrameQueryContextLogger", "SQLQueryContextLogger"):
                 logging.getLogger(name).disabled = True
@@ -103,11 +103,31 @@ def _stop(spark: SparkSession) -> None:
 
 
 def _start(master: str, settings: Mapping[str, Any], *, log: bool) -> SparkSession:
+    remote = settings.get("spark.remote") or os.environ.get("SPARK_REMOTE")
+    if (named := master or remote or settings.get("spark.master", "")).startswith("sc://"):
+        return _connect(named, settings)
+    return _start_jvm(master, settings, log=log)
+
+
+def _connect(remote: str, settings: Mapping[str, Any]) -> SparkSession:
     from pyspark.sql import SparkSession
 
+    others = {x: y for x, y in settings.items() if x not in ("spark.master", "spark.remote")}
+    return (
+        SparkSession.builder.appName("sparktrain").remote(remote).config(map=others).getOrCreate()
+    )
+
+
+def _start_jvm(master: str, settings: Mapping[str, Any], *, log: bool) -> SparkSession:
+    import pyspark
+    from pyspark.sql import SparkSession
+
+    if not hasattr(pyspark, "SparkContext"):
+        raise ConfigurationError(
+            "This PySpark is only a client for Spark Connect. Name the server with SPARK_REMOTE or "
+            "--master, as in sc://host:15002."
+        )
     builder = SparkSession.builder.appName("sparktrain")
-    if master.startswith("sc://"):
-        return builder.remote(master).config(map=dict(settings)).getOrCreate()
     ours = {
         "spark.ui.showConsoleProgress": "false",
         # Or each use of a column tells the JVM which line of ours it came from.
@@ -125,7 +145,7 @@ def _start(master: str, settings: Mapping[str, Any], *, log: bool) -> SparkSessi
     with tempfile.TemporaryFile() as noise:
         try:
             with contextlib.nullcontext() if log else _standard_error_to(noise.fileno()):
-                return builder.config(map=ours | dict(settings)).getOrCreate()
+                spark = builder.config(map=ours | dict(settings)).getOrCreate()
         except Exception as error:
             noise.seek(0)
             said = noise.read().decode(errors="replace") + str(error)
@@ -133,6 +153,16 @@ def _start(master: str, settings: Mapping[str, Any], *, log: bool) -> SparkSessi
             raise ClusterError(
                 f"Spark did not start: {cause[-1]} (--verbose shows its log)"
             ) from None
+    _choose_python(spark)
+    return spark
+
+
+def _choose_python(spark: Any) -> None:
+    """Give executors the Python that spark-submit would. PySpark alone overlooks the site's."""
+    if context := vars(spark).get("_sc"):  # a server that PySpark starts for itself has none
+        of_site = context._jvm.System.getenv("PYSPARK_PYTHON")  # after spark-env.sh
+        named = context.getConf().get("spark.pyspark.python")
+        context.pythonExec = named or of_site or context.pythonExec
 
 
 @contextlib.contextmanager

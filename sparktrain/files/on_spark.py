@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparktrain._util.logging import swallowed
 from sparktrain.errors import DataError
 from sparktrain.files import folders
 from sparktrain.files.delimited import HEAD_LINES, Delimited
@@ -27,12 +29,15 @@ from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task, read_reports
 from sparktrain.storage.locations import escape_pattern
+from sparktrain.storage.spark_defaults import resolve
 
 if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql import DataFrame, DataFrameReader, SparkSession
     from pyspark.sql.types import StructType
 
-_BROKEN = "sparktrain broken line"
+logger = logging.getLogger(__name__)
+
+_BROKEN, _ABSENT = "sparktrain broken line", "sparktrain absent key"
 _MOST_NOTICES = 20
 # A quoted value may hold line breaks, so no file may be split between tasks.
 _WHOLE_FILES = dict.fromkeys(
@@ -52,6 +57,10 @@ class SparkReader:
     resources: contextlib.ExitStack
     is_wanted: bool
 
+    @property
+    def runtime(self) -> SparkRuntime:
+        return SparkRuntime(self.session())
+
     def format_of(self, given: TableOptions) -> str:
         """Find the format of what is not on this machine, or refuse it."""
         data, is_name = given.data, re.fullmatch(r"\w+(\.\w+){0,2}", given.data)
@@ -59,6 +68,7 @@ class SparkReader:
         if named == "table" or (not named and is_name and self.session().catalog.tableExists(data)):
             return "table"
         named = given.format or folders.format_of_files(data, [data], "")
+        self.session()  # before the import, since it finds PySpark
         from pyspark.errors import AnalysisException
 
         with contextlib.suppress(AnalysisException):  # there is no log
@@ -72,8 +82,8 @@ class SparkReader:
         if given.format == "table":
             return self.session().table(path), given
         files = self._files(path)
-        for own in (x.rstrip("/") for x in given.own_folders()):
-            is_inside = own.startswith(f"{path.rstrip('/')}/")
+        for own in (resolve(x).location.rstrip("/") for x in given.own_folders()):
+            is_inside = own.startswith(f"{resolve(path).location.rstrip('/')}/")
             if is_inside and any(f"{urlsplit(own).path}/" in file for file in files):
                 raise DataError(f"{own} would be read as rows of {given.data}. Put it outside.")
         if given.format in ("csv", "tsv"):
@@ -84,17 +94,9 @@ class SparkReader:
             raise DataError(f"{outside[0]} is outside the partitions of its folder. Move it in.")
         reader = self.session().read.options(recursiveFileLookup=not is_partitioned)
         if given.format == "jsonl":
-            options = {"columnNameOfCorruptRecord": _BROKEN, "encoding": given.encoding}
-            frame = reader.options(lineSep="\n", **options).json(path).cache()
-            self.resources.callback(frame.unpersist)
-        else:
-            reader = reader.options(numFeatures=width) if width else reader
-            frame = reader.format(given.format).load(path)
-        if _BROKEN in frame.columns:
-            for (line,) in frame.select(quoted(_BROKEN)).dropna().head(1):
-                way_out = "In a large or remote file, write each object on one line"
-                raise not_an_object(given.data, line, way_out)
-        return frame, given
+            return self._read_json(reader, path, given), given
+        reader = reader.options(numFeatures=width) if width else reader
+        return reader.format(given.format).load(path), given
 
     def frame_of(self, table: pa.Table) -> DataFrame:
         """Let one task carry the rows, since only Spark 4 takes an Arrow table as it is."""
@@ -105,13 +107,27 @@ class SparkReader:
                 for part in slices(batch, BATCH_BYTES):
                     writer.write_batch(part)
         carrying = partial(_carry, stream.getvalue().to_pybytes())
-        task = self.resources.enter_context(SparkRuntime(self.session()).shipped(carrying))
+        task = self.resources.enter_context(self.runtime.shipped(carrying))
         one_row = self.session().range(1, numPartitions=1)
         return one_row.mapInArrow(task, spark_schema(plain.schema)).toDF(*table.column_names)
 
     def _files(self, path: str) -> list[str]:
         reader = self.session().read.format("binaryFile").options(recursiveFileLookup=True)
         return sorted(map(unquote, reader.load(path).inputFiles()))
+
+    def _read_json(self, reader: DataFrameReader, path: str, given: TableOptions) -> DataFrame:
+        options = {"columnNameOfCorruptRecord": _BROKEN, "encoding": given.encoding}
+        frame = reader.options(lineSep="\n", **options).json(path)
+        if _BROKEN in frame.columns:
+            # Spark refuses a query of that column alone, so this one names a second.
+            broken, absent = quoted(_BROKEN), quoted(_ABSENT)
+            lines = reader.schema(f"{broken} STRING, {absent} STRING").json(path)
+            found = lines.where(f"coalesce({broken}, {absent}) IS NOT NULL").head()
+            way_out = "In a large or remote file, write each object on one line"
+            raise not_an_object(given.data, found[0] if found else "", way_out)
+        with swallowed(logger, "caching the rows, which a server may refuse", Exception):
+            self.resources.callback(frame.cache().unpersist)
+        return frame
 
     def _read_delimited(
         self, path: str, files: list[str], given: TableOptions, wanted: Sequence[str]
@@ -125,7 +141,7 @@ class SparkReader:
         def head(file: str) -> list[bytes]:
             return [b"\n".join(row[1] for row in lines(escape_pattern(file)).head(HEAD_LINES))]
 
-        runtime = SparkRuntime(self.session())
+        runtime = self.runtime
         self.resources.enter_context(configured(runtime, _WHOLE_FILES))
         reader = Delimited.of(((file, head(file)) for file in files), given, wanted)
         places = plain_names(len(reader.names))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from sparktrain.errors import DataError
-from sparktrain.files import folders, text
+from sparktrain.files import folders, sharing, text
 from sparktrain.files.delimited import Delimited
 from sparktrain.files.on_spark import SparkReader
 from sparktrain.files.options import TableOptions, name_key, no_column, say
@@ -55,26 +56,55 @@ def read(spark: SparkReader, given: TableOptions, wanted: Sequence[str], width: 
     """`wanted` are columns that a header should have. `width` is that of libsvm's vectors."""
     location = local_path(given.data)
     if given.format == "table" or not (location and Path(location).exists()):
-        # Spark may know of other paths, but only if it has settings of its own.
-        has_settings = spark.is_wanted or os.environ.keys() & {"SPARK_HOME", "SPARK_CONF_DIR"}
-        is_plain = location and given.format != "table" and not set(location) & set("*?[{\\")
-        if is_plain and folders.format_of(location) and not has_settings:
-            raise DataError(f"{given.data} does not exist.")
-        given = replace(given, format=spark.format_of(given))
-        return Source(*spark.read(given.data, given, wanted, width))
+        return _read_by_name(spark, given, wanted, width)
     listed = folders.files_in(path := Path(location).absolute())
     if not (files := folders.without_subfolders(path, listed, given.own_folders())):
         raise DataError(f"{given.data} has no rows.")
     given = replace(given, format=given.format or folders.format_of_files(given.data, files))
     for file in files if given.format != "parquet" else ():
         text.check_limits(file, is_json=given.format == "jsonl")
-    # Spark is given a small text file's rows, since its executors may not see the driver's disk.
-    is_small = folders.suit_driver(files) and not (spark.is_wanted and given.format == "parquet")
-    if is_small and (source := _read_here(path, files, given, wanted)):
+    # Spark is given a small file's rows, since its executors may not see the driver's disk.
+    is_sparks = spark.is_wanted and given.format == "parquet" and sharing.runs_here(spark.runtime)
+    if (
+        folders.suit_driver(files)
+        and not is_sparks
+        and (source := _read_here(path, files, given, wanted))
+    ):
         return source
     if files != listed or not folders.suit_hadoop(path, files):
         path = folders.link_files(path, files, spark.resources)
-    return Source(*spark.read(escape_pattern(path), given, wanted, width))
+        files = folders.files_in(path)
+    _require_shared(spark, given, files)
+    return Source(*spark.read(f"file://{escape_pattern(path)}", given, wanted, width))
+
+
+def _read_by_name(
+    spark: SparkReader, given: TableOptions, wanted: Sequence[str], width: int
+) -> Source:
+    """Read a pattern, a catalog's table, or a path that this machine does not have."""
+    location = given.format != "table" and local_path(given.data)
+    if location and (matches := glob.glob(location)):
+        _require_shared(spark, given, [x for one in matches for x in folders.files_in(Path(one))])
+        start = "" if os.path.isabs(location) else f"{escape_pattern(os.getcwd())}/"
+        pattern = f"file://{start}{location}"
+        given = replace(given, format=spark.format_of(replace(given, data=pattern)))
+        return Source(*spark.read(pattern, given, wanted, width))
+    # Spark may know of other paths, but only if it has settings of its own.
+    has_settings = spark.is_wanted or os.environ.keys() & {"SPARK_HOME", "SPARK_CONF_DIR"}
+    is_plain = location and not set(location) & set("*?[{\\")
+    if is_plain and folders.format_of(location) and not has_settings:
+        raise DataError(f"{given.data} does not exist.")
+    given = replace(given, format=spark.format_of(given))
+    return Source(*spark.read(given.data, given, wanted, width))
+
+
+def _require_shared(spark: SparkReader, given: TableOptions, files: list[Path]) -> None:
+    if host := sharing.host_without(spark.runtime, files):
+        raise DataError(
+            f"{given.data} is on this machine's disk, which the executor on {host} does not see. "
+            "Only small files of CSV, JSON or plain Parquet can be sent to executors. Copy it to "
+            "storage that they reach, and give its URI, such as hdfs:///data or s3a://bucket/data."
+        )
 
 
 def _read_here(

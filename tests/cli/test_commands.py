@@ -1,7 +1,6 @@
 import contextlib
 import csv
 import json
-import os
 import resource
 import subprocess
 import sys
@@ -332,22 +331,6 @@ def test_a_mistake_is_one_line(command, folder, trained, words, job, message):
     result = command(words)
     assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1), result.stderr
     assert message in result.stderr
-
-
-@pytest.mark.cluster
-def test_doctor_in_a_process_of_its_own_has_no_log_noise():
-    words = [sys.executable, "-m", "sparktrain", "doctor", "--master", "local[2]", "--json"]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=150)
-    assert (done.returncode, done.stderr) == (0, "")
-    report = json.loads(done.stdout)
-    assert (report["slots"], report["problems"]) == (2, [])
-    assert (report["notes"], report["shared_folder"]) == ([], True)
-    assert "RingAllReduce" in report["strategy"]
-    assert report["bytes_per_second"] > 0
-    assert "numpy" in report["executors"][0]
-    no_java = os.environ | {"JAVA_HOME": "/nowhere"}
-    done = subprocess.run(words, capture_output=True, text=True, timeout=60, env=no_java)
-    assert (done.returncode, done.stderr.count("\n"), "Java 17" in done.stderr) == (1, 1, True)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import sparktrain as st
 from sparktrain import nn
 from sparktrain.cli.doctor import examine
 from sparktrain.ml import NeuralClassifier
+from tests.cli.test_paths import ROWS, run_command, scored_rows, write_model, write_rows
 from tests.cluster.sessions import HOME, own_session
 from tests.cluster.standalone import Standalone
 from tests.conftest import ROOT
@@ -72,8 +74,8 @@ def test_a_second_python_process_can_share_the_context():
         assert printed.splitlines()[-1] == "[0, 1]"
 
 
-@pytest.fixture
-def far_away(tmp_path):
+@pytest.fixture(scope="module")
+def far_away(tmp_path_factory):
     """A session whose executor has Spark, numpy 1.26 and pyarrow, and none of our folders."""
     unshare = ["unshare", "--user", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.call([*unshare, "true"]):
@@ -83,7 +85,9 @@ def far_away(tmp_path):
     hidden = [ROOT, Path(tempfile.gettempdir())]
     wrapper = [*unshare, "sh", "-ec", OWN_MACHINE, "sh", HOME, oldest, python, *hidden]
     with contextlib.ExitStack() as stack:
-        cluster = Standalone(stack, tmp_path, workers=0, python="/mnt/python/bin/python")
+        cluster = Standalone(
+            stack, tmp_path_factory.mktemp("far"), workers=0, python="/mnt/python/bin/python"
+        )
         cluster.start_worker(*wrapper, home=Path("/mnt/spark"), folder=Path("/mnt"))
         yield stack.enter_context(cluster.session())
 
@@ -120,3 +124,25 @@ def test_executors_with_numpy_1_and_no_folder_in_common(far_away, tmp_path, monk
     fitted = NeuralClassifier(featuresCols=["features"], hiddenLayers=[4], epochs=1).fit(df)
     predictions = [row.prediction for row in fitted.transform(df).collect()]
     assert predictions == fitted.predict({"features": table["features"]}).tolist()
+
+
+def test_the_command_line_with_files_that_executors_do_not_see(far_away, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model("model")
+    for name in ("rows.parquet", "rows.csv"):
+        write_rows(name)
+    assert (
+        run_command(f"evaluate model rows.parquet --master {far_away.sparkContext.master}")["rows"]
+        == ROWS
+    )
+    run_command(f"predict model rows.parquet --out scored --master {far_away.sparkContext.master}")
+    assert scored_rows(tmp_path / "scored") == ROWS
+
+    far_away.range(ROWS).selectExpr("id / 2 AS x").createOrReplaceTempView("theirs")
+    error = run_command("predict model theirs --out lost", status=2)["error"]
+    assert re.match("--out lost is on this machine's disk, which the executor on .* not see", error)
+    assert not (tmp_path / "lost").exists()
+    monkeypatch.setattr("sparktrain.files.folders.MOST_DRIVER_BYTES", 0)
+    for data in ("rows.parquet", "*.csv"):
+        error = run_command(f"evaluate model {data}", status=2)["error"]
+        assert error.startswith(f"{data} is on this machine's disk, which the executor on ")
