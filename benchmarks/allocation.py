@@ -30,7 +30,7 @@ def measure(is_dynamic: bool, epochs: int, seed: int) -> Figures:
         harness.session("local-cluster[2,1,2048]", settings=settings) as spark,
         harness.cached(spark, *fashion.load("train")) as frame,
     ):
-        if SparkRuntime(spark).allocates_dynamically != is_dynamic:
+        if SparkRuntime(spark).platform.allocates_dynamically != is_dynamic:
             raise SystemExit("This run's session has kept the settings of an earlier one.")
         ring = st.RingAllReduce(workers=2, min_workers=2)
         test = fashion.load("test")

@@ -169,3 +169,22 @@ class WaitsForItsCopy(Identity):
             while len(os.listdir(self.folder)) < 2 and time.monotonic() < deadline:
                 time.sleep(0.01)
         return grad
+
+
+class Firewalled(Identity):
+    """In a Python worker that has loaded it, no rank can dial another while `path` is there."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __setstate__(self, state):
+        from sparktrain.collective.rendezvous import connections, join
+
+        def dial(*arguments):
+            if os.path.exists(state["path"]):
+                raise ConnectionRefusedError("a firewall is in the way")
+            return connections.dial(*arguments)
+
+        vars(self).update(state)
+        if os.environ.get("SPARK_PYTHON_RUNTIME"):
+            join.dial = dial

@@ -167,7 +167,8 @@ def _rows_of(frame: Frame) -> Rows:
 def strategy_for(runtime: Runtime, options: Options, batch_size: int, rows: int) -> Strategy:
     name = one_of("strategy", options.strategy.lower(), ("auto", *_STRATEGIES))
     given, platform = dict(options.strategyOptions or {}), runtime.platform
-    kind = _STRATEGIES.get(name) or type(choose_strategy(runtime)[0])
+    chosen = choose_strategy(runtime)[0] if name == "auto" else None
+    kind = type(chosen) if chosen else _STRATEGIES[name]
     # Under dynamic allocation, programs count on "auto" to take DistBelief's options.
     own_options = option_names(DistBelief) - option_names(RingAllReduce)
     drops_ranks = given.get("stragglers") and given.get("replicas", 1) == 1
@@ -177,11 +178,17 @@ def strategy_for(runtime: Runtime, options: Options, batch_size: int, rows: int)
         and (drops_ranks or own_options & {*given})
     ):
         kind = DistBelief
-    workers = options.numWorkers or default_workers(
-        platform,
-        runtime.offered_slots(),
-        batch_size,
-        None if platform.is_spark else rows,  # a local worker is a process that has to be started
-        batch_rows_per_worker=BATCH_ROWS_PER_WORKER,
+    workers = (
+        (chosen and chosen.workers)
+        or options.numWorkers
+        or default_workers(
+            platform,
+            runtime.offered_slots(),
+            batch_size,
+            None
+            if platform.is_spark
+            else rows,  # a local worker is a process that has to be started
+            batch_rows_per_worker=BATCH_ROWS_PER_WORKER,
+        )
     )
     return build(kind, {"workers": workers} | given)

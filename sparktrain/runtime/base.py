@@ -18,11 +18,14 @@ import pyarrow as pa
 
 from sparktrain._util.logging import swallowed
 from sparktrain._util.scratch import temporary_folder
+from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.errors import StorageError
 from sparktrain.runtime.failures import Restarts
 from sparktrain.runtime.jobs import Deadlines, Job, JobWatch
 from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, Address
 from sparktrain.runtime.link.driver_server import DriverServer
+from sparktrain.runtime.link.linked_tasks import LinkedTasks
+from sparktrain.runtime.link.snapshots import SnapshotAssembler
 from sparktrain.runtime.settings import Settings
 from sparktrain.runtime.task import Report, Task, TaskRunner
 from sparktrain.storage.folder import Chunks, Folder
@@ -39,13 +42,15 @@ class Platform(NamedTuple):
 
     is_spark: bool
     is_local: bool  # all tasks run on one machine
-    can_grow: bool  # slots may come later, and we would see them
+    can_grow: bool  # slots may come later
     allocates_dynamically: bool  # executors come when tasks wait for them
-    can_link: bool  # tasks may dial the driver
+    can_link: bool  # tasks may dial the driver, or a relay for it
+    has_relay: bool  # which takes only ranks and standbys, and no weights
     has_broadcasts: bool  # and accumulators
     shares_disk: bool  # the driver and all tasks may keep rows in the same plain files
     encrypts_disks: bool
     least_rows_per_worker: int  # with fewer, another worker costs more than it saves
+    allocation_ratio: float = 1.0  # the slots that dynamic allocation asks for, for each task
 
     @property
     def has_barrier(self) -> bool:
@@ -91,7 +96,7 @@ class Runtime(ABC):
         """Count the slots that are there, or that the settings say are on their way."""
 
     def slots(self) -> int | None:
-        """Count the tasks that can run at once. None means that no limit is known."""
+        """Count the tasks that can run at once. None means that only running them would tell."""
         return None
 
     def age(self) -> float:
@@ -128,6 +133,25 @@ class Runtime(ABC):
     @abstractmethod
     def listen(self) -> tuple[socket.socket, Address]:
         """Open a socket for tasks to dial, and return it with its address as they know it."""
+
+    def serve(
+        self,
+        credentials: Credentials,
+        *,
+        ranks: int = 0,
+        room: int = 0,
+        assembler: SnapshotAssembler | None = None,
+        patience: float = math.inf,
+    ) -> LinkedTasks:
+        """Listen to the ranks or the standbys of one job. `DriverServer` explains the arguments."""
+        return DriverServer(
+            self.listen(),
+            credentials,
+            ranks=ranks,
+            room=room,
+            assembler=assembler,
+            patience=patience,
+        )
 
     @abstractmethod
     def start(
@@ -194,14 +218,13 @@ class Runtime(ABC):
                 restarts.allow(error)
                 self.notify(f"Restarting the job for {description}. {error}")
 
-    def hear_heartbeats(self, tasks: int = 0, patience: float = math.inf) -> DriverServer:
-        """Listen to ordinary tasks, and to `tasks` at least. It has no address if none can dial."""
+    def hear_heartbeats(self) -> DriverServer:
+        """Listen to ordinary tasks. It has no address if none can dial."""
         listening = None
-        if self.platform.can_link:
+        if self.platform.can_link and not self.platform.has_relay:
             with swallowed(logger, "listening for heartbeats", Exception):
                 listening = self.listen()
-        # A task that Spark runs twice holds two links.
-        return DriverServer(listening, HEARTBEAT_CREDENTIALS, room=2 * tasks, patience=patience)
+        return DriverServer(listening, HEARTBEAT_CREDENTIALS)
 
     def watch(
         self,

@@ -1,7 +1,7 @@
 """Launching one job whose tasks run together as ranks, and watching it until its end or failure.
 
 It is a barrier job wherever Spark allows one. Under dynamic allocation, and without Spark, the
-ranks are ordinary tasks, which wait for each other at the driver's listener.
+ranks are ordinary tasks, which wait for each other at the driver's listener, or at its relay.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from sparktrain.runtime.base import Output, Partitions, Runtime
 from sparktrain.runtime.failures import Failure
 from sparktrain.runtime.jobs import Job, JobWatch, frozen_error
 from sparktrain.runtime.link.driver_client import Address, DriverClient
-from sparktrain.runtime.link.driver_server import DriverServer, TaskLink
+from sparktrain.runtime.link.linked_tasks import LinkedTasks, TaskState
 from sparktrain.runtime.link.messages import Message
 from sparktrain.runtime.link.snapshots import DirectLink, SnapshotAssembler
 from sparktrain.runtime.task import Task, TaskRunner, read_reports
@@ -55,7 +55,8 @@ class RankJob:
         must_advance: Whether `work` calls `Task.tick`, and so can be told from a hang.
         may_shrink: Whether the caller would go on with fewer ranks rather than stay queued.
         unlinked_seconds: How long a job with no link may run.
-        assembler: Serves and takes in snapshots. Without a link, they are the ranks' results.
+        assembler: Serves and takes in snapshots. With no link, or with a relay, they are the
+            ranks' results.
         claims: Run in each task, it gives the ranks whose rows that executor has kept. The tasks
             then take those ranks, and not their partitions' numbers.
         output: Where Spark is to write the rows that the ranks leave in `Task.output`.
@@ -89,27 +90,32 @@ class RankJob:
         partitions = runtime.empty_partitions(self.workers) if partitions is None else partitions
         credentials = Credentials.create(encrypted=settings.encryption)
         with contextlib.ExitStack() as stack:
-            server = DriverServer(
-                runtime.listen() if self.linked else None,
-                credentials,
-                ranks=self.workers,
-                assembler=self.assembler,
-                patience=min(settings.slot_timeout, settings.links.timeout),
+            server = None
+            if self.linked:
+                patience = min(settings.slot_timeout, settings.links.timeout)
+                server = runtime.serve(
+                    credentials, ranks=self.workers, assembler=self.assembler, patience=patience
+                )
+                stack.enter_context(server)
+            rank = _Rank(
+                work=self.work,
+                workers=self.workers,
+                credentials=credentials,
+                settings=settings.links,
+                driver=server.address if server else None,
+                is_relayed=runtime.platform.has_relay,
+                claims=self.claims,
             )
-            stack.enter_context(server)
-            links, address = settings.links, server.address
-            rank = _Rank(self.work, self.workers, credentials, links, address, self.claims)
             runner = TaskRunner(rank, settings.links.timeout, self.must_advance, is_rank=True)
-            job = runtime.start(
-                partitions, runner, self.description, on_done=server.wake, output=self.output
-            )
+            wake = server.wake if server else None
+            job = runtime.start(partitions, runner, self.description, None, wake, self.output)
             stack.enter_context(job)
             allowance = 0.0 if self.linked else self.unlinked_seconds
             watch = runtime.watch(job, slots=self.workers, allowance=allowance)
-            if self.linked:
+            if server:
                 _Follower(self, server, watch).follow(on_event)
             reports = watch.wait(lambda: _check_not_refused(self, watch))
-        if self.assembler and not self.linked:
+        if self.assembler and (runtime.platform.has_relay or not self.linked):
             for report in reports:
                 is_snapshot = isinstance(report.result, bytes)
                 if is_snapshot and (snapshot := self.assembler.add(report.result)):
@@ -117,7 +123,7 @@ class RankJob:
         return read_reports(reports)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Rank:
     """The work of a rank's task: meet the others, at the driver or else through Spark."""
 
@@ -126,6 +132,7 @@ class _Rank:
     credentials: Credentials
     settings: LinkSettings
     driver: Address | None
+    is_relayed: bool
     claims: Callable[[], list[int]] | None
 
     def __call__(self, task: Task) -> Any:
@@ -145,7 +152,7 @@ class _Rank:
                 self.driver, credentials, task.index, task.attempt, settings.timeout
             )
             link.connect()
-            task.link, host = link, host or link.host
+            task.link, task.is_relayed, host = link, self.is_relayed, host or link.host
         if self.claims:
             claims = [one["claims"] for one in swap("claims", {"claims": self.claims()})]
             task.index = assign_ranks(claims)[task.index]
@@ -170,7 +177,7 @@ def assign_ranks(claims: Sequence[Sequence[int]]) -> list[int]:
 class _Follower:
     """Follows a linked job: first while its ranks gather, and then by their heartbeats."""
 
-    def __init__(self, spec: RankJob, server: DriverServer, watch: JobWatch[Any]) -> None:
+    def __init__(self, spec: RankJob, server: LinkedTasks, watch: JobWatch[Any]) -> None:
         self._spec, self._server, self._job, self._watch = spec, server, watch.job, watch
         self._settings = spec.runtime.settings
         self._looked_at = time.monotonic()
@@ -181,7 +188,7 @@ class _Follower:
         server, job = self._server, self._job
         failures: list[Failure] = []
         give_up_at = math.inf
-        while not (job.done() and server.events.empty()) and time.monotonic() < give_up_at:
+        while not (job.done() and server.is_drained()) and time.monotonic() < give_up_at:
             try:
                 event = server.events.get(timeout=_POLL_SECONDS)
             except queue.Empty:
@@ -215,9 +222,8 @@ class _Follower:
         has_gathered = len(links) == self._spec.workers
         if has_gathered and not all(link.is_finished for link in links.values()):
             self._watch.deadlines.saw_work(now)
-            if not self._server.recalled and self._spec.recalls(
-                self._job, len(self._server.copies)
-            ):
+            copies = self._server.count_copies()
+            if not self._server.recalled and self._spec.recalls(self._job, copies):
                 self._server.recalled = True
             return
         self._watch.check()
@@ -225,7 +231,7 @@ class _Follower:
             self._check_gathering(len(links), now)
             self._check_absent(links.keys(), now)
 
-    def _check_rank(self, name: str, link: TaskLink, now: float) -> None:
+    def _check_rank(self, name: str, link: TaskState, now: float) -> None:
         if link.dropped_at is not None:
             # Spark fails a barrier job that loses a task, but would only retry an ordinary one.
             copied = -math.inf if link.copied_at is None else link.copied_at - link.dropped_at

@@ -7,14 +7,18 @@ pending, it makes dynamic allocation ask for an executor. Once it runs, it prove
 from __future__ import annotations
 
 import contextlib
+import math
 import random
+import secrets
 import time
+from functools import partial
 
+from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.errors import ConfigurationError
 from sparktrain.runtime.base import Runtime
 from sparktrain.runtime.failures import DriverLinkError
 from sparktrain.runtime.jobs import Deadlines
-from sparktrain.runtime.link.driver_client import DriverClient
+from sparktrain.runtime.link.driver_client import Address, DriverClient
 from sparktrain.runtime.task import Task, TaskRunner
 
 _POLL_SECONDS = 0.1
@@ -25,24 +29,32 @@ _LEAST_NEGLECT_SECONDS = 5.0
 
 
 class Standbys:
-    """A job of `count` standbys. It starts at once, and holds their slots until it is closed.
+    """A job of standbys. It starts at once, and holds `count` slots until it is closed.
 
     It also lets them go if nobody asks after them for long, as while a callback waits for a job.
+
+    Args:
+        beside: The ranks that run already, which dynamic allocation counts too.
     """
 
-    def __init__(self, runtime: Runtime, count: int) -> None:
+    def __init__(self, runtime: Runtime, count: int, beside: int = 0) -> None:
         self.count = count
         self._timeout = runtime.settings.links.timeout
         self._held = 0
         self._changed_at = time.monotonic()
         patience = max(runtime.settings.slot_timeout, _LEAST_NEGLECT_SECONDS)
-        self._server = runtime.hear_heartbeats(count, patience)
+        # Spark asks for slots for only a share of the tasks, so the surplus ones just stay pending.
+        tasks = math.ceil((count + beside) / runtime.platform.allocation_ratio) - beside
+        credentials = Credentials.create()
+        # A task that Spark runs twice holds two links.
+        self._server = runtime.serve(credentials, room=2 * tasks, patience=patience)
         try:
+            assert self._server.address
+            stand_by = partial(_stand_by, self._server.address, credentials, self._timeout)
             self._job = runtime.start(
-                runtime.empty_partitions(count),
-                TaskRunner(_stand_by, self._timeout),
+                runtime.empty_partitions(tasks),
+                TaskRunner(stand_by, self._timeout),
                 f"holding {count} task slots",
-                self._server.address,
             )
         except BaseException:
             self._server.close()
@@ -50,8 +62,9 @@ class Standbys:
 
     def held(self) -> int:
         """Count the slots that they hold. It raises if their job has failed."""
-        if self._job.done() and not all(one.result for one in self._job.result()):
-            raise DriverLinkError("The tasks that were to hold slots have no link to the driver")
+        for report in self._job.result() if self._job.done() else ():
+            if report.failure:
+                raise report.failure.to_error()
         if (held := min(self._server.count_heard(self._timeout), self.count)) != self._held:
             self._held = held
             self._changed_at = time.monotonic()
@@ -79,10 +92,14 @@ def obtain_slots(runtime: Runtime, wanted: int, least: int, patience: float) -> 
     """
     settings, began = runtime.settings, time.monotonic()
     deadlines = Deadlines(settings, runtime.notify, "holding slots", began, slots=least)
+    has_told = not patience
     while True:
         with contextlib.closing(Standbys(runtime, wanted)) as standbys:
             while (held := standbys.held()) < wanted:
                 waited, steady = time.monotonic() - began, standbys.steady_seconds()
+                if waited > _SETTLE_SECONDS and not has_told:
+                    has_told = True
+                    _tell_of_wait(runtime, patience, wanted, held)
                 if held >= least:
                     if waited >= patience and steady >= _SETTLE_SECONDS:
                         return held
@@ -103,7 +120,7 @@ def await_executors(runtime: Runtime, wanted: int, seconds: float) -> int | None
     if slots is None or not runtime.platform.can_grow:
         return slots
     if slots < wanted and seconds > 0:
-        runtime.notify(f"Waiting up to {seconds:.0f} s for {wanted} task slots; there are {slots}.")
+        _tell_of_wait(runtime, seconds, wanted, slots)
     while slots is not None and slots < wanted and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
         slots = runtime.slots()
@@ -123,11 +140,11 @@ def first_slots(runtime: Runtime, wanted: int, least: int = 1) -> int | None:
 def require_slots(runtime: Runtime, name: str, workers: int | None, least: int | None) -> int:
     """Return the workers that a job of ranks can start with. If `least` is None, it needs all."""
     platform = runtime.platform
-    if platform.allocates_dynamically and not platform.can_link:
-        way_out = "leave driverLink on" if platform.has_broadcasts else "use a classic session"
+    if platform.allocates_dynamically and not platform.can_link and workers != 1:
         raise ConfigurationError(
             f"While spark.dynamicAllocation.enabled is true, the ranks of {name} can meet only at "
-            f"the driver. Start Spark with it off, or {way_out}."
+            "the driver. Start Spark with it off, or set workers=1, or leave driverLink on, "
+            "which under Spark Connect takes Spark 4."
         )
     wanted = workers or runtime.offered_slots()
     if not platform.has_barrier:  # its tasks wait for each other
@@ -135,9 +152,9 @@ def require_slots(runtime: Runtime, name: str, workers: int | None, least: int |
     if not platform.can_grow or least is None:  # none will come later
         least = workers or 1
     slots = first_slots(runtime, wanted, least)
-    if slots is None and workers is None:
-        raise ConfigurationError(f"Spark Connect can't count task slots. Give {name} workers=.")
-    if slots is not None and slots < least:
+    if slots is None:
+        return max(wanted, least)
+    if slots < least:
         fewer = f"Set workers={slots}" if slots else "Start executors"
         raise ConfigurationError(
             f"{name} needs {least} task slots at once, but this cluster has {slots}. "
@@ -146,15 +163,20 @@ def require_slots(runtime: Runtime, name: str, workers: int | None, least: int |
     return min(count for count in (workers, slots) if count)
 
 
+def _tell_of_wait(runtime: Runtime, seconds: float, wanted: int, slots: int) -> None:
+    runtime.notify(f"Waiting up to {seconds:.0f} s for {wanted} task slots; there are {slots}.")
+
+
 def _may_block(runtime: Runtime, standbys: Standbys, least: int) -> bool:
     """Whether they keep slots from a job that keeps slots from them, or one of them is frozen."""
-    return (runtime.slots() or 0) >= least and not standbys.are_queued()
+    slots = runtime.slots()
+    return (slots is None or slots >= least) and not standbys.are_queued()
 
 
-def _stand_by(task: Task) -> bool:
-    """Hold the slot until the driver hangs up. Return whether it ever answered."""
-    if not isinstance(task.link, DriverClient):
-        return False
-    with contextlib.suppress(DriverLinkError):
-        task.link.ask("stand by")
-    return task.link.has_connected
+def _stand_by(address: Address, credentials: Credentials, timeout: float, task: Task) -> None:
+    """Hold the slot until the driver hangs up."""
+    link = DriverClient(address, credentials, secrets.randbits(32), task.attempt, timeout)
+    with contextlib.closing(link):
+        link.connect()
+        with contextlib.suppress(DriverLinkError):
+            link.ask("stand by")

@@ -54,6 +54,7 @@ class Task:
         batches: The partition's input. Reading it counts as advancing.
         attempt: A number that no other try of any of the job's tasks has.
         link: The link to the driver, if there is one.
+        is_relayed: Whether that link ends at a relay, which takes no weights.
         in_driver: Whether the task runs in the thread that the user called us from.
         group: The ranks of a job of ranks, once they have met.
         output: Rows that the work leaves for a lazy map. They go out once all input is read.
@@ -73,6 +74,7 @@ class Task:
     ) -> None:
         self.index, self.resources, self.attempt = index, resources, attempt
         self.link, self.barrier, self.in_driver = link, barrier, in_driver
+        self.is_relayed = False
         self.batches = iter(batches) if in_driver else self._read(batches)
         self.group: Group | None = None
         self.output: Iterable[pa.RecordBatch] = ()
@@ -80,6 +82,11 @@ class Task:
         self.advanced_at = time.monotonic()
         self._caught: list[warnings.WarningMessage] = []
         self._ticking = threading.Lock()
+
+    @property
+    def state_link(self) -> DriverClient | DirectLink | None:
+        """The link that snapshots travel over. With none, they go through Spark."""
+        return None if self.is_relayed else self.link
 
     def tick(self) -> None:
         """Show that the work is advancing, so that nobody takes it for a hang."""
@@ -216,13 +223,16 @@ def _is_waiting(task: Task) -> bool:
 
 def _tell_end(task: Task, failure: Failure | None) -> None:
     """Tell the driver how a rank ended, by the link or else by failing the whole job."""
+    # All ranks diverge together, so the job can end in peace, with its last snapshot.
+    ends_in_peace = not failure or failure.kind == DivergenceError.__name__
     is_told = False
     if isinstance(task.link, DriverClient) and task.link.has_connected:
+        # The driver would end the job on hearing of it, and that snapshot may be the job's result.
+        news = "" if not failure or (ends_in_peace and task.is_relayed) else failure.encode()
         with swallowed(logger, "telling the driver of the end", DriverLinkError):
-            task.link.ask("end", failure=failure.encode() if failure else "")
+            task.link.ask("end", failure=news)
             is_told = True
-    # All ranks diverge together, so the job can end in peace, with its last snapshot.
-    if not failure or failure.kind == DivergenceError.__name__:
+    if not failure or ends_in_peace:
         return
     if failure.is_stuck or not is_told:
         # Spark tells only of the first task to raise, which should be the cause.

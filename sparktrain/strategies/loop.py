@@ -150,7 +150,7 @@ class Fit:
                 if self._checkpoints:
                     stack.enter_context(self._checkpoints.store.locked(self._reporter.notice))
                 stack.callback(lambda: store.close(self._snapshot.final_weights.values()))
-                stack.callback(self._driver.close)
+                stack.callback(lambda: self._driver.close())  # a fallback replaces it
                 most_workers = self._driver.most_workers()
                 if self._checkpoints:
                     self._resume(self._checkpoints)
@@ -284,8 +284,12 @@ class Fit:
         is_cut_off_again = self._was_cut_off and is_cut_off(error)
         self._was_cut_off = is_cut_off(error)
         if is_cut_off_again and (fallback := self._strategy.fallback()):
+            how = (
+                "with one worker" if fallback.name == self._strategy.name else f"by {fallback.name}"
+            )
             why = f"which needs no links of its own. {error}"
-            self._record(Event("strategy", f"Going on by {fallback.name}, {why}"))
+            self._record(Event("strategy", f"Going on {how}, {why}"))
+            self._driver.close()
             self._strategy, self._driver = fallback, fallback.driver(self._context)
             self._driver.most_workers()
             self._snapshot = self._driver.prepare(self._snapshot)

@@ -7,6 +7,7 @@ from pyspark.sql import SparkSession
 
 import sparktrain as st
 from sparktrain import nn, optim, triggers
+from sparktrain.runtime.spark.runtime import SparkRuntime
 from tests.cluster.sessions import own_session
 from tests.problems import bits, classes, mlp
 from tests.runtime.fits import Recorder, frame, trainer
@@ -20,8 +21,9 @@ def spark():
     settings = {
         "spark.dynamicAllocation.enabled": "true",
         "spark.dynamicAllocation.minExecutors": "2",
+        "spark.dynamicAllocation.executorAllocationRatio": "0.25",
     }
-    with own_session("local-cluster[2,1,1024]", settings) as session:
+    with own_session("local-cluster[3,1,1024]", settings) as session:
         yield session
 
 
@@ -61,6 +63,13 @@ def test_a_task_that_is_killed_and_retried_counts_once(spark, undisturbed, tmp_p
     assert (tmp_path / "fired").exists()
     assert model.weights["2.rows"] == 480
     assert bits(model.weights) == bits(undisturbed.weights)
+
+
+def test_a_ring_gets_its_executors_at_any_allocation_ratio(spark):
+    recorder, ring = Recorder(), st.RingAllReduce(workers=3, min_workers=3)
+    assert SparkRuntime(spark).slots() < 3
+    trainer(strategy=ring).fit(frame(spark, classes(240)).coalesce(1), callbacks=[recorder])
+    assert recorder.settings["workers"] == 3
 
 
 @pytest.mark.soak

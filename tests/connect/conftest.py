@@ -4,23 +4,16 @@ import contextlib
 
 import pytest
 
-from tests.cluster.sessions import HOME
-from tests.cluster.standalone import free_port, launch, wait_until
+from tests.connect.servers import connect, start_server
 
 
 @pytest.fixture(scope="session")
-def spark(tmp_path_factory):
-    from pyspark.sql import SparkSession
-
-    port, log = free_port(), tmp_path_factory.mktemp("connect") / "server.log"
-    command = [HOME / "bin/spark-submit", "--master", "local[4]"]
-    command += ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer"]
-    command += ["--conf", "spark.ui.enabled=false"]
-    command += ["--conf", "spark.connect.grpc.binding.address=127.0.0.1"]
-    command += ["--conf", f"spark.connect.grpc.binding.port={port}", "spark-internal"]
+def address(tmp_path_factory):
     with contextlib.ExitStack() as stack:
-        launch(stack, command, log)
-        wait_until(lambda: "Spark Connect server started" in log.read_text())
-        session = SparkSession.builder.remote(f"sc://127.0.0.1:{port}").getOrCreate()
-        stack.callback(session.stop)
+        yield start_server(stack, tmp_path_factory.mktemp("connect"), "local[4]")
+
+
+@pytest.fixture(scope="session")
+def spark(address):
+    with connect(address) as session:
         yield session

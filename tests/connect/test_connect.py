@@ -7,8 +7,6 @@ from sparktrain import metrics, nn, optim
 from sparktrain.files.output import SparkOutput
 from sparktrain.ml import NeuralClassifier
 from sparktrain.nn.binding import first_values
-from sparktrain.runtime.spark.runtime import SparkRuntime
-from sparktrain.strategies.choice import choose_strategy
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
 from tests.runtime.fits import arrow_table, frame, trainer
 
@@ -69,10 +67,6 @@ def test_a_loop_of_ones_own_and_its_error(spark):
 def test_what_connect_cannot_do_is_refused(spark):
     with pytest.raises(st.ConfigurationError, match="which Spark Connect lacks"):
         trainer(strategy=st.DistBelief()).fit(frame(spark, TABLE))
-    cluster = SparkRuntime(spark)
-    cluster.platform = cluster.platform._replace(is_local=False, allocates_dynamically=True)
-    with pytest.raises(st.ConfigurationError, match="No strategy can run here"):
-        choose_strategy(cluster)
 
 
 def test_an_estimator_in_a_pipeline_saves_and_loads(spark, tmp_path):

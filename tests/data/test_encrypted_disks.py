@@ -52,9 +52,9 @@ def test_rows_that_spill_are_unreadable_and_train_alike(spark, configured, tmp_p
             network, loss=nn.MSELoss(), optimizer=optim.SGD(0.01), strategy=strategy(workers=1)
         )
         # Only our own view of the setting changes, so the shared session will do.
-        conf = runtime._conf_in_force(spark) | {"spark.io.encryption.enabled": is_on}
+        conf = runtime.conf_in_force(spark) | {"spark.io.encryption.enabled": is_on}
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(runtime, "_conf_in_force", lambda _: conf)
+            patch.setattr(runtime, "conf_in_force", lambda _: conf)
             model = trainer.fit(df, batch_size=6000, verbose=False)
         return bits(model.weights), {path.name for path in folder.iterdir()}
 

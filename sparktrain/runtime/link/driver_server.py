@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import logging
 import math
-import queue
 import socket
 import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from sparktrain._util.logging import swallowed
@@ -21,34 +20,27 @@ from sparktrain.errors import StorageError
 from sparktrain.runtime.failures import Failure
 from sparktrain.runtime.link import messages
 from sparktrain.runtime.link.driver_client import Address
+from sparktrain.runtime.link.linked_tasks import ANSWER_SECONDS, LinkedTasks, TaskState
 from sparktrain.runtime.link.messages import Message
 from sparktrain.runtime.link.snapshots import SnapshotAssembler
 from sparktrain.state.training import StateKey, StateSlice, TrainingState
-from sparktrain.worker.timing import TimedSnapshot
 
 logger = logging.getLogger(__name__)
 
-_ANSWER_SECONDS = 1.0
 _MOST_LINKS = 256  # of ordinary tasks. Each takes a thread and a file descriptor.
 _WAIT = {"wait": True}
 
 
-@dataclass
-class TaskLink:
-    """What the driver knows of a task. The first try of it to dial is the only one heard."""
+@dataclass(kw_only=True)
+class TaskLink(TaskState):
+    """A task, and what serves it."""
 
-    attempt: int
     socket: socket.socket
     thread: threading.Thread
-    host: str  # as the driver sees it
-    heard_at: float = field(default_factory=time.monotonic)
-    dropped_at: float | None = None
-    copied_at: float | None = None  # when another try of the task last asked to be heard
     snapshots: int = 0
-    is_finished: bool = False
 
 
-class DriverServer:
+class DriverServer(LinkedTasks):
     """Serves each task on a thread. All send heartbeats, and ranks also meet and send snapshots.
 
     Args:
@@ -59,11 +51,7 @@ class DriverServer:
             such as a callback whose own job needs those slots.
 
     Attributes:
-        events: It gets each `Failure`, each whole snapshot and each message of progress.
-        tasks: Those that have dialled, by their numbers. An ordinary task leaves when it hangs up.
         advanced_at: When a task last began, or said that its work had advanced.
-        copies: The sockets of further tries of the ranks, each of which waits in a slot.
-        recalled: Set it to ask the ranks to end their round.
     """
 
     def __init__(
@@ -76,13 +64,11 @@ class DriverServer:
         assembler: SnapshotAssembler | None = None,
         patience: float = math.inf,
     ) -> None:
+        super().__init__()
         self.address = listening[1] if listening else None
-        self.events: queue.SimpleQueue[Failure | TimedSnapshot | Message | None]
-        self.events = queue.SimpleQueue()
         self.tasks: dict[int, TaskLink] = {}
         self.advanced_at = 0.0
-        self.copies: set[socket.socket] = set()
-        self.recalled = False
+        self._copies: set[socket.socket] = set()
         self._ranks, self._room, self._assembler = ranks, max(room, _MOST_LINKS), assembler
         self._infos: dict[str, dict[int, Message]] = {}  # by topic, and then by rank
         self._waiting_snapshots = 0
@@ -94,16 +80,12 @@ class DriverServer:
         self._served: dict[socket.socket, threading.Thread] = {}
         self._listener = Listener(listening[:1] if listening else [], credentials, self._admit)
 
-    def __enter__(self) -> DriverServer:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def count_copies(self) -> int:
+        return len(self._copies)
 
     def count_heard(self, seconds: float) -> int:
-        """Count the tasks that were heard within so many seconds."""
         self._counted_at = time.monotonic()
-        since = self._counted_at - max(seconds, 2 * _ANSWER_SECONDS)
+        since = self._counted_at - max(seconds, 2 * ANSWER_SECONDS)
         return sum(link.heard_at >= since for link in self.tasks.copy().values())
 
     def take_silent(self, seconds: float) -> TaskLink | None:
@@ -114,9 +96,6 @@ class DriverServer:
                 hang_up(link.socket)
                 return link
         return None
-
-    def wake(self) -> None:
-        self.events.put(None)
 
     def snapshot_taken(self) -> None:
         """Workers are held back while the driver is two snapshots behind, as on slow storage."""
@@ -159,7 +138,7 @@ class DriverServer:
                 message = messages.read_message(functools.partial(self._read, link, sock))
                 self._handle(rank, link, sock, message)
         hang_up(sock)
-        self.copies.discard(sock)
+        self._copies.discard(sock)
         with self._changed:
             if link and link.socket is sock:
                 link.dropped_at = time.monotonic()
@@ -173,12 +152,13 @@ class DriverServer:
         thread = threading.current_thread()
         while True:
             attempt = messages.read_message(functools.partial(read_into, sock))["attempt"]
-            new = TaskLink(attempt, sock, thread, sock.getpeername()[0].removeprefix("::ffff:"))
+            host = sock.getpeername()[0].removeprefix("::ffff:")
+            new = TaskLink(attempt=attempt, host=host, socket=sock, thread=thread)
             link = self.tasks.setdefault(rank, new)
             if link.attempt == attempt:
                 break
             link.copied_at = time.monotonic()
-            self.copies.add(sock)
+            self._copies.add(sock)
             self._comes_true(lambda: False)
             sock.sendall(b"".join(messages.encode(_WAIT | {"recalled": False})))
         with self._changed:
@@ -284,7 +264,7 @@ class DriverServer:
     def _comes_true(self, condition: Callable[[], bool]) -> bool:
         """Wait for `condition`, but only for the time in which a worker expects its answer."""
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or condition(), _ANSWER_SECONDS)
+            self._changed.wait_for(lambda: self._closed or condition(), ANSWER_SECONDS)
             return condition()
 
     def _read(self, link: TaskLink, sock: socket.socket, into: memoryview) -> None:

@@ -29,6 +29,7 @@ _PLATFORM = Platform(
     can_grow=False,
     allocates_dynamically=False,
     can_link=True,
+    has_relay=False,
     has_broadcasts=False,
     shares_disk=True,
     encrypts_disks=False,

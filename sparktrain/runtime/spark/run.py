@@ -6,7 +6,7 @@ import pickle
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sparktrain._util.checks import optional_whole
@@ -35,33 +35,38 @@ def run(
     if not callable(function):
         raise ConfigurationError(f"st.run needs a function of one Group, not {function!r}.")
     runtime = SparkRuntime(spark)
-    workers = require_slots(runtime, "st.run", optional_whole("workers", workers), None)
+    is_dynamic, asked = runtime.platform.allocates_dynamically, optional_whole("workers", workers)
+    workers = require_slots(runtime, "st.run", asked, None)
     limit, source = runtime.result_limit()
-
-    job = RankJob(
-        runtime=runtime,
-        workers=workers,
-        description=f"{getattr(function, '__name__', 'a function')} on {workers} workers",
-        work=_Call(function, limit // workers, source),
-        linked=runtime.platform.can_link,
-    )
+    name, linked = getattr(function, "__name__", "a function"), runtime.platform.can_link
     began = time.monotonic()
     queued = Deadlines(runtime.settings, runtime.notify, "st.run", began, slots=workers)
+    are_slots_sure = (runtime.slots() or 0) >= workers
     with runtime.supervised():
         while True:
             try:
+                if not are_slots_sure and linked:
+                    patience = runtime.settings.slot_timeout if is_dynamic else 0.0
+                    workers = obtain_slots(runtime, workers, asked or 1, patience)
+                elif not are_slots_sure:
+                    workers = asked or 1
+                job = RankJob(
+                    runtime=runtime,
+                    workers=workers,
+                    description=f"{name} on {workers} workers",
+                    work=_Call(function, limit // workers, source),
+                    linked=linked,
+                )
                 return [pickle.loads(result) for result in job.run()]  # they came through Spark
             except ShortOfSlots:
                 queued.check_queued(time.monotonic() - began)
-                if runtime.platform.allocates_dynamically:
-                    obtain_slots(runtime, workers, workers, 0.0)
-                else:
-                    require_slots(runtime, "st.run", workers, None)
+                require_slots(runtime, "st.run", workers, None)
+                are_slots_sure = not is_dynamic
             except DriverLinkError as error:  # raised only before the function has begun
-                if runtime.platform.allocates_dynamically:
+                if is_dynamic and asked != 1:
                     raise
                 warnings.warn(f"{error}. The ranks will meet through Spark instead.", stacklevel=2)
-                job = replace(job, linked=False)
+                linked = False
 
 
 @dataclass(frozen=True)

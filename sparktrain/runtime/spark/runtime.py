@@ -8,26 +8,31 @@ import json
 import logging
 import math
 import pickle
-import re
 import socket
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 
 from sparktrain._util.logging import PACKAGE_LOGGER, swallowed
 from sparktrain.collective.rendezvous import addresses
+from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.runtime.base import Output, Places, Platform, Runtime
+from sparktrain.runtime.base import Output, Places, Runtime
 from sparktrain.runtime.failures import TAG, DriverLinkError, SparkDiedError
 from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, Address
+from sparktrain.runtime.link.driver_server import DriverServer
+from sparktrain.runtime.link.linked_tasks import LinkedTasks
+from sparktrain.runtime.link.relay import Relay
+from sparktrain.runtime.link.snapshots import SnapshotAssembler
 from sparktrain.runtime.pickling import serialize
-from sparktrain.runtime.settings import PREFIX, Settings, is_on, parse_bytes
-from sparktrain.runtime.spark import shipping, tasks
+from sparktrain.runtime.settings import Settings, parse_bytes
+from sparktrain.runtime.spark import connect, shipping, tasks
+from sparktrain.runtime.spark.capacity import Capacity
+from sparktrain.runtime.spark.conf import conf_in_force, find_platform
 from sparktrain.runtime.spark.jobs import SparkJob, own_interrupts
 from sparktrain.runtime.spark.jvm import Jvm
 from sparktrain.runtime.spark.shared_files import sharing_weights
@@ -36,7 +41,7 @@ from sparktrain.runtime.task import Report, Task, TaskRunner, read_reports
 from sparktrain.state.training import LARGE_BYTES
 from sparktrain.storage.folder import Chunks, Folder
 from sparktrain.storage.systems.packed import WRITER_OPTIONS
-from sparktrain.storage.systems.sessions import using_session
+from sparktrain.storage.systems.sessions import is_connect, using_session
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, Row, SparkSession
@@ -44,21 +49,20 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Listen: TypeAlias = Callable[[], tuple[socket.socket, Address]]
 DEFAULT_ARROW_BATCH_ROWS = 10_000
 _CONNECT_MESSAGE_BYTES = 100 * 2**20  # under gRPC's 128 MiB
 _HEAP, _RESULT_SIZE = "spark.driver.memory", "spark.driver.maxResultSize"
 _WAREHOUSE = "spark.sql.warehouse.dir"
 _HEAP_SHARE = 9  # a 1 GB heap carries results of 100 MB, and hangs on 200 MB
 _DYNAMIC_SLOTS = 4  # what a fit asks of dynamic allocation, where there may be no executor yet
-_SESSION_PREFIXES = "spark.sql.", PREFIX
 _CLOSURE_BYTES = 512 * 1024  # Spark makes one of over 1 MiB a broadcast that it never destroys
+_RECOUNT_SECONDS = 2.0  # under Connect, where each count is a query
 _SEARCH_SECONDS = 10.0
 _MOST_SEARCHING_TASKS = 256
 # `in_bounded_batches` has done it already, and with any limit Spark weighs a batch after each row.
 _UNWEIGHED_BATCHES = {"spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1)}
 
-# A context's settings never change, and reading them takes hundreds of calls to the JVM.
-_context_confs: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
 # A stopped worker may be another job's, and must not cost a slow one all of its restarts.
 _reported_frozen: set[str] = set()
 
@@ -70,11 +74,13 @@ class SparkRuntime(Runtime):
         if not hasattr(spark, "createDataFrame"):
             raise ConfigurationError(f"Expected a SparkSession, not {type(spark).__name__}.")
         self.spark = spark
-        self.is_connect = ".connect." in type(spark).__module__
-        self.conf = _session_conf(spark) if self.is_connect else _conf_in_force(spark)
+        self.is_connect = is_connect(spark)
+        self.conf = conf_in_force(spark)
         self.jvm = Jvm(spark, is_absent=self.is_connect)
+        self._capacity = Capacity(self.conf)
+        self._counted: tuple[float, int | None] = -math.inf, None
         settings = Settings.read(self.conf)
-        super().__init__(settings, _find_platform(self.conf, settings, is_connect=self.is_connect))
+        super().__init__(settings, find_platform(spark, self.conf, settings))
 
     @property
     def arrow_batch_rows(self) -> int:
@@ -84,36 +90,42 @@ class SparkRuntime(Runtime):
         return rows if rows > 0 else 2**31 - 1
 
     def slots(self) -> int | None:
-        """Ask the JVM, or else guess from the settings."""
+        """Ask the JVM, or else work them out from the cores."""
         if (slots := self.jvm.slots()) is not None:
             return slots
-        if local := re.match(r"local\[(\d+)", self.conf.get("spark.master", "")):
-            return int(local[1]) // self._task_cpus
-        if self.is_connect:
-            return self._slots_of("spark.executor.instances")
-        return int(self._context.defaultParallelism) // self._task_cpus or 1
+        if (slots := self._capacity.of_local_master()) is not None:
+            return slots
+        cores = self._default_parallelism()
+        return self._capacity.of_cores(cores) if self._capacity.is_count_of_cores(cores) else None
 
     def offered_slots(self) -> int:
-        slots = self.slots() or 1
-        if not self.platform.can_grow:
-            return slots
+        capacity, slots = self._capacity, self.slots()
         if self.platform.allocates_dynamically:
-            most = self._slots_of("spark.dynamicAllocation.maxExecutors") or _DYNAMIC_SLOTS
-            return max(slots, min(most, _DYNAMIC_SLOTS))
-        cores = int(self.conf.get("spark.cores.max", 0))
-        return max(slots, self._slots_of("spark.executor.instances") or cores // self._task_cpus)
+            most = capacity.of_executors("spark.dynamicAllocation.maxExecutors") or _DYNAMIC_SLOTS
+            return max(slots or 0, min(most, _DYNAMIC_SLOTS))
+        coming = capacity.at_start() if self.platform.can_grow else 0
+        if slots is None and not coming:
+            slots = capacity.of_cores(self._default_parallelism())
+        return max(slots or 1, coming)
 
     def age(self) -> float:
-        return math.inf if self.is_connect else time.time() - self._context.startTime / 1000
+        """A Connect server's clock may be ahead of ours."""
+        return max(time.time() - int(self.conf.get("spark.app.startTime", 0)) / 1000, 0.0)
 
     def listen(self) -> tuple[socket.socket, Address]:
-        host = self.conf["spark.driver.host"].strip("[]")
-        bound = self.conf.get("spark.driver.bindAddress", host).strip("[]")
-        try:
-            server = addresses.listen(bound, self.settings.links.ports)
-        except OSError as error:
-            raise DriverLinkError(f"The driver could not listen on {bound}: {error}") from None
-        return server, (host, server.getsockname()[1])
+        return self._listener()()
+
+    def serve(
+        self,
+        credentials: Credentials,
+        *,
+        assembler: SnapshotAssembler | None = None,
+        **options: Any,
+    ) -> LinkedTasks:
+        if not self.platform.has_relay:
+            return super().serve(credentials, assembler=assembler, **options)
+        make_server = functools.partial(_serve_here, self._listener(), credentials, options)
+        return Relay(self._call_on_server, make_server, self.settings.links.timeout)
 
     def places(self) -> Places | None:
         if self.platform.is_local or self.platform.allocates_dynamically:
@@ -326,15 +338,25 @@ class SparkRuntime(Runtime):
             limits[_RESULT_SIZE] = most
         return limits
 
-    def _slots_of(self, setting: str) -> int | None:
-        """Count the slots of as many executors as a setting says, if their size is known too."""
-        if setting not in self.conf or "spark.executor.cores" not in self.conf:
-            return None
-        return int(self.conf[setting]) * (int(self.conf["spark.executor.cores"]) // self._task_cpus)
+    def _listener(self) -> Listen:
+        """It is to be called on the machine of Spark's driver."""
+        if (host := self.conf.get("spark.driver.host")) is None:
+            raise DriverLinkError("The session does not say where its driver is")
+        bound = self.conf.get("spark.driver.bindAddress", host)
+        return functools.partial(
+            _listen, host.strip("[]"), bound.strip("[]"), self.settings.links.ports
+        )
 
-    @property
-    def _task_cpus(self) -> int:
-        return int(self.conf.get("spark.task.cpus", 1))
+    def _call_on_server(self, work: Callable[[], Any]) -> Any:
+        # It is all our own code, and `serialize` is not for the relay's threads.
+        return connect.call_on_server(self.spark, self._bootstrap(pickle.dumps(work)))
+
+    def _default_parallelism(self) -> int:
+        if not self.is_connect:
+            return int(self._context.defaultParallelism)
+        if time.monotonic() - self._counted[0] > _RECOUNT_SECONDS:
+            self._counted = time.monotonic(), connect.default_parallelism(self.spark)
+        return self._counted[1] or 1
 
     @property
     def _context(self) -> Any:
@@ -359,36 +381,13 @@ def _write(rows: DataFrame, output: Output) -> list[bytes]:
     return list(map(bytes.fromhex, observation.get[report].split()))
 
 
-def _find_platform(conf: dict[str, str], settings: Settings, *, is_connect: bool) -> Platform:
-    is_local = bool(re.fullmatch(r"local(\[.*\])?", conf.get("spark.master", "")))
-    encrypts_disks = is_on(conf, "spark.io.encryption.enabled")
-    return Platform(
-        is_spark=True,
-        is_local=is_local,
-        can_grow=not (is_local or is_connect),
-        allocates_dynamically=is_on(conf, "spark.dynamicAllocation.enabled") and not is_local,
-        can_link=settings.driver_link and not is_connect,  # Spark has no address for a client
-        has_broadcasts=not is_connect,
-        shares_disk=is_local and not (is_connect or encrypts_disks),
-        encrypts_disks=encrypts_disks,
-        least_rows_per_worker=1000,
-    )
+def _listen(host: str, bound: str, ports: tuple[int, int] | None) -> tuple[socket.socket, Address]:
+    try:
+        server = addresses.listen(bound, ports)
+    except OSError as error:
+        raise DriverLinkError(f"The driver could not listen on {bound}: {error}") from None
+    return server, (host, server.getsockname()[1])
 
 
-def _session_conf(spark: SparkSession) -> dict[str, str]:
-    if everything := getattr(spark.conf, "getAll", None):  # new in Spark 4
-        return dict(everything)
-    # SET hides each value that has "url" or the like in it, as a host's name may.
-    listed = dict(map(tuple, spark.sql("SET").collect()))
-    hidden = (name for name, value in listed.items() if "(redacted)" in value)
-    return listed | {name: str(spark.conf.get(name)) for name in hidden}
-
-
-def _conf_in_force(spark: SparkSession) -> dict[str, str]:
-    """Take Spark's core settings from the context, since its scheduler ignores the session's."""
-    context = spark.sparkContext
-    if context not in _context_confs:
-        _context_confs[context] = dict(context.getConf().getAll())
-    of_context, of_session = _context_confs[context].items(), _session_conf(spark).items()
-    core = {name: value for name, value in of_context if not name.startswith(_SESSION_PREFIXES)}
-    return core | {name: value for name, value in of_session if name.startswith(_SESSION_PREFIXES)}
+def _serve_here(listen: Listen, credentials: Credentials, options: dict[str, Any]) -> DriverServer:
+    return DriverServer(listen(), credentials, **options)

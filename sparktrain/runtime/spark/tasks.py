@@ -58,6 +58,9 @@ def load(token: str, payload: Any, facts: tuple[Any, ...]) -> Any:
     note_encryption(_facts.encrypts_disks)
     library.prefer(_facts.uses_kernels)
     context: Any = TaskContext.get()
+    if context is None:  # on a Connect server's own machine
+        _freeze_imports()
+        return pickle.loads(payload)
     gpus, stage = context.resources().get("gpu"), context.stageId()
     local_task = context.partitionId() if _facts.is_local else None
     task_resources.set(Resources(context.cpus(), tuple(gpus.addresses) if gpus else (), local_task))

@@ -62,19 +62,30 @@ class ShardLoader:
     """Turns a worker's partition of `ShardedRows.frame` into its shards.
 
     Attributes:
+        is_copy: Whether the pieces are those that were counted, and not made again for this job.
         token: No other sharing out of any rows has it.
     """
 
     layout: DataLayout
     read_pieces: Callable[[Iterable[pa.RecordBatch], int, DataLayout], Iterator[Piece]]
     memory: int
+    is_copy: bool = True
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __call__(
         self, batches: Iterable[pa.RecordBatch], rank: int, on_progress: Callable[[], None]
     ) -> list[Shard]:
         pieces = self.read_pieces(batches, rank, self.layout)
-        return self.layout.load(rank, pieces, scratch_space(self.memory, rank), on_progress)
+        try:
+            return self.layout.load(rank, pieces, scratch_space(self.memory, rank), on_progress)
+        except RowsChangedError:
+            if self.is_copy:
+                raise
+            raise RowsChangedError(
+                "This server refuses to cache a DataFrame, so a fit reads its rows twice, and the "
+                "second time they were other rows. If they always are, as with a UDF that draws "
+                "random numbers, write them to a table and fit on that."
+            ) from None
 
     def file_name(self, rank: int) -> str:
         """Of the file in which a rank keeps its shards from round to round."""

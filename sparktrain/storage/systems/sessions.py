@@ -93,7 +93,7 @@ def find_spark(session: Any) -> RunningSpark | None:
     if is_connect(session):
         return RunningSpark(session)
     pyspark: Any = sys.modules.get("pyspark")
-    if not hasattr(pyspark, "SparkContext"):
+    if "py4j.protocol" not in sys.modules:  # the package pyspark-client has no JVM to talk to
         return None
     # The model of a fit whose JVM has died must still be saved somewhere.
     gone = sys.modules["py4j.protocol"].Py4JNetworkError, ConnectionError

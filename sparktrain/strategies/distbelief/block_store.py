@@ -100,7 +100,8 @@ class _CachedFrame:
 
     def __init__(self, runtime: SparkRuntime, keyed: DataFrame, partitions: int) -> None:
         self._context, self._keys = runtime.spark.sparkContext, partition_keys(partitions)
-        self._frame = persist(runtime, keyed, batch_rows=1)
+        self._cache = contextlib.ExitStack()
+        self._frame = persist(runtime, keyed, 1, self._cache).frame
 
     def fill(self) -> None:
         self._frame.count()
@@ -113,7 +114,7 @@ class _CachedFrame:
         return self._context.union(parts).map(operator.itemgetter(0)).map(bytes)
 
     def close(self) -> None:
-        self._frame.unpersist()
+        self._cache.close()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,8 +37,8 @@ def locate(file: StateFile, task: Task, kept: KeptFolder | None) -> bool:
         file.path = path
     elif kept and (opened := kept.open(file.name)):
         file.adopt(opened)
-    elif isinstance(task.link, DriverClient):
-        file.reader = functools.partial(task.link.read, on_progress=task.tick)
+    elif isinstance(task.state_link, DriverClient):
+        file.reader = functools.partial(task.state_link.read, on_progress=task.tick)
         file.is_verified = True  # the driver sees to that
     else:
         return False
@@ -76,7 +76,7 @@ class RankFiles:
     def __init__(self, address: StoreAddress, task: Task, kept: KeptFolder | None) -> None:
         self._address, self._rank, self._kept = address, task.index, kept
         self._is_direct = can_write(address, task)
-        self._link = task.link if isinstance(task.link, DriverClient) else None
+        self._link = task.state_link if isinstance(task.state_link, DriverClient) else None
         self._to_emit: dict[str, BinaryIO] = {}
         self._undelivered: set[str] = set()
 

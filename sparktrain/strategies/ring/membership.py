@@ -130,6 +130,11 @@ class Membership:
         return self._target(self._workers)
 
     @property
+    def lacks_workers(self) -> bool:
+        """Whether it might grow."""
+        return self._most_in_reach() > self._workers
+
+    @property
     def may_shrink(self) -> bool:
         return self._workers > self._least
 
@@ -190,27 +195,30 @@ class Membership:
 
     def _most_in_reach(self) -> int:
         most = self.target
-        if most > self._workers and not self._runtime.platform.allocates_dynamically:
-            return min(most, self._runtime.slots() or self._workers)
-        return most
+        if most <= self._workers or self._runtime.platform.allocates_dynamically:
+            return most
+        slots = self._runtime.slots()
+        return most if slots is None else min(most, slots or self._workers)
 
     def _obtain(self, wanted: int, *, linked: bool) -> int:
         runtime, slots = self._runtime, self._runtime.slots()
-        if slots is None or (slots >= wanted and not self._is_contended):
+        is_dynamic = runtime.platform.allocates_dynamically
+        if not runtime.platform.is_spark or ((slots or 0) >= wanted and not self._is_contended):
             return wanted
         # A lost executor may well come back at once, and then the fit keeps its very bits.
-        has_waited = self.leaving or (self._is_contended and runtime.platform.allocates_dynamically)
+        has_waited = self.leaving or (self._is_contended and is_dynamic)
         patience = 0.0 if has_waited else runtime.settings.slot_timeout
-        if runtime.platform.allocates_dynamically:
-            if patience:
-                runtime.notify(
-                    f"Waiting up to {patience:.0f} s for {wanted} task slots; there are {slots}."
-                )
-            return obtain_slots(runtime, wanted, self._least, patience)
+        if slots is None or is_dynamic:  # then only standbys can tell what there is to be had
+            is_a_guess = not (self._asked or self._workers)
+            if not linked:
+                return wanted if self._asked else self._least
+            return obtain_slots(runtime, wanted, self._least, 0.0 if is_a_guess else patience)
         if slots >= wanted:
             return obtain_slots(runtime, wanted, self._least, 0.0) if linked else wanted
         awaited = wanted if patience else self._least
-        slots = await_executors(runtime, awaited, runtime.settings.slot_timeout) or 0
+        slots = await_executors(runtime, awaited, runtime.settings.slot_timeout)
+        if slots is None:  # too few are left to be counted
+            return self._obtain(wanted, linked=linked)
         if slots < self._least:
             raise NoSlotsError(
                 f"Only {slots} task slots came back in time, and min_workers is "
@@ -227,8 +235,8 @@ class Membership:
             return False
         if self._standbys is None or self._standbys.count < missing:
             self.dismiss_standbys()
-            self._standbys = Standbys(runtime, missing)
         try:
+            self._standbys = self._standbys or Standbys(runtime, missing, beside=self._workers)
             held = min(self._standbys.held() + copies, missing)
         except ClusterError as error:  # which is no reason to stop a ring that works
             logger.info("The standbys failed: %s", error)

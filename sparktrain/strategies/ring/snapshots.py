@@ -29,13 +29,14 @@ class DriverLink:
 
     Args:
         references: The part of the round's first snapshot that the rank reads or draws itself.
-        rest: With no link, a broadcast of the part that is in the driver's memory.
+        rest: With no link for the state, a broadcast of the part that is in the driver's memory.
         entries: The length of that snapshot's history.
     """
 
     def __init__(self, task: Task, references: TrainingState, rest: Any, entries: int) -> None:
         self.tick = task.tick
-        self._task, self._link, self._references, self._rest = task, task.link, references, rest
+        self._task, self._references, self._rest = task, references, rest
+        self._link, self._state_link = task.link, task.state_link
         self._entries_shown = entries
         self._entries_delivered = entries
         self._shown_at = 0.0
@@ -48,8 +49,8 @@ class DriverLink:
                 rest.append(one)
             else:
                 reference.read_into(one.start, one.values, self.tick)
-        if self._link:
-            self._link.fetch(rest, self.tick)
+        if self._state_link:
+            self._state_link.fetch(rest, self.tick)
         else:
             self._rest.value.fill(rest)
 
@@ -81,8 +82,8 @@ class DriverLink:
         message = snapshot_message(
             progress if leads else None, self._entries_delivered, times, warned, index
         )
-        if self._link:
-            self._link.deliver(message, slices, self.tick)
+        if self._state_link:
+            self._state_link.deliver(message, slices, self.tick)
             self._entries_delivered = len(progress.history)
         else:
             self._task.result = b"".join(messages.encode(message, slices))

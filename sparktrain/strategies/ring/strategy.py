@@ -46,8 +46,10 @@ from sparktrain.worker.timing import TimedSnapshot
 
 logger = logging.getLogger(__name__)
 
-_UNLINKED_ROUND_SECONDS = 60.0
-_MOST_IDLE_SHARE = 0.2  # of such a round. It is longer where its start and its end take long.
+# Where snapshots go through Spark, each ends a round. A round's start and end are to take the
+# usual share of its time, or the larger one where it would otherwise outlast the long round.
+_BRIEF_ROUND_SECONDS, _LONG_ROUND_SECONDS = 5.0, 60.0
+_USUAL_IDLE_SHARE, _MOST_IDLE_SHARE = 0.05, 0.2
 _RESENT_BYTES = 2**20  # frozen weights of up to this size travel with each of many rounds
 _TOTALS_BYTES = 2**26  # room for the metrics' totals, whose size only the workers know
 _USUAL_TORCH_SLOTS, _MOST_TORCH_SLOTS = 2, 64  # an optimizer of torch may have preconditioners
@@ -107,8 +109,8 @@ class RingAllReduce(Strategy):
 class RingDriver:
     """A `StrategyDriver`. The ranks report over their links to the driver, if they have any.
 
-    Without links, a round gets its first snapshot by broadcast and returns its last as its result.
-    Of a large state, only references travel in either way.
+    With no links, or with a relay, a round gets its first snapshot by broadcast and returns its
+    last as its result. Of a large state, only references travel in either way.
     """
 
     def __init__(self, options: RingAllReduce, context: FitContext) -> None:
@@ -123,7 +125,7 @@ class RingDriver:
         self._linked = self._runtime.platform.can_link
         self._link_has_worked = False
         self._supplies = Supplies(self._runtime, context.store)
-        self._round_seconds = _UNLINKED_ROUND_SECONDS
+        self._idle_seconds = 0.0  # of the latest round
         self._snapshot_bytes, self._most_snapshot_bytes = _snapshot_sizes(context)
 
     def most_workers(self) -> int:
@@ -162,7 +164,7 @@ class RingDriver:
 
         def hear(event: TimedSnapshot | Message) -> None:
             nonlocal snapshot
-            self._link_has_worked = self._linked
+            self._link_has_worked = self._links_state
             membership.worked()
             if isinstance(event, TimedSnapshot):
                 snapshot = event.snapshot
@@ -192,8 +194,8 @@ class RingDriver:
                         "the driver. A trigger may depend only on the position it is given."
                     )
                 self._supplies.note_round(is_last=schedule.finished(snapshot.progress))
-                idle = time.monotonic() - began - (snapshot.progress.seconds - first.seconds)
-                self._round_seconds = max(_UNLINKED_ROUND_SECONDS, idle / _MOST_IDLE_SHARE)
+                trained = snapshot.progress.seconds - first.seconds
+                self._idle_seconds = time.monotonic() - began - trained
                 if leaving := membership.leaving:
                     message = f"Leaving executor {leaving}, which is going away."
                     on_update(Event("decommission", message))
@@ -204,13 +206,28 @@ class RingDriver:
         self._supplies.release()
 
     @property
+    def _links_state(self) -> bool:
+        """Whether snapshots travel over the links, in the middle of a round."""
+        return self._linked and not self._runtime.platform.has_relay
+
+    @property
+    def _round_seconds(self) -> float:
+        """Where they don't. Standbys end with a round, and executors take a while to come."""
+        if self._links_state:
+            return math.inf
+        usual = max(self._idle_seconds / _USUAL_IDLE_SHARE, _BRIEF_ROUND_SECONDS)
+        longest = max(self._idle_seconds / _MOST_IDLE_SHARE, _LONG_ROUND_SECONDS)
+        is_waiting = self._linked and self._membership.lacks_workers
+        return longest if self._writes_state or is_waiting else min(usual, longest)
+
+    @property
     def _has_short_rounds(self) -> bool:
-        return not self._linked or bool(self._options.steps_per_round)
+        return not self._links_state or bool(self._options.steps_per_round)
 
     @property
     def _writes_state(self) -> bool:
         """Whether the ranks write their slices, rather than send them to the driver's memory."""
-        most = LARGE_BYTES if self._linked else self._runtime.result_limit()[0]
+        most = LARGE_BYTES if self._links_state else self._runtime.result_limit()[0]
         return self._snapshot_bytes > most
 
     def _check_memory(self, workers: int) -> None:
@@ -225,10 +242,11 @@ class RingDriver:
         The fit then dials again.
         """
         is_costly = self._snapshot_bytes > self._runtime.result_limit()[0]
-        if not self._runtime.platform.has_barrier or (is_costly and self._link_has_worked):
+        can_meet = self._runtime.platform.has_barrier or self._options.workers == 1
+        if not can_meet or (is_costly and self._link_has_worked):
             raise error
         self._linked = False
-        advice = "The fit goes on in rounds of about a minute, with progress only between them."
+        advice = "The fit goes on in short rounds, with progress only between them."
         warnings.warn(f"{error}. {advice}", stacklevel=2)
 
     def _run_round(
@@ -238,7 +256,7 @@ class RingDriver:
         logger.info("Starting a round of the ring at step %d, on %d workers.", step, workers)
         supplies, store = self._supplies, self._context.store
         references, rest = start.state.split()
-        if self._options.steps_per_round and self._linked:
+        if self._options.steps_per_round and self._links_state:
             supplies.share_frozen(start.state)
         with contextlib.ExitStack() as stack:
             address = None
@@ -252,7 +270,7 @@ class RingDriver:
                 load=data.load,
                 progress=start.progress,
                 references=references,
-                rest=None if self._linked else stack.enter_context(runtime.broadcast(rest)),
+                rest=None if self._links_state else stack.enter_context(runtime.broadcast(rest)),
                 store=address,
                 emits=supplies.emits,
                 kept=supplies.kept_folder() if self._has_short_rounds else None,
@@ -291,8 +309,8 @@ class RingDriver:
             has_checked_labels=self._supplies.has_trained,
             stragglers=self._options.stragglers,
             most_steps=self._options.steps_per_round or math.inf,
-            most_seconds=math.inf if self._linked else self._round_seconds,
-            snapshot_seconds=interval if self._linked else math.inf,
+            most_seconds=self._round_seconds,
+            snapshot_seconds=interval if self._links_state else math.inf,
         )
 
 

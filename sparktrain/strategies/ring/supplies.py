@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 _MOST_MISSES = 2  # on the same shards. Spark then seems to put each round on other executors.
 _RELEASE_SECONDS = 5.0
-_USUAL_SLOTS = 64  # where they can't be counted
 
 
 class Supplies:
@@ -78,7 +77,7 @@ class Supplies:
         # The session may be gone, and that error came first.
         with swallowed(logger, what, Exception):
             runner = TaskRunner(functools.partial(_remove, folder), runtime.settings.links.timeout)
-            tasks = runtime.empty_partitions(runtime.slots() or _USUAL_SLOTS)
+            tasks = runtime.empty_partitions(runtime.offered_slots())
             with runtime.start(tasks, runner, what) as job:
                 job.done(_RELEASE_SECONDS)
 

@@ -60,7 +60,7 @@ class RingTask:
 
     Attributes:
         references: The part of the first snapshot that ranks read or draw by themselves.
-        rest: With no link, a broadcast of the other part.
+        rest: With no link for the state, a broadcast of the other part.
         store: Where ranks write a large state.
         emits: Whether Spark writes the rows that ranks leave as their output.
         kept: Where ranks keep things for the next round, if the fit has several.
@@ -85,7 +85,7 @@ class RingTask:
     uses_kernels: bool
 
     def __call__(self, task: Task, group: Group) -> Any:
-        """Run the round. With no link, return this rank's part of the last snapshot."""
+        """Run the round. With no link for it, return this rank's part of the last snapshot."""
         library.require(self.uses_kernels)
         stopwatch = Stopwatch(group.rank)
         if self.demand:
@@ -113,7 +113,8 @@ class RingTask:
         missing = [name for name, file in files.items() if not locate(file, task, kept)]
         if kept is None:  # then the ranks have input and a link, and so lack nothing
             return None
-        has_outlet = bool(not self.store or self.emits or task.link or can_write(self.store, task))
+        can_send = self.emits or task.state_link is not None
+        has_outlet = not self.store or can_send or can_write(self.store, task)
         own = _Holdings(kept.identity, has_rows, missing, has_outlet)
         ranks = [_Holdings(*one) for one in all_gather_trees(group, own)]
         holders = {x: [at for at, one in enumerate(ranks) if x not in one.missing] for x in files}

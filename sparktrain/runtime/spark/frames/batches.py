@@ -8,10 +8,13 @@ followed by *fillers*: null rows, one for every so many of its bytes, which make
 from __future__ import annotations
 
 import contextlib
+import logging
 import threading
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from sparktrain._util.logging import swallowed
 from sparktrain.runtime.frame_batches import BATCH_BYTES, FILLED_ROW
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.runtime import SparkRuntime
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame
     from pyspark.sql.types import DataType
 
+logger = logging.getLogger(__name__)
 
 _WIDTHS = {"boolean": 1, "byte": 1, "short": 2, "integer": 4, "float": 4, "date": 4, "decimal": 16}
 _FILLER_BYTES_PER_COLUMN = 16  # at the least, since a filler costs a null in every column
@@ -45,21 +49,50 @@ def cached(runtime: SparkRuntime, frame: DataFrame, resources: contextlib.ExitSt
     padded = _with_fillers(frame, _CACHED_BATCH_BYTES // rows)
     if padded is not frame:
         padded = padded.select(f"{FILLED_ROW}.*")
-    resources.callback(persist(runtime, padded, rows).unpersist)
-    return padded.where(functions.col(quoted(frame.columns[0])).isNotNull())
+    kept = persist(runtime, padded, rows, resources).frame
+    return kept.where(functions.col(quoted(frame.columns[0])).isNotNull())
 
 
-def persist(runtime: SparkRuntime, frame: DataFrame, batch_rows: int) -> DataFrame:
-    """Cache `frame` on disk, in batches of at most this many rows."""
+class Persisted(NamedTuple):
+    """The frame to read from now on. If the server refused a cache, each job computes it again."""
+
+    frame: DataFrame
+    is_cached: bool
+
+
+def persist(
+    runtime: SparkRuntime, frame: DataFrame, batch_rows: int, resources: contextlib.ExitStack
+) -> Persisted:
+    """Cache `frame` on disk, in batches of at most this many rows, until `resources` close."""
     from pyspark import StorageLevel
+    from pyspark.errors import PySparkException
 
     settings = {
         "spark.sql.inMemoryColumnarStorage.batchSize": str(batch_rows),
         # Spark switches this off for a cache, and to do so gives it a copy of all the settings.
         "spark.sql.sources.bucketing.autoBucketedScan.enabled": "true",
     }
-    with _session_settings, configured(runtime, settings):
-        return frame.persist(StorageLevel.DISK_ONLY)
+    # Servers refuse in many words. If the query is at fault, its first job will say so.
+    refusals = (PySparkException,) if runtime.is_connect else ()
+    with swallowed(logger, "asking the server for a cache", *refusals):
+        if runtime.is_connect:
+            frame = _pin_plan(frame, resources)
+        with _session_settings, configured(runtime, settings):
+            resources.callback(frame.persist(StorageLevel.DISK_ONLY).unpersist)
+        return Persisted(frame, is_cached=True)
+    return Persisted(frame, is_cached=False)
+
+
+def _pin_plan(frame: DataFrame, resources: contextlib.ExitStack) -> DataFrame:
+    """Put a frame behind a view, whose plan the server keeps.
+
+    Otherwise Connect plans it anew for each action, with new seeds for rand(), a new listing of its
+    files, and partitions for the executors of the moment. It then has other rows, and no cache.
+    """
+    spark, name = frame.sparkSession, f"sparktrain_{uuid.uuid4().hex}"
+    frame.createTempView(name)
+    resources.callback(spark.catalog.dropTempView, name)
+    return spark.table(name)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -67,12 +68,9 @@ class SparkFrame:
         counts = _id_counts(self.data, field, known)
 
         def attempt() -> list[Row]:
-            with runtime.lazy_map(counts, _pack_counts, _BLOBS) as mapped:
-                blobs = persist(runtime, mapped, batch_rows=1)
-                try:
-                    return runtime.run(what, lambda: _fetch(blobs, field.name))
-                finally:
-                    blobs.unpersist()
+            with runtime.lazy_map(counts, _pack_counts, _BLOBS) as mapped, ExitStack() as cache:
+                blobs = persist(runtime, mapped, 1, cache).frame
+                return runtime.run(what, lambda: _fetch(blobs, field.name))
 
         with runtime.supervised():
             rows = runtime.retry(what, attempt)

@@ -43,11 +43,15 @@ _FRAGMENTS = pa.schema({**dict.fromkeys(_NUMBERS, pa.int64()), "data": pa.binary
 
 
 class CacheStore:
-    """A `Store`. Spark makes again the pieces that were lost with an executor."""
+    """A `Store`. Spark makes again the pieces that were lost with an executor.
+
+    On a server that has no cache, the rows are read once to count them and again to share them out.
+    """
 
     def __init__(self, runtime: SparkRuntime, parts: Sequence[DataFrame], split: SplitTask) -> None:
         self._split, self._parts = split, len(parts)
         self._fragments: DataFrame | None = None
+        self._cache, self._is_cached = ExitStack(), False
         self._warned: set[str] = set()
         with ExitStack() as stack:
             frames = []
@@ -59,7 +63,8 @@ class CacheStore:
 
     def fill(self, runtime: SparkRuntime) -> list[DatasetStats]:
         if self._fragments is None:
-            self._fragments = persist(runtime, replan(self._written), batch_rows=1)
+            written = replan(self._written)
+            self._fragments, self._is_cached = persist(runtime, written, 1, self._cache)
         reports = self._fragments.where("report IS NOT NULL").select("report")
         try:
             rows = runtime.run(READING, reports.collect)
@@ -80,9 +85,10 @@ class CacheStore:
         else:
             # A plan of its own, or a fit on the same rows would share this cache, and drop it.
             routed = routed.where(f"'{uuid.uuid4().hex}' != ''")
-            resources.callback(persist(runtime, routed, batch_rows=1).unpersist)
-            runtime.run(what, routed.where("slot < 0").collect)
-        load = ShardLoader(layout, _read_pieces, runtime.settings.memory)
+            routed, is_cached = persist(runtime, routed, 1, resources)
+            if is_cached:
+                runtime.run(what, routed.where("slot < 0").collect)
+        load = ShardLoader(layout, _read_pieces, runtime.settings.memory, is_copy=self._is_cached)
         return ShardedRows(in_bounded_batches(runtime, routed), load)
 
     def close(self) -> None:
@@ -90,9 +96,8 @@ class CacheStore:
             self._uncache()
 
     def _uncache(self) -> None:
-        fragments, self._fragments = self._fragments, None
-        if fragments is not None:
-            fragments.unpersist()
+        self._fragments = None
+        self._cache.close()
 
     def _route(self, layout: DataLayout) -> DataFrame:
         from pyspark.sql import functions as F

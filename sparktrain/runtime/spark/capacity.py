@@ -1,0 +1,67 @@
+"""The task slots that Spark's settings make of cores and executors, by Spark's own rules."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+
+_TASK_RESOURCE = re.compile(r"spark\.task\.resource\.([^.]+)\.amount")
+_OWN_PARALLELISM = "spark.default.parallelism", "spark.sql.leafNodeDefaultParallelism"
+_LEAST_PARALLELISM = 2  # Spark's default for fewer cores than that, and for none
+_CONTAINERS = 2  # that YARN and Kubernetes start by default, with one core each
+
+
+class Capacity:
+    """It serves where the scheduler can't be asked, and for executors that have yet to start."""
+
+    def __init__(self, conf: Mapping[str, str]) -> None:
+        self._conf, self._master = conf, conf.get("spark.master", "")
+        self._task_cpus = Fraction(conf.get("spark.task.cpus", "1"))
+
+    def of_local_master(self) -> int | None:
+        local = re.match(r"local(?:$|\[(\d+))", self._master)
+        return int(local[1] or 1) // self._task_cpus if local else None
+
+    def of_executors(self, setting: str) -> int | None:
+        """Count the slots of as many executors as a setting says, if their size is known too."""
+        if setting not in self._conf or (cores := self._executor_cores) is None:
+            return None
+        return int(self._conf[setting]) * self._of_executor(cores)
+
+    def of_cores(self, cores: int) -> int:
+        """Where an executor's size isn't known, they are taken for one executor's."""
+        each = self._executor_cores or cores
+        return cores // each * self._of_executor(each) if cores else 0
+
+    def at_start(self) -> int:
+        """Count the slots that Spark asks for where it has no dynamic allocation, or 0."""
+        if (slots := self.of_executors("spark.executor.instances")) is not None:
+            return slots
+        if self._has_containers:
+            return _CONTAINERS * self._of_executor(self._executor_cores or 1)
+        return self.of_cores(int(self._conf.get("spark.cores.max", 0)))
+
+    def is_count_of_cores(self, parallelism: int) -> bool:
+        """Whether a default parallelism is surely the executors' cores."""
+        is_set = any(name in self._conf for name in _OWN_PARALLELISM)
+        return not is_set and (parallelism > _LEAST_PARALLELISM or self._master == "local[*]")
+
+    def _of_executor(self, cores: int) -> int:
+        """The scarcest resource decides. A task that takes part of a GPU takes it of one GPU."""
+        counts = [cores // self._task_cpus]
+        for name, value in self._conf.items():
+            if (resource := _TASK_RESOURCE.fullmatch(name)) and (need := Fraction(value)):
+                has = int(self._conf.get(f"spark.executor.resource.{resource[1]}.amount", 0))
+                counts.append(has * (1 // need) if need < 1 else has // need)
+        return min(counts)
+
+    @property
+    def _executor_cores(self) -> int | None:
+        """A standalone cluster's executor takes all of its machine's by default."""
+        default = 1 if self._has_containers else 0
+        return int(self._conf.get("spark.executor.cores", default)) or None
+
+    @property
+    def _has_containers(self) -> bool:
+        return self._master.startswith(("yarn", "k8s:"))

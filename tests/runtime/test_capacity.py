@@ -1,0 +1,48 @@
+"""Slots from settings. tests/cluster/test_capacity.py holds them to Spark's own count."""
+
+import pytest
+
+from sparktrain.runtime.spark.capacity import Capacity
+
+GPU, TASK_GPU = "executor.resource.gpu.amount", "task.resource.gpu.amount"
+
+
+def capacity(settings):
+    return Capacity({f"spark.{name}": str(value) for name, value in settings.items()})
+
+
+@pytest.mark.parametrize(
+    ("settings", "slots"),
+    [
+        ({}, 16),
+        ({"task.cpus": 3}, 4),
+        ({"task.cpus": 0.5}, 32),
+        ({"task.cpus": 0.1}, 160),
+        ({GPU: 1}, 16),
+        ({GPU: 1, TASK_GPU: 1}, 2),
+        ({GPU: 2, TASK_GPU: 0.3}, 12),
+        ({GPU: 5, TASK_GPU: 2}, 4),
+        ({GPU: 2, TASK_GPU: 0.125, "task.cpus": 2}, 8),
+    ],
+)
+def test_the_scarcest_resource_decides(settings, slots):
+    two = capacity({"executor.instances": 2, "executor.cores": 8} | settings)
+    assert (two.at_start(), two.of_cores(16)) == (slots, slots)
+
+
+@pytest.mark.parametrize(
+    ("settings", "slots"),
+    [
+        ({"master": "yarn"}, 2),
+        ({"master": "k8s://https://host", "executor.instances": 5}, 5),
+        ({"master": "spark://host", "executor.instances": 5}, 0),
+        ({"master": "spark://host", "cores.max": 10, "executor.cores": 4}, 8),
+    ],
+)
+def test_what_each_cluster_manager_starts(settings, slots):
+    assert capacity(settings).at_start() == slots
+
+
+def test_a_default_parallelism_is_a_count_only_if_nothing_else_explains_it():
+    assert [capacity({}).is_count_of_cores(cores) for cores in (2, 3)] == [False, True]
+    assert not capacity({"default.parallelism": 200}).is_count_of_cores(200)
