@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
+import logging
 import os
 import socket
+import urllib.request
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from sparktrain._util.logging import swallowed
 from sparktrain.collective import Group
 from sparktrain.collective.group import all_gather_trees
 from sparktrain.errors import ConfigurationError
@@ -21,7 +25,18 @@ from sparktrain.fit.spec import TrainingSpec
 from sparktrain.runtime.base import Places, Runtime
 from sparktrain.runtime.task import Task
 
+logger = logging.getLogger(__name__)
+
 _LEAST_PLANNED_BYTES = 256 * 2**20
+_NODE_SECONDS = 5.0
+# With these, a NodeManager kills a container that passes its size. Otherwise it leaves that to a
+# control group, or lets the container be.
+_YARN_KILLS = {
+    "yarn.nodemanager.pmem-check-enabled": "true",
+    "yarn.nodemanager.container-monitor.enabled": "true",
+    "yarn.nodemanager.resource.memory.enforced": "false",
+    "yarn.nodemanager.elastic-memory-control.enabled": "false",
+}
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -64,6 +79,8 @@ def own_limits() -> list[Limit]:
     host = socket.gethostname()
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limits = [Limit(machine, host, f"the machine {host}"), *_container_limits(host)]
+    if yarn := _yarn_limit():
+        limits.append(yarn)
     if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         source = "its limit on addresses (on Spark, spark.executor.pyspark.memory for each core)"
         limits.append(Limit(most, "", source))
@@ -174,6 +191,35 @@ def _container_limits(host: str) -> Iterator[Limit]:
                 source = f"its container on {host} (on Spark, see spark.executor.memoryOverhead)"
                 # Each container may see its own group as the root.
                 yield Limit(nbytes, f"{host}/{path.stat().st_ino}", source, is_of_container=True)
+
+
+@functools.cache
+def _yarn_limit() -> Limit | None:
+    """Only the NodeManager knows how YARN has rounded a container's size, and whether it is held.
+
+    One that doesn't tell, as behind Kerberos or TLS, sets no limit that we are sure of.
+    """
+    if not (container := os.environ.get("CONTAINER_ID")) or "NM_HTTP_PORT" not in os.environ:
+        return None
+    with swallowed(logger, "asking the NodeManager for a container's size", Exception):
+        conf = {one["key"]: one["value"] for one in _ask_node("conf")["properties"]}
+        # A release that lacks one of the settings always kills.
+        if all(
+            conf.get(name, value).strip().lower() == value for name, value in _YARN_KILLS.items()
+        ):
+            about = _ask_node(f"ws/v1/node/containers/{container}")["container"]
+            source = "its container of YARN (see spark.executor.memoryOverhead)"
+            nbytes = int(about["totalMemoryNeededMB"]) * 2**20
+            return Limit(nbytes, container, source, is_of_container=True)
+    return None
+
+
+def _ask_node(path: str) -> Any:
+    url = f"http://{os.environ['NM_HOST']}:{os.environ['NM_HTTP_PORT']}/{path}"
+    request = urllib.request.Request(url, headers={"Accept": "application/json"})
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(request, timeout=_NODE_SECONDS) as answer:
+        return json.load(answer)
 
 
 def _size(nbytes: int) -> str:

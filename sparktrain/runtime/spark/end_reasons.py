@@ -64,12 +64,17 @@ _WRAPPER, _LOSS = (re.compile("|".join(phrases)) for phrases in (_WRAPPERS, _LOS
 _TOO_FEW_SLOTS = re.compile(r"([\w.]+\.BarrierJobSlotsNumberCheckFailed: )?\[SPARK-24819\]")
 _FATAL = re.compile(r"java\.lang\.(OutOfMemoryError|StackOverflowError)[^\n]{0,80}")
 _SIZE = r"[\d.]+ [KMGTP]?B"
-_OUTGROWN = re.compile(
+_CONTAINER_OUTGROWN = re.compile(
     r"(?:Spark lost a worker: ExecutorLostFailure \([^)]*\) Reason: )?"
     r"Container killed by YARN for exceeding (?P<kind>physical|virtual) memory limits\. "
     rf"(?P<used>{_SIZE}) of (?P<limit>{_SIZE})"
 )
+# Any SIGKILL gives the exit code 137, so only the kubelet's own word counts.
+_POD_OUTGROWN = re.compile(
+    r"\s*The executor with id \S+ exited with (?s:.*)\n\t termination reason: OOMKilled"
+)
 _REASON_SECONDS = 10.0  # YARN's reason comes by way of the node, the manager and the master
+_OVERHEAD = "spark.executor.memoryOverhead"
 _VIRTUAL_RATIO = 2.1  # the default of yarn.nodemanager.vmem-pmem-ratio
 
 
@@ -79,7 +84,8 @@ def translate(error: BaseException) -> BaseException:
         return failure.to_error()
     reason = _reason_for(error)
     if _LOSS.match(reason):  # its process, or one that held its input, has gone
-        cause = reason.splitlines()[0].partition(" Consider setting")[0]
+        line = re.sub(r"Reason: \s+", "Reason: ", reason).splitlines()[0]  # a pod's starts below
+        cause = line.partition(" Consider setting")[0]
         return ClusterError(f"Spark lost a worker: {cause[:300]}")
     if _TOO_FEW_SLOTS.match(reason):
         return NoSlotsError(
@@ -92,14 +98,13 @@ def translate(error: BaseException) -> BaseException:
 
 
 def raise_if_killed_for_memory(
-    error: BaseException | None, conf: Any, losses: Callable[[], Sequence[str | None] | None]
+    error: BaseException | None, spark: Any, losses: Callable[[], Sequence[str | None] | None]
 ) -> None:
-    """Raise the cause of a job's `error`, if that is an executor which YARN killed for its size.
+    """Raise the cause of a job's `error`, if that is an executor which was killed for its size.
 
     The error itself seldom says so, since ranks miss a peer before Spark knows why it went.
 
     Args:
-        conf: The session's settings.
         losses: Gives Spark's reason for each executor that the job has lost, which is None while
             Spark still awaits it.
     """
@@ -107,32 +112,46 @@ def raise_if_killed_for_memory(
         return
     cause = None
     with swallowed(logger, "asking why executors were lost", Exception):
-        if conf.get("spark.master", "") != "yarn":
+        if not spark.conf.get("spark.master", "").startswith(("yarn", "k8s://")):
             return
         deadline = time.monotonic() + _REASON_SECONDS
         while None in (reasons := losses() or ()) and time.monotonic() < deadline:
             time.sleep(0.2)
-        for kill in filter(None, map(_OUTGROWN.match, filter(None, [str(error), *reasons]))):
-            cause = _outgrown(kill, parse_bytes(conf.get("spark.executor.memory", "1g"), 2**20))
+        heap = parse_bytes(spark.conf.get("spark.executor.memory", "1g"), 2**20)
+        for reason in filter(None, [str(error), *reasons]):
+            if kill := _CONTAINER_OUTGROWN.match(reason):
+                cause = _container_outgrown(kill, heap)
+            elif _POD_OUTGROWN.match(reason):
+                cause = _pod_outgrown(spark.conf, heap)
     if cause:
         raise cause from None
 
 
-def _outgrown(kill: re.Match[str], heap: int) -> KilledForMemoryError:
+def _container_outgrown(kill: re.Match[str], heap: int) -> KilledForMemoryError:
     number, unit = kill["used"].split()
     used = float(number) * parse_bytes(f"1{unit}")
-    if kill["kind"] == "physical":
-        # It was killed on its way up, so what it had outside the heap is too little.
-        overhead = 2 * (used - heap)
-        other = "lower spark.executor.cores or spark.sparktrain.memory"
-    else:
-        overhead = 1.5 * used / _VIRTUAL_RATIO - heap
-        other = "have yarn.nodemanager.vmem-check-enabled set to false on the nodes"
-    return KilledForMemoryError(
+    what = (
         f"YARN killed an executor that used {kill['used']} of {kill['kind']} memory, where its "
-        f"container allows {kill['limit']}. Python workers count toward that, outside the heap. "
-        f"Start Spark with spark.executor.memoryOverhead={max(math.ceil(overhead / 2**30), 1)}g "
-        f"or more, or {other}."
+        f"container allows {kill['limit']}."
+    )
+    if kill["kind"] == "physical":  # it was killed on its way up, so it needs more than it had
+        return _too_small(what, 2 * (used - heap))
+    other = "have yarn.nodemanager.vmem-check-enabled set to false on the nodes"
+    return _too_small(what, 1.5 * used / _VIRTUAL_RATIO - heap, other)
+
+
+def _pod_outgrown(conf: Any, heap: int) -> KilledForMemoryError:
+    share = float(conf.get("spark.executor.memoryOverheadFactor", "0.4"))  # the default for Python
+    overhead = parse_bytes(conf.get(_OVERHEAD, "0"), 2**20) or share * heap
+    return _too_small("Kubernetes killed an executor for its memory (OOMKilled).", 2 * overhead)
+
+
+def _too_small(
+    what: str, overhead: float, other: str = "lower spark.executor.cores or spark.sparktrain.memory"
+) -> KilledForMemoryError:
+    return KilledForMemoryError(
+        f"{what} Python workers count toward that, outside the heap. Start Spark with "
+        f"{_OVERHEAD}={max(math.ceil(overhead / 2**30), 1)}g or more, or {other}."
     )
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from sparktrain._util.logging import swallowed
 from sparktrain.runtime.failures import SparkDiedError
 from sparktrain.runtime.jobs import Activity, Job
-from sparktrain.runtime.spark.end_reasons import translate
+from sparktrain.runtime.spark.end_reasons import raise_if_killed_for_memory, translate
 from sparktrain.runtime.spark.jvm import Jvm
 
 logger = logging.getLogger(__name__)
@@ -47,12 +47,17 @@ class SparkJob(Job[T]):
         self._tag = f"sparktrain-{uuid.uuid4().hex}"
         self._properties = dict(properties or {})
         self._group = self._tag
+        self._began = time.time()
         self._error: BaseException | None = None
         self._done, self._on_done = threading.Event(), on_done
         kind: Any = threading.Thread if self._is_connect else InheritableThread
         self._thread = kind(target=lambda: self._run(description, action))
         self._thread.name, self._thread.daemon = "sparktrain-job", True
         self._thread.start()
+
+    def __exit__(self, *raised: Any) -> None:
+        self.cancel()
+        raise_if_killed_for_memory(raised[1], self._spark, lambda: self._jvm.losses(self._began))
 
     def done(self, wait_seconds: float = 0.0) -> bool:
         # PySpark's own start of the thread calls the JVM, and ends the thread if that is gone.

@@ -100,6 +100,20 @@ class Jvm:
         return bool(self._scala_context.schedulerBackend().isExecutorActive(executor))
 
     @_unless_refused
+    def losses(self, since: float) -> list[str | None]:
+        """Spark's reason for each executor that has gone since then, or None while it is due."""
+        context = self._scala_context
+        reasons: list[str | None] = []
+        for one in _listed(context.statusStore().executorList(False)):
+            if not one.isActive():
+                if one.removeTime().get().getTime() >= since * 1000:
+                    reasons.append(one.removeReason().get())
+            elif one.id() != "driver" and not self.takes_tasks(one.id()):
+                notice = context.taskScheduler().getExecutorDecommissionState(one.id())
+                reasons += [] if notice.isDefined() else [None]
+        return reasons
+
+    @_unless_refused
     def hadoop_file_system(self, path: str) -> tuple[Any, Callable[[str], Any]]:
         """Return the file system for `path`, and the class that makes its paths."""
         path_class = self._classes.org.apache.hadoop.fs.Path
