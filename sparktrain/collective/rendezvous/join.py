@@ -144,7 +144,7 @@ def _dial(
         f"Rank {rank} ({peers[rank]['host']}) could not reach rank {peer} on "
         f"{info['hostname']} at {info['host']} port {info['port']}: {errors[0]}. If the address is "
         "wrong, set spark.sparktrain.interface. If a firewall is in the way, open "
-        "spark.sparktrain.portRange, or use DistBelief.",
+        "spark.sparktrain.portRange, or use DistBelief, or workers=1.",
         rank=peer,
     )
 
@@ -166,7 +166,8 @@ def _await_callers(
             raise CollectiveTimeoutError(
                 f"Rank {peer} ({peers[peer]['host']}) did not connect to rank {rank} "
                 f"({peers[rank]['host']} port {peers[rank]['port']}) within {timeout:g} s. If a "
-                "firewall is in the way, open spark.sparktrain.portRange, or use DistBelief.",
+                "firewall is in the way, open spark.sparktrain.portRange, or use DistBelief, or "
+                "workers=1.",
                 rank=peer,
             ) from None
         if (peer, purpose) in missing:
