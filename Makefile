@@ -20,10 +20,17 @@ WITH_S3A := SPARK_DIST_CLASSPATH='$(abspath $(S3A))/*'
 
 # Many tests wait for a deadline or for Spark, so it takes three at a time to fill two cores.
 JOBS ?= 3
+# .ci/run adds the short forms of YARN and Kubernetes, which need more of a machine.
+PLATFORM_SUITES ?=
 # The longest come first, so that all end at about the same time.
-SUITES := test-setups test-slow-fits test-slow test-oldest test-oldest-tables test-standalone \
-  test-connect test-twins
-SOAKS := soak-sizes soak-faults soak-pretrained soak-builds
+SUITES := test-slow test-setups test-connect test-oldest $(PLATFORM_SUITES) test-standalone \
+  test-oldest-tables test-twins
+SOAKS := soak-sizes soak-faults soak-pretrained soak-builds soak-sweeps
+WITH_OLDEST := -m 'oldest or not (slow or cluster or soak)'
+CLASSES := $(VENV)/classes/.made
+
+# Or else each process that a test starts would compile sparktrain and the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # With these and the core tests of the oldest libraries, the numpy twins do all that kernels do.
 TWIN_TESTS := tests/nn tests/optim tests/collective/test_compiled_plan.py
@@ -33,18 +40,15 @@ TWIN_TESTS := tests/nn tests/optim tests/collective/test_compiled_plan.py
 demo: $(VENV)/.demo | java
 	@$(BIN)/sparktrain train --config conf/digits.toml --overwrite
 
-test: lint $(VENV)/.kernels
+test: lint $(VENV)/.kernels $(CLASSES)
 	$(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile
 
 # Only two at a time, since each may start several JVMs that must meet their deadlines.
-test-cluster: $(VENV)/.cluster $(VENV)/.kernels $(OLDEST)/.test $(S3A)/.jars | java
+test-cluster: $(VENV)/.cluster $(VENV)/.kernels $(CLASSES) $(OLDEST)/.test $(S3A)/.jars | java
 	$(MAKE) --jobs=2 --keep-going $(SUITES)
 
-test-slow-fits: $(VENV)/.cluster | java
-	$(BIN)/pytest -m slow tests/ml tests/runtime
-
 test-slow: $(VENV)/.cluster | java
-	$(BIN)/pytest -m slow --ignore=tests/ml --ignore=tests/runtime
+	$(BIN)/pytest -m slow
 
 test-connect: $(VENV)/.cluster $(S3A)/.jars | java
 	$(WITH_S3A) $(BIN)/pytest -m 'connect and not soak' tests/connect
@@ -59,17 +63,18 @@ test-setups: $(VENV)/.cluster $(OLDEST)/.test $(S3A)/.jars | java
 	$(WITH_S3A) $(BIN)/pytest -m 'cluster and not soak' --ignore=tests/cluster/test_standalone.py
 
 test-oldest: $(OLDEST)/.test | java
-	$(OLDEST)/bin/pytest --twins $(CORE_TESTS)
-	$(OLDEST)/bin/pytest -m '' tests/state/test_in_spark.py -k 'no_link or scoring'
+	$(OLDEST)/bin/pytest --twins $(WITH_OLDEST) $(CORE_TESTS)
 
 test-oldest-tables: $(OLDEST)/.test | java
-	$(OLDEST)/bin/pytest tests/kernels tests/runtime/test_kernels.py $(TABLE_TESTS)
+	$(OLDEST)/bin/pytest $(WITH_OLDEST) tests/kernels tests/runtime/test_kernels.py \
+	  tests/state/test_in_spark.py $(TABLE_TESTS)
 
 soak: $(SOAKS)
 
 soak-sizes: $(VENV)/.cluster $(VENV)/.kernels $(OLDEST)/.test | java
 	$(BIN)/pytest -m soak tests/connect
-	$(BIN)/pytest -m soak tests/cluster/test_sizes.py -k 'not (600_mebibytes and cache)'
+	$(BIN)/pytest -m soak tests/cluster/test_sizes.py tests/cluster/test_state.py \
+	  -k 'not (600_mebibytes and cache)'
 	$(OLDEST)/bin/pytest -m soak tests/cluster/test_sizes.py -k '(600_mebibytes and cache) or classes'
 
 soak-faults: $(VENV)/.kernels | java
@@ -80,7 +85,10 @@ soak-pretrained: $(VENV)/.cluster $(VENV)/.kernels | java
 	$(BIN)/pytest -m soak tests/cluster/test_pretrained.py
 
 soak-builds: $(VENV)/.cluster | java
-	$(BIN)/pytest -m soak tests/kernels tests/cluster/test_install.py
+	$(BIN)/pytest -m soak tests/kernels tests/cluster/test_install.py tests/cluster/test_serving.py
+
+soak-sweeps: $(VENV)/.kernels | java
+	$(BIN)/pytest -m soak tests/data tests/ml tests/strategies
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check
@@ -108,6 +116,12 @@ $(VENV)/.test: pyproject.toml Makefile | $(BIN)/pip
 # An install compiles them too, so this has work only once their sources have changed.
 $(VENV)/.kernels: $(wildcard sparktrain/kernels/c/*) | $(VENV)/.test
 	$(BIN)/python -m sparktrain.kernels
+	@touch $@
+
+# It only saves time, so a Java that can't write it is no error.
+$(CLASSES): $(VENV)/.test | $(VENV)/.kernels java
+	@mkdir -p $(@D)
+	-$(BIN)/python -m tests.class_archive
 	@touch $@
 
 $(VENV)/.cluster: $(VENV)/.test

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import resource
 import sys
@@ -13,7 +14,10 @@ from tests.state import treat_as_large
 
 ROOT = Path(__file__).parent.parent
 # For short jobs. The first option shrinks the code cache to 48 MB, and a JVM that fills it dies.
-QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m"
+QUICK_JVM = PLAIN_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=240m"
+CLASS_ARCHIVE = Path(sys.prefix, "classes", "spark.jsa")  # see class_archive.py
+if CLASS_ARCHIVE.exists():
+    QUICK_JVM += f" -XX:SharedArchiveFile={CLASS_ARCHIVE} -Xlog:disable"
 
 # Tests talk over loopback only, and workers import the tests' own layers from the checkout.
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
@@ -22,7 +26,7 @@ os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 # It reaches every driver that a test starts, and halves the JVM's work on a short job.
-os.environ["SPARK_SUBMIT_OPTS"] = os.environ["SPARK_LAUNCHER_OPTS"] = QUICK_JVM
+os.environ.update(SPARK_SUBMIT_OPTS=QUICK_JVM, SPARK_LAUNCHER_OPTS=PLAIN_JVM)
 
 settings.register_profile(
     "seeded",
@@ -42,6 +46,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("large"):
         treat_as_large(pytest.MonkeyPatch())
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through torch, PySpark and every test
 
 
 @pytest.fixture
@@ -72,6 +80,7 @@ def spark(tmp_path_factory, uses_kernels):
         .config("spark.ui.enabled", "false")
         .config("spark.ui.showConsoleProgress", "false")
         .config("spark.sql.shuffle.partitions", "4")
+        .config("spark.sql.codegen.cache.maxEntries", "1000")  # tests repeat each other's queries
         .config("spark.local.dir", str(tmp_path_factory.mktemp("scratch")))
         .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
         .config("spark.driver.maxResultSize", "4m")  # so that every test shows how little returns

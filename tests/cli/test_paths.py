@@ -86,6 +86,7 @@ def test_spark_reads_a_local_file_from_this_machine(home, monkeypatch, name, dat
         assert source.rows.count() == ROWS
 
 
+@pytest.mark.slow
 def test_other_paths_are_on_the_default_file_system(home):
     write_rows(home / "table/rows.parquet")
     write_model(home / "model")

@@ -9,9 +9,9 @@ import pytest
 import sparktrain as st
 from sparktrain import optim
 from tests.cluster.sessions import own_session
-from tests.cluster.test_examples import example, figure
 from tests.cluster.test_install import run
 from tests.conftest import ROOT
+from tests.test_examples import figure
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(400)]
 
@@ -32,6 +32,13 @@ TEMPLATES = [
     'What is "wrong" with {}?',
     "Re: {}",
 ]
+
+
+def example(name, folder, *arguments):
+    properties = "--conf spark.ui.enabled=false --conf spark.sql.shuffle.partitions=4"
+    settings = f"--master local[2] {properties} pyspark-shell"
+    variables = {"PYTHONPATH": str(ROOT), "PYSPARK_SUBMIT_ARGS": settings}
+    return run(sys.executable, ROOT / "examples" / name, *arguments, cwd=folder, **variables).stdout
 
 
 def require_hub(model):

@@ -1,4 +1,4 @@
-"""The command at the top of each sample properties file, typed into a shell as it stands."""
+"""The command at the top of a sample properties file, typed into a shell as it stands."""
 
 import json
 import os
@@ -36,7 +36,6 @@ def submit(folder, environment, name, text):
         f"conf/{name}.properties": text,
         "site/spark-defaults.conf": SITE_DEFAULTS,
         "train.py": SCRIPT,
-        "environment.tar.gz": "",
     }.items():
         (folder / path).parent.mkdir(exist_ok=True)
         (folder / path).write_text(content)
@@ -62,12 +61,8 @@ def submit(folder, environment, name, text):
 
 @pytest.mark.parametrize(
     ("name", "environment"),
-    [
-        pytest.param("local", OLDEST, id="local"),
-        pytest.param("standalone", NEWEST, id="standalone"),
-        pytest.param("kubernetes", OLDEST, id="kubernetes"),
-        pytest.param("yarn", NEWEST, id="yarn"),
-    ],
+    [("local", OLDEST), ("standalone", NEWEST)],  # YARN and Kubernetes have suites of their own
+    ids=["local", "standalone"],
 )
 def test_every_line_applies_and_the_sites_defaults_stay(tmp_path, name, environment):
     """With the optional lines switched on, among them a Python that only executors have."""
@@ -78,6 +73,5 @@ def test_every_line_applies_and_the_sites_defaults_stay(tmp_path, name, environm
     assert settings["spark.dynamicAllocation.enabled"] == "true"
     ours = dict(re.findall(r"^(spark\.\S+) +(.+)$", text, re.MULTILINE))
     assert ours["spark.ui.showConsoleProgress"] == "false"  # the site says otherwise
-    for changed in ("spark.master", "spark.archives"):  # by `submit`, and by Spark into a URI
-        ours.pop(changed, None)
+    ours.pop("spark.master", None)  # `submit` has changed it
     assert {key: settings.get(key) for key in ours} == ours

@@ -35,6 +35,7 @@ print(mlflow.pyfunc.load_model("logged").predict({"text": "four"}))
 """
 
 
+@pytest.mark.soak
 def test_a_model_with_a_collate_loads_in_a_clean_environment(tmp_path):
     (author := tmp_path / "author").mkdir()
     (author / "measuring.py").write_text(OWN_MODULE)

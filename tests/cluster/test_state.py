@@ -31,6 +31,7 @@ def mapped_weights():
     return {one.path for one in maps}, sum(one.anonymous for one in maps)
 
 
+@pytest.mark.soak
 def test_a_table_of_a_gigabyte_is_fitted_and_scored_by_a_driver_that_never_holds_it(
     spark, tmp_path, monkeypatch
 ):

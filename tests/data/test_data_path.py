@@ -69,6 +69,8 @@ def test_a_fit_resumes_in_mid_epoch_on_other_workers_and_another_strategy(train,
     assert_close(model.weights, alone.weights, 1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_fewer_workers_go_on_from_the_staged_copy_which_is_the_only_reading(
     store, train, alone, tmp_path, configured, monkeypatch
 ):
@@ -124,6 +126,8 @@ class Lengths(nn.Module):
         return None
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_strings_bytes_and_ragged_arrays_reach_the_workers_as_they_are(spark, store, configured):
     """Some rows are longer than a fragment, and the shards spill."""
     raw = {

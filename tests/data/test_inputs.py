@@ -159,6 +159,8 @@ def repeated(spark, rows, width, partitions):
     return spark.range(rows, numPartitions=partitions).selectExpr(values, "id % 3 as label")
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_only_totals_of_the_validation_rows_reach_the_driver(spark, strategy):
     assert spark.conf.get("spark.driver.maxResultSize") == "4m"
     forty_megabytes = repeated(spark, 10_000, 1000, 2)

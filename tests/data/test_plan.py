@@ -56,6 +56,8 @@ def plans(draw):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 @settings(max_examples=60)
 @given(plans(), some.integers(1, 9) | some.integers(1, 1024))
 @example(plan_of(20_003, 4096, 1), 1024)

@@ -49,6 +49,8 @@ def test_each_name_of_a_zone_gives_the_local_time_that_spark_gives(spark):
         assert [x.timestamp() + x.utcoffset().total_seconds() for x in moments] == seconds, zone
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_an_estimator_learns_and_scores_in_the_sessions_zone(spark, events):
     with session_zone(spark, "GMT+8"):
         fitted = NeuralRegressor(featuresCols=["seen"], hiddenLayers=[4], epochs=1).fit(events)

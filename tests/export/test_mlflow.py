@@ -21,7 +21,8 @@ from tests.export.orders import order_model, orders
 from tests.offline import model_offline
 from tests.tabular.tables import model_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(training|rare values)")
+# Importing MLflow and making its store take longer than the tests do.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*(training|rare values)")]
 STORED = ROOT / "tests/fixtures/mlflow-v2"
 CODES = "007", "7", "1.1", "1.10", "2E3", "true", "True", "NA"
 X = np.random.default_rng(0).normal(size=(5, 3))
@@ -202,7 +203,6 @@ def test_a_signature_of_the_users_own_is_enforced(plain, served, mlflow):
         server.predict(np.float32(X))
 
 
-@pytest.mark.slow
 def test_spark_udf_gives_a_plain_models_outputs_and_any_models_probabilities(
     spark, mlflow, logged, plain
 ):

@@ -202,6 +202,7 @@ READINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reading", READINGS)
 @pytest.mark.parametrize("fold", [False, True])
 def test_a_word_is_found_in_each_spelling_that_predict_finds(fold, reading, tmp_path):

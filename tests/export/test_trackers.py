@@ -49,6 +49,7 @@ def test_tensorboard_reads_the_history(tmp_path):
         assert found == curve(model, key)
 
 
+@pytest.mark.slow
 def test_mlflow_gets_the_fit_and_its_model_loads_as_a_pyfunc(mlflow):
     model = fit(mlp(Identity()), callback := st.MLflow())
     run = mlflow.get_run(callback.run_id)
@@ -60,6 +61,7 @@ def test_mlflow_gets_the_fit_and_its_model_loads_as_a_pyfunc(mlflow):
         np.testing.assert_array_equal(loaded.predict(rows), model.predict(x))
 
 
+@pytest.mark.slow
 def test_mlflow_uses_an_active_run_and_marks_its_own_as_failed(mlflow):
     with mlflow.start_run() as run:
         mlflow.log_param("batch_size", "the user's own")

@@ -102,6 +102,8 @@ def model():
     return model_offline(spec, {"features": np.eye(2), "label": np.ones(2)})
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_stream_goes_on_past_invalid_rows(spark, model, tmp_path):
     from pyspark.errors import StreamingQueryException
 

@@ -30,6 +30,7 @@ def python(package, *arguments, **variables):
     )
 
 
+@pytest.mark.slow
 def test_a_library_of_other_sources_is_not_loaded(package):
     assert python(package, "-c", PROBE).stdout == "None\n"
     with (package / "c" / "common.h").open("a") as source:
@@ -42,6 +43,7 @@ def test_a_damaged_library_is_an_obstacle_and_no_error(package):
     assert "can't load the kernels" in python(package, "-c", PROBE).stdout
 
 
+@pytest.mark.slow
 def test_a_compiler_that_fails_leaves_the_library_as_it_was(package):
     done = python(package, "-m", "sparktrain.kernels", CC="false")
     assert done.returncode == 1

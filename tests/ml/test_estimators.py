@@ -101,6 +101,7 @@ def test_order_and_partitioning_change_no_bit(people):
     assert bits(again.model.weights) == bits(first.model.weights)
 
 
+@pytest.mark.slow
 def test_a_regressor_works_in_the_labels_units(people, table):
     regressor = NeuralRegressor(
         featuresCols=RAW, categoricalCols=["shop"], labelCol="amount", epochs=20

@@ -62,6 +62,7 @@ def test_over_a_chain_with_other_seeds_fractions_and_types(fits, tmp_path):
     assert fourth == second | third
 
 
+@pytest.mark.slow
 def test_each_member_keeps_its_fold(fits):
     model = NeuralRegressor(featuresCols=["x", "kind"], members=5).fit(rows(200))
     model = NeuralRegressor(initial=model, seed=1).fit(rows(300))

@@ -85,6 +85,7 @@ OUTGROWN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OUTGROWN)
 def test_rows_that_have_outgrown_the_encoding_are_learned(of_sums, name):
     table = OUTGROWN[name]

@@ -123,10 +123,8 @@ ESTIMATORS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=() if x == "members" else pytest.mark.slow) for x in ESTIMATORS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ESTIMATORS)
 def test_a_fit_and_a_warm_start_give_the_weights_that_spark_gives(spark, name):
     estimator = ESTIMATORS[name].copy().setParams(epochs=2, verbose=False)
     for table in (shops(300), shops(450, first=100)):
@@ -193,6 +191,7 @@ assert SparkContext._gateway is None
 """
 
 
+@pytest.mark.slow
 def test_a_stage_is_fitted_saved_and_loaded_with_no_jvm_and_spark_opens_it(spark, tmp_path):
     command = [sys.executable, "-c", WITHOUT_JVM, str(ROOT / "tests/fixtures/stage-v2")]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=120)

@@ -96,6 +96,7 @@ def test_the_passes_for_a_large_table_fit_the_same_encoding(tickets, fitted, mon
     assert other.summary.score == max(entry.get("val_f1", 0) for entry in other.history)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("members", [1, 3])
 def test_copies_of_a_row_stay_on_one_side_of_the_split(members):
     """The labels are noise, so only copies could make the held-out score good."""
@@ -128,7 +129,7 @@ def test_a_tuner_gives_each_trial_a_folder_and_resumes_in_it(spark, tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_thousand_columns_with_gaps_to_skip(spark):
     names = [f"x{at}" for at in range(1000)]
     columns = (f"if(id = {at}, null, sin(id + {at})) AS x{at}" for at in range(1000))

@@ -41,6 +41,7 @@ def layout(path):
     return sorted(name.partition("-")[0] for name in os.listdir(path) if name[0] != ".")
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_moment_of_an_overwrite_leaves_a_stage(stage, tmp_path, monkeypatch):
     path = shutil.copytree(FIXTURES / "stage-v1", tmp_path / "stage")
     moments = []

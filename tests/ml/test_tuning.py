@@ -46,6 +46,7 @@ def cached_frames(spark):
     return spark.sparkContext._jsc.getPersistentRDDs().size()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "values", "passes"),
     [

@@ -113,6 +113,7 @@ def test_a_model_of_raw_text_with_two_tasks_is_saved_scored_and_resumed(notes, s
         model.transform(notes, method="encoder")
 
 
+@pytest.mark.slow
 def test_a_workers_warning_reaches_the_driver_once(notes, strategy):
     class Open(torch.nn.Embedding):
         def forward(self, ids=None, attention_mask=None, **kwargs):

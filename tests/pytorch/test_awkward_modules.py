@@ -109,6 +109,7 @@ def test_each_part(name, tmp_path):
     check([name], None, RING, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_parts_together(seed, tmp_path, request):
     """In eight draws, each part has a turn with a torch optimizer, in another way of training."""
@@ -121,6 +122,7 @@ def test_parts_together(seed, tmp_path, request):
     check(names, OPTIMIZERS["rates_from_attributes"], way, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimizer_is_exact_or_refused(name, way, tmp_path):

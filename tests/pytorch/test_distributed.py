@@ -93,12 +93,13 @@ def train_for_ever(group, pipe):
                 pipe.send(type(cache.reducer).__name__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("blow", "timeout", "error", "victim"),
     [
         (signal.SIGKILL, 300, st.CollectiveError, 0),
-        pytest.param(signal.SIGKILL, 300, st.CollectiveError, 2, marks=pytest.mark.slow),
-        pytest.param(signal.SIGSTOP, 10, st.CollectiveTimeoutError, 1, marks=pytest.mark.slow),
+        (signal.SIGKILL, 300, st.CollectiveError, 2),
+        (signal.SIGSTOP, 10, st.CollectiveTimeoutError, 1),
     ],
 )
 def test_every_survivor_names_a_dead_or_frozen_rank(blow, timeout, error, victim):

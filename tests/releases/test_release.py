@@ -53,6 +53,7 @@ def test_a_model_with_pickled_code_predicts_as_before(stored, results, name, tmp
         np.testing.assert_allclose(one.predict(programs.X), results["predictions"][name], 1e-12)
 
 
+@pytest.mark.slow
 def test_a_logged_model_predicts_as_before(stored, results, monkeypatch):
     pyfunc = pytest.importorskip("mlflow.pyfunc")
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -67,6 +68,7 @@ def test_a_model_that_its_user_pickled_predicts_as_before(stored, results):
     assert model.timeline.ranks[0]["rows"] > 0
 
 
+@pytest.mark.slow
 def test_a_pipeline_transforms_as_before(stored, results, df, configured):
     with configured(trust=True):
         rows = PipelineModel.load(str(stored / "pipeline")).transform(df).head(8)

@@ -41,6 +41,7 @@ def test_waiting_for_a_slow_rank_is_told_from_communication():
     assert timeline.summary.startswith(f"Rank 2 ({slow['host']}) is slow")
 
 
+@pytest.mark.slow
 def test_a_fit_writes_a_trace_whose_spans_never_overlap(spark, strategy, tmp_path):
     df = frame(spark, classes(120))
     model = trainer(mlp(Dawdles(1, 0.05)), strategy=strategy(workers=2)).fit(

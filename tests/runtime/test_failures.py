@@ -170,6 +170,8 @@ def test_the_reasons_that_need_a_cluster(monkeypatch, text, is_lost):
     assert isinstance(translate(error), st.ClusterError) == is_lost
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_layer_that_sleeps_for_ever_meets_a_deadline(spark, configured, train, strategy):
     fitting = trainer(mlp(Sleeps(rank=1, step=5)), strategy=strategy(workers=2))
     with configured(timeout="4s"), pytest.raises(st.WorkerError) as caught:

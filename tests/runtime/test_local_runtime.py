@@ -145,6 +145,7 @@ RankJob(runtime=LocalRuntime(), workers=2, description="", work=Sleeper(), linke
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_no_child_outlives_a_script_that_has_no_main_guard(tmp_path, ending):
     (script := tmp_path / "script.py").write_text(SCRIPT)
@@ -201,6 +202,7 @@ def test_a_breakpoint_in_a_layer_stops_there(tmp_path):
     assert run_script(tmp_path, code, "p x.shape\nc\n" * 2).count("(20, 1)") == 2
 
 
+@pytest.mark.slow
 def test_a_module_that_fits_as_it_is_imported_starts_no_endless_processes(tmp_path):
     code = """
         import os

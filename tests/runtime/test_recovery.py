@@ -77,6 +77,7 @@ def test_a_driver_link_that_cannot_open(train, undisturbed, monkeypatch):
     assert sum("no link" in str(warning.message) for warning in seen) == 1
 
 
+@pytest.mark.slow
 def test_a_driver_link_that_always_drops(train, undisturbed, monkeypatch):
     monkeypatch.setattr(
         DriverServer, "_assemble", lambda self, _, link, sock, message: hang_up(sock)
@@ -98,6 +99,7 @@ def undisturbed_large(train):
     return result(large_fit(train))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("drops", "events"), [(1, []), (8, ["restart"])])
 def test_a_model_too_large_to_go_unlinked_dials_again(
     train, undisturbed_large, monkeypatch, drops, events
@@ -117,6 +119,7 @@ def test_a_model_too_large_to_go_unlinked_dials_again(
     assert result(model) == undisturbed_large
 
 
+@pytest.mark.slow
 def test_tls_over_tcp_and_spilled_rows_change_no_bit(spark, configured):
     df = spark.range(3000).selectExpr("array_repeat(sin(id), 700) as features", "id % 3 as label")
     fitting = trainer(nn.Linear(700, 3))

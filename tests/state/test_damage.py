@@ -45,6 +45,7 @@ def stored(request, tmp_path_factory):
         yield folder, bits(FITTING.fit(ROWS, epochs=4, **COLUMNS).weights)
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_an_earlier_one_or_an_error(stored, tmp_path):
     (folder, calm), outcomes = stored, set()
     needs = [set(one["index"]["files"]) for one in manifests(folder / "run")]
@@ -64,6 +65,7 @@ def test_a_damaged_checkpoint_gives_an_earlier_one_or_an_error(stored, tmp_path)
     assert outcomes == {True, False}
 
 
+@pytest.mark.slow
 def test_a_damaged_manifest_never_gives_other_weights(stored, tmp_path):
     folder, calm = stored
     for seed in range(15):

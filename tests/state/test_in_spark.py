@@ -38,6 +38,7 @@ def warehouse(spark):
     )
 
 
+@pytest.mark.slow
 def test_short_rounds_sort_each_shard_and_scan_its_labels_once(spark, store, tmp_path, monkeypatch):
     """L7."""
     noted, options = count_loads(monkeypatch, tmp_path), {"epochs": 1, **COLUMNS}
@@ -76,6 +77,7 @@ def test_a_fit_that_the_driver_ends_between_rounds_leaves_no_shard(spark, monkey
     assert kept_folders(spark) == []
 
 
+@pytest.mark.oldest
 @pytest.mark.slow
 def test_ranks_with_no_link_and_no_mount_let_spark_write_their_state(
     spark, configured, large, tmp_path, monkeypatch
@@ -112,6 +114,8 @@ def test_a_written_checkpoint_resumes_under_dist_belief(spark, large, tmp_path):
     assert_close(model.weights, calm.weights, 1e-10)
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_repeated_scoring_adds_no_copy_and_workers_map_the_one_there_is(spark, tmp_path):
     """L2, with a model of 64 MB."""
 

@@ -211,6 +211,7 @@ def test_a_helper_that_a_function_imports_as_it_runs_counts(tmp_path, monkeypatc
     assert with_helper(1) == with_helper(1) != with_helper(2)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_is_known_by_its_words_however_it_was_last_called():
     transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
 

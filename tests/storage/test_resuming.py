@@ -109,6 +109,7 @@ def test_early_stopping_added_on_resuming_says_that_it_starts_anew(train, tmp_pa
     assert "EarlyStopping looks only at step 9 and later" in recorder.notices[-1]
 
 
+@pytest.mark.slow
 def test_an_update_that_is_not_finite_leaves_the_first_weights_and_no_checkpoint(
     spark, tmp_path, strategy
 ):
@@ -130,6 +131,7 @@ def test_another_network_or_other_rows_are_refused(train, tmp_path):
         fit(train.filter(pc.field("label") > 0), checkpoint=tmp_path)
 
 
+@pytest.mark.slow
 def test_another_batch_size_starts_the_epoch_again_from_s3(on_spark, s3):
     place = st.Checkpoint("s3://bucket/resized", every=triggers.EverySteps(2), storage_options=s3)
     fit(on_spark, st.RingAllReduce(workers=2), until=triggers.MaxSteps(4), checkpoint=place)

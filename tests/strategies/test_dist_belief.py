@@ -30,6 +30,8 @@ def fit(df, network=None, *, epochs=1, batch_size=20, until=None, callbacks=(), 
     )
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_local_steps_equal_pytorch_replicas_that_are_averaged(train):
     """An epoch has rounds of 5, 5 and 2 steps."""
     outer = optim.SGD(0.7, 0.9, nesterov=True)
@@ -38,6 +40,8 @@ def test_local_steps_equal_pytorch_replicas_that_are_averaged(train):
     assert_close(model.weights, averaged_replicas(spec_of(), TABLE, outer=outer, **options), 1e-10)
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_more_workers_than_slots_count_each_row_once(train):
     model = fit(train, mlp(Counts()), workers=6, local_steps=6)
     assert (model.weights["2.rows"], model.weights["2.steps"]) == (240, 12)
@@ -80,6 +84,8 @@ def test_caches_are_reused_and_released_and_change_no_bit(spark, train, tmp_path
     assert spark.sparkContext.parallelize(range(8), 8).map(caches_alive).sum() == 0
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_broadcasts_are_destroyed_as_the_fit_goes(spark, train):
     def files():
         return len(os.listdir(spark.sparkContext._temp_dir))

@@ -211,7 +211,7 @@ def test_only_a_lone_replica_may_change_a_buffer_that_has_no_aggregation(fit):
         fit(spec, TABLE, workers=2)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_adagrads_sum_keeps_growing_under_bfloat16():
     """In the last rounds it grows by a thousandth, and bfloat16 shows no less than four."""
     spec = spec_of(nn.Linear(5, 3), optimizer=optim.Adagrad(1e-4), dtype="float32")

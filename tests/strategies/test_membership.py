@@ -139,6 +139,8 @@ def test_a_resumed_torch_fit_grows_with_all_of_its_state(
     assert losses == pytest.approx(calm_losses, abs=1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_killed_rank_without_a_barrier(train, calm, no_barrier, tmp_path, workers):
     model = fit(train, Dies(0, 30, tmp_path / "fired"), st.RingAllReduce(workers=workers))

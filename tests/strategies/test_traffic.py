@@ -53,6 +53,8 @@ def test_a_table_travels_whole_only_once(options):
     assert max(scale.down[1:] + scale.up) < TABLE_BYTES / 50
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 @pytest.mark.parametrize("outer", [None, optim.SGD(0.7, 0.9)], ids=str)
 @pytest.mark.parametrize("compression", [None, "bfloat16"])
 def test_touched_rows_average_as_a_whole_table_does(outer, compression):

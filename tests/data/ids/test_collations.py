@@ -69,7 +69,7 @@ def test_a_sharp_s_is_what_spark_takes_it_for(spark):
 
 
 @needs_collations
-@pytest.mark.slow
+@pytest.mark.soak
 def test_every_character_has_the_key_that_spark_gives_it(spark):
     characters = map(chr, range(sys.maxunicode))
     texts = [x for x in characters if unicodedata.category(x) not in ("Cn", "Co", "Cs")]

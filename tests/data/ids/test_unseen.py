@@ -48,6 +48,8 @@ NETWORKS = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_new_user_is_scored_as_an_average_one(name):
     column, rate, network = NETWORKS[name]

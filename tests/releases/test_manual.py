@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from tests.cluster.sessions import own_session
 from tests.releases import RELEASES
 from tests.test_docs import PAGES, examples, run_examples
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 TODAY = {page.name: [block.lstrip("\n") for block in examples(page)] for page in PAGES}
 # A page whose examples are still today's is run by tests/test_docs.py.
 REWRITTEN = [
@@ -19,12 +18,6 @@ REWRITTEN = [
 ]
 
 
-@pytest.fixture(scope="module")
-def session():
-    with own_session("local[4]", {"spark.sql.shuffle.partitions": "4"}) as spark:
-        yield spark
-
-
 @pytest.mark.parametrize(("page", "blocks"), REWRITTEN)
-def test_examples_run(page, blocks, session, tmp_path, monkeypatch):
-    run_examples(blocks, page, session, tmp_path, monkeypatch)
+def test_examples_run(page, blocks, spark, tmp_path, monkeypatch):
+    run_examples(blocks, page, spark, tmp_path, monkeypatch)
