@@ -38,7 +38,7 @@ _FLAGS: dict[Command, str] = {
     commands.importances: f"model data skip_unlabelled trust {_READING}",
     commands.predict: f"model data out overwrite trust {_READING}",
     commands.export: "model out method overwrite trust",
-    commands.doctor: "config master",
+    commands.doctor: "config master out checkpoint",
 }
 # The estimators' advice names their Params. Longer phrases come first.
 _FLAG_WORDS = {

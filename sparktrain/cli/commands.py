@@ -211,6 +211,7 @@ def export(spark: LazySpark, job: JobConfig) -> Result:
 
 def doctor(spark: LazySpark, job: JobConfig) -> Result:
     """Check the cluster, and say which strategy will run."""
-    from sparktrain.cli.doctor import examine  # and with it pyspark, which is slow to import
+    from sparktrain.cli.doctor import examine  # which no other command needs
 
-    return examine(spark.session)
+    outputs = {"out": job.out, "checkpoint": job.checkpoint}
+    return examine(spark.session, **{name: path for name, path in outputs.items() if path})

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import re
@@ -5,16 +6,18 @@ import subprocess
 import sys
 import venv
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pyspark
 import pytest
 from pyspark.sql import SparkSession
 
-from sparktrain.cli import doctor, pythons
-from sparktrain.cli.doctor import examine
-from sparktrain.cli.pythons import Findings, Python
+from sparktrain.cli.doctor import examine, folders, pythons, settings, trials
+from sparktrain.cli.doctor.findings import Findings
+from sparktrain.cli.doctor.pythons import Python
 from sparktrain.runtime.spark.runtime import SparkRuntime
+from tests.cli.test_paths import run_command
 from tests.conftest import ROOT
 
 
@@ -49,6 +52,7 @@ def test_a_sound_cluster_has_every_fact_and_no_finding(session):
     json.dumps(report)
 
 
+@pytest.mark.slow
 def test_it_tells_which_path_executors_take(session, monkeypatch):
     session.conf.set("spark.sparktrain.kernels", "true")
     assert re.search(r"kernels +compiled \((avx2|avx512|portable)\)", examine(session)["text"])
@@ -120,7 +124,7 @@ def test_a_core_setting_that_came_too_late_is_a_note(session, findings, monkeypa
     monkeypatch.setattr(SparkSession, "_instantiatedSession", session)
     late = {"spark.dynamicAllocation.enabled": "true", "spark.task.cpus": "1"}  # 1 is in force
     assert SparkSession.builder.config(map=late).getOrCreate() is session
-    doctor.check_core_settings(findings, SparkRuntime(session))
+    settings.check_core_settings(findings, SparkRuntime(session))
     assert findings.facts["ignored_settings"] == {
         "spark.dynamicAllocation.enabled": {"session": "true", "context": "false"}
     }
@@ -131,7 +135,7 @@ def test_a_core_setting_that_came_too_late_is_a_note(session, findings, monkeypa
 @pytest.mark.parametrize(("zone", "problems"), [("PST", 0), ("GMT+8", 0), ("SystemV/EST5", 1)])
 def test_a_time_zone_is_tried_on_executors(session, findings, zone, problems):
     session.conf.set("spark.sql.session.timeZone", zone)
-    doctor.check_time_zone(findings, SparkRuntime(session), tasks=1)
+    trials.check_time_zone(findings, SparkRuntime(session), tasks=1)
     assert len(findings.problems) == problems
     assert all(f"time zone, {zone}:" in problem for problem in findings.problems)
 
@@ -139,29 +143,122 @@ def test_a_time_zone_is_tried_on_executors(session, findings, zone, problems):
 def test_a_default_file_system_that_is_not_the_drivers_disk(session, findings, tmp_path):
     session.conf.set("fs.defaultFS", "viewfs://site/")
     session.conf.set("fs.viewfs.mounttable.site.link./user", tmp_path.as_uri())
-    doctor.check_default_folders(findings, SparkRuntime(session))
+    folders.check_default_folders(findings, SparkRuntime(session))
     assert findings.facts["spark_folder"].startswith("viewfs://site/user/")
     assert findings.notes == []  # models and checkpoints go there through Spark
 
-    doctor.check_shared_folder(findings, [replace(having(), sees_marker=False)])
+    folders.check_shared_folder(findings, [replace(having(), sees_marker=False)])
     assert (findings.facts["shared_folder"], findings.notes) == (False, [])
 
 
 def test_a_default_file_system_that_does_not_open_is_a_note(session, findings):
     session.conf.set("fs.defaultFS", "unheard://of/")
-    doctor.check_default_folders(findings, SparkRuntime(session))
+    folders.check_default_folders(findings, SparkRuntime(session))
     assert findings.facts["spark_folder"] is None
     assert ["unheard" in note for note in findings.notes] == [True]
 
 
 def test_executors_that_do_not_see_the_drivers_folder(session, findings):
-    with doctor.marker_file(findings) as marker:
+    with folders.marker_file(findings) as marker:
         assert os.path.exists(marker)
     (row,) = pythons.descriptions(session, 1, marker).collect()  # the file is gone by now
-    doctor.check_default_folders(findings, SparkRuntime(session))
-    doctor.check_shared_folder(findings, [Python.of(row.text)])
+    folders.check_default_folders(findings, SparkRuntime(session))
+    folders.check_shared_folder(findings, [Python.of(row.text)])
     assert findings.facts["shared_folder"] is False
     assert ["does not see the driver's folder" in note for note in findings.notes] == [True]
+
+
+def test_torch_on_the_driver_alone_is_a_note(findings):
+    assert Python.here().has_torch == bool(importlib.util.find_spec("torch"))
+    driver = replace(having("driver"), has_torch=True)
+    pythons.check_executors(findings, driver, [driver])
+    assert findings.notes == []
+    pythons.check_executors(findings, driver, [driver, having("bare")])
+    assert ["Python on bare has not" in note for note in findings.notes] == [True]
+
+
+def test_a_server_of_too_old_a_release_is_a_problem(session, monkeypatch):
+    monkeypatch.setattr(SparkSession, "version", "3.4.1")
+    assert "needs Spark 3.5 or 4, but this is Spark 3.4.1" in examine(session)["problems"][-1]
+
+
+YARN, PODS = "master=yarn", "master=k8s://https://127.0.0.1:6443"
+ROOMY = f"{YARN} executor.memoryOverhead=2g"
+POLLED = f"{ROOMY} nodemanager.resource.memory.enforced=false"
+
+
+@pytest.mark.parametrize(
+    ("given", "problem", "note"),
+    [
+        ("master=spark://host:7077 executor.cores=8", "", ""),
+        (f"{YARN} executor.cores=4", "384 MiB outside its heap for 4 task slots.*Overhead=5g", ""),
+        (f"{PODS} executor.cores=8 executor.memory=8g", "819 MiB .*Overhead=10g", ""),
+        (f"{YARN} executor.cores=4 executor.memoryOverhead=5g", "", ""),
+        (f"{YARN} executor.cores=4 task.cpus=4", "", "for 1 task slot, which suits a small fit"),
+        (f"{YARN} sparktrain.memory=128m", "", ""),
+        (f"{YARN} executor.pyspark.memory=1g", "", ""),
+        (f"{PODS} executor.memory=4g kubernetes.memoryOverheadFactor=0.4", "", ""),
+        (f"{YARN} executor.memory=4g kubernetes.memoryOverheadFactor=0.4", "", "409 MiB"),
+        (f"{POLLED} executor.cores=2 sparktrain.memory=512m", "6.3 GiB of virtual.*head=3g", ""),
+        (f"{POLLED} executor.cores=2 sparktrain.memory=512m executor.memoryOverhead=3g", "", ""),
+        (f"{POLLED} nodemanager.vmem-pmem-ratio=1", "3.0 GiB of virtual", ""),
+        (f"{POLLED} nodemanager.vmem-pmem-ratio=1 nodemanager.vmem-check-enabled=false", "", ""),
+        (f"{ROOMY} nodemanager.vmem-pmem-ratio=1", "", ""),
+        (f"{ROOMY} decommission.enabled=true shuffle.service.enabled=true", "", "does nothing"),
+        (f"{ROOMY} decommission.enabled=true", "", ""),
+        ("master=spark://host:7077 decommission.enabled=true shuffle.service.enabled=true", "", ""),
+    ],
+)
+def test_settings_that_spark_accepts(findings, given, problem, note):
+    pairs = dict(pair.split("=") for pair in given.split())
+    conf = {f"spark.{name}": value for name, value in pairs.items()}
+    hadoop = {"yarn.nodemanager.resource.memory.enforced": "true"}
+    hadoop |= {f"yarn.{name}": value for name, value in pairs.items()}
+    settings.check_setup(findings, settings.Setup(conf, hadoop.get))
+    for expected, found in ((problem, findings.problems), (note, findings.notes)):
+        assert [bool(re.search(expected, one)) for one in found] == [True] * bool(expected), found
+
+
+@pytest.mark.parametrize("name", ["yarn", "kubernetes"])
+def test_our_own_properties_give_no_finding(findings, name):
+    text = (ROOT / f"conf/{name}.properties").read_text()
+    conf = {"spark.master": "k8s://host"} | dict(re.findall(r"(?m)^#?(spark\.\S+) +(.+)$", text))
+    hadoop = {"yarn.nodemanager.resource.memory.enforced": "false"}
+    settings.check_setup(findings, settings.Setup(conf, hadoop.get))
+    assert (findings.problems, findings.notes) == ([], [])
+
+
+def test_hadoops_settings_are_the_sessions(session):
+    session.conf.set(name := "yarn.nodemanager.vmem-pmem-ratio", " 5 ")
+    hadoop = settings.setup_of(SparkRuntime(session)).hadoop
+    assert (hadoop(name, "2.1"), hadoop("unheard.of", "usual")) == ("5", "usual")
+
+
+def test_a_path_that_cannot_be_written_is_a_problem(spark, configured, tmp_path):
+    (tmp_path / "file").write_text("in the way")
+    with configured(timeout="20s", queueTimeout="60s"):  # doctor sets these, and this unsets them
+        words = f"doctor --out {tmp_path}/model --checkpoint {tmp_path}/file/run"
+        report = run_command(words, status=1)
+    assert [problem.split()[0] for problem in report["problems"]] == ["--checkpoint:"]
+    assert (report["out"], list(tmp_path.glob("model/*"))) == (f"{tmp_path}/model", [])
+
+
+def test_a_path_that_does_not_outlast_the_driver(spark, findings, tmp_path, monkeypatch):
+    paths = {"out": f"{tmp_path}/model", "checkpoint": f"file://{tmp_path}/volume/run"}
+    folders.check_outputs(findings, paths)
+    assert (findings.problems, findings.notes) == ([], [])
+
+    monkeypatch.chdir(tmp_path)
+    spark.sparkContext._conf.set("spark.submit.deployMode", "cluster")
+    try:
+        folders.check_outputs(findings, paths)
+        monkeypatch.setattr(Path, "is_mount", lambda path: path.name in ("", "volume"))
+        folders.check_outputs(mounted := Findings(), paths)
+    finally:
+        spark.sparkContext._conf.set("spark.submit.deployMode", "client")
+    assert ["goes when the job ends" in problem for problem in findings.problems] == [True]
+    assert ["not on a mounted volume" in note for note in findings.notes] == [True]
+    assert (mounted.problems, mounted.notes) == (findings.problems, [])
 
 
 @pytest.mark.cluster

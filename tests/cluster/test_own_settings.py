@@ -1,4 +1,4 @@
-"""What needs a session with settings of its own: encryption, and an event log."""
+"""What needs a session with settings of its own: encryption, an event log, and a wrong one."""
 
 import json
 import ssl
@@ -7,6 +7,7 @@ import pytest
 
 import sparktrain as st
 from sparktrain.collective.rendezvous.security import Credentials
+from tests.cli.test_paths import run_command
 from tests.cluster.sessions import own_session
 from tests.problems import classes
 from tests.runtime.fits import frame, trainer
@@ -48,3 +49,14 @@ def test_sparks_encryption_turns_ours_on_and_the_log_has_descriptions_but_no_sec
     )
     assert len(secrets) == 2
     assert not any(secret.hex() in log or repr(secret)[2:-1] in log for secret in secrets)
+
+
+def test_doctor_says_why_spark_refuses_dynamic_allocation_that_would_lose_shuffles(tmp_path):
+    with own_session("local[1]"):  # or the job's settings would become the JVM's
+        pass
+    (tmp_path / "job.toml").write_text(
+        "[spark]\nui.enabled = false\ndynamicAllocation.enabled = true\n"
+        "dynamicAllocation.shuffleTracking.enabled = false\n"
+    )
+    words = f"doctor --config {tmp_path}/job.toml --master local-cluster[1,1,1024]"
+    assert "shuffleTracking.enabled" in run_command(words, status=1)["error"]

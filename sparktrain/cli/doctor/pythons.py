@@ -3,40 +3,19 @@
 from __future__ import annotations
 
 import json
-import re
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from sparktrain.cli.doctor.findings import Findings, cause_of
+from sparktrain.runtime.spark.installation import numbers_of
 from sparktrain.runtime.spark.versions import driver_problems
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 NEEDED_ON_EXECUTORS = {"numpy": "1.26", "pyarrow": "14"}
-
-
-@dataclass
-class Findings:
-    """What the checks have found so far.
-
-    Attributes:
-        facts: By their keys in the JSON report.
-        problems: What makes a fit fail or go wrong.
-        notes: What may surprise, though a fit can run.
-    """
-
-    facts: dict[str, Any] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-def cause_of(error: BaseException) -> str:
-    """The last error that a Python or Java traceback names, as one line."""
-    named = re.findall(r"(?:Error|Exception): (.*\S)", str(error))
-    lines = named[-1:] or str(error).strip().splitlines() or [type(error).__name__]
-    return lines[0][:400].rstrip(".")
 
 
 @dataclass(frozen=True)
@@ -47,6 +26,7 @@ class Python:
         versions: Of "Python", and of each library that can be imported.
         failures: Why each other library can't be.
         sees_marker: Whether it sees the file that the driver put in its working folder.
+        has_torch: It is not imported, which would take seconds.
     """
 
     host: str
@@ -54,6 +34,7 @@ class Python:
     versions: dict[str, str]
     failures: dict[str, str]
     sees_marker: bool
+    has_torch: bool = False
 
     @classmethod
     def here(cls) -> Python:
@@ -79,7 +60,7 @@ def descriptions(spark: SparkSession, tasks: int, marker: str | None) -> DataFra
 
 def explain_failed_start(error: Exception, driver: Python) -> str:
     """For the error of a job that asked nothing of executors but to run Python."""
-    wanted = ".".join(map(str, _numbers(driver.versions["Python"])))
+    wanted = ".".join(map(str, numbers_of(driver.versions["Python"])))
     return (
         f"The executors could not run a Python task: {cause_of(error)}. They need Python {wanted}, "
         "as on the driver. Name it with spark.pyspark.python or PYSPARK_PYTHON."
@@ -96,8 +77,8 @@ def check_driver(findings: Findings, driver: Python, spark_version: str, is_conn
         if warning.category is FutureWarning
     ]
     pyspark = driver.versions["pyspark"]
-    if _numbers(pyspark) != _numbers(spark_version):
-        release = ".".join(map(str, _numbers(spark_version)))
+    if numbers_of(pyspark) != numbers_of(spark_version):
+        release = ".".join(map(str, numbers_of(spark_version)))
         # A Connect client may differ from its server, though the functions that it sends may not.
         (findings.notes if is_connect else findings.problems).append(
             f"The driver has PySpark {pyspark}, but Spark is {spark_version}. Use the cluster's "
@@ -112,11 +93,16 @@ def check_executors(findings: Findings, driver: Python, executors: Sequence[Pyth
                 f"On {_name_hosts(hosts)}, {fault}. Install {library} {least} or later there, or "
                 "name another Python with spark.pyspark.python."
             )
+    if driver.has_torch and (hosts := {one.host for one in executors if not one.has_torch}):
+        findings.notes.append(
+            f"The driver has torch, but the executors' Python on {_name_hosts(hosts)} has not. "
+            "Install it there before you train a TorchModule."
+        )
     # Pickles pass between the two sides, and the rest of Python's version is Spark's to check.
     for library, digits in (("numpy", 1), ("pyarrow", 1), ("pandas", 1), ("pyspark", 2)):
         ours = driver.versions.get(library)
         theirs = sorted({one.versions[library] for one in executors if library in one.versions})
-        if ours and any(_numbers(one, digits) != _numbers(ours, digits) for one in theirs):
+        if ours and any(numbers_of(one, digits) != numbers_of(ours, digits) for one in theirs):
             findings.notes.append(
                 f"The driver has {library} {ours}, and executors have {' and '.join(theirs)}. If "
                 "code of yours fails only on executors, install the same version on both sides."
@@ -128,7 +114,7 @@ def _hosts_by_fault(executors: Sequence[Python], library: str, least: str) -> di
     for one in executors:
         if library in one.failures:
             fault = f"can't import {library} ({one.failures[library]})"
-        elif _numbers(one.versions[library]) < _numbers(least):
+        elif numbers_of(one.versions[library]) < numbers_of(least):
             fault = f"has {library} {one.versions[library]}"
         else:
             continue
@@ -141,15 +127,10 @@ def _name_hosts(hosts: set[str]) -> str:
     return f"{first} and {len(others)} more" if others else first
 
 
-def _numbers(version: str, count: int = 2) -> tuple[int, ...]:
-    """Vendors add to a version, as in 3.5.1-amzn-0."""
-    return tuple(map(int, re.findall(r"\d+", version)[:count]))
-
-
 def _describer(marker: str | None) -> Callable[..., str]:
     # This function travels by value, so it may use nothing of ours.
     def describe(*_: object) -> str:
-        import importlib
+        import importlib.util
         import json
         import os
         import platform
@@ -168,6 +149,7 @@ def _describer(marker: str | None) -> Callable[..., str]:
             "versions": versions,
             "failures": failures,
             "sees_marker": marker is not None and os.path.exists(marker),
+            "has_torch": importlib.util.find_spec("torch") is not None,
         }
         return json.dumps(description)
 
