@@ -98,7 +98,9 @@ def test_one_worker_trains_where_the_ranks_cannot_meet(spark, gateway, calm, mon
 def test_the_readme_and_a_notebook_run_from_a_client_with_no_jvm(gateway, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, [THIN_CLIENT, ROOT])))
     monkeypatch.setenv("SPARK_REMOTE", f"sc://{gateway.address}")
-    with started(tmp_path) as kernel:
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (folder := tmp_path / "notebooks").mkdir()
+    with started(folder) as kernel:
         for block in examples(ROOT / "README.md"):
             kernel.run(block.replace('"examples/', f'"{ROOT}/examples/'))
         assert kernel.value("fitted.predict(record).tolist()") == "['Gentoo']"
@@ -106,7 +108,7 @@ def test_the_readme_and_a_notebook_run_from_a_client_with_no_jvm(gateway, tmp_pa
         kernel.run("model.save('model'); saved = st.load('model')")
         assert kernel.value("saved.history[-1] == model.history[-1]") == "True"
         kernel.run("resumed = trainer.fit(points, features=['x', 'y'], checkpoint='run')")
-        assert list((tmp_path / "run").iterdir())
+        assert list((folder / "run").iterdir())
         notebook = json.loads((ROOT / "notebooks/1-first-fit.ipynb").read_text())
         for cell in notebook["cells"]:
             if cell["cell_type"] == "code":

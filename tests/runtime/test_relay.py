@@ -87,7 +87,7 @@ def test_a_relay_whose_driver_has_gone_ends(monkeypatch):
 
 def test_a_server_that_refuses_is_quoted():
     def refuse(function):
-        raise PermissionError("no Python here\nand a long trace")
+        raise PermissionError("Refused:\n  no Python here.")
 
-    with pytest.raises(DriverLinkError, match=r"could not run a relay .*: no Python here$"):
+    with pytest.raises(DriverLinkError, match=r"could not run a relay .*: Refused: no Python here$"):
         relays.Relay(refuse, make_server, 60)

@@ -22,7 +22,7 @@ from typing import Any, TypeAlias
 from sparktrain._util.logging import swallowed
 from sparktrain.collective.rendezvous.connections import Listener, dial
 from sparktrain.collective.rendezvous.security import Credentials, read_into
-from sparktrain.runtime.failures import DriverLinkError, Failure
+from sparktrain.runtime.failures import TAG, DriverLinkError, Failure
 from sparktrain.runtime.link import messages
 from sparktrain.runtime.link.driver_server import DriverServer
 from sparktrain.runtime.link.linked_tasks import LinkedTasks, TaskState
@@ -100,7 +100,9 @@ class Relay(LinkedTasks):
         while not self.address:
             self._try_poll()
             if not self.address and (self._error or time.monotonic() > deadline):
-                why = str(self._error or "it gave no answer").strip().partition("\n")[0][:300]
+                said = str(self._error or "it gave no answer")
+                failure = Failure.find(said, TAG)  # as when its Python can't import us
+                why = failure.message if failure else " ".join(said.split())[:300].rstrip(".")
                 raise DriverLinkError(f"The server could not run a relay for the workers: {why}")
 
     def _keep_polling(self) -> None:
