@@ -36,6 +36,7 @@ OnEvent: TypeAlias = Callable[[TimedSnapshot | Message], None]
 _POLL_SECONDS = 0.1
 _LOOK_SECONDS = 0.5
 _CAUSE_SECONDS = 3.0  # how long the first cause may trail its effects
+_NEWS_SECONDS = 5.0  # Connect tells of running tasks only every two seconds, and we look later
 _WIND_DOWN_SECONDS = 0.5  # tasks that end by themselves free their slots sooner than killed ones
 _LEAST_DIAL_SECONDS = 15.0  # a new Python worker imports before it dials
 _REDIAL_SECONDS = 10.0  # also more than Spark takes to kill the copy of a task that has ended well
@@ -249,14 +250,16 @@ class _Follower:
     def _check_gathering(self, arrived: int, now: float) -> None:
         spec, activity = self._spec, self._watch.activity
         _check_not_refused(spec, self._watch)
-        holds_some = arrived > 0 and spec.runtime.platform.allocates_dynamically
+        platform = spec.runtime.platform
+        patience = self._settings.slot_timeout + (_NEWS_SECONDS if platform.has_relay else 0)
+        holds_some = arrived > 0 and platform.allocates_dynamically
         is_queued = activity is None or activity.is_queued
         has_all = activity is not None and activity.running >= spec.workers
         if has_all or not (holds_some or (is_queued and spec.may_shrink)):
             self._short_since = None
         elif self._short_since is None:
             self._short_since = now
-        elif now - self._short_since > self._settings.slot_timeout:
+        elif now - self._short_since > patience:
             raise ShortOfSlots
 
     def _check_absent(self, arrived: Set[int], now: float) -> None:

@@ -1,8 +1,11 @@
 """What a fit can't ask of a Connect server, and how it does without."""
 
 import contextlib
+import os
 import random
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pyspark.sql import functions
@@ -11,10 +14,11 @@ import sparktrain as st
 from sparktrain import triggers
 from sparktrain.runtime.base import Platform
 from sparktrain.runtime.spark.capacity import Capacity
+from tests.cluster.standalone import wait_until
 from tests.connect.servers import Gateway, connect
 from tests.problems import assert_close, classes, mlp
 from tests.runtime.fits import Recorder, arrow_table, frame, trainer
-from tests.spies import Firewalled, Identity, Poisons
+from tests.spies import Firewalled, Identity, Paced, Poisons
 
 pytestmark = pytest.mark.connect
 TABLE = classes(8000)
@@ -68,3 +72,34 @@ def test_one_worker_trains_where_ranks_cannot_reach_each_other(spark, tmp_path):
     assert [event["kind"] for event in model.history.events] == ["restart", "strategy", "resize"]
     assert "could not reach rank" in model.history.events[1]["message"]
     assert_close(model.weights, fitting.fit(arrow_table(TABLE), **QUIET).weights, 1e-10)
+
+
+def test_a_ring_grows_when_another_job_frees_its_slots(spark, configured, tmp_path):
+    freed, grown = tmp_path / "freed", tmp_path / "grown"
+
+    def hold(batches):
+        (tmp_path / f"holding-{os.getpid()}").touch()
+        while not freed.exists():
+            time.sleep(0.05)
+        yield from batches
+
+    class Frees(Recorder):
+        def on_progress(self, step, loss):
+            freed.touch()
+
+        def on_notice(self, message):
+            if message.startswith("Going on with 4 workers"):
+                grown.touch()
+
+    fitting = trainer(mlp(Paced(0.1, grown)), workers=4, dtype="float64")
+    options = QUIET | {"epochs": 60}
+    with ThreadPoolExecutor() as pool, configured(slotTimeout="1s"):
+        other = pool.submit(spark.range(2, numPartitions=2).mapInArrow(hold, "id long").count)
+        wait_until(lambda: len(list(tmp_path.glob("holding-*"))) == 2)
+        model = fitting.fit(frame(spark, TABLE), callbacks=[Frees()], **options)
+    assert other.result() == 2
+    assert {event["kind"] for event in model.history.events} == {"resize"}
+    assert model.history.events[-1]["message"].startswith("Going on with 4 workers")
+    assert 0 < model.history.events[-1]["step"] < 480
+    calm = trainer(mlp(Identity()), workers=1, dtype="float64").fit(arrow_table(TABLE), **options)
+    assert_close(model.weights, calm.weights, 1e-9)

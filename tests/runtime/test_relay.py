@@ -89,5 +89,7 @@ def test_a_server_that_refuses_is_quoted():
     def refuse(function):
         raise PermissionError("Refused:\n  no Python here.")
 
-    with pytest.raises(DriverLinkError, match=r"could not run a relay .*: Refused: no Python here$"):
+    with pytest.raises(
+        DriverLinkError, match=r"could not run a relay .*: Refused: no Python here$"
+    ):
         relays.Relay(refuse, make_server, 60)

@@ -82,7 +82,7 @@ class Relay(LinkedTasks):
         if self._closed.is_set():
             return
         self._closed.set()
-        if self._threads[0].is_alive():
+        if self.address or not self._error:
             self._try_poll()
         # One that was still starting has heard nothing, and ends with its lifetime.
         for thread in self._threads if self.address else ():

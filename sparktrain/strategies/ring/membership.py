@@ -94,6 +94,7 @@ class Membership:
         self._expected = 0  # the slots that we had, or held, a moment ago
         self._grown_from: int | None = None  # until the larger ring has worked
         self._chosen_at = 0.0
+        self._looked_at = 0.0  # when we last learned that no more slots are to be had
         self._short_since: float | None = None  # of the attempts in a row that got no slots
         self._is_contended = False
         self._standbys: Standbys | None = None
@@ -115,7 +116,7 @@ class Membership:
         self._least = min(self._min_workers, target)
         wanted = max(min(self._expected, target), self._least)
         workers = self._obtain(wanted, linked=linked)
-        self._chosen_at = time.monotonic()
+        self._chosen_at = self._looked_at = time.monotonic()
         if workers < wanted and self._workers:
             self._growth.note_loss(self._chosen_at)
         self._grown_from = self._workers if 0 < self._workers < workers else None
@@ -176,7 +177,7 @@ class Membership:
         """After a round: whether the next one is to have other workers."""
         now, most = time.monotonic(), self._most_in_reach()
         # Standbys are of no use in a round that is brief, or that has no link.
-        is_due = now - self._chosen_at >= self._runtime.settings.slot_timeout
+        is_due = now - self._looked_at >= self._runtime.settings.slot_timeout
         if self._expected <= self._workers < most and is_due and not self._growth.is_paused(now):
             self._grow_to(most)
             self._is_contended = True
@@ -202,13 +203,14 @@ class Membership:
 
     def _obtain(self, wanted: int, *, linked: bool) -> int:
         runtime, slots = self._runtime, self._runtime.slots()
-        is_dynamic = runtime.platform.allocates_dynamically
+        # Then only standbys can tell what there is to be had.
+        is_open_ended = slots is None or runtime.platform.allocates_dynamically
         if not runtime.platform.is_spark or ((slots or 0) >= wanted and not self._is_contended):
             return wanted
         # A lost executor may well come back at once, and then the fit keeps its very bits.
-        has_waited = self.leaving or (self._is_contended and is_dynamic)
+        has_waited = self.leaving or (self._is_contended and is_open_ended)
         patience = 0.0 if has_waited else runtime.settings.slot_timeout
-        if slots is None or is_dynamic:  # then only standbys can tell what there is to be had
+        if slots is None or is_open_ended:
             is_a_guess = not (self._asked or self._workers)
             if not linked:
                 return wanted if self._asked else self._least
@@ -242,9 +244,11 @@ class Membership:
             logger.info("The standbys failed: %s", error)
             self._growth.back_off(now)
             return False
-        # Those that replace earlier ones must not start the wait for the rest again.
-        are_arriving = not held and self._standbys.steady_seconds() < _ARRIVAL_SECONDS
-        if are_arriving or not self._growth.is_due(now, held, missing):
+        if self._standbys.steady_seconds() >= _ARRIVAL_SECONDS:
+            self._looked_at = now
+        elif not held:  # those that replace earlier ones must not start the wait for the rest again
+            return False
+        if not self._growth.is_due(now, held, missing):
             return False
         self._grow_to(self._workers + held)
         return True
