@@ -17,6 +17,7 @@ from sparktrain.ml.trials import SharedRows, checkpoint_folder
 from sparktrain.model import Model, load
 from sparktrain.runtime.base import Runtime
 from sparktrain.runtime.frame import Frame
+from sparktrain.runtime.slots import default_slots
 from sparktrain.strategies.base import Strategy, default_workers
 from sparktrain.strategies.choice import choose_strategy
 from sparktrain.strategies.distbelief.strategy import DistBelief
@@ -167,8 +168,13 @@ def _rows_of(frame: Frame) -> Rows:
 def strategy_for(runtime: Runtime, options: Options, batch_size: int, rows: int) -> Strategy:
     name = one_of("strategy", options.strategy.lower(), ("auto", *_STRATEGIES))
     given, platform = dict(options.strategyOptions or {}), runtime.platform
-    chosen = choose_strategy(runtime)[0] if name == "auto" else None
-    kind = type(chosen) if chosen else _STRATEGIES[name]
+    kind, workers = _STRATEGIES.get(name), options.numWorkers
+    if kind is None:
+        chosen, why = choose_strategy(runtime)
+        kind = type(chosen)
+        if chosen.workers:  # no more can run here
+            workers = chosen.workers
+            runtime.notify(why)
     # Under dynamic allocation, programs count on "auto" to take DistBelief's options.
     own_options = option_names(DistBelief) - option_names(RingAllReduce)
     drops_ranks = given.get("stragglers") and given.get("replicas", 1) == 1
@@ -178,17 +184,11 @@ def strategy_for(runtime: Runtime, options: Options, batch_size: int, rows: int)
         and (drops_ranks or own_options & {*given})
     ):
         kind = DistBelief
-    workers = (
-        (chosen and chosen.workers)
-        or options.numWorkers
-        or default_workers(
-            platform,
-            runtime.offered_slots(),
-            batch_size,
-            None
-            if platform.is_spark
-            else rows,  # a local worker is a process that has to be started
-            batch_rows_per_worker=BATCH_ROWS_PER_WORKER,
-        )
+    workers = workers or default_workers(
+        platform,
+        default_slots(runtime),
+        batch_size,
+        None if platform.is_spark else rows,  # a local worker is a process that has to be started
+        batch_rows_per_worker=BATCH_ROWS_PER_WORKER,
     )
     return build(kind, {"workers": workers} | given)

@@ -103,6 +103,10 @@ class Runtime(ABC):
         """Return the seconds that executors have had to start."""
         return math.inf
 
+    def most_slots(self) -> int | None:
+        """Return `slots`, or where they can't be counted a number that they don't exceed."""
+        return self.slots()
+
     def places(self) -> Places | None:
         """Count where the slots are now. None means that it is not known."""
         return Places(1, 1) if self.platform.is_local else None

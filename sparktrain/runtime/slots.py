@@ -7,12 +7,14 @@ pending, it makes dynamic allocation ask for an executor. Once it runs, it prove
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import random
 import secrets
 import time
 from functools import partial
 
+from sparktrain._util.logging import swallowed
 from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.errors import ConfigurationError
 from sparktrain.runtime.base import Runtime
@@ -21,7 +23,10 @@ from sparktrain.runtime.jobs import Deadlines
 from sparktrain.runtime.link.driver_client import Address, DriverClient
 from sparktrain.runtime.task import Task, TaskRunner
 
+logger = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.1
+_MOST_SOUGHT_SLOTS = 256
 _SETTLE_SECONDS = 2.0  # slots tend to come together, so a count must stand this long
 _WIND_DOWN_SECONDS = 1.0  # tasks that end by themselves leave their Python workers warm
 _MOST_BACK_OFF_SECONDS = 5.0
@@ -114,27 +119,34 @@ def obtain_slots(runtime: Runtime, wanted: int, least: int, patience: float) -> 
         time.sleep(random.SystemRandom().uniform(0, most))  # users seed the shared generator
 
 
-def await_executors(runtime: Runtime, wanted: int, seconds: float) -> int | None:
-    """Wait until there are `wanted` slots or the time is up, and return how many there are."""
-    slots, deadline = runtime.slots(), time.monotonic() + seconds
+def await_executors(runtime: Runtime, wanted: int, seconds: float) -> None:
+    """Wait until there may be `wanted` slots, or the time is up."""
+    slots, deadline = runtime.most_slots(), time.monotonic() + seconds
     if slots is None or not runtime.platform.can_grow:
-        return slots
+        return
     if slots < wanted and seconds > 0:
         _tell_of_wait(runtime, seconds, wanted, slots)
     while slots is not None and slots < wanted and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-        slots = runtime.slots()
-    return slots
+        slots = runtime.most_slots()
 
 
 def first_slots(runtime: Runtime, wanted: int, least: int = 1) -> int | None:
     """Count the slots of a fixed cluster, once its executors have had their time to start."""
     patience = runtime.settings.slot_timeout
     began = time.monotonic()
-    slots = await_executors(runtime, wanted, patience - runtime.age())
-    if slots is not None and slots < least:
-        return await_executors(runtime, least, patience - (time.monotonic() - began))
-    return slots
+    await_executors(runtime, wanted, patience - runtime.age())
+    await_executors(runtime, least, patience - (time.monotonic() - began))
+    return runtime.slots()
+
+
+def default_slots(runtime: Runtime) -> int:
+    """Return the slots for work that has no worker count. Standbys find what nothing tells."""
+    platform, offered = runtime.platform, runtime.offered_slots()
+    if platform.has_barrier and platform.can_link and offered == 1 and runtime.slots() is None:
+        with swallowed(logger, "counting slots by standbys", DriverLinkError):
+            return obtain_slots(runtime, runtime.most_slots() or _MOST_SOUGHT_SLOTS, 1, 0.0)
+    return offered
 
 
 def require_slots(runtime: Runtime, name: str, workers: int | None, least: int | None) -> int:
@@ -146,20 +158,21 @@ def require_slots(runtime: Runtime, name: str, workers: int | None, least: int |
             "the driver. Start Spark with it off, or set workers=1, or leave driverLink on, "
             "which under Spark Connect takes Spark 4."
         )
-    wanted = workers or runtime.offered_slots()
+    wanted = workers or default_slots(runtime)
     if not platform.has_barrier:  # its tasks wait for each other
         return max(wanted, least or 1)
     if not platform.can_grow or least is None:  # none will come later
         least = workers or 1
     slots = first_slots(runtime, wanted, least)
-    if slots is None:
-        return max(wanted, least)
-    if slots < least:
-        fewer = f"Set workers={slots}" if slots else "Start executors"
+    most = runtime.most_slots() if slots is None else slots
+    if most is not None and most < least:
+        fewer = f"Set workers={most}" if most else "Start executors"
         raise ConfigurationError(
-            f"{name} needs {least} task slots at once, but this cluster has {slots}. "
-            f"{fewer}, or use DistBelief."
+            f"{name} needs {least} task slots at once, but this cluster has {most}. "
+            f"{fewer}{', or use DistBelief' if platform.has_broadcasts else ''}."
         )
+    if slots is None:
+        return max(min(wanted, most or wanted), least)
     return min(count for count in (workers, slots) if count)
 
 

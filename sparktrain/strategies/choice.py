@@ -31,10 +31,10 @@ class RingOrOneWorker(RingAllReduce):
         return replace(self, workers=1)
 
 
-def choose_strategy(runtime: Runtime, workers: int | None = None) -> tuple[Strategy, str]:
+def choose_strategy(runtime: Runtime) -> tuple[Strategy, str]:
     """The ring where it can run, and a sentence on why."""
     platform = runtime.platform
-    ring = (RingOrDistBelief if platform.has_broadcasts else RingOrOneWorker)(workers=workers)
+    ring = (RingOrDistBelief if platform.has_broadcasts else RingOrOneWorker)()
     if not platform.is_spark:
         return ring, "Using RingAllReduce on this machine, without Spark."
     if platform.has_barrier:
@@ -44,6 +44,6 @@ def choose_strategy(runtime: Runtime, workers: int | None = None) -> tuple[Strat
         return ring, f"Using RingAllReduce: {why}."
     why = "under dynamic allocation the ring needs spark.sparktrain.driverLink, which is off"
     if platform.has_broadcasts:
-        return DistBelief(workers=workers), f"Using DistBelief: {why}."
+        return DistBelief(), f"Using DistBelief: {why}."
     why += "" if platform.has_relay else " under Spark Connect before Spark 4"
     return RingAllReduce(workers=1), f"Using one worker: {why}."

@@ -27,7 +27,7 @@ def capacity(settings):
 )
 def test_the_scarcest_resource_decides(settings, slots):
     two = capacity({"executor.instances": 2, "executor.cores": 8} | settings)
-    assert (two.at_start(), two.of_cores(16)) == (slots, slots)
+    assert (two.at_start(), two.of_parallelism(16)) == (slots, (slots, True))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,17 @@ def test_what_each_cluster_manager_starts(settings, slots):
     assert capacity(settings).at_start() == slots
 
 
-def test_a_default_parallelism_is_a_count_only_if_nothing_else_explains_it():
-    assert [capacity({}).is_count_of_cores(cores) for cores in (2, 3)] == [False, True]
-    assert not capacity({"default.parallelism": 200}).is_count_of_cores(200)
+@pytest.mark.parametrize(
+    ("settings", "parallelism", "count"),
+    [
+        ({}, 3, (3, True)),
+        ({}, 2, (2, False)),
+        ({"master": "local[*]", "executor.cores": 4}, 2, (2, True)),
+        ({"default.parallelism": 200}, 200, (None, False)),
+        ({"default.parallelism": 200, "master": "yarn"}, 200, (2, False)),
+        ({"task.cpus": 2}, 9, (4, False)),
+        ({GPU: 1, TASK_GPU: 1}, 64, (64, False)),
+    ],
+)
+def test_a_default_parallelism_is_only_a_bound_where_it_leaves_doubt(settings, parallelism, count):
+    assert capacity(settings).of_parallelism(parallelism) == count

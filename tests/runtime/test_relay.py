@@ -76,13 +76,22 @@ def test_every_event_arrives_once_and_in_order_though_answers_are_lost():
     assert [*(event["update"] for event in events[:-1]), events[-1]] == [0, 1, 2, failure]
 
 
-def test_a_relay_whose_driver_has_gone_ends(monkeypatch):
+def test_on_a_dead_network_neither_end_waits_for_the_other(monkeypatch):
     monkeypatch.setattr(relays, "_START_SECONDS", 1.0)
-    monkeypatch.setattr(relays.Relay, "_keep_polling", lambda self: None)
-    relay = relays.Relay(Calls(), make_server, 0)
-    wait_until(lambda: not relay_threads())
+    monkeypatch.setattr(relays, "_ANSWER_SECONDS", 0.5)
+    is_up = threading.Event()
+
+    def call(function):
+        is_up.wait()
+        return function()
+
+    is_up.set()
+    with relays.Relay(call, make_server, 0) as relay:
+        is_up.clear()
+    wait_until(lambda: len(relay_threads()) < 2)  # but for the poll that hangs
     with dial(relay, 0) as link, pytest.raises(DriverLinkError):
         link.connect()
+    is_up.set()
 
 
 def test_a_server_that_refuses_is_quoted():

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 # Runs a function in some process on the relay's machine, and returns its result, which is JSON.
 CallThere: TypeAlias = Callable[[Callable[[], Any]], Any]
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS, _FIRST_POLL_SECONDS = 1.0, 0.05
 _START_SECONDS = 60.0  # a new process there imports first
 _ANSWER_SECONDS = 10.0
 _TIMES = "heard_at", "dropped_at", "copied_at"
@@ -59,12 +59,12 @@ class Relay(LinkedTasks):
         self._closed = threading.Event()
         self._error: Exception | None = None
         host = partial(_host, make_server, self._post, max(lifetime, _START_SECONDS))
-        self._threads = [_start_thread(partial(self._run, host))]
-        with contextlib.ExitStack() as undo:
-            undo.callback(self.close)
+        self._threads = _start_thread(self._keep_polling), _start_thread(partial(self._run, host))
+        try:
             self._await_address()
-            self._threads.append(_start_thread(self._keep_polling))
-            undo.pop_all()
+        except BaseException:
+            self.close()
+            raise
 
     def is_drained(self) -> bool:
         if self.events.empty():
@@ -79,14 +79,12 @@ class Relay(LinkedTasks):
         return self._copies
 
     def close(self) -> None:
-        if self._closed.is_set():
-            return
+        """A call on a dead network is tried again for minutes, so only threads make them here."""
         self._closed.set()
-        if self.address or not self._error:
-            self._try_poll()
-        # One that was still starting has heard nothing, and ends with its lifetime.
-        for thread in self._threads if self.address else ():
-            thread.join(_ANSWER_SECONDS)
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        # A relay that was still starting hears of no end, and ends with its lifetime.
+        for thread in self._threads if self.address else self._threads[:1]:
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def _run(self, host: Callable[[], None]) -> None:
         try:
@@ -98,7 +96,7 @@ class Relay(LinkedTasks):
     def _await_address(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while not self.address:
-            self._try_poll()
+            time.sleep(_FIRST_POLL_SECONDS / 5)
             if not self.address and (self._error or time.monotonic() > deadline):
                 said = str(self._error or "it gave no answer")
                 failure = Failure.find(said, TAG)  # as when its Python can't import us
@@ -106,8 +104,9 @@ class Relay(LinkedTasks):
                 raise DriverLinkError(f"The server could not run a relay for the workers: {why}")
 
     def _keep_polling(self) -> None:
-        while not self._closed.wait(_POLL_SECONDS):
+        while not self._closed.wait(_POLL_SECONDS if self.address else _FIRST_POLL_SECONDS):
             self._try_poll()
+        self._try_poll()  # which ends the relay
 
     def _try_poll(self) -> None:
         """If polls keep failing, the tasks seem silent, and there is a deadline for that."""

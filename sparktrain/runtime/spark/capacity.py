@@ -5,11 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from fractions import Fraction
+from typing import NamedTuple
 
 _TASK_RESOURCE = re.compile(r"spark\.task\.resource\.([^.]+)\.amount")
 _OWN_PARALLELISM = "spark.default.parallelism", "spark.sql.leafNodeDefaultParallelism"
 _LEAST_PARALLELISM = 2  # Spark's default for fewer cores than that, and for none
 _CONTAINERS = 2  # that YARN and Kubernetes start by default, with one core each
+
+
+class Count(NamedTuple):
+    """Slots, or the most that there can be. None means that not even that is known."""
+
+    slots: int | None
+    is_exact: bool
 
 
 class Capacity:
@@ -29,10 +37,18 @@ class Capacity:
             return None
         return int(self._conf[setting]) * self._of_executor(cores)
 
-    def of_cores(self, cores: int) -> int:
-        """Where an executor's size isn't known, they are taken for one executor's."""
-        each = self._executor_cores or cores
-        return cores // each * self._of_executor(each) if cores else 0
+    def of_parallelism(self, parallelism: int) -> Count:
+        """Count the slots behind Spark's default parallelism, which is mostly the cores."""
+        if any(name in self._conf for name in _OWN_PARALLELISM):
+            return Count(self.at_start() or None, is_exact=False)
+        if self._master.startswith("local["):
+            return Count(parallelism // self._task_cpus, is_exact=True)
+        is_cores = parallelism > _LEAST_PARALLELISM
+        if self._executor_cores:
+            return Count(self.of_cores(parallelism), is_exact=is_cores)
+        # With executors of any size, only one core for each task leaves nothing over.
+        is_plain = self._task_cpus == 1 and not any(map(_TASK_RESOURCE.fullmatch, self._conf))
+        return Count(parallelism // self._task_cpus, is_exact=is_cores and is_plain)
 
     def at_start(self) -> int:
         """Count the slots that Spark asks for where it has no dynamic allocation, or 0."""
@@ -42,10 +58,10 @@ class Capacity:
             return _CONTAINERS * self._of_executor(self._executor_cores or 1)
         return self.of_cores(int(self._conf.get("spark.cores.max", 0)))
 
-    def is_count_of_cores(self, parallelism: int) -> bool:
-        """Whether a default parallelism is surely the executors' cores."""
-        is_set = any(name in self._conf for name in _OWN_PARALLELISM)
-        return not is_set and (parallelism > _LEAST_PARALLELISM or self._master == "local[*]")
+    def of_cores(self, cores: int) -> int:
+        """Where an executor's size isn't known, they are taken for one executor's."""
+        each = self._executor_cores or cores
+        return cores // each * self._of_executor(each) if cores else 0
 
     def _of_executor(self, cores: int) -> int:
         """The scarcest resource decides. A task that takes part of a GPU takes it of one GPU."""

@@ -35,10 +35,11 @@ def call_on_server(spark: SparkSession, function: Callable[[], Any]) -> Any:
         def eval(self) -> None:
             """Spark asks for this method, but only the schema is ever read."""
 
-    table: Any = udtf(Call)
-    frame = table()
-    # PySpark gives it the thread's active session, which may be another.
-    return json.loads(type(frame)(frame._plan, spark).schema["result"].metadata["json"])
+    table: Any = udtf(Call, useArrow=False)
+    # Calling it would ask for the thread's active session, which may be another, or none.
+    plan = table._build_common_inline_user_defined_table_function()
+    frame = type(spark.range(0))(plan, spark)
+    return json.loads(frame.schema["result"].metadata["json"])
 
 
 def default_parallelism(spark: SparkSession) -> int | None:

@@ -46,10 +46,8 @@ def run(
         while True:
             try:
                 if not are_slots_sure and linked:
-                    patience = runtime.settings.slot_timeout if is_dynamic else 0.0
+                    patience = runtime.settings.slot_timeout
                     workers = obtain_slots(runtime, workers, asked or 1, patience)
-                elif not are_slots_sure:
-                    workers = asked or 1
                 job = RankJob(
                     runtime=runtime,
                     workers=workers,

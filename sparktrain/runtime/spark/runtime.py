@@ -31,7 +31,7 @@ from sparktrain.runtime.link.snapshots import SnapshotAssembler
 from sparktrain.runtime.pickling import serialize
 from sparktrain.runtime.settings import Settings, parse_bytes
 from sparktrain.runtime.spark import connect, shipping, tasks
-from sparktrain.runtime.spark.capacity import Capacity
+from sparktrain.runtime.spark.capacity import Capacity, Count
 from sparktrain.runtime.spark.conf import conf_in_force, find_platform
 from sparktrain.runtime.spark.jobs import SparkJob, own_interrupts
 from sparktrain.runtime.spark.jvm import Jvm
@@ -90,23 +90,18 @@ class SparkRuntime(Runtime):
         return rows if rows > 0 else 2**31 - 1
 
     def slots(self) -> int | None:
-        """Ask the JVM, or else work them out from the cores."""
-        if (slots := self.jvm.slots()) is not None:
-            return slots
-        if (slots := self._capacity.of_local_master()) is not None:
-            return slots
-        cores = self._default_parallelism()
-        return self._capacity.of_cores(cores) if self._capacity.is_count_of_cores(cores) else None
+        count = self._count_slots()
+        return count.slots if count.is_exact else None
+
+    def most_slots(self) -> int | None:
+        return slots if (slots := self.slots()) is not None else self._count_slots().slots
 
     def offered_slots(self) -> int:
         capacity, slots = self._capacity, self.slots()
         if self.platform.allocates_dynamically:
             most = capacity.of_executors("spark.dynamicAllocation.maxExecutors") or _DYNAMIC_SLOTS
             return max(slots or 0, min(most, _DYNAMIC_SLOTS))
-        coming = capacity.at_start() if self.platform.can_grow else 0
-        if slots is None and not coming:
-            slots = capacity.of_cores(self._default_parallelism())
-        return max(slots or 1, coming)
+        return max(slots or 1, capacity.at_start() if self.platform.can_grow else 0)
 
     def age(self) -> float:
         """A Connect server's clock may be ahead of ours."""
@@ -350,6 +345,14 @@ class SparkRuntime(Runtime):
     def _call_on_server(self, work: Callable[[], Any]) -> Any:
         # It is all our own code, and `serialize` is not for the relay's threads.
         return connect.call_on_server(self.spark, self._bootstrap(pickle.dumps(work)))
+
+    def _count_slots(self) -> Count:
+        """Ask the JVM, or else work them out from the cores."""
+        if (slots := self.jvm.slots()) is None:
+            slots = self._capacity.of_local_master()
+        if slots is None:
+            return self._capacity.of_parallelism(self._default_parallelism())
+        return Count(slots, is_exact=True)
 
     def _default_parallelism(self) -> int:
         if not self.is_connect:

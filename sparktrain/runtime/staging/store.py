@@ -83,8 +83,8 @@ class ShardLoader:
                 raise
             raise RowsChangedError(
                 "This server refuses to cache a DataFrame, so a fit reads its rows twice, and the "
-                "second time they were other rows. If they always are, as with a UDF that draws "
-                "random numbers, write them to a table and fit on that."
+                "second time they were other rows. If they always are, as with rand() after a "
+                "shuffle, write them to a table and fit on that."
             ) from None
 
     def file_name(self, rank: int) -> str:

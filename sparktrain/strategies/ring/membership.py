@@ -104,7 +104,7 @@ class Membership:
         self._expected = require_slots(
             self._runtime, "RingAllReduce", self._asked, self._min_workers
         )
-        return self._asked or max(self._runtime.offered_slots(), self._min_workers)
+        return self._asked or max(self._runtime.offered_slots(), self._expected, self._min_workers)
 
     def choose(self, plan: BatchPlan, *, linked: bool) -> int:
         """Wait for the slots of the next attempt, and return how many there are."""
@@ -198,7 +198,7 @@ class Membership:
         most = self.target
         if most <= self._workers or self._runtime.platform.allocates_dynamically:
             return most
-        slots = self._runtime.slots()
+        slots = self._runtime.most_slots()
         return most if slots is None else min(most, slots or self._workers)
 
     def _obtain(self, wanted: int, *, linked: bool) -> int:
@@ -211,15 +211,12 @@ class Membership:
         has_waited = self.leaving or (self._is_contended and is_open_ended)
         patience = 0.0 if has_waited else runtime.settings.slot_timeout
         if slots is None or is_open_ended:
-            is_a_guess = not (self._asked or self._workers)
-            if not linked:
-                return wanted if self._asked else self._least
-            return obtain_slots(runtime, wanted, self._least, 0.0 if is_a_guess else patience)
+            return obtain_slots(runtime, wanted, self._least, patience) if linked else wanted
         if slots >= wanted:
             return obtain_slots(runtime, wanted, self._least, 0.0) if linked else wanted
         awaited = wanted if patience else self._least
-        slots = await_executors(runtime, awaited, runtime.settings.slot_timeout)
-        if slots is None:  # too few are left to be counted
+        await_executors(runtime, awaited, runtime.settings.slot_timeout)
+        if (slots := runtime.slots()) is None:  # too few are left to be counted
             return self._obtain(wanted, linked=linked)
         if slots < self._least:
             raise NoSlotsError(

@@ -77,7 +77,9 @@ def persist(
     with swallowed(logger, "asking the server for a cache", *refusals):
         if runtime.is_connect:
             frame = _pin_plan(frame, resources)
-        with _session_settings, configured(runtime, settings):
+        with _session_settings, contextlib.ExitStack() as undo:
+            with swallowed(logger, "setting the size of a cache's batches", *refusals):
+                undo.enter_context(configured(runtime, settings))
             resources.callback(frame.persist(StorageLevel.DISK_ONLY).unpersist)
         return Persisted(frame, is_cached=True)
     return Persisted(frame, is_cached=False)
