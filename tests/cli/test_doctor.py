@@ -177,6 +177,7 @@ def test_torch_on_the_driver_alone_is_a_note(findings):
     assert ["Python on bare has not" in note for note in findings.notes] == [True]
 
 
+@pytest.mark.slow
 def test_a_server_of_too_old_a_release_is_a_problem(session, monkeypatch):
     monkeypatch.setattr(SparkSession, "version", "3.4.1")
     assert "needs Spark 3.5 or 4, but this is Spark 3.4.1" in examine(session)["problems"][-1]
@@ -234,6 +235,7 @@ def test_hadoops_settings_are_the_sessions(session):
     assert (hadoop(name, "2.1"), hadoop("unheard.of", "usual")) == ("5", "usual")
 
 
+@pytest.mark.slow
 def test_a_path_that_cannot_be_written_is_a_problem(spark, configured, tmp_path):
     (tmp_path / "file").write_text("in the way")
     with configured(timeout="20s", queueTimeout="60s"):  # doctor sets these, and this unsets them

@@ -153,6 +153,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_table_with_missing_values_unseen_categories_and_dates(variant, tmp_path):
     model, records = VARIANTS[variant](order_model()), later_records()
