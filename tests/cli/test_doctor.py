@@ -207,6 +207,7 @@ POLLED = f"{ROOMY} nodemanager.resource.memory.enforced=false"
         (f"{ROOMY} nodemanager.vmem-pmem-ratio=1", "", ""),
         (f"{ROOMY} decommission.enabled=true shuffle.service.enabled=true", "", "does nothing"),
         (f"{ROOMY} decommission.enabled=true", "", ""),
+        (f"{PODS} sparktrain.memory=1m kubernetes.allocation.recoveryMode.enabled=true", "", "one"),
         ("master=spark://host:7077 decommission.enabled=true shuffle.service.enabled=true", "", ""),
     ],
 )

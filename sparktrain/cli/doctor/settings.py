@@ -17,6 +17,7 @@ _WORKER_BYTES = 200 * _MIB  # a Python worker with no rows and no weights
 # Address space, as measured with Java 17 and pyarrow 27: the JVM's beyond its heap, and a worker's.
 _JVM_VIRTUAL_BYTES, _WORKER_VIRTUAL_BYTES = 2.6 * _GIB, 1.7 * _GIB
 _NODE = "yarn.nodemanager."
+_RECOVERY = "spark.kubernetes.allocation.recoveryMode.enabled"
 # The core settings that bear on a fit, with Spark's defaults. None of them holds a secret.
 _CORE_SETTINGS = {
     "spark.master": None,
@@ -134,14 +135,26 @@ def _decommissioning_is_ignored(setup: Setup) -> str | None:
     return None
 
 
+def _pods_have_shrunk(setup: Setup) -> str | None:
+    if is_on(setup.conf, _RECOVERY):
+        return (
+            f"{_RECOVERY} is true, as Spark sets it once a pod has been killed for memory. Each "
+            "new pod now has one task slot. Raise spark.executor.memoryOverhead, and start Spark "
+            "again."
+        )
+    return None
+
+
 # Each gives what it has found, or None.
 _PROBLEMS = _no_room_for_workers, _virtual_memory_is_checked
-_NOTES = _no_room_for_rows, _decommissioning_is_ignored
+_NOTES = _no_room_for_rows, _decommissioning_is_ignored, _pods_have_shrunk
 
 
 def setup_of(runtime: SparkRuntime) -> Setup:
     if (hadoop := spark_of(runtime.spark).hadoop) is not None:
-        return Setup(runtime.conf, lambda name, default: hadoop.getTrimmed(name, default))
+        # Spark changes this one as it runs.
+        live = {_RECOVERY: runtime.spark.sparkContext.getConf().get(_RECOVERY, "false")}
+        return Setup(runtime.conf | live, lambda name, default: hadoop.getTrimmed(name, default))
     # The site's files are out of sight, and today's Hadoop polls no container unless it is told to.
     known = {f"spark.hadoop.{_NODE}resource.memory.enforced": "true"} | runtime.conf
     return Setup(runtime.conf, lambda name, default: known.get(f"spark.hadoop.{name}", default))
