@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import py4j
 import pyspark
 
 from tests.conftest import ROOT
@@ -64,6 +65,8 @@ class Application:
         shutil.copy(Path(__file__).with_name("train.py"), folder)
         # For a driver in this folder. Spark would pass PYTHONPATH on to the executors.
         (folder / "sparktrain").symlink_to(ROOT / "sparktrain")
+        for package in (pyspark, py4j):
+            (folder / "site" / package.__name__).symlink_to(Path(package.__file__).parent)
         (command,) = re.findall(r"^#   (spark-submit .+) train\.py$", text, re.MULTILINE)
         self._command = " ".join([command, *options, "train.py", str(folder)])
 
@@ -71,6 +74,8 @@ class Application:
         variables = self.hadoop.variables | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "SPARK_CONF_DIR": str(self.folder / "site"),
+            # The nodes have Spark. Each worker would otherwise compile PySpark from its zip.
+            "PYSPARK_ARCHIVES_PATH": f"local:{self.folder / 'site'}",
             "SPARK_LOCAL_DIRS": str(self.folder),
         }
         with (self.folder / "submit.log").open("w") as log:

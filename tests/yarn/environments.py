@@ -19,17 +19,24 @@ def pack(folder, *, with_sparktrain):
     path = folder / "environment.tar.gz"
     with tarfile.open(path, "w:gz", compresslevel=0) as archive:
         archive.add(folder / "environment", ".")
-        for name in names:
-            for file in importlib.metadata.files(name):
-                if not {"..", "tests", "include"} & set(file.parts) and file.locate().exists():
-                    archive.add(file.locate(), f"{_PACKAGES}/{file}")
+        files = {x: x.locate() for name in names for x in importlib.metadata.files(name)}
         if with_sparktrain:
-            archive.add(ROOT / "sparktrain", f"{_PACKAGES}/sparktrain")
+            files |= {x.relative_to(ROOT): x for x in (ROOT / "sparktrain").rglob("*")}
+        for name, file in files.items():
+            if _is_imported(name) and file.is_file():
+                archive.add(file, f"{_PACKAGES}/{name}")
     return path
+
+
+def _is_imported(file):
+    """Without its native library, YARN starts a process for each file that it unpacks."""
+    is_code = file.suffix == ".py" or file.parts[0] == "sparktrain"
+    is_unused = {"..", "__pycache__", "f2py", "tests"} & set(file.parts)
+    return (is_code or ".so" in file.suffixes or file.name == "METADATA") and not is_unused
 
 
 def _needs(name):
     listed = map(Requirement, importlib.metadata.requires(name) or ())
     direct = {x.name for x in listed if not x.marker or x.marker.evaluate({"extra": ""})}
-    direct.discard("pyspark")
+    direct -= {"pyspark", "typer"}  # the second is for the command line
     return direct.union(*map(_needs, direct))

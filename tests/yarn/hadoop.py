@@ -256,6 +256,8 @@ class Hadoop:
             "resourcemanager.nodes.exclude-path": self.folder / "excluded",
             "resourcemanager.connect.retry-interval.ms": 500,
             "resourcemanager.nodemanagers.heartbeat-interval-ms": 300,
+            # By default Hadoop leaves the limits to control groups, even where it uses none.
+            "nodemanager.resource.memory.enforced": "false",
             # Containers get what they ask for, and not the next gigabyte.
             "scheduler.minimum-allocation-mb": 128,
         }
@@ -268,8 +270,6 @@ class Hadoop:
             "log-dirs": f"{self.folder}/{node}/logs",
             "resource.memory-mb": NODE_MB,
             "resource.cpu-vcores": 16,
-            # By default Hadoop leaves the limits to control groups, even where it uses none.
-            "resource.memory.enforced": "false",
             "vmem-check-enabled": str(self._checks_virtual_memory).lower(),
             "container-monitor.interval-ms": 1000,
             "disk-health-checker.enable": "false",

@@ -59,8 +59,13 @@ def test_the_command_line_reads_a_local_file_and_saves_to_hdfs(application, hado
     table = pa.table({"x": np.arange(200) / 200, "y": np.arange(200) / 8})
     parquet.write_table(table, application.folder / "local.parquet")
     output = application.call("command_line", "train local.parquet --label y --epochs 1 --out cli")
-    assert output["out"] == f"{hadoop.uri}/user/{getpass.getuser()}/cli", output
+    assert output.get("columns") == {"x": "number"}, output
+    assert not (application.folder / "cli").exists()
     assert hadoop.names(f"/user/{getpass.getuser()}/cli")
+
+
+def test_doctor_finds_no_problem(application):
+    assert application.call("command_line", "doctor")["problems"] == []
 
 
 def test_a_rank_dials_the_driver_within_the_port_range(application, hadoop):

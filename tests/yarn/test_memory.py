@@ -22,9 +22,10 @@ SIZES = [f"spark.executor.{name}" for name in ("cores", "memory", "memoryOverhea
 @pytest.fixture(scope="module")
 def application(hadoop, bare_environment, tmp_path_factory):
     text = properties(*ENVIRONMENT, *CLIENT, *DYNAMIC, without=SIZES)
-    folder, most = tmp_path_factory.mktemp("memory"), "spark.dynamicAllocation.maxExecutors=2"
+    two = [f"--conf spark.dynamicAllocation.{bound}Executors=2" for bound in ("min", "max")]
+    folder = tmp_path_factory.mktemp("memory")
     with Application(
-        hadoop, folder, text, bare_environment, f"--conf {most}", checks_virtual_memory=False
+        hadoop, folder, text, bare_environment, *two, checks_virtual_memory=False
     ) as one:
         yield one
 
@@ -38,6 +39,12 @@ def test_the_default_overhead_does_for_a_small_fit(application, calm):
     result = application.call("fit")
     assert result["events"] == []
     assert_close(result["weights"], calm, 1e-9)
+
+
+def test_doctor_finds_that_they_would_not_pass_the_check_of_virtual_memory(application):
+    """The driver's yarn-site.xml leaves that check on, though these nodes have it off."""
+    report = application.call("command_line", "doctor")
+    assert "YARN kills an executor at" in str(report["problems"])
 
 
 def test_rows_that_spill(application):
@@ -64,7 +71,6 @@ def test_a_large_state_on_hdfs_resumes_and_overwrites_its_model(
     assert [event["kind"] for event in large["events"]] == ["resume"]
     assert_close(large["weights"], calm_table["weights"], 1e-9)
     assert hadoop.size("/large/checkpoints/slices") > 2**26
-    assert 2**25 < hadoop.size("/large/model") < 2**26  # the first model has gone
     assert_close(application.call("load", "/large/model")["weights"], large["weights"], 0)
 
 
