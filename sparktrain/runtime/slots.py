@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _MOST_SOUGHT_SLOTS = 256
 _SETTLE_SECONDS = 2.0  # slots tend to come together, so a count must stand this long
+_IMPORT_SECONDS = 30.0
 _WIND_DOWN_SECONDS = 1.0  # tasks that end by themselves leave their Python workers warm
 _MOST_BACK_OFF_SECONDS = 5.0
 _LEAST_NEGLECT_SECONDS = 5.0
@@ -79,6 +80,13 @@ class Standbys:
         """Return for how long `held` has been the same."""
         return time.monotonic() - self._changed_at
 
+    def have_settled(self) -> bool:
+        """Whether no more seem to be coming. One that has a slot may still be importing."""
+        if (steady := self.steady_seconds()) < _SETTLE_SECONDS:
+            return False
+        activity = self._job.activity()
+        return not activity or activity.running <= self._held or steady > _IMPORT_SECONDS
+
     def are_queued(self) -> bool:
         activity = self._job.activity()
         return activity.is_queued if activity else not self._held
@@ -106,7 +114,7 @@ def obtain_slots(runtime: Runtime, wanted: int, least: int, patience: float) -> 
                     has_told = True
                     _tell_of_wait(runtime, patience, wanted, held)
                 if held >= least:
-                    if waited >= patience and steady >= _SETTLE_SECONDS:
+                    if waited >= patience and standbys.have_settled():
                         return held
                 else:
                     deadlines.check_queued(waited)
