@@ -50,7 +50,6 @@ class Platform(NamedTuple):
     shares_disk: bool  # the driver and all tasks may keep rows in the same plain files
     encrypts_disks: bool
     least_rows_per_worker: int  # with fewer, another worker costs more than it saves
-    allocation_ratio: float = 1.0  # the slots that dynamic allocation asks for, for each task
 
     @property
     def has_barrier(self) -> bool:
@@ -98,6 +97,10 @@ class Runtime(ABC):
     def slots(self) -> int | None:
         """Count the tasks that can run at once. None means that only running them would tell."""
         return None
+
+    def allocation_ratio(self) -> float:
+        """Return the slots that dynamic allocation now brings for each task."""
+        return 1.0
 
     def age(self) -> float:
         """Return the seconds that executors have had to start."""

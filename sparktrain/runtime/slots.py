@@ -50,7 +50,7 @@ class Standbys:
         self._changed_at = time.monotonic()
         patience = max(runtime.settings.slot_timeout, _LEAST_NEGLECT_SECONDS)
         # Spark asks for slots for only a share of the tasks, so the surplus ones just stay pending.
-        tasks = math.ceil((count + beside) / runtime.platform.allocation_ratio) - beside
+        tasks = math.ceil((count + beside) / runtime.allocation_ratio()) - beside
         credentials = Credentials.create()
         # A task that Spark runs twice holds two links.
         self._server = runtime.serve(credentials, room=2 * tasks, patience=patience)

@@ -13,7 +13,7 @@ from tests.kubernetes.images import DRIVER_IMAGE
 from tests.kubernetes.kubelet import ACCOUNT
 
 PROPERTIES = (ROOT / "conf/kubernetes.properties").read_text()
-_SECONDS = 240
+_SECONDS = 480
 _NOISE = re.compile(r"^(\tat .*|\S+ \S+ INFO .*)?\n", re.M)
 
 
@@ -143,6 +143,9 @@ def _site_defaults(name, mode):
     for client in (prefix, f"{prefix}.submission", f"{prefix}.driver.mounted"):
         defaults[f"{client}.oauthTokenFile"] = f"{ACCOUNT}/token"
         defaults[f"{client}.caCertFile"] = f"{ACCOUNT}/ca.crt"
+    for client in ("driver", "submission"):  # a busy machine needs more than the default 10 s
+        for kind in ("request", "connection"):
+            defaults[f"spark.kubernetes.{client}.{kind}Timeout"] = "120000"
     return defaults
 
 

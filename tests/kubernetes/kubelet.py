@@ -24,10 +24,12 @@ class _StoppedError(Exception):
 
 
 class Kubelet:
-    """Attributes:
-    pods: Every pod that it has seen, by name, as the API server last showed it.
-    containers: Their containers, by the same names.
-    signals: A folder that every container can read as /signals.
+    """It gives each pod a thread.
+
+    Attributes:
+        pods: Every pod that it has seen, by name, as the API server last showed it.
+        containers: Their containers, by the same names.
+        signals: A folder that every container can read as /signals.
     """
 
     def __init__(self, api, folder):

@@ -12,7 +12,7 @@ from tests.kubernetes.applications import (
     switched_on,
 )
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 PROPERTIES = switched_on("spark.kubernetes.container.image")
 
 

@@ -16,13 +16,13 @@ from tests.kubernetes.applications import (
 )
 from tests.kubernetes.control_plane import NAMESPACE
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 PROPERTIES = switched_on("spark.")
 POLICIES = f"/apis/networking.k8s.io/v1/namespaces/{NAMESPACE}/networkpolicies"
 # Spark 4.3 gives executors the address of the driver's pod, and Spark 3.5 the name of its service.
 BY_SERVICE = {"spark.kubernetes.executor.useDriverPodIP": "false"}
-SOON_IDLE = {"spark.dynamicAllocation.executorIdleTimeout": "5s"}
-WHOLE_PODS = {"spark.kubernetes.allocation.recoveryMode.enabled": "false"}
+# Soon, and yet not in the moment between two jobs of a fit.
+SOON_IDLE = {"spark.dynamicAllocation.executorIdleTimeout": "15s", "spark.locality.wait": "0s"}
 
 
 def starting_with(executors):
@@ -56,7 +56,7 @@ def first(submit, api, kubelet):
 def second(submit, kubelet, first):
     seen, scenarios = SimpleNamespace(), ["no-scheme", "memory", "resume"]
     with submit(
-        "second", "cluster", starting_with(0), scenarios, BY_SERVICE | SOON_IDLE | WHOLE_PODS
+        "second", "cluster", starting_with(0), scenarios, BY_SERVICE | SOON_IDLE
     ) as application:
         seen.no_scheme = application.finish("no-scheme")
 
@@ -66,7 +66,7 @@ def second(submit, kubelet, first):
 
         seen.resume = application.finish("resume")
         application.wait(lambda: not application.executors_left())
-        seen.released = application.with_ranks("resume")
+        seen.resumed_on = application.with_ranks("resume")
         seen.phase_when_released = application.phase()
         application.stop()
         (seen.settings,) = application.said("start", "settings")
@@ -87,7 +87,7 @@ def test_a_ring_gets_its_pods_from_dynamic_allocation(first):
 
 def test_dynamic_allocation_takes_the_pods_back_after_a_fit(second):
     """The fixture waits for that, which a shuffle or a cache left behind would prevent."""
-    assert second.released
+    assert second.resumed_on
     assert second.phase_when_released == "Running"
 
 
@@ -119,3 +119,9 @@ def test_a_path_on_the_disk_of_the_drivers_pod_is_refused(second):
 def test_a_pod_that_is_killed_for_memory_gives_the_setting_and_a_value(second):
     assert "OOMKilled" in second.memory["error"]
     assert "spark.executor.memoryOverhead=12g" in second.memory["error"]
+
+
+def test_a_ring_gets_its_workers_from_the_pods_of_one_slot_that_spark_starts_then(second, kubelet):
+    one_core = {"name": "SPARK_EXECUTOR_CORES", "value": "1"}
+    specs = [kubelet.pods[pod]["spec"]["containers"][0] for pod in second.resumed_on]
+    assert [one_core in spec["env"] for spec in specs] == [True, True]

@@ -63,6 +63,15 @@ class Capacity:
         each = self._executor_cores or cores
         return cores // each * self._of_executor(each) if cores else 0
 
+    def allocation_ratio(self, *, is_recovering: bool) -> float:
+        """The slots that dynamic allocation brings for each task.
+
+        Once a pod has been killed for memory, Kubernetes' back end `is_recovering` for good: each
+        new pod takes one task, while dynamic allocation still counts on all of its slots.
+        """
+        ratio = float(self._conf.get("spark.dynamicAllocation.executorAllocationRatio", 1))
+        return ratio / self._of_executor(self._executor_cores or 1) if is_recovering else ratio
+
     def _of_executor(self, cores: int) -> int:
         """The scarcest resource decides. A task that takes part of a GPU takes it of one GPU."""
         counts = [cores // self._task_cpus]

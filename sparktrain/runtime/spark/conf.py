@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 _SESSION_PREFIXES = "spark.sql.", PREFIX
-_ALLOCATION_RATIO = "spark.dynamicAllocation.executorAllocationRatio"
+_RECOVERY_MODE = "spark.kubernetes.allocation.recoveryMode.enabled"
 
-# A context's settings never change, and reading them takes hundreds of calls to the JVM.
+# No other setting of a context changes, and reading them takes hundreds of calls to the JVM.
 _context_confs: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
@@ -51,8 +51,15 @@ def find_platform(spark: SparkSession, conf: Mapping[str, str], settings: Settin
         shares_disk=is_local and is_classic and not encrypts_disks,
         encrypts_disks=encrypts_disks,
         least_rows_per_worker=1000,
-        allocation_ratio=float(conf.get(_ALLOCATION_RATIO, 1)) if is_dynamic else 1.0,
     )
+
+
+def is_recovering(spark: SparkSession, conf: Mapping[str, str]) -> bool:
+    """Whether Kubernetes' back end is in its recovery mode, which it may enter at any time."""
+    if not conf.get("spark.master", "").startswith("k8s:"):
+        return False
+    live: Any = conf if is_connect(spark) else spark.sparkContext._conf
+    return is_on(live, _RECOVERY_MODE)
 
 
 def _session_conf(spark: SparkSession) -> dict[str, str]:

@@ -32,7 +32,7 @@ from sparktrain.runtime.pickling import serialize
 from sparktrain.runtime.settings import Settings, parse_bytes
 from sparktrain.runtime.spark import connect, shipping, tasks
 from sparktrain.runtime.spark.capacity import Capacity, Count
-from sparktrain.runtime.spark.conf import conf_in_force, find_platform
+from sparktrain.runtime.spark.conf import conf_in_force, find_platform, is_recovering
 from sparktrain.runtime.spark.jobs import SparkJob, own_interrupts
 from sparktrain.runtime.spark.jvm import Jvm
 from sparktrain.runtime.spark.shared_files import sharing_weights
@@ -102,6 +102,11 @@ class SparkRuntime(Runtime):
             most = capacity.of_executors("spark.dynamicAllocation.maxExecutors") or _DYNAMIC_SLOTS
             return max(slots or 0, min(most, _DYNAMIC_SLOTS))
         return max(slots or 1, capacity.at_start() if self.platform.can_grow else 0)
+
+    def allocation_ratio(self) -> float:
+        if not self.platform.allocates_dynamically:
+            return 1.0
+        return self._capacity.allocation_ratio(is_recovering=is_recovering(self.spark, self.conf))
 
     def age(self) -> float:
         """A Connect server's clock may be ahead of ours."""

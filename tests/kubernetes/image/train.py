@@ -77,6 +77,7 @@ def play(spark, scenario):
         case "growth":  # more than one executor has slots for
             strategy = st.RingAllReduce(workers=5)
         case "resume":
+            strategy = st.RingAllReduce(workers=2)
             options["checkpoint"] = f"{VOLUME}/checkpoint"
         case "no-scheme":
             options["checkpoint"] = "checkpoint"
