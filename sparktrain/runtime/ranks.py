@@ -36,6 +36,7 @@ OnEvent: TypeAlias = Callable[[TimedSnapshot | Message], None]
 _POLL_SECONDS = 0.1
 _LOOK_SECONDS = 0.5
 _CAUSE_SECONDS = 3.0  # how long the first cause may trail its effects
+_IN_VAIN_SECONDS = 5.0  # more than a task waits for the executor that it prefers
 _NEWS_SECONDS = 5.0  # Connect tells of running tasks only every two seconds, and we look later
 _WIND_DOWN_SECONDS = 0.5  # tasks that end by themselves free their slots sooner than killed ones
 _LEAST_DIAL_SECONDS = 15.0  # a new Python worker imports before it dials
@@ -44,6 +45,9 @@ _REDIAL_SECONDS = 10.0  # also more than Spark takes to kill the copy of a task 
 
 class ShortOfSlots(Exception):
     """The ranks did not all get a slot, so none has begun its work. It is no failure."""
+
+    def __init__(self, *, has_waited: bool = True) -> None:
+        self.has_waited = has_waited  # as long as executors may take to come
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,19 +252,22 @@ class _Follower:
             raise frozen_error(name, limit)
 
     def _check_gathering(self, arrived: int, now: float) -> None:
-        spec, activity = self._spec, self._watch.activity
+        spec, runtime, activity = self._spec, self._spec.runtime, self._watch.activity
         _check_not_refused(spec, self._watch)
-        platform = spec.runtime.platform
-        patience = self._settings.slot_timeout + (_NEWS_SECONDS if platform.has_relay else 0)
-        holds_some = arrived > 0 and platform.allocates_dynamically
+        holds_some = arrived > 0 and runtime.platform.allocates_dynamically
         is_queued = activity is None or activity.is_queued
         has_all = activity is not None and activity.running >= spec.workers
         if has_all or not (holds_some or (is_queued and spec.may_shrink)):
             self._short_since = None
-        elif self._short_since is None:
-            self._short_since = now
-        elif now - self._short_since > patience:
+            return
+        self._short_since = self._short_since or now
+        waited = now - self._short_since - (_NEWS_SECONDS if runtime.platform.has_relay else 0)
+        if waited > self._settings.slot_timeout:
             raise ShortOfSlots
+        # Spark asks for executors for only a share of the ranks, and so needs standbys again.
+        is_in_vain = runtime.allocation_ratio() < 1 and (runtime.slots() or 0) < spec.workers
+        if is_in_vain and waited > _IN_VAIN_SECONDS:
+            raise ShortOfSlots(has_waited=False)
 
     def _check_absent(self, arrived: Set[int], now: float) -> None:
         """Raise if a rank has a slot but never dials. No slot may be free for a search."""

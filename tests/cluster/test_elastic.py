@@ -1,7 +1,9 @@
 """Dynamic allocation on a cluster that has the executors which it asks for."""
 
+import time
 import tracemalloc
 
+import psutil
 import pytest
 from pyspark.sql import SparkSession
 
@@ -9,6 +11,7 @@ import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from tests.cluster.sessions import own_session
+from tests.cluster.standalone import kill_tree, wait_until
 from tests.problems import bits, classes, mlp
 from tests.runtime.fits import Recorder, frame, trainer
 from tests.spies import Counts, Dies, Identity
@@ -70,6 +73,27 @@ def test_a_ring_gets_its_executors_at_any_allocation_ratio(spark):
     assert SparkRuntime(spark).slots() < 3
     trainer(strategy=ring).fit(frame(spark, classes(240)).coalesce(1), callbacks=[recorder])
     assert recorder.settings["workers"] == 3
+
+
+@pytest.mark.soak
+def test_an_executor_that_goes_before_the_ranks_start_is_replaced(spark, configured):
+    class Kills(Recorder):
+        def on_start(self, settings):
+            super().on_start(settings)
+            time.sleep(2)  # in which Spark lowers its aim to two executors
+            kill_tree(self.executors()[-1])
+            wait_until(lambda: SparkRuntime(spark).slots() == 2)
+
+        def executors(self):
+            processes = psutil.Process().children(recursive=True)
+            javas = (one for one in processes if one.name() == "java")
+            return [one for one in javas if "--executor-id" in one.cmdline()]
+
+    with configured(slotTimeout="1h"):
+        fitting = trainer(workers=3)
+        model = fitting.fit(frame(spark, classes(240)).coalesce(1), callbacks=[kills := Kills()])
+    assert (kills.settings["workers"], len(kills.executors())) == (3, 3)
+    assert "resize" not in [event["kind"] for event in model.history.events]
 
 
 @pytest.mark.soak

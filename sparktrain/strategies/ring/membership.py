@@ -155,10 +155,10 @@ class Membership:
                 self._growth.note_loss(time.monotonic())
             raise
 
-    def fell_short(self) -> None:
+    def fell_short(self, *, has_waited: bool = True) -> None:
         """The ranks did not all get a slot: other jobs hold some, or executors have gone."""
         runtime, now = self._runtime, time.monotonic()
-        self._is_contended = True
+        self._is_contended = has_waited or self._short_since is not None
         if self._short_since is None:
             self._short_since = self._chosen_at
             return

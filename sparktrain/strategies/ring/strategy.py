@@ -179,8 +179,8 @@ class RingDriver:
                 try:
                     snapshot = self.prepare(snapshot)
                     lacking = self._run_round(data, collator, snapshot, hear)
-                except ShortOfSlots:
-                    membership.fell_short()
+                except ShortOfSlots as shortage:
+                    membership.fell_short(has_waited=shortage.has_waited)
                     return
                 except DriverLinkError as error:
                     self._go_on_unlinked(error)
