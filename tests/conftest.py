@@ -44,6 +44,15 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # On a cluster's edge node, these would send the tests' jobs and files there.
+    for name in [
+        "SPARK_HOME",
+        "SPARK_CONF_DIR",
+        "SPARK_REMOTE",
+        "HADOOP_CONF_DIR",
+        "YARN_CONF_DIR",
+    ]:
+        os.environ.pop(name, None)
     if config.getoption("large"):
         treat_as_large(pytest.MonkeyPatch())
 

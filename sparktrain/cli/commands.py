@@ -162,7 +162,10 @@ def predict(spark: LazySpark, job: JobConfig) -> Result:
     elif not (is_local or is_spark(source.rows)):
         source = replace(source, rows=reader.frame_of(source.rows))
     scored, count = with_predictions(source, conversion, model)
-    output.write(scored, source.options.format)
+    if isinstance(output, SparkOutput):
+        output.write(scored, source.options.format, count)
+    else:
+        output.write(scored, source.options.format)
     text = f"Wrote {count:,} predictions to {resolve(job.out).location}"
     return {"text": text, "rows": count, "out": job.out}
 

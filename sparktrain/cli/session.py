@@ -159,7 +159,9 @@ def _start_jvm(master: str, settings: Mapping[str, Any], *, log: bool) -> SparkS
 
 def _choose_python(spark: Any) -> None:
     """Give executors the Python that spark-submit would. PySpark alone overlooks the site's."""
-    if context := vars(spark).get("_sc"):  # a server that PySpark starts for itself has none
+    context = vars(spark).get("_sc")  # a server that PySpark starts for itself has none
+    # In local mode the workers keep this command's own Python, which has all that they need.
+    if context and not re.match(r"local($|\[)", context.master):
         of_site = context._jvm.System.getenv("PYSPARK_PYTHON")  # after spark-env.sh
         named = context.getConf().get("spark.pyspark.python")
         context.pythonExec = named or of_site or context.pythonExec

@@ -32,6 +32,7 @@ from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.frames.folders import DRAFT, open_folder
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.storage.locations import escape_pattern, local_path
+from sparktrain.storage.spark_defaults import resolve
 from sparktrain.storage.systems.modes import Modes
 
 if TYPE_CHECKING:
@@ -52,13 +53,34 @@ class SparkOutput:
 
     def __init__(self, spark: SparkSession, out: str, *, overwrite: bool) -> None:
         self._spark, self._path = spark, out.rstrip("/")
-        self._folder = open_folder(SparkRuntime(spark), out)
+        runtime = SparkRuntime(spark)
+        self._folder = open_folder(runtime, out)
+        is_on_a_disk = local_path(resolve(out).location) is not None
+        self._may_scatter = is_on_a_disk and not runtime.platform.is_local
         self._outdated = _find_outdated(out, overwrite, self._folder.names(), self._are_predictions)
 
-    def write(self, frame: DataFrame, input_format: str) -> None:
+    def write(self, frame: DataFrame, input_format: str, rows: int = 0) -> None:
         """Write in the format that the folder's name says, or else in that of the input."""
         kind = format_of(self._path) or input_format
-        self._folder.replace(self._outdated, lambda *place: _write_by_spark(frame, kind, *place))
+
+        def write(path: str, mode: str) -> None:
+            _write_by_spark(frame, kind, path, mode)
+            if self._may_scatter and (found := self._count(kind, path)) < rows:
+                raise StorageError(
+                    f"Only {found:,} of {rows:,} predictions have arrived in {self._path}, since "
+                    "some executors have a disk of their own. Give a URI that all of them reach, "
+                    "such as hdfs:///scored or s3a://bucket/scored."
+                )
+
+        self._folder.replace(self._outdated, write)
+
+    def _count(self, kind: str, path: str) -> int:
+        """Count the rows that Spark's driver sees. Spark calls a write a success without them."""
+        reader = self._spark.read.option("pathGlobFilter", "part-*").schema("anything string")
+        if kind in _DELIMITERS:
+            options: dict[str, Any] = {"header": True, "multiLine": True, "escape": '"'}
+            return reader.csv(escape_pattern(path), sep=_DELIMITERS[kind], **options).count()
+        return reader.load(escape_pattern(path), "text" if kind == "jsonl" else "parquet").count()
 
     def _are_predictions(self, parts: list[str]) -> bool:
         paths = [f"{escape_pattern(self._path)}/{name}" for name in parts]

@@ -19,7 +19,8 @@ from sparktrain.files.on_spark import SparkReader
 from sparktrain.files.options import TableOptions, name_key, no_column, say
 from sparktrain.runtime.frame import frame_of
 from sparktrain.runtime.local.frame import LocalFrame
-from sparktrain.storage.locations import escape_pattern, local_path
+from sparktrain.storage.locations import escape_pattern, has_scheme, local_path
+from sparktrain.storage.spark_defaults import resolve
 
 Rows: TypeAlias = Any  # an Arrow table, or a DataFrame
 
@@ -57,6 +58,7 @@ def read(spark: SparkReader, given: TableOptions, wanted: Sequence[str], width: 
     location = local_path(given.data)
     if given.format == "table" or not (location and Path(location).exists()):
         return _read_by_name(spark, given, wanted, width)
+    _say_which_disk(given.data)
     listed = folders.files_in(path := Path(location).absolute())
     if not (files := folders.without_subfolders(path, listed, given.own_folders())):
         raise DataError(f"{given.data} has no rows.")
@@ -84,6 +86,7 @@ def _read_by_name(
     """Read a pattern, a catalog's table, or a path that this machine does not have."""
     location = given.format != "table" and local_path(given.data)
     if location and (matches := glob.glob(location)):
+        _say_which_disk(given.data)
         _require_shared(spark, given, [x for one in matches for x in folders.files_in(Path(one))])
         start = "" if os.path.isabs(location) else f"{escape_pattern(os.getcwd())}/"
         pattern = f"file://{start}{location}"
@@ -96,6 +99,12 @@ def _read_by_name(
         raise DataError(f"{given.data} does not exist.")
     given = replace(given, format=spark.format_of(given))
     return Source(*spark.read(given.data, given, wanted, width))
+
+
+def _say_which_disk(data: str) -> None:
+    """Spark's default file system may have other rows under the same path."""
+    if not has_scheme(data) and has_scheme(uri := resolve(data).location):
+        say(f"Reading {data} from this machine's disk. For Spark's file system, write {uri}.")
 
 
 def _require_shared(spark: SparkReader, given: TableOptions, files: list[Path]) -> None:

@@ -12,6 +12,7 @@ import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.cli import site
 from sparktrain.cli.app import app
+from sparktrain.files import output
 from sparktrain.storage.spark_defaults import resolve
 from tests.files.reading import opened
 
@@ -108,6 +109,27 @@ def test_a_model_is_this_machines_only_if_the_default_file_system_has_none(home)
     result = run_command("evaluate model rows.csv")
     assert result["loss"] == pytest.approx(theirs) != ours
     assert "Reading the model at viewfs://" in result["said"]
+    assert "Reading rows.csv from this machine's disk. For Spark's" in result["said"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["parquet", "csv", "jsonl"])
+def test_predictions_that_stay_on_an_executors_disk_replace_nothing(
+    spark, tmp_path, monkeypatch, kind
+):
+    def write_and_lose_a_part(frame, kind, path, mode):
+        write(frame, kind, path, mode)
+        min(Path(path).glob("part-*")).unlink()
+
+    monkeypatch.setattr("sparktrain.runtime.base.Platform.is_local", False)
+    rows = spark.range(6, numPartitions=2).selectExpr("'a\\n\\\"b' AS note", "id AS prediction")
+    write, out = output._write_by_spark, tmp_path / "scored"
+    output.SparkOutput(spark, str(out), overwrite=True).write(rows, kind, 6)
+    before = sorted(out.iterdir())
+    monkeypatch.setattr(output, "_write_by_spark", write_and_lose_a_part)
+    with pytest.raises(st.StorageError, match="Only 3 of 6 predictions have arrived"):
+        output.SparkOutput(spark, str(out), overwrite=True).write(rows, kind, 6)
+    assert sorted(out.iterdir()) == before
 
 
 @pytest.mark.slow

@@ -12,8 +12,8 @@ from sparktrain import nn, optim, triggers
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from tests.cluster.sessions import own_session
 from tests.cluster.standalone import kill_tree, wait_until
-from tests.problems import bits, classes, mlp
-from tests.runtime.fits import Recorder, frame, trainer
+from tests.problems import assert_close, bits, classes, mlp
+from tests.runtime.fits import Recorder, arrow_table, frame, trainer
 from tests.spies import Counts, Dies, Identity
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(300)]
@@ -42,6 +42,16 @@ def undisturbed(spark):
     return fit(spark, Identity())
 
 
+def test_a_ring_gets_its_executors_at_any_allocation_ratio(spark):
+    recorder, ring, table = Recorder(), st.RingAllReduce(workers=3, min_workers=3), classes(240)
+    assert SparkRuntime(spark).slots() < 3
+    fitting = trainer(strategy=ring, dtype="float64")
+    model = fitting.fit(frame(spark, table).coalesce(1), callbacks=[recorder])
+    assert recorder.settings["workers"] == 3
+    calm = trainer(workers=1, dtype="float64").fit(arrow_table(table))
+    assert_close(model.weights, calm.weights, 1e-10)
+
+
 def test_left_to_choose_it_takes_the_ring_and_says_why(spark):
     recorder = Recorder()
     model = trainer(strategy=None).fit(frame(spark, classes(240)), epochs=3, callbacks=[recorder])
@@ -66,13 +76,6 @@ def test_a_task_that_is_killed_and_retried_counts_once(spark, undisturbed, tmp_p
     assert (tmp_path / "fired").exists()
     assert model.weights["2.rows"] == 480
     assert bits(model.weights) == bits(undisturbed.weights)
-
-
-def test_a_ring_gets_its_executors_at_any_allocation_ratio(spark):
-    recorder, ring = Recorder(), st.RingAllReduce(workers=3, min_workers=3)
-    assert SparkRuntime(spark).slots() < 3
-    trainer(strategy=ring).fit(frame(spark, classes(240)).coalesce(1), callbacks=[recorder])
-    assert recorder.settings["workers"] == 3
 
 
 @pytest.mark.soak

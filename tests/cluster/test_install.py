@@ -185,13 +185,20 @@ def test_beside_the_client_for_connect_it_asks_for_a_server(wheel, tmp_path):
     assert "only a client for Spark Connect" in line
 
 
-def test_doctor_finds_a_spark_that_pip_does_not_know_and_follows_its_site(without_spark, tmp_path):
-    (tmp_path / "spark-defaults.conf").write_text("spark.master local[2]\n")
+@pytest.mark.parametrize(
+    "master", ["local[2]", pytest.param("local-cluster[1,2,1024]", marks=pytest.mark.soak)]
+)
+def test_doctor_finds_a_spark_that_pip_does_not_know_and_follows_its_site(
+    without_spark, tmp_path, master
+):
+    (tmp_path / "spark-defaults.conf").write_text(f"spark.master {master}\n")
     (python := tmp_path / "of-the-site").write_text(
         f'#!/bin/sh\ntouch "$0.ran"\nexec {without_spark}/python "$@"\n'
     )
     python.chmod(0o755)
-    (tmp_path / "spark-env.sh").write_text(f"export PYSPARK_PYTHON={python}\n")
+    (tmp_path / "spark-env.sh").write_text(
+        f"export PYSPARK_PYTHON={python} SPARK_SCALA_VERSION=2.13\n"
+    )
     site = {"SPARK_HOME": str(HOME), "SPARK_CONF_DIR": str(tmp_path), "PYTHONPATH": str(ROOT)}
     words = without_spark / "sparktrain", "doctor", "--json"
     done = run(*words, cwd=tmp_path, PATH=f"{without_spark}:{os.environ['PATH']}", **site)
@@ -201,7 +208,7 @@ def test_doctor_finds_a_spark_that_pip_does_not_know_and_follows_its_site(withou
     assert "RingAllReduce" in report["strategy"]
     assert report["bytes_per_second"] > 0
     assert "numpy" in report["executors"][0]
-    assert (tmp_path / "of-the-site.ran").exists()
+    assert (tmp_path / "of-the-site.ran").exists() == (master != "local[2]")
     (line,) = run(*words, cwd=tmp_path, status=1, JAVA_HOME="/nowhere", **site).stderr.splitlines()
     assert "Java 17" in line
 

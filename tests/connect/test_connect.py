@@ -86,6 +86,11 @@ def test_predictions_replace_only_earlier_ones(spark, tmp_path):
         SparkOutput(spark, path, overwrite=True).write(
             spark.range(count).selectExpr("id AS prediction"), "parquet"
         )
+    with pytest.MonkeyPatch.context() as patched, pytest.raises(st.StorageError, match="4 of 9"):
+        patched.setattr("sparktrain.runtime.base.Platform.is_local", False)
+        SparkOutput(spark, path, overwrite=True).write(
+            spark.range(4).selectExpr("id AS prediction"), "parquet", 9
+        )
     assert spark.read.parquet(path).count() == 5
     with pytest.raises(Exception, match="on purpose"):
         failing = spark.range(1).selectExpr("string(raise_error('on purpose')) AS prediction")

@@ -41,6 +41,7 @@ def first(submit, api, kubelet):
         application.delete(seen.drained)
         application.notice("drain", "Leaving executor")
         seen.drain = application.finish("drain")
+        application.wait(lambda: kubelet.containers[seen.drained].exit_code() is not None)
 
         application.training("resume")
         application.wait(lambda: list(kubelet.claim("runs").glob("checkpoint/*/checkpoint.json")))
@@ -99,8 +100,8 @@ def test_sparks_own_network_policy_leaves_every_port_open_among_its_pods(first):
     ]
 
 
-def test_with_decommissioning_a_deleted_pod_costs_no_step(first, kubelet):
-    assert kubelet.containers[first.drained].exit_code() is not None
+def test_with_decommissioning_a_deleted_pod_costs_no_step(first):
+    """The fixture waits for the pod's end."""
     assert kinds(first.drain) == ["decommission"]
     assert_like_a_calm_local_fit(first.drain["weights"])
 

@@ -25,7 +25,7 @@ def explain(error, *answers, master="yarn"):
     [
         ("yarn", PHYSICAL, "3g"),
         ("yarn", KILLED.format("virtual", "21 GB of 18.9 GB"), "7g"),
-        ("k8s://https://host", f"{POD}\t exit code: 137\n\t termination reason: OOMKilled\n", "7g"),
+        ("k8s://https://host", f"{POD}\t exit code: 137\n\t termination reason: OOMKilled\n", "2g"),
     ],
 )
 def test_a_reason_that_comes_late_names_the_setting_and_a_value(master, reason, overhead):

@@ -15,8 +15,8 @@ yarn-machine: | java
 	  echo "The YARN tests need Linux, since YARN measures containers in /proc." >&2; exit 1; }
 	@for program in bash gzip setsid tar; do command -v $$program >/dev/null || { \
 	  echo "YARN needs $$program to start a container. Install it." >&2; exit 1; }; done
-	@awk '/^MemAvailable/ {exit $$2 < 6 * 2^20}' /proc/meminfo || { \
-	  echo "The YARN tests need 6 GiB of free memory." >&2; exit 1; }
+	@awk '/^MemTotal/ {exit $$2 < 6 * 2^20}' /proc/meminfo || { \
+	  echo "The YARN tests need 6 GiB of memory." >&2; exit 1; }
 
 $(HADOOP)/.jars: tests/yarn/hadoop.pom.xml $(VENV)/.test | yarn-machine
 	@command -v mvn >/dev/null || { \

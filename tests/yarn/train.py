@@ -54,7 +54,9 @@ def whereabouts():
 
 def hoard(kind, megabytes):
     """Hold memory until YARN kills the container."""
-    with mmap.mmap(-1, megabytes * 2**20, mmap.MAP_PRIVATE) as memory:
+    # A small machine would refuse so many addresses if they could be written to.
+    access = mmap.PROT_READ | mmap.PROT_WRITE * (kind == "physical")
+    with mmap.mmap(-1, megabytes * 2**20, mmap.MAP_PRIVATE, access) as memory:
         if kind == "physical":
             for at in range(0, len(memory), mmap.PAGESIZE):
                 memory[at] = 1

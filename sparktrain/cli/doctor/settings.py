@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sparktrain.cli.doctor.findings import Findings
 from sparktrain.runtime.settings import Settings, is_on, parse_bytes
-from sparktrain.runtime.spark.capacity import Capacity
+from sparktrain.runtime.spark.capacity import Capacity, heap_bytes, overhead_bytes
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.storage.systems.sessions import spark_of
 
@@ -63,24 +63,18 @@ class Setup:
 
     @property
     def heap(self) -> int:
-        return self._size("spark.executor.memory", "1g")
+        return heap_bytes(self.conf)
 
     @property
     def outside_heap(self) -> int:
-        """What its container has for Python, by Spark's own sum."""
-        of_pods = "0.1" if self.is_yarn else self.conf.get("spark.kubernetes.memoryOverheadFactor")
-        factor = float(self.conf.get("spark.executor.memoryOverheadFactor", of_pods or "0.1"))
-        usual = max(int(factor * self.heap), self._size("spark.executor.minMemoryOverhead", "384m"))
-        overhead = self._size("spark.executor.memoryOverhead", "0") or usual
-        return overhead + self._size("spark.executor.pyspark.memory", "0")
+        """What its container has for Python."""
+        of_pyspark = parse_bytes(self.conf.get("spark.executor.pyspark.memory", "0"), _MIB)
+        return overhead_bytes(self.conf) + of_pyspark
 
     @property
     def with_full_rows(self) -> int:
         """What its workers hold once their rows begin to spill."""
         return self.slots * (_WORKER_BYTES + Settings.read(self.conf).memory)
-
-    def _size(self, name: str, default: str) -> int:
-        return parse_bytes(self.conf.get(name, default), _MIB)
 
 
 def _no_room_for_workers(setup: Setup) -> str | None:

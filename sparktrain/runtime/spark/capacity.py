@@ -1,4 +1,4 @@
-"""The task slots that Spark's settings make of cores and executors, by Spark's own rules."""
+"""The task slots and the memory that Spark's settings give executors, by Spark's own rules."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
+from sparktrain.runtime.settings import parse_bytes
+
+_MIB = 2**20
 _TASK_RESOURCE = re.compile(r"spark\.task\.resource\.([^.]+)\.amount")
 _OWN_PARALLELISM = "spark.default.parallelism", "spark.sql.leafNodeDefaultParallelism"
 _LEAST_PARALLELISM = 2  # Spark's default for fewer cores than that, and for none
@@ -90,3 +93,18 @@ class Capacity:
     @property
     def _has_containers(self) -> bool:
         return self._master.startswith(("yarn", "k8s:"))
+
+
+def heap_bytes(conf: Mapping[str, str]) -> int:
+    return parse_bytes(conf.get("spark.executor.memory", "1g"), _MIB)
+
+
+def overhead_bytes(conf: Mapping[str, str]) -> int:
+    """What an executor's container has beside its heap, by Spark's own sum."""
+    share = "0.1"
+    if conf.get("spark.master", "").startswith("k8s:"):  # deploy mode cluster sets it for Python
+        share = conf.get("spark.kubernetes.memoryOverheadFactor", share)
+    factor = float(conf.get("spark.executor.memoryOverheadFactor", share))
+    least = parse_bytes(conf.get("spark.executor.minMemoryOverhead", "384m"), _MIB)
+    given = parse_bytes(conf.get("spark.executor.memoryOverhead", "0"), _MIB)
+    return given or max(int(factor * heap_bytes(conf)), least)

@@ -24,6 +24,7 @@ from sparktrain.runtime.failures import (
     is_loss,
 )
 from sparktrain.runtime.settings import parse_bytes
+from sparktrain.runtime.spark.capacity import heap_bytes, overhead_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -117,12 +118,12 @@ def raise_if_killed_for_memory(
         deadline = time.monotonic() + _REASON_SECONDS
         while None in (reasons := losses() or ()) and time.monotonic() < deadline:
             time.sleep(0.2)
-        heap = parse_bytes(spark.conf.get("spark.executor.memory", "1g"), 2**20)
         for reason in filter(None, [str(error), *reasons]):
             if kill := _CONTAINER_OUTGROWN.match(reason):
-                cause = _container_outgrown(kill, heap)
+                cause = _container_outgrown(kill, heap_bytes(spark.conf))
             elif _POD_OUTGROWN.match(reason):
-                cause = _pod_outgrown(spark.conf, heap)
+                what = "Kubernetes killed an executor for its memory (OOMKilled)."
+                cause = _too_small(what, 2 * overhead_bytes(spark.conf))
     if cause:
         raise cause from None
 
@@ -138,12 +139,6 @@ def _container_outgrown(kill: re.Match[str], heap: int) -> KilledForMemoryError:
         return _too_small(what, 2 * (used - heap))
     other = "have yarn.nodemanager.vmem-check-enabled set to false on the nodes"
     return _too_small(what, 1.5 * used / _VIRTUAL_RATIO - heap, other)
-
-
-def _pod_outgrown(conf: Any, heap: int) -> KilledForMemoryError:
-    share = float(conf.get("spark.executor.memoryOverheadFactor", "0.4"))  # the default for Python
-    overhead = parse_bytes(conf.get(_OVERHEAD, "0"), 2**20) or share * heap
-    return _too_small("Kubernetes killed an executor for its memory (OOMKilled).", 2 * overhead)
 
 
 def _too_small(
