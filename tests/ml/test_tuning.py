@@ -43,7 +43,8 @@ def regressor():
 
 
 def cached_frames(spark):
-    return spark.sparkContext._jsc.getPersistentRDDs().size()
+    """Spark may drop an earlier test's at any time."""
+    return set(spark.sparkContext._jsc.getPersistentRDDs().keys())
 
 
 @pytest.mark.slow
@@ -88,7 +89,7 @@ def test_a_parallel_cross_validator_reads_each_fold_once(spark, reads):
         collectSubModels=True,
     ).fit(df)
     assert [reads.count(one) for one in PASSES] == [2 + 1] * 4  # two folds, and the final fit
-    assert cached_frames(spark) == before
+    assert cached_frames(spark) <= before
     alone = estimator.fit(df.where("fold != 0"), grid[2])
     assert bits(tuned.subModels[0][2].model.weights) == bits(alone.model.weights)
 
@@ -98,11 +99,11 @@ def test_nothing_stays_cached_after_a_failure_or_if_fits_are_left_over(spark):
     estimator, df, before = regressor(), spark.createDataFrame(shops(90)), cached_frames(spark)
     fits = estimator.fitMultiple(df, [{}, {estimator.epochs: 0}, {}])
     next(fits)
-    assert cached_frames(spark) > before
+    assert cached_frames(spark) - before
     with pytest.raises(st.ConfigurationError, match="epochs"):
         next(fits)
-    assert cached_frames(spark) == before
+    assert cached_frames(spark) <= before
     next(fits := estimator.fitMultiple(df, [{}, {}]))
     del fits
     gc.collect()
-    assert cached_frames(spark) == before
+    assert cached_frames(spark) <= before
