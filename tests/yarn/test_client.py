@@ -52,7 +52,8 @@ def test_executors_have_only_numpy_and_pyarrow(application):
     assert found["python"].endswith("/environment/bin/python")
     assert found["modules"] == ["numpy", "pyarrow"]
     assert ".zip/sparktrain/" in found["sparktrain"]
-    assert not [entry for entry in found["path"] if entry.startswith(str(ROOT))]
+    in_checkout = [entry for entry in found["path"] if entry.startswith(str(ROOT))]
+    assert all(entry.endswith(".jar") for entry in in_checkout)  # Spark's own, from .venv
 
 
 def test_the_command_line_reads_a_local_file_and_saves_to_hdfs(application, hadoop):
