@@ -273,6 +273,8 @@ class Hadoop:
             "vmem-check-enabled": str(self._checks_virtual_memory).lower(),
             "container-monitor.interval-ms": 1000,
             "disk-health-checker.enable": "false",
+            # A node checks its disk once all the same, and gives up one that is 90% full.
+            "disk-health-checker.max-disk-utilization-per-disk-percentage": 100,
             "env-whitelist": "JAVA_HOME,JAVA_TOOL_OPTIONS,LANG,PATH,SPARK_LOCAL_IP",
         }
         return site | {f"nodemanager.{name}": x for name, x in of_node.items() if node}
