@@ -21,6 +21,7 @@ from sparktrain.errors import ClusterError, ConfigurationError
 from sparktrain.files.on_spark import SparkReader
 from sparktrain.runtime.frame import is_spark
 from sparktrain.runtime.local.frame import LocalFrame
+from sparktrain.runtime.spark.conf import is_local_master
 from sparktrain.runtime.spark.installation import require_pyspark
 from sparktrain.runtime.spark.runtime import SparkRuntime
 
@@ -161,7 +162,7 @@ def _choose_python(spark: Any) -> None:
     """Give executors the Python that spark-submit would. PySpark alone overlooks the site's."""
     context = vars(spark).get("_sc")  # a server that PySpark starts for itself has none
     # In local mode the workers keep this command's own Python, which has all that they need.
-    if context and not re.match(r"local($|\[)", context.master):
+    if context and not is_local_master(context.master):
         of_site = context._jvm.System.getenv("PYSPARK_PYTHON")  # after spark-env.sh
         named = context.getConf().get("spark.pyspark.python")
         context.pythonExec = named or of_site or context.pythonExec

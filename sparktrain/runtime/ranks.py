@@ -265,8 +265,8 @@ class _Follower:
         if waited > self._settings.slot_timeout:
             raise ShortOfSlots
         # Spark asks for executors for only a share of the ranks, and so needs standbys again.
-        is_in_vain = runtime.allocation_ratio() < 1 and (runtime.slots() or 0) < spec.workers
-        if is_in_vain and waited > _IN_VAIN_SECONDS:
+        is_unasked = waited > _IN_VAIN_SECONDS and runtime.allocation_ratio() < 1
+        if is_unasked and (runtime.slots() or 0) < spec.workers:
             raise ShortOfSlots(has_waited=False)
 
     def _check_absent(self, arrived: Set[int], now: float) -> None:

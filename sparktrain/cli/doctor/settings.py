@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from sparktrain.cli.doctor.findings import Findings
 from sparktrain.runtime.settings import Settings, is_on, parse_bytes
 from sparktrain.runtime.spark.capacity import Capacity, heap_bytes, overhead_bytes
+from sparktrain.runtime.spark.conf import RECOVERY_MODE, is_recovering
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.storage.systems.sessions import spark_of
 
@@ -17,7 +18,6 @@ _WORKER_BYTES = 200 * _MIB  # a Python worker with no rows and no weights
 # Address space, as measured with Java 17 and pyarrow 27: the JVM's beyond its heap, and a worker's.
 _JVM_VIRTUAL_BYTES, _WORKER_VIRTUAL_BYTES = 2.6 * _GIB, 1.7 * _GIB
 _NODE = "yarn.nodemanager."
-_RECOVERY = "spark.kubernetes.allocation.recoveryMode.enabled"
 # The core settings that bear on a fit, with Spark's defaults. None of them holds a secret.
 _CORE_SETTINGS = {
     "spark.master": None,
@@ -130,11 +130,11 @@ def _decommissioning_is_ignored(setup: Setup) -> str | None:
 
 
 def _pods_have_shrunk(setup: Setup) -> str | None:
-    if is_on(setup.conf, _RECOVERY):
+    if is_on(setup.conf, RECOVERY_MODE):
         return (
-            f"{_RECOVERY} is true, as Spark sets it once a pod has been killed for memory. Each "
-            "new pod now has one task slot. Raise spark.executor.memoryOverhead, and start Spark "
-            "again."
+            f"{RECOVERY_MODE} is true, as Spark sets it once a pod has been killed for memory. "
+            "Each new pod now has one task slot. Raise spark.executor.memoryOverhead, and start "
+            "Spark again."
         )
     return None
 
@@ -146,8 +146,7 @@ _NOTES = _no_room_for_rows, _decommissioning_is_ignored, _pods_have_shrunk
 
 def setup_of(runtime: SparkRuntime) -> Setup:
     if (hadoop := spark_of(runtime.spark).hadoop) is not None:
-        # Spark changes this one as it runs.
-        live = {_RECOVERY: runtime.spark.sparkContext.getConf().get(_RECOVERY, "false")}
+        live = {RECOVERY_MODE: "true"} if is_recovering(runtime.spark, runtime.conf) else {}
         return Setup(runtime.conf | live, lambda name, default: hadoop.getTrimmed(name, default))
     # The site's files are out of sight, and today's Hadoop polls no container unless it is told to.
     known = {f"spark.hadoop.{_NODE}resource.memory.enforced": "true"} | runtime.conf

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 _SESSION_PREFIXES = "spark.sql.", PREFIX
-_RECOVERY_MODE = "spark.kubernetes.allocation.recoveryMode.enabled"
+RECOVERY_MODE = "spark.kubernetes.allocation.recoveryMode.enabled"
 
 # No other setting of a context changes, and reading them takes hundreds of calls to the JVM.
 _context_confs: weakref.WeakKeyDictionary[Any, dict[str, str]] = weakref.WeakKeyDictionary()
@@ -36,7 +36,7 @@ def conf_in_force(spark: SparkSession) -> dict[str, str]:
 
 def find_platform(spark: SparkSession, conf: Mapping[str, str], settings: Settings) -> Platform:
     is_classic = not is_connect(spark)
-    is_local = bool(re.fullmatch(r"local(\[.*\])?", conf.get("spark.master", "")))
+    is_local = is_local_master(conf.get("spark.master", ""))
     is_dynamic = is_on(conf, "spark.dynamicAllocation.enabled") and not is_local
     encrypts_disks = is_on(conf, "spark.io.encryption.enabled")
     has_relay = not is_classic and runs_python_on_server(spark)
@@ -54,12 +54,17 @@ def find_platform(spark: SparkSession, conf: Mapping[str, str], settings: Settin
     )
 
 
+def is_local_master(master: str) -> bool:
+    """Whether tasks run in the driver's own JVM, which those of local-cluster don't."""
+    return bool(re.fullmatch(r"local(\[.*\])?", master))
+
+
 def is_recovering(spark: SparkSession, conf: Mapping[str, str]) -> bool:
     """Whether Kubernetes' back end is in its recovery mode, which it may enter at any time."""
     if not conf.get("spark.master", "").startswith("k8s:"):
         return False
     live: Any = conf if is_connect(spark) else spark.sparkContext._conf
-    return is_on(live, _RECOVERY_MODE)
+    return is_on(live, RECOVERY_MODE)
 
 
 def _session_conf(spark: SparkSession) -> dict[str, str]:
