@@ -191,7 +191,9 @@ def test_beside_the_client_for_connect_it_asks_for_a_server(wheel, tmp_path):
 def test_doctor_finds_a_spark_that_pip_does_not_know_and_follows_its_site(
     without_spark, tmp_path, master
 ):
-    (tmp_path / "spark-defaults.conf").write_text(f"spark.master {master}\n")
+    # Spark is to wait for its executor, or doctor might say that it does.
+    waits = "spark.cores.max 2\nspark.scheduler.minRegisteredResourcesRatio 1\n"
+    (tmp_path / "spark-defaults.conf").write_text(f"spark.master {master}\n{waits}")
     (python := tmp_path / "of-the-site").write_text(
         f'#!/bin/sh\ntouch "$0.ran"\nexec {without_spark}/python "$@"\n'
     )
