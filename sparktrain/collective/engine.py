@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -22,8 +22,8 @@ from sparktrain.collective.options import (
     check_reducible,
 )
 from sparktrain.collective.transport.compiled_plan import CompiledPlan
-from sparktrain.collective.transport.headers import SEQUENCE_BYTES, Call
-from sparktrain.collective.transport.links import Payload
+from sparktrain.collective.transport.headers import SEQUENCE_BYTES, Call, encode_all_to_all
+from sparktrain.collective.transport.links import Parcel, Payload
 from sparktrain.collective.transport.mesh import Mesh
 from sparktrain.errors import CollectiveError
 from sparktrain.kernels import bfloat16
@@ -99,6 +99,24 @@ class Engine:
         direct = self._direct("barrier", nothing.dtype, 0, config._replace(algorithm="auto"))
         assert direct
         direct(nothing)
+
+    def all_to_all(
+        self,
+        outgoing: Sequence[Sequence[Array]],
+        incoming: Sequence[Sequence[Array]],
+        config: OpConfig,
+    ) -> None:
+        """Send the packed arrays `outgoing[r]` to rank r, and fill `incoming[r]` from it.
+
+        Each pair of ranks must agree on how many bytes go each way, but not on how those are cut
+        into arrays. When this returns, `outgoing` may be overwritten.
+        """
+        foreground = self._background is None or self._take_turn()
+        sent, due = [Parcel(arrays) for arrays in outgoing], [Parcel(arrays) for arrays in incoming]
+        self._sequence += 1
+        for parcel in (*sent, *due):
+            parcel.call = encode_all_to_all(self._sequence, parcel.nbytes, config.layout)
+        self.mesh.all_to_all(sent, due, config.timeout, spin=foreground)
 
     def prepare(
         self,

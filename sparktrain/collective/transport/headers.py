@@ -12,8 +12,17 @@ from typing import NamedTuple
 from sparktrain.collective.options import Reduction
 from sparktrain.errors import CollectiveError, CollectiveMismatchError
 
-OPERATIONS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "barrier", "reduce")
+OPERATIONS = (
+    "all_reduce",
+    "reduce_scatter",
+    "all_gather",
+    "broadcast",
+    "barrier",
+    "reduce",
+    "all_to_all",
+)
 METHODS = ("direct", "ring", "halving_doubling", "hierarchical", "tree")
+_ALL_TO_ALL = OPERATIONS.index("all_to_all")
 
 _CALL = struct.Struct("<QBBB?cBQQQ")
 _PLACE = struct.Struct("<BIQQ")
@@ -48,6 +57,9 @@ class Call(NamedTuple):
         return cls(sequence, OPERATIONS[operation], METHODS[method], *rest)
 
     def __str__(self) -> str:
+        if self.operation == "all_to_all":
+            layout = f", shapes and dtypes {self.layout:x}" if self.layout else ""
+            return f"all_to_all({self.length} bytes{layout}) as its operation {self.sequence}"
         kind = {b"f": "float", b"i": "int", b"u": "uint", b"b": "bool"}.get(self.kind, "type")
         details = [f"{self.length} x {kind}{self.itemsize * 8}", self.method]
         if "reduce" in self.operation or self.reduction > 0:
@@ -59,6 +71,11 @@ class Call(NamedTuple):
         if self.layout:
             details.append(f"shapes and devices {self.layout:x}")
         return f"{self.operation}({', '.join(details)}) as its operation {self.sequence}"
+
+
+def encode_all_to_all(sequence: int, nbytes: int, layout: int) -> bytes:
+    """The call of one parcel. Its two ranks must agree on it, and no others see it."""
+    return _CALL.pack(sequence, _ALL_TO_ALL, 0, 0, False, b"u", 1, nbytes, 0, layout)
 
 
 class Route(enum.IntEnum):

@@ -12,7 +12,7 @@ import os
 import socket
 import ssl
 from array import array as int_array
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from select import POLLIN, POLLOUT
 from typing import TypeAlias
 
@@ -51,13 +51,18 @@ class Payload:
         self.lent: dict[tuple[int, int, int], SegmentPlace] = {}
         self.borrowed: dict[tuple[int, int, int], SegmentPlace] = {}
 
-    def outgoing(self, start: int, stop: int) -> Array:
-        values = self.flat[start:stop]
+    def pieces(self, start: int, stop: int) -> list[Array]:
+        """Views of the bytes of a span, in order."""
+        return [self.flat[start:stop].view(np.uint8)]
+
+    def outgoing(self, start: int, stop: int) -> list[Array]:
+        """The bytes that travel for a span."""
         if not self.compressed:
-            return values
+            return self.pieces(start, stop)
+        values = self.flat[start:stop]
         encoded = bfloat16.encode(values)
         bfloat16.from_bfloat16(encoded, values, False)  # a sender keeps what its receiver gets
-        return encoded
+        return [encoded.view(np.uint8)]
 
     def absorb(self, start: int, raw: Array, combine: np.ufunc | None) -> int:
         """Take in the bytes of the elements from `start` on. Returns where they end."""
@@ -70,6 +75,32 @@ class Payload:
         else:
             target[:] = values
         return start + len(values)
+
+
+class Parcel(Payload):
+    """Packed arrays that travel to one peer, or from it, as if their bytes lay end to end."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        super().__init__(_NOTHING, False, True, 0, 0)
+        self._parts = [np.frombuffer(array, np.uint8) for array in arrays if array.size]
+        self.nbytes = sum(map(len, self._parts))
+
+    def pieces(self, start: int, stop: int) -> list[Array]:
+        if stop - start == self.nbytes:
+            return self._parts
+        found = []
+        for part in self._parts:
+            if start < len(part) and stop > 0:
+                found.append(part[max(start, 0) : stop])
+            start, stop = start - len(part), stop - len(part)
+        return found
+
+    def absorb(self, start: int, raw: Array, combine: np.ufunc | None) -> int:
+        at = 0
+        for piece in self.pieces(start, start + len(raw)):
+            piece[:] = raw[at : at + len(piece)]
+            at += len(piece)
+        return start + at
 
 
 class SocketLink:
@@ -129,19 +160,21 @@ class SocketLink:
         nbytes = (stop - start) * itemsize
         header = encode_header(payload.call, Route.INLINE, 0, 0, nbytes)
         if nbytes <= 4 * INLINE_BYTES:
-            yield from self._write(memoryview(header + payload.outgoing(start, stop).tobytes()))
+            yield from self._write(memoryview(b"".join([header, *payload.outgoing(start, stop)])))
             return
         yield from self._write(memoryview(header))
         stride = self._segment_bytes // itemsize
         for at in range(start, stop, stride):
-            yield from self._write(payload.outgoing(at, min(at + stride, stop)).view(np.uint8).data)
+            for piece in payload.outgoing(at, min(at + stride, stop)):
+                yield from self._write(piece.data)
             yield None
 
     def _receive_inline(
         self, payload: Payload, start: int, stop: int, combine: np.ufunc | None
     ) -> Transfer:
         if not (combine or payload.compressed):
-            yield from self._read(payload.flat[start:stop].view(np.uint8).data)
+            for piece in payload.pieces(start, stop):
+                yield from self._read(piece.data)
             return
         itemsize = payload.wire_dtype.itemsize
         while start < stop:
@@ -250,12 +283,13 @@ class SharedMemoryLink(SocketLink):
         stride = self._segment_bytes // payload.wire_dtype.itemsize
         for at in range(start, stop, stride):
             yield from self._await_receipts(STAGING_SLOTS - 1)
-            raw = payload.outgoing(at, min(at + stride, stop)).view(np.uint8)
-            offset = self._staged % STAGING_SLOTS * self._segment_bytes
-            staging.bytes[offset : offset + len(raw)] = raw
+            offset = end = self._staged % STAGING_SLOTS * self._segment_bytes
+            for piece in payload.outgoing(at, min(at + stride, stop)):
+                staging.bytes[end : end + len(piece)] = piece
+                end += len(piece)
             self._staged += 1
             yield from self._point_to(
-                payload, staging, SegmentPlace(Route.SHARED, 0, offset, len(raw))
+                payload, staging, SegmentPlace(Route.SHARED, 0, offset, end - offset)
             )
             yield None
 

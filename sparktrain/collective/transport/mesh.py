@@ -7,7 +7,7 @@ import logging
 import os
 import select
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from sparktrain.collective.transport.alarms import Alarms
 from sparktrain.collective.transport.compiled_plan import CompiledPlan
 from sparktrain.collective.transport.headers import AlarmMessage, Call, Signal
 from sparktrain.collective.transport.links import (
+    Parcel,
     Payload,
     SharedMemoryLink,
     SocketLink,
@@ -25,7 +26,7 @@ from sparktrain.collective.transport.links import (
     Wait,
 )
 from sparktrain.collective.transport.shared_memory import Region
-from sparktrain.errors import CollectiveError, CollectiveTimeoutError
+from sparktrain.errors import CollectiveError, CollectiveMismatchError, CollectiveTimeoutError
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +102,42 @@ class Mesh:
             if payload.region and payload.settles:
                 jobs = {peer: (peer, link.settle()) for peer, link in self.links.items()}
                 while jobs:
-                    self._finish_one(jobs, payload.call, limit, spin)
+                    self._advance(jobs, payload.call, limit, spin)
+        except BaseException as error:
+            self.close(error)
+            raise
+        finally:
+            self.busy = False
+
+    def all_to_all(
+        self,
+        outgoing: Sequence[Parcel],
+        incoming: Sequence[Parcel],
+        timeout: float | None,
+        *,
+        spin: bool,
+    ) -> None:
+        """Swap parcels with all ranks at once, so that a late peer holds up no other's."""
+        if self._failure:
+            raise self._failure
+        limit = self.timeout if timeout is None else timeout
+        rank, size = self.topology.rank, self.topology.size
+        jobs: _Jobs = {}
+        # Each rank starts with its own neighbour, or all would crowd on rank 0. Even an empty
+        # parcel has a frame: that is how a rank that expects more finds out.
+        for step in range(1, size):
+            peer = (rank + step) % size
+            parcel = outgoing[peer]
+            jobs[step] = peer, self.links[peer].send(parcel, ((0, parcel.nbytes),))
+        jobs[0] = rank, _copy(rank, outgoing[rank], incoming[rank])
+        for step in range(1, size):
+            peer = (rank - step) % size
+            parcel = incoming[peer]
+            jobs[-step] = peer, self.links[peer].receive(parcel, ((0, parcel.nbytes),), None)
+        self.busy = True
+        try:
+            while jobs:
+                self._advance(jobs, outgoing[rank].call, limit, spin and self._has_own_core)
         except BaseException as error:
             self.close(error)
             raise
@@ -209,11 +245,13 @@ class Mesh:
                     config = combine if plan[at].combines else None
                     jobs[side] = transfer.peer, link.receive(payload, transfer.spans, config)
             if jobs:
-                done[self._finish_one(jobs, payload.call, limit, spin)] += 1
+                for side in self._advance(jobs, payload.call, limit, spin):
+                    done[side] += 1
 
-    def _finish_one(self, jobs: _Jobs, call: bytes, limit: float, spin: bool) -> int:
-        """Advance all `jobs` until one ends. Removes it, and returns its key."""
-        while True:
+    def _advance(self, jobs: _Jobs, call: bytes, limit: float, spin: bool) -> list[int]:
+        """Advance all `jobs` in turn until some end. Removes those, and returns their keys."""
+        ended: list[int] = []
+        while not ended:
             waits: list[tuple[int, Wait]] = []
             for key, (peer, progress) in jobs.items():
                 try:
@@ -221,12 +259,14 @@ class Mesh:
                 except OSError:
                     raise self._alarms.explain(peer) from None
                 if wait is _FINISHED:
-                    del jobs[key]
-                    return key
-                if wait:
+                    ended.append(key)
+                elif wait:
                     waits.append((peer, wait))
             if len(waits) == len(jobs):
                 self._await(waits, call, limit, spin)
+        for key in ended:
+            del jobs[key]
+        return ended
 
     def _await(self, waits: list[tuple[int, Wait]], call: bytes, limit: float, spin: bool) -> None:
         events: dict[int, int] = {}
@@ -269,6 +309,20 @@ class Mesh:
             if now - told >= (beat if culprit == blamed else tick):
                 self._alarms.blame(culprit, 3 * beat)
                 told, blamed = now, culprit
+
+
+def _copy(rank: int, source: Parcel, target: Parcel) -> Transfer:
+    """A rank's own parcel, as a job that runs once its first frames are on their way."""
+    if source.nbytes != target.nbytes:
+        raise CollectiveMismatchError(
+            f"In all_to_all, rank {rank} sent itself {source.nbytes} bytes, but expected "
+            f"{target.nbytes}.",
+            rank=rank,
+        )
+    at = 0
+    for piece in source.pieces(0, source.nbytes):
+        at = target.absorb(at, piece, None)
+    yield from ()
 
 
 def _beat(timeout: float) -> float:
