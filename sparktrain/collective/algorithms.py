@@ -55,6 +55,12 @@ class Topology:
     def leaders(self) -> list[int]:
         return [host[0] for host in self.hosts]
 
+    @property
+    def is_fully_linked(self) -> bool:
+        """Whether each rank's `peers` are all the others, wherever ranks run."""
+        distances = {min(skip, self.size - skip) for _, skip in _halvings(self.size)}
+        return len(distances) == self.size // 2
+
     def peers(self) -> set[int]:
         """Every rank that some plan pairs this one with: O(log N) of them."""
         found: set[int] = set()

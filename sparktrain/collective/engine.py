@@ -58,6 +58,8 @@ class Engine:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
         self.rank, self.size = mesh.topology.rank, mesh.topology.size
+        # Whoever formed the group sets this, if some pairs of ranks have no link yet.
+        self.link_remaining: Callable[[], None] | None = None
         self._defaults = OpConfig()
         self._by_placement = True  # whether "auto" may depend on which ranks share a host
         self._sequence = 0
@@ -95,10 +97,7 @@ class Engine:
             self.prepare("all_reduce", flat, config)()
 
     def barrier(self, config: OpConfig) -> None:
-        nothing = np.empty(0, np.int64)
-        direct = self._direct("barrier", nothing.dtype, 0, config._replace(algorithm="auto"))
-        assert direct
-        direct(nothing)
+        self._meet("barrier", config)
 
     def all_to_all(
         self,
@@ -112,6 +111,8 @@ class Engine:
         into arrays. When this returns, `outgoing` may be overwritten.
         """
         foreground = self._background is None or self._take_turn()
+        if self.link_remaining:
+            self._link_all(self.link_remaining, config)
         sent, due = [Parcel(arrays) for arrays in outgoing], [Parcel(arrays) for arrays in incoming]
         self._sequence += 1
         for parcel in (*sent, *due):
@@ -163,6 +164,24 @@ class Engine:
             self._background.shutdown(cancel_futures=error is not None)
         self.mesh.close(error)
         self._direct.cache_clear()  # they hold shared memory
+        self.link_remaining = None
+
+    def _meet(self, operation: str, config: OpConfig) -> None:
+        """Return once every rank has come to `operation`."""
+        nothing = np.empty(0, np.int64)
+        direct = self._direct(operation, nothing.dtype, 0, config._replace(algorithm="auto"))
+        assert direct
+        direct(nothing)
+
+    def _link_all(self, link: Callable[[], None], config: OpConfig) -> None:
+        # Under this name, so that a rank that made another call is told the right one.
+        self._meet("all_to_all", OpConfig(timeout=config.timeout))
+        try:
+            link()
+        except BaseException as error:
+            self.mesh.close(error)
+            raise
+        self.link_remaining = None
 
     def _prepare_direct(
         self, operation: str, dtype: np.dtype, length: int, config: OpConfig

@@ -6,6 +6,7 @@ import functools
 import math
 import struct
 import zlib
+from collections.abc import Iterable
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from sparktrain.collective.transport.mesh import Mesh
 from sparktrain.errors import CollectiveMismatchError, ConfigurationError
 
 _LENGTH = struct.Struct("<q")
+_ANNOUNCEMENT = np.dtype([("rows", "<i8"), ("kind", "S120")])  # of an array, in all_to_all
 _MEAN = Reduction.MEAN  # an enum's members are slow to look up
 
 
@@ -40,8 +42,8 @@ class Endpoint(NamedTuple):
 class Group:
     """The ranks of one job. `st.run` hands one to your function; it is not built directly.
 
-    Every rank must make the same calls in the same order, from one thread. All ranks end an
-    operation with the same bits. After a failure on any rank, every call raises.
+    Every rank must make the same calls in the same order, from one thread. Ranks that get the
+    same result get the same bits. After a failure on any rank, every call raises.
     """
 
     def __init__(self, mesh: Mesh, endpoint: Endpoint | None = None) -> None:
@@ -122,6 +124,43 @@ class Group:
         bounds = tuple(edge * math.prod(row) for edge in edges)
         self.engine.prepare("all_gather", gathered.reshape(-1), config, bounds=bounds)()
         return gathered
+
+    def all_to_all(
+        self, arrays: Iterable[ArrayLike], *, options: AllReduceOptions | None = None
+    ) -> list[Array]:
+        """Send `arrays[r]` to rank r, and return what each rank sent to this one, in rank order.
+
+        The arrays may differ in the length of their first axis, but not in dtype or other axes.
+        """
+        config = self.engine.config(options)
+        sent = [_plain(np.ascontiguousarray(array)) for array in arrays]
+        if len(sent) != self.size:
+            raise ConfigurationError(
+                f"all_to_all takes one array for each of the {self.size} ranks, not {len(sent)}. "
+                "For a rank that gets nothing, pass an array with no rows."
+            )
+        kinds = list(dict.fromkeys((array.dtype, array.shape[1:]) for array in sent))
+        described = [f"{dtype} rows of shape {row}" for dtype, row in kinds]
+        if len(kinds) > 1:
+            raise ConfigurationError(
+                f"The arrays of all_to_all may differ only in their first axis, but one has "
+                f"{described[0]}, and another {described[1]}. Send each kind in its own call."
+            )
+        ours = np.array([(len(array), described[0]) for array in sent], _ANNOUNCEMENT)
+        theirs = np.empty_like(ours)
+        self.engine.all_to_all(
+            [[one] for one in ours[:, None]], [[one] for one in theirs[:, None]], config
+        )
+        for rank in np.flatnonzero(theirs["kind"] != ours["kind"]):
+            raise CollectiveMismatchError(
+                f"Ranks disagree in all_to_all: rank {self.rank} has {described[0]}, but rank "
+                f"{rank} has {theirs['kind'][rank].decode(errors='replace')}.",
+                rank=int(rank),
+            )
+        dtype, row = kinds[0]
+        received = [np.empty((rows, *row), dtype) for rows in theirs["rows"].tolist()]
+        self.engine.all_to_all([[one] for one in sent], [[one] for one in received], config)
+        return received
 
     def broadcast(
         self, array: Array, root: int = 0, *, options: AllReduceOptions | None = None

@@ -12,8 +12,7 @@ from types import FrameType
 
 from sparktrain._util.user_code import is_users_file
 from sparktrain.collective.rendezvous.addresses import PortsTakenError
-from sparktrain.collective.rendezvous.join import UnreachableError
-from sparktrain.collective.transport.alarms import PeerRaisedError
+from sparktrain.collective.transport.alarms import PeerRaisedError, UnreachableError
 from sparktrain.errors import (
     ClusterError,
     CollectiveError,

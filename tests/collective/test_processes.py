@@ -89,6 +89,48 @@ def test_every_survivor_names_a_dead_or_frozen_rank(blow, timeout, error, shared
         assert [receive(pipe, 2 + 5) for pipe in pipes] == [(error, 4)] * 5
 
 
+def swap_for_ever(group, pipe):
+    arrays = [np.zeros(100_000)] * group.size
+    group.all_to_all(arrays)
+    group.barrier()
+    pipe.send("running")
+    while True:
+        group.all_to_all(arrays)
+
+
+@pytest.mark.parametrize(
+    ("blow", "timeout", "error", "shared_memory"),
+    [
+        (signal.SIGKILL, 300, st.CollectiveError, False),
+        (signal.SIGKILL, 300, st.CollectiveError, True),
+        pytest.param(signal.SIGSTOP, 2, st.CollectiveTimeoutError, True, marks=pytest.mark.slow),
+    ],
+)
+def test_every_survivor_of_an_all_to_all_names_the_rank(blow, timeout, error, shared_memory):
+    with processes(8, swap_for_ever, timeout=timeout, shared_memory=shared_memory) as (
+        ranks,
+        pipes,
+    ):
+        assert [receive(pipe) for pipe in pipes] == ["running"] * 8
+        time.sleep(0.1)
+        os.kill(ranks[4].pid, blow)
+        del pipes[4]
+        assert [receive(pipe, 2 + 5) for pipe in pipes] == [(error, 4)] * 7
+
+
+def die_while_linking(group, pipe):
+    if group.rank == 0:  # at its first caller, who sees no more than a firewall would show
+        Credentials.admit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    group.all_to_all([[1]] * group.size)
+
+
+def test_a_death_while_links_are_added_is_not_taken_for_a_firewall():
+    with processes(8, die_while_linking) as (ranks, pipes):
+        assert [receive(pipe) for pipe in pipes[1:]] == [(st.CollectiveError, 0)] * 7
+        ranks[0].join(10)
+        assert ranks[0].exitcode == -signal.SIGKILL
+
+
 def wait_for_another_library(group, pipe):
     group.barrier()
     pipe.send("running")

@@ -1,26 +1,32 @@
-"""Forming a group: each rank listens, all swap addresses, and each links to its O(log N) peers."""
+"""Forming a group: each rank listens, all swap addresses, and each links to its O(log N) peers.
+
+The other pairs are linked at the first all-to-all, if there is one.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import logging
 import os
 import queue
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from sparktrain._util.arrays import Array
 from sparktrain._util.logging import swallowed
 from sparktrain.collective.algorithms import Topology
-from sparktrain.collective.group import Endpoint, Group
+from sparktrain.collective.group import Endpoint, Group, all_gather_trees
 from sparktrain.collective.rendezvous import addresses
 from sparktrain.collective.rendezvous.connections import Listener, dial
 from sparktrain.collective.rendezvous.security import Credentials
 from sparktrain.collective.transport import shared_memory
-from sparktrain.collective.transport.alarms import Alarms
+from sparktrain.collective.transport.alarms import Alarms, UnreachableError
 from sparktrain.collective.transport.links import (
     INLINE_BYTES,
     STAGING_SLOTS,
@@ -36,12 +42,10 @@ logger = logging.getLogger(__name__)
 
 PeerInfo: TypeAlias = dict[str, Any]  # how to reach a rank, as JSON
 _Sockets: TypeAlias = dict[tuple[int, int], socket.socket]  # by peer and purpose
+_Callers: TypeAlias = queue.SimpleQueue[tuple[int, int, socket.socket]]  # rank, purpose, socket
+_Regions: TypeAlias = dict[int, shared_memory.Region]
 _DATA, _ALARM = _PURPOSES = (0, 1)
 _DIAL_SECONDS = 20.0
-
-
-class UnreachableError(CollectiveError):
-    """A rank could not connect to another, as happens behind a firewall."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,31 +70,79 @@ def join(
     """Join as `rank`, reachable at `host`. `swap_infos` returns every rank's info, in order."""
     if size == 1:
         return Group(Mesh.alone())
-    admitted: queue.SimpleQueue[tuple[int, int, socket.socket]] = queue.SimpleQueue()
-    info, servers = _listen(host, settings)
-    listener = Listener(servers, credentials, lambda *caller: admitted.put(caller))
-    sockets: _Sockets = {}
-    logger.info("Rank %d of %d listens on %s port %d.", rank, size, info["host"], info["port"])
-    try:
+    regions: _Regions = {}
+    with _linking(host, credentials, settings) as (info, admitted, sockets):
+        logger.info("Rank %d of %d listens on %s port %d.", rank, size, info["host"], info["port"])
         peers = swap_infos(info)
         topology = _topology(rank, peers)
-        wanted = {(peer, purpose) for peer in topology.peers() for purpose in _PURPOSES}
-        for peer, purpose in sorted(wanted):
-            if peer < rank:
-                sockets[peer, purpose] = _dial(rank, peer, purpose, peers, credentials, settings)
-        _await_callers(rank, wanted, sockets, admitted, peers, settings.timeout)
-        mesh = _mesh(topology, sockets, peers, settings)
+        sockets.update(_dial_lower(rank, topology.peers(), peers, credentials, settings))
+        _await_callers(rank, topology.peers(), sockets, admitted, peers, settings.timeout)
+        mesh = _mesh(topology, sockets, regions, peers, settings)
+    logger.info("Rank %d is linked to ranks %s.", rank, sorted(topology.peers()))
+    endpoint = Endpoint(
+        info["host"], settings.interface, bool(settings.ports), bool(credentials.certificate)
+    )
+    group = Group(mesh, endpoint)
+    if not topology.is_fully_linked:
+        group.engine.link_remaining = functools.partial(
+            _link_remaining, group, regions, peers, credentials, settings
+        )
+    return group
+
+
+def _link_remaining(
+    group: Group,
+    regions: _Regions,
+    peers: list[PeerInfo],
+    credentials: Credentials,
+    settings: LinkSettings,
+) -> None:
+    """Link every pair that has no link yet. All ranks call this together.
+
+    Ranks listen anew, so that no port stays open in a group that never needs this. They wait for
+    each other only in collective operations, which have the deadlines and the alarms.
+    """
+    rank, mesh = group.rank, group.engine.mesh
+    remaining = set(range(group.size)) - {rank, *mesh.links}
+    with _linking(peers[rank]["host"], credentials, settings) as (info, admitted, sockets):
+        address = {key: info[key] for key in ("port", "local") if key in info}
+        peers = [
+            old | new for old, new in zip(peers, all_gather_trees(group, address), strict=True)
+        ]
+        failure = None
+        try:
+            sockets.update(_dial_lower(rank, remaining, peers, credentials, settings))
+        except UnreachableError as error:
+            failure = error
+        group.barrier()  # a peer that has died refuses a call too, and then this says so
+        if failure:
+            raise failure
+        group.barrier()  # all callers have come, or this raises another rank's failure
+        _await_callers(rank, remaining, sockets, admitted, peers, settings.timeout)
+        links = _links(rank, sockets, regions, settings)
+        mesh.add_links(links, {peer: sockets[peer, _ALARM] for peer in links})
+    logger.info("Rank %d is now linked to all ranks.", rank)
+
+
+@contextlib.contextmanager
+def _linking(
+    host: str, credentials: Credentials, settings: LinkSettings
+) -> Iterator[tuple[PeerInfo, _Callers, _Sockets]]:
+    """Listen for a while. Gives the address, the callers, and sockets that a failure closes."""
+    admitted: _Callers = queue.SimpleQueue()
+    sockets: _Sockets = {}
+    info, servers = _listen(host, settings)
+    listener = Listener(servers, credentials, lambda *caller: admitted.put(caller))
+    try:
+        yield info, admitted, sockets
     except BaseException:
         for sock in sockets.values():
             sock.close()
         raise
     finally:
         listener.close()
-    logger.info("Rank %d is linked to ranks %s.", rank, sorted(topology.peers()))
-    endpoint = Endpoint(
-        info["host"], settings.interface, bool(settings.ports), bool(credentials.certificate)
-    )
-    return Group(mesh, endpoint)
+        while not admitted.empty():
+            admitted.get()[-1].close()
 
 
 def _listen(host: str, settings: LinkSettings) -> tuple[PeerInfo, list[socket.socket]]:
@@ -118,6 +170,19 @@ def _topology(rank: int, peers: list[PeerInfo]) -> Topology:
     for member, info in enumerate(peers):
         hosts.setdefault(info["memory"] or member, []).append(member)
     return Topology(rank, tuple(map(tuple, hosts.values())))
+
+
+def _dial_lower(
+    rank: int,
+    wanted: set[int],
+    peers: list[PeerInfo],
+    credentials: Credentials,
+    settings: LinkSettings,
+) -> Iterator[tuple[tuple[int, int], socket.socket]]:
+    """Of each pair, the higher rank dials."""
+    for peer, purpose in itertools.product(sorted(wanted), _PURPOSES):
+        if peer < rank:
+            yield (peer, purpose), _dial(rank, peer, purpose, peers, credentials, settings)
 
 
 def _dial(
@@ -151,14 +216,14 @@ def _dial(
 
 def _await_callers(
     rank: int,
-    wanted: set[tuple[int, int]],
+    wanted: set[int],
     sockets: _Sockets,
-    admitted: queue.SimpleQueue[tuple[int, int, socket.socket]],
+    admitted: _Callers,
     peers: list[PeerInfo],
     timeout: float,
 ) -> None:
     deadline = time.monotonic() + timeout
-    while missing := wanted - sockets.keys():
+    while missing := set(itertools.product(wanted, _PURPOSES)) - sockets.keys():
         try:
             peer, purpose, sock = admitted.get(timeout=max(deadline - time.monotonic(), 0))
         except queue.Empty:
@@ -176,21 +241,32 @@ def _await_callers(
             sock.close()
 
 
+def _links(
+    rank: int, sockets: _Sockets, regions: _Regions, settings: LinkSettings
+) -> dict[int, SocketLink]:
+    return {
+        peer: SharedMemoryLink(sock, rank, peer, settings.segment_bytes, regions)
+        if sock.family == socket.AF_UNIX
+        else SocketLink(sock, rank, peer, settings.segment_bytes)
+        for (peer, purpose), sock in sockets.items()
+        if purpose == _DATA
+    }
+
+
 def _mesh(
-    topology: Topology, sockets: _Sockets, peers: list[PeerInfo], settings: LinkSettings
+    topology: Topology,
+    sockets: _Sockets,
+    regions: _Regions,
+    peers: list[PeerInfo],
+    settings: LinkSettings,
 ) -> Mesh:
-    rank, segment = topology.rank, settings.segment_bytes
-    regions: dict[int, shared_memory.Region] = {}
-    links: dict[int, SocketLink] = {}
+    rank = topology.rank
     data = {peer: sockets[peer, _DATA] for peer in topology.peers()}
     local = {peer: sock for peer, sock in data.items() if sock.family == socket.AF_UNIX}
     mailboxes = _swap_mailboxes(rank, local, settings.timeout)
-    for peer, sock in data.items():
-        if peer in local:
-            links[peer] = link = SharedMemoryLink(sock, rank, peer, segment, regions)
-            link.inbox, link.outbox = mailboxes.get(peer, (None, None))
-        else:
-            links[peer] = SocketLink(sock, rank, peer, segment)
+    links = _links(rank, sockets, regions, settings)
+    for peer, (inbox, outbox) in mailboxes.items():
+        links[peer].inbox, links[peer].outbox = inbox, outbox
     names = [info["host"] for info in peers]
     alarms = Alarms(rank, {peer: sockets[peer, _ALARM] for peer in links}, names)
     crowd = sum(info["machine"] == peers[rank]["machine"] for info in peers)

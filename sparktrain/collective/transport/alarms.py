@@ -11,6 +11,7 @@ import math
 import select
 import socket
 import ssl
+import threading
 import time
 
 from sparktrain._util.logging import swallowed
@@ -24,11 +25,16 @@ class PeerRaisedError(CollectiveError):
     """Another rank's own code raised. That rank reports the cause."""
 
 
+class UnreachableError(CollectiveError):
+    """A rank could not connect to another, as happens behind a firewall."""
+
+
 _ERRORS: dict[Signal, type[CollectiveError]] = {
     Signal.LOST: CollectiveError,
     Signal.TIMED_OUT: CollectiveTimeoutError,
     Signal.DISAGREED: CollectiveMismatchError,
     Signal.RAISED: PeerRaisedError,
+    Signal.UNREACHABLE: UnreachableError,
 }
 _SIGNALS: dict[type, Signal] = {error: signal for signal, error in _ERRORS.items()}
 _LAST_WORDS_SECONDS = 1.0
@@ -41,36 +47,32 @@ class Alarms:
         self.left: set[int] = set()
         self.work_heard_at = -math.inf
         self._work_heard: dict[int, str] = {}
-        self._heard_at = dict.fromkeys(sockets, -math.inf)
-        self._rank, self._sockets, self._names = rank, sockets, names
-        self._partial = dict.fromkeys(sockets, b"")
+        self._heard_at: dict[int, float] = {}
+        self._rank, self._names = rank, names
+        self._sockets: dict[int, socket.socket] = {}
+        self._partial: dict[int, bytes] = {}
         self._held_up_by: dict[int, tuple[int, float]] = {}
-        for sock in sockets.values():
+        # An operation may be waiting in the background while the caller shows signs of life.
+        self._lock = threading.RLock()
+        self.add(sockets)
+
+    def add(self, sockets: dict[int, socket.socket]) -> None:
+        for peer, sock in sockets.items():
             sock.setblocking(False)
+            self._heard_at[peer], self._partial[peer] = -math.inf, b""
+        with self._lock:
+            self._sockets |= sockets
 
     def name(self, rank: int) -> str:
         return f"rank {rank} ({self._names[rank]})"
 
     def descriptors(self) -> dict[int, int]:
-        return {sock.fileno(): peer for peer, sock in self._sockets.items()}
+        return {sock.fileno(): peer for peer, sock in self._sockets.copy().items()}
 
     def listen(self, peer: int) -> None:
         """Read what `peer` has said, and raise if it failed or vanished."""
-        while peer in self._sockets:
-            try:
-                data = self._sockets[peer].recv(NOTE_BYTES - len(self._partial[peer]))
-            except (BlockingIOError, ssl.SSLWantReadError):
-                return
-            except OSError as error:
-                logger.info("The link to rank %d broke: %r", peer, error)
-                data = b""
-            if not data:
-                raise self.lost(peer)
-            self._partial[peer] += data
-            if len(self._partial[peer]) == NOTE_BYTES:
-                note = AlarmMessage.decode(self._partial[peer])
-                self._partial[peer] = b""
-                self._heed(peer, note)
+        with self._lock:
+            self._read_notes(peer)
 
     def explain(self, peer: int) -> CollectiveError:
         """Why the link to `peer` broke. Its last note may still be on the way."""
@@ -111,24 +113,43 @@ class Alarms:
 
     def tell(self, note: AlarmMessage) -> None:
         data = note.encode()
-        for sock in self._sockets.values():
-            # Unread notes pile up. Stop while there is room for a farewell, and for a whole note.
-            poller = select.poll()
-            poller.register(sock, select.POLLOUT)
-            if poller.poll(0):
-                with swallowed(logger, "sending a note", OSError, level=logging.DEBUG):
-                    sock.send(data)
+        with self._lock:
+            for sock in self._sockets.values():
+                # Unread notes pile up. Stop while there is room for a farewell and a whole note.
+                poller = select.poll()
+                poller.register(sock, select.POLLOUT)
+                if poller.poll(0):
+                    with swallowed(logger, "sending a note", OSError, level=logging.DEBUG):
+                        sock.send(data)
 
     def close(self, error: BaseException | None) -> None:
         farewell = self._farewell(error).encode()
-        for sock in self._sockets.values():
+        with self._lock:
+            sockets, self._sockets = self._sockets, {}
+        for sock in sockets.values():
             with swallowed(logger, "saying farewell", OSError, level=logging.DEBUG):
                 sock.send(farewell)
             # Closing on unread bytes would send a reset.
             with swallowed(logger, "draining a socket", OSError, level=logging.DEBUG):
                 sock.recv(1 << 20)
             sock.close()
-        self._sockets = {}
+
+    def _read_notes(self, peer: int) -> None:
+        while peer in self._sockets:
+            try:
+                data = self._sockets[peer].recv(NOTE_BYTES - len(self._partial[peer]))
+            except (BlockingIOError, ssl.SSLWantReadError):
+                return
+            except OSError as error:
+                logger.info("The link to rank %d broke: %r", peer, error)
+                data = b""
+            if not data:
+                raise self.lost(peer)
+            self._partial[peer] += data
+            if len(self._partial[peer]) == NOTE_BYTES:
+                note = AlarmMessage.decode(self._partial[peer])
+                self._partial[peer] = b""
+                self._heed(peer, note)
 
     def _farewell(self, error: BaseException | None) -> AlarmMessage:
         if error is None:

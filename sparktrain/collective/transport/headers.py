@@ -127,6 +127,7 @@ class Signal(enum.IntEnum):
     DISAGREED = 4
     RAISED = 5
     WORKING = 6  # `rank` is getting on with long work of its own; the text tells notes apart
+    UNREACHABLE = 7
 
 
 _NOTE = struct.Struct("<Bi763s")

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import select
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -63,6 +64,10 @@ class Mesh:
     @classmethod
     def alone(cls) -> Mesh:
         return cls(Topology(0, ((0,),)), {}, Alarms(0, {}, [""]), {}, timeout=0, has_own_core=False)
+
+    def add_links(self, links: dict[int, SocketLink], alarms: dict[int, socket.socket]) -> None:
+        self._alarms.add(alarms)
+        self.links |= links
 
     def allocate(self, nbytes: int) -> Array:
         """Zeroed bytes: shared, if a peer could read them there and the host has room."""
@@ -219,7 +224,7 @@ class Mesh:
         )
 
     def _listen(self) -> None:
-        for peer in self.links:
+        for peer in list(self.links):  # the background may be adding links, or closing them
             self._alarms.listen(peer)
 
     def _follow(
