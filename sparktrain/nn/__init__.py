@@ -7,7 +7,7 @@ from sparktrain.nn.embedding import Embedding, EmbeddingBag, Normal
 from sparktrain.nn.gradient_check import check_gradient
 from sparktrain.nn.images import AvgPool2d, Conv2d, MaxPool2d
 from sparktrain.nn.in_batch import InBatchSoftmaxLoss
-from sparktrain.nn.linear import FanInUniform, Linear
+from sparktrain.nn.linear import CrossNetwork, FanInUniform, Linear
 from sparktrain.nn.losses import (
     BCEWithLogitsLoss,
     CrossEntropyLoss,
@@ -30,6 +30,7 @@ __all__ = [
     "Buffer",
     "Conv2d",
     "CrossEntropyLoss",
+    "CrossNetwork",
     "Dropout",
     "Embedding",
     "EmbeddingBag",

@@ -1,4 +1,4 @@
-"""The fully connected layer."""
+"""The fully connected layer, and the cross network that is made of it."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from sparktrain.kernels import products
 from sparktrain.kernels.activations import Activation
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.nn.activations import TakesActivation, record_activation
+from sparktrain.nn.containers import Container
 from sparktrain.nn.module import Parameter, describe_input
 from sparktrain.nn.recorder import Backward, Recorder, as_matrix
 
@@ -107,3 +108,54 @@ class Linear(TakesActivation):
 
     def takes_sparse(self, name: str | None) -> bool:
         return True
+
+
+class CrossNetwork(Container):
+    """The cross network of DCN-V2 (Wang et al. 2021), over the last axis of its input.
+
+    Each layer computes `x = x0 * (x @ weight.T + bias) + x`, where `x0` is the network's input. So
+    n layers hold the products of up to n + 1 features. They are named "0", "1" and so on.
+    """
+
+    def __init__(self, width: int, layers: int = 3) -> None:
+        self.width = whole("width", width)
+        numbers = range(whole("layers", layers))
+        super().__init__({str(at): Linear(self.width, self.width) for at in numbers})
+
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+        if getattr(x, "shape", ())[1:][-1:] != (self.width,):
+            raise DataError(
+                f"{self!r} takes rows of {self.width} values, but got {describe_input(x)}. "
+                "Change the layer's width, or what feeds it."
+            )
+        dtype = self.replica_context.dtype
+        x0 = x = recorder.packed(x, dtype)
+        recorded = []
+        for layer in self.named_layers.values():
+            factor, through = recorder.layer(layer, x)
+            crossed = recorder.combined(np.multiply, [x0, factor])
+            recorder.call(np.add, crossed, x, crossed)
+            recorded.append((factor, through))
+            x = crossed
+
+        def backward(grad: Array) -> Array | None:
+            grad = recorder.overwritable(grad, dtype)
+            product, of_x0 = (recorder.array(x0.shape, dtype) for _ in range(2))
+            if self.needs_input_gradient:
+                recorder.call(of_x0.fill, 0)
+            for factor, through in reversed(recorded):
+                if self.needs_input_gradient:
+                    recorder.call(np.multiply, grad, factor, product)
+                    recorder.call(np.add, of_x0, product, of_x0)
+                recorder.call(np.multiply, grad, x0, product)
+                if (below := through(product)) is None:
+                    return None
+                recorder.call(np.add, grad, below, grad)
+            recorder.call(np.add, grad, of_x0, grad)
+            return grad
+
+        return x, backward
+
+    def mark_as_first(self) -> None:
+        super().mark_as_first()
+        self.named_layers["0"].mark_as_first()

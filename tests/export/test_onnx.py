@@ -48,6 +48,7 @@ CASES = [
     (nn.AvgPool2d((2, 3), padding=(0, 1)), IMAGES),
     (nn.Sequential(nn.Flatten(1, 2), nn.Unflatten(1, (3, -1))), IMAGES),
     (nn.Residual(nn.Linear(6, 6)), FLAT),
+    (nn.CrossNetwork(6, 2), FLAT),
     *(
         (nn.Branches({"a": nn.Tanh(), "b": nn.Linear(6, 6)}, join=x), FLAT)
         for x in ("concat", "sum", "product")

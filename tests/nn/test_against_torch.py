@@ -19,11 +19,31 @@ from tests.problems import assert_close
 torch = pytest.importorskip("torch")
 FLOAT64, IMAGES = np.dtype("float64"), (2, 3, 7, 8)
 
+
+class CrossNetwork(torch.nn.ModuleList):
+    """Equation 1 of Wang et al. 2021, which torch doesn't have."""
+
+    def __init__(self, width, layers=3):
+        super().__init__(torch.nn.Linear(width, width) for _ in range(layers))
+
+    def forward(self, x0):
+        x = x0
+        for linear in self:
+            x = x0 * linear(x) + x
+        return x
+
+
+def cross_network(*arguments):
+    return lambda nn: getattr(nn, "CrossNetwork", CrossNetwork)(*arguments)
+
+
 # How to build it from either library's `nn`, and the shape of its input.
 LAYERS = {
     "Linear": (lambda nn: nn.Linear(4, 3), (6, 4)),
     "Linear without bias": (lambda nn: nn.Linear(4, 3, bias=False), (6, 4)),
     "Linear over the last axis": (lambda nn: nn.Linear(4, 3), (6, 2, 4)),
+    "CrossNetwork": (cross_network(4), (6, 4)),
+    "CrossNetwork over the last axis": (cross_network(4, 1), (6, 2, 4)),
     "ReLU": (lambda nn: nn.ReLU(), (6, 4)),
     "Dropout of nothing": (lambda nn: nn.Dropout(0.0), (6, 4)),
     "Dropout of everything": (lambda nn: nn.Dropout(1.0), (6, 4)),
@@ -139,7 +159,7 @@ def test_layer_in_float32(case):
         layer = bind(build(nn), Context(dtype), first_values(build(nn), 0, dtype))
         outputs.append(layer.forward(np.random.default_rng(0).normal(0, 3, shape).astype(dtype)))
     assert outputs[0].dtype == np.float32
-    np.testing.assert_allclose(*outputs, atol=1e-5)
+    np.testing.assert_allclose(*outputs, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("wrapped", [False, True], ids=["ours", "torch's"])

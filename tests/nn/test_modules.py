@@ -1,8 +1,9 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import sparktrain as st
-from sparktrain import nn
+from sparktrain import nn, optim
 from sparktrain.nn.binding import TrainableNetwork, first_values
 from sparktrain.nn.module import Context
 from tests.problems import assert_close, bits, mlp
@@ -93,3 +94,17 @@ def test_a_first_layer_of_branches_gets_the_same_gradients_from_fewer_columns():
     assert all(gradient.all() for gradient in found[0].values())
     assert_close(*found, 1e-14)
     nn.check_gradient(network, np.random.default_rng(0).normal(size=(6, 3)))
+
+
+def test_a_cross_network_learns_a_product_and_is_saved_without_pickle(tmp_path):
+    x = np.random.default_rng(0).normal(size=(256, 2))
+    rows = pa.table({"features": x.tolist(), "label": x[:, 0] * x[:, 1]})
+    network = nn.Sequential(nn.CrossNetwork(2, layers=1), nn.Linear(2, 1))
+    trainer = st.Trainer(network, loss=nn.MSELoss(), optimizer=optim.Adam(0.1))
+    model = trainer.fit(rows, epochs=30, batch_size=64, verbose=False)
+    assert model.history[-1]["loss"] < 0.01
+    model.save(tmp_path)
+    assert not (tmp_path / "code.pkl").exists()
+    np.testing.assert_array_equal(st.load(tmp_path).predict(x), model.predict(x))
+    with pytest.raises(st.DataError, match=r"takes rows of 2 values, but got rows of shape \(3,"):
+        model.predict(np.zeros((1, 3)))

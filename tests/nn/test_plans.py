@@ -107,6 +107,7 @@ CASES = {
     "one layer": (lambda: nn.Linear(4, 2), numbers(4), 1),
     "blocks": (lambda: nn.Sequential(Block(), nn.Residual(Block(), Block())), numbers(3, 4), 1),
     "batch norm": (lambda: nn.Sequential(Block(), nn.BatchNorm1d(4), nn.ReLU()), numbers(4), 1),
+    "crosses": (lambda: nn.Sequential(nn.CrossNetwork(4), nn.CrossNetwork(4, 1)), numbers(4), 1),
     "tied": (tied, numbers(4), 1),
     "images": (images, numbers(64), 1),
     "concat": (lambda: towers("concat"), named, 1),

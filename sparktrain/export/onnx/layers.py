@@ -67,6 +67,14 @@ def _residual(graph: Graph, layer: nn.Residual, x: Value) -> Value:
     )
 
 
+def _cross_network(graph: Graph, layer: nn.CrossNetwork, x: Value) -> Value:
+    x0 = crossed = Value(_as_float(graph, x), run_forward(layer, samples(x)))
+    for linear in layer.named_layers.values():
+        product = graph.op("Mul", x0.name, convert(graph, linear, crossed).name)
+        crossed = Value(graph.op("Add", product, crossed.name), x0.sample)
+    return crossed
+
+
 def _branches(graph: Graph, layer: nn.Branches, x: Any) -> Any:
     outputs = {
         name: convert(graph, child, x.get(name, x) if isinstance(x, dict) else x)
@@ -199,6 +207,7 @@ def _word_bag(graph: Graph, layer: WordBag, x: Bag) -> str:
 _CONTAINERS: dict[type, Callable[..., Any]] = {
     nn.Sequential: _sequential,
     nn.Residual: _residual,
+    nn.CrossNetwork: _cross_network,
     nn.Branches: _branches,
 }
 _LEAVES: dict[type, Callable[..., str]] = {
