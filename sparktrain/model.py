@@ -20,6 +20,7 @@ from sparktrain.data.in_memory import arrow_columns, as_records, is_table
 from sparktrain.errors import ConfigurationError
 from sparktrain.inference.dataframes import append_column
 from sparktrain.inference.fitted import FittedNetwork
+from sparktrain.inference.stage_columns import with_probabilities
 from sparktrain.nn import Module
 from sparktrain.objective.objective import OutputSignature
 from sparktrain.pytorch.module import TorchModule
@@ -125,6 +126,7 @@ class Model:
         method: str | None = None,
         select: str | None = None,
         on_invalid: str = "error",
+        probabilities: bool = False,
     ) -> Any:
         """`df` with the network's outputs as an array, or its label, in `output`.
 
@@ -137,10 +139,16 @@ class Model:
             select: The name of one of several outputs. A `method` that gives several needs it.
             on_invalid: For a row that can't be scored, "error" ends the query, and "null" gives
                 a null.
+            probabilities: Add what Spark's evaluators read of a classifier: "rawPrediction",
+                "probability", and in `output` the predicted class as a number. Labels that are no
+                numbers also get "predictedLabel" and, if `df` has them, "indexedLabel".
         """
         instance("output", output, str, "'prediction'")
         one_of("on_invalid", on_invalid, ("error", "null"))
         frame = frame_to_score(df)
+        if one_of("probabilities", probabilities, (True, False)):
+            _require_whole_network(method)
+            return with_probabilities(df, frame, self.fitted, features, output, select, on_invalid)
         scored = self.fitted.transform(frame, features, output, method, select, on_invalid)
         return append_column(df, output, scored.columns[-1]) if is_table(df) else scored
 
@@ -277,6 +285,14 @@ def frame_to_score(data: Any, *, streams: bool = True) -> Frame:
     if streams and is_spark(data):
         return SparkFrame(data)
     return LocalFrame(data, keeps_clocks=True) if is_table(data) else frame_of(data)
+
+
+def _require_whole_network(method: str | None) -> None:
+    if method is not None:
+        raise ConfigurationError(
+            f"Only the network's own outputs are known to be those of classes, and method= is "
+            f"{method!r}. Leave it out with probabilities=True, and name an output in select=."
+        )
 
 
 def _with_labels(data: Any, columns: Columns, weight: str | None) -> tuple[Frame, Columns]:

@@ -13,15 +13,8 @@ from sparktrain._util import trees
 from sparktrain._util.arrays import Array
 from sparktrain._util.blas import blas_threads
 from sparktrain.data.columns import Inputs, Table, input_rows, row_count
-from sparktrain.errors import DataError
 from sparktrain.inference.predictor import Predictor
-from sparktrain.objective.outputs import (
-    as_logits,
-    centered,
-    required_main_output,
-    select_output,
-    softmax,
-)
+from sparktrain.objective.outputs import select_output
 from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.frame_batches import BATCH_BYTES
 from sparktrain.runtime.spark.frames.new_columns import Compute, with_column
@@ -96,44 +89,12 @@ class FlatOutputs:
 
     def __call__(self, outputs: Any) -> pa.Array:
         if not self.fields:
-            return _lists(select_output(outputs, self.select), self.dtype)
+            return as_lists(select_output(outputs, self.select), self.dtype)
         named = dict(trees.named_leaves(outputs))
-        arrays = [_lists(named[name], self.dtype) for name in self.fields]
+        arrays = [as_lists(named[name], self.dtype) for name in self.fields]
         return pa.StructArray.from_arrays(arrays, self.fields)
 
 
-@dataclass(frozen=True)
-class StageOutputs:
-    """Gives a struct of Spark ML's columns: a prediction, and a classifier's two arrays.
-
-    Attributes:
-        predict: Makes labels of the outputs. By default they are numbers, or the `classes`.
-    """
-
-    classifies: bool
-    squashed_by: str | None
-    classes: Sequence[str] | None
-    predict: Callable[[Array], pa.Array] | None
-
-    def __call__(self, outputs: Any) -> pa.Array:
-        outputs, arrays = required_main_output(outputs, "A Spark ML stage"), {}
-        if self.classifies:
-            outputs = centered(as_logits(outputs, self.squashed_by))
-            arrays = {"probability": _lists(softmax(outputs), float), "raw": _lists(outputs, float)}
-        prediction = (self.predict or self._plain)(outputs)
-        return pa.StructArray.from_arrays([prediction, *arrays.values()], ["prediction", *arrays])
-
-    def _plain(self, outputs: Array) -> pa.Array:
-        if self.classifies and self.classes:
-            return pa.array(self.classes).take(outputs[:, : len(self.classes)].argmax(axis=1))
-        if not self.classifies and outputs[0].size > 1:
-            raise DataError(
-                f"A prediction is one number, but the network has {outputs[0].size} outputs a row. "
-                "Use the transform of `.model`, which gives them as an array."
-            )
-        return pa.array(outputs.argmax(1) if self.classifies else outputs.ravel(), pa.float64())
-
-
-def _lists(rows: Array, dtype: Any) -> pa.Array:
+def as_lists(rows: Array, dtype: Any) -> pa.Array:
     offsets = np.arange(len(rows) + 1, dtype=np.int32) * rows[0].size
     return pa.ListArray.from_arrays(offsets, rows.astype(dtype, copy=False).reshape(-1))

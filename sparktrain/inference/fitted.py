@@ -158,6 +158,21 @@ class FittedNetwork(ModelContents):
         on_invalid: str,
     ) -> Any:
         """The frame's `data`, with a column of each row's outputs."""
+        predictor, encoding = self.prepare(frame, features, method, select, on_invalid)
+        flat = FlatOutputs(self.dtype, select, None if select else predictor.output_names)
+        return self.with_predictions(
+            frame, predictor, encoding, output, flat.kind, flat, on_invalid
+        )
+
+    def prepare(
+        self,
+        frame: Frame,
+        features: Features | None,
+        method: str | None,
+        select: str | None,
+        on_invalid: str,
+    ) -> tuple[Predictor, Encoding]:
+        """The predictor and the encoding that score a frame with the options of `transform`."""
         columns = self.reading(features)
         if method is not None and features is None:
             present = [name for name in columns.encoding.columns if name in frame.schema]
@@ -165,13 +180,11 @@ class FittedNetwork(ModelContents):
         predictor = self.new_predictor(columns, method) if features or method else self.predictor
         encoding, names = columns.encoding, predictor.output_names
         if on_invalid == "null":  # or these mistakes would make every result null
-            _require_numbers(frame.schema, encoding.never_null)
+            if encoding is not self.table:  # which checks its own columns' types
+                _require_numbers(frame.schema, encoding.never_null)
             if select:
                 select_output(dict.fromkeys(names or [select], np.zeros(0)), select)
-        flat = FlatOutputs(self.dtype, select, None if select else names)
-        return self.with_predictions(
-            frame, predictor, encoding, output, flat.kind, flat, on_invalid
-        )
+        return predictor, encoding
 
     def with_predictions(
         self,

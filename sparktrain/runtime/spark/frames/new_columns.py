@@ -8,7 +8,7 @@ import uuid
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -68,6 +68,21 @@ def with_column(
     schema = StructType([*joined.schema.fields[:-1], StructField("output", kind)])
     scored = in_bounded_batches(runtime, joined).mapInArrow(task, schema)
     return scored.toDF(*frame.columns, output)
+
+
+def with_fields(
+    frame: DataFrame, struct: str, columns: Mapping[str, str], vectors: Collection[str]
+) -> DataFrame:
+    """Replace a struct with `columns`, which name its fields. The `vectors` become Spark ML's."""
+    from pyspark.ml.functions import array_to_vector
+    from pyspark.sql import functions as F
+
+    for field, name in columns.items():
+        value = F.col(quoted(struct))[field]
+        if field in vectors:  # Spark's conversion fails on a null
+            value = F.when(value.isNotNull(), array_to_vector(value))
+        frame = frame.withColumn(name, value)
+    return frame.drop(struct)
 
 
 def like_label(frame: DataFrame, prediction: str, label: str, collation: Collation) -> DataFrame:
