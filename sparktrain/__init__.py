@@ -33,6 +33,7 @@ from sparktrain.collective import (
     VariableAggregation,
     VariableSynchronization,
 )
+from sparktrain.data.hashed import Hashed
 from sparktrain.errors import (
     ClusterError,
     CollectiveError,
@@ -88,6 +89,7 @@ __all__ = [
     "DropStragglers",
     "Group",
     "Handle",
+    "Hashed",
     "History",
     "MLflow",
     "Mirrored",

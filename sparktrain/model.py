@@ -30,6 +30,7 @@ from sparktrain.runtime.frame import Frame, frame_of, is_spark
 from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.runtime.pickling import serialize
 from sparktrain.runtime.spark.frames.frame import SparkFrame
+from sparktrain.runtime.staging.ids import vocabularies_of
 from sparktrain.runtime.vocabularies import Vocabulary
 from sparktrain.state.arrays import AnyArray
 from sparktrain.state.weights import model_weights
@@ -106,16 +107,17 @@ class Model:
         """The labels in the order of their probabilities, or None if they were numbers.
 
         Several labels give a dict of such lists. A `NeuralClassifier` has them for any type.
+        With a vocabulary as the label they are its ids, after a None for the numbers 0 and 1.
         """
         return self.fitted.classes
 
     @property
-    def vocabularies(self) -> dict[str, Vocabulary]:
-        """Those of the fit, by their inputs' names. A lone input has its column's name."""
-        encoding = self.fitted.columns.encoding
-        columns = {name: encoding.sources[name][0] for name in encoding.vocabularies}
-        known = encoding.vocabularies.items()
-        return {name or columns[name]: Vocabulary(columns[name], ids) for name, ids in known}
+    def vocabularies(self) -> dict[str, Any]:
+        """Each `Vocabulary` and `Hashed` of the fit, by its input's name.
+
+        A lone input and a label have their column's name.
+        """
+        return vocabularies_of(self.fitted.columns)
 
     def transform(
         self,
@@ -157,7 +159,7 @@ class Model:
         df: Any,
         *,
         features: Features | None = None,
-        label: Label = None,
+        label: Label | Vocabulary | Mapping[str, Any] = None,
         weight: str | None = _AS_FITTED,
     ) -> dict[str, float]:
         """The loss and the metrics over all of `df`. Columns default to those of the fit.

@@ -127,7 +127,10 @@ class ServedModel:
             return shares
         import pandas as pd
 
-        return pd.DataFrame(shares, columns=list(map(str, classes)))
+        names = list(map(str, classes))
+        if classes[0] is None:  # a vocabulary's first numbers are no ids, and JSON needs two names
+            names[:2] = "(padding)", "(unknown)"
+        return pd.DataFrame(shares, columns=names)
 
 
 def _require_room_for_probabilities() -> None:

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 from sparktrain._util.checks import instance, number, one_of, optional_whole, whole
 from sparktrain.data.collate import Collator, RawBatch
 from sparktrain.data.columns import Columns, Features, Label
+from sparktrain.data.hashed import Hashed
 from sparktrain.data.shards.layout import TRAINING
 from sparktrain.data.shards.stats import DatasetStats
 from sparktrain.errors import ConfigurationError
@@ -32,6 +33,7 @@ from sparktrain.objective.checks import (
     check_labels,
     checked_loss_weights,
     checked_metrics,
+    with_unknown_labels_missed,
 )
 from sparktrain.optim import Optimizer
 from sparktrain.pytorch.losses.loss import checked_loss
@@ -139,8 +141,8 @@ class Trainer:
         self,
         df: Any,
         *,
-        features: Features | Vocabulary | Mapping[str, Any] = _FEATURES,
-        label: Label = _LABEL,
+        features: Features | Vocabulary | Hashed | Mapping[str, Any] = _FEATURES,
+        label: Label | Vocabulary | Mapping[str, Any] = _LABEL,
         weight: str | None = None,
         collate: Callable[[RawBatch], Any] | None = None,
         epochs: int | None = None,
@@ -160,8 +162,9 @@ class Trainer:
             df: A Spark DataFrame; a pandas frame or an Arrow table, for which no JVM starts; or
                 the rows of `stage`, which bring their columns and their validation rows along.
             features: A column, a list of columns joined into one input, or a mapping of named
-                inputs, whose integers stay integers. A `Vocabulary` stands for a column of ids.
-            label: A column, a mapping from outputs' names to columns, or None. Strings are classes.
+                inputs, whose integers stay integers. A `Vocabulary` or a `Hashed` stands for ids.
+            label: A column, a mapping from outputs' names to columns, or None. Strings are classes,
+                and so are the ids of a `Vocabulary`.
             weight: A column of row weights.
             collate: Makes the network's input of a batch of the raw `features`, on the workers.
                 It is saved with the model.
@@ -194,8 +197,8 @@ class Trainer:
         self,
         df: Any,
         *,
-        features: Features | Vocabulary | Mapping[str, Any] = "features",
-        label: Label = "label",
+        features: Features | Vocabulary | Hashed | Mapping[str, Any] = "features",
+        label: Label | Vocabulary | Mapping[str, Any] = "label",
         weight: str | None = None,
         collate: Callable[[RawBatch], Any] | None = None,
         validation: Any = None,
@@ -222,7 +225,8 @@ class Trainer:
         frame, columns = rows.frames[0], rows.columns
         check_labels(self.spec.objective, frame.schema, columns)
         require_padding_left_out(self.spec.network, frame.schema, columns.encoding)
-        spec, collate = _own_copies(self.spec, rows.collate)
+        metrics = with_unknown_labels_missed(self.spec.metrics, columns)
+        spec, collate = _own_copies(replace(self.spec, metrics=metrics), rows.collate)
         scores = _checked_scores(spec, schedule, validated=rows.has_validation)
         given = weights = None
         if initial is not None:

@@ -118,7 +118,9 @@ class Collator:
         if not (training and self._id_dropouts):
             return finish(inputs)
         hidden = finish(self._hide_ids(inputs, stream))
-        if not self.columns.made:
+        given = by_name(hidden.labels)
+        replaces_ids = any(given[x] is not labels[x] for x in self.columns.label_vocabularies)
+        if not (self.columns.made or replaces_ids):
             return hidden
         # `collate` may make labels of ids, and those must be the true ones.
         true = finish(inputs)
@@ -137,9 +139,8 @@ class Collator:
 
     def for_workers(self) -> Collator:
         """A fit's rows are numbered when they are read, so its workers need none of the ids."""
-        encoding = self.columns.encoding
-        emptied = dict.fromkeys(encoding.vocabularies, KnownIds.empty(of_integers=True))
-        columns = replace(self.columns, encoding=encoding.with_vocabularies(emptied))
+        emptied = dict.fromkeys(self.columns.known_ids(), KnownIds.empty(of_integers=True))
+        columns = self.columns.with_known_ids(emptied)
         return replace(self, columns=columns, id_dropouts=self._id_dropouts)
 
     def numbered(self, labels: Labels) -> Labels:
@@ -147,7 +148,7 @@ class Collator:
         named = by_name(labels)
         for name, values in named.items():
             column = self.columns.label_columns[name]
-            if column in self._classes:
+            if column in self._classes and name not in self.columns.label_vocabularies:
                 if isinstance(values, np.ndarray):
                     values = pa.array(values if values.ndim == 1 else values.tolist())
                 named[name] = class_numbers(values, column, self._classes[column])

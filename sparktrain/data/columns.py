@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, KeysView, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain._util.arrays import Array, SparseBatch
-from sparktrain._util.described import Described
+from sparktrain._util.described import Described, from_json, to_json
 from sparktrain.data.arrow import integer_dtype, numpy_dtype, refuse_nulls, to_numpy
 from sparktrain.data.collation import Collation
+from sparktrain.data.hashed import HashedIds, stored_dtype
 from sparktrain.data.id_dropout import IdDropout
 from sparktrain.data.in_memory import arrow_column, arrow_columns, as_input, by_columns, is_table
 from sparktrain.data.ragged import is_list, is_text
@@ -37,6 +38,9 @@ Name: TypeAlias = str | None
 Named: TypeAlias = dict[Name, Any]
 FieldName: TypeAlias = tuple[Literal["input", "label", "weight"], Name]
 Fields: TypeAlias = dict[FieldName, Any]
+# What gives ids the numbers of a table's rows. Both have `len`, `on`, `numbered`, `begins_with`,
+# `are_integers` and `dropout`.
+Numbering: TypeAlias = KnownIds | HashedIds
 
 
 class Batch(NamedTuple):
@@ -82,6 +86,16 @@ def from_names(named: dict[Any, Any]) -> Any:
     return named.get(None, named or None)
 
 
+def lone_name(columns: Sequence[str]) -> str:
+    """The name of a lone input of ids, where it needs one."""
+    return "_x_".join(columns)
+
+
+def keeps_numbers(earlier: Numbering, later: Numbering) -> bool:
+    """Whether each id has the number that it had."""
+    return type(later) is type(earlier) and later.begins_with(cast(Any, earlier))
+
+
 def input_rows(inputs: Inputs, part: slice) -> Inputs:
     if isinstance(inputs, dict):
         return {name: value[part] for name, value in inputs.items()}
@@ -99,10 +113,10 @@ class Encoding(Described):
     inputs, whose integers stay integers.
 
     Attributes:
-        vocabularies: For the inputs that are made of ids, by name.
+        vocabularies: The numberings of the inputs that are made of ids, by name.
     """
 
-    vocabularies: Mapping[Any, KnownIds] = {}
+    vocabularies: Mapping[Any, Numbering] = {}
 
     def __init__(self, features: Features) -> None:
         named = by_name(features)
@@ -115,7 +129,7 @@ class Encoding(Described):
         if not (named and all(self.sources.values()) and all(isinstance(x, str) for x in names)):
             raise ConfigurationError(
                 "features must be a column's name, a list of names, or a mapping from input names "
-                f"to either or to a Vocabulary, not {features!r}."
+                f"to either, to a Vocabulary or to a Hashed, not {features!r}."
             )
         if type(self) is Encoding:  # what is saved must not follow changes to the user's list
             self._arguments = (self.features,), {}
@@ -141,31 +155,26 @@ class Encoding(Described):
         plain = (name for name in self.sources if name not in self.vocabularies)
         return [column for name in plain for column in self.sources[name]]
 
-    def with_vocabularies(self, vocabularies: Mapping[Any, KnownIds]) -> Encoding:
+    def with_vocabularies(self, vocabularies: Mapping[Any, Numbering]) -> Encoding:
         """A copy with those that are for its inputs, and no others."""
         other = copy.copy(self)
         other.vocabularies = {name: x for name, x in vocabularies.items() if name in self.sources}
-        for name in other.vocabularies:
-            if len(self.sources[name]) > 1:
+        for name, ids in other.vocabularies.items():
+            if isinstance(ids, HashedIds):
+                ids.require_columns(self.sources[name])
+            elif len(self.sources[name]) > 1:
                 raise ConfigurationError(
                     f"A vocabulary reads one column, not {self.sources[name]}."
                 )
         return other
 
-    def read_as(self, collations: Mapping[str, Collation]) -> Encoding:
-        """Adapt it to columns that have these collations now. See `KnownKeys`."""
-        ids = {
-            name: known.read_as(collations.get(self.sources[name][0]))
-            for name, known in self.vocabularies.items()
-        }
-        return self if ids == self.vocabularies else self.with_vocabularies(ids)
-
     def on(self, schema: Schema) -> Encoding:
         """Adapt it to a frame. Ids of a wrong type raise here, and not late in a task."""
-        for name, known in self.vocabularies.items():
-            field = schema[self.sources[name][0]]
-            known.require_readable(field.id_kind, field.name)
-        return self.read_as(schema.collations(self.columns))
+        adapted = {
+            name: ids.on(*(schema[column] for column in self.sources[name]))
+            for name, ids in self.vocabularies.items()
+        }
+        return self if adapted == self.vocabularies else self.with_vocabularies(adapted)
 
     def in_order_of(self, old: Encoding) -> Encoding:
         """A torch module or a collate may take named inputs in the order in which they come."""
@@ -177,10 +186,11 @@ class Encoding(Described):
 
     def id_dropouts(self, *, has_label: bool) -> dict[Any, IdDropout]:
         """How training hides some ids, for each input that has any."""
+        known = {name: x for name, x in self.vocabularies.items() if isinstance(x, KnownIds)}
         return {
-            name: known.id_dropout(len(self.vocabularies), may_be_label=not has_label)
-            for name, known in self.vocabularies.items()
-            if known.dropout != 0
+            name: ids.id_dropout(len(known), may_be_label=not has_label)
+            for name, ids in known.items()
+            if ids.dropout != 0
         }
 
     def clocks(self) -> dict[str, Clock]:
@@ -215,8 +225,11 @@ class Encoding(Described):
     def _make_input(self, name: Name, table: Table, dtype: np.dtype) -> Input:
         if name not in self.vocabularies:
             return self._input(name, table, dtype)
-        (column,) = self.sources[name]
-        return self.vocabularies[name].numbered(table[column], column)
+        first, *crossed = columns = self.sources[name]
+        values = table[first]
+        if crossed:
+            values = pa.StructArray.from_arrays([table[x] for x in columns], columns)
+        return self.vocabularies[name].numbered(values, first)
 
     def _input(self, name: Name, table: Table, dtype: np.dtype) -> Input:
         columns = self.sources[name]
@@ -230,7 +243,7 @@ class Encoding(Described):
         sources |= {("label", name): [column] for name, column in by_name(label).items()}
         sources |= {("input", name): columns for name, columns in self.sources.items()}
         found = {name: _common_integer_dtype(table, columns) for name, columns in sources.items()}
-        found |= {("input", name): np.dtype(np.int32) for name in self.vocabularies}
+        found |= {("input", name): stored_dtype(len(x)) for name, x in self.vocabularies.items()}
         return {name: dtype for name, dtype in found.items() if dtype is not None}
 
     def labels(self, column: pa.Array, name: str, dtype: np.dtype) -> Array | pa.Array:
@@ -245,14 +258,14 @@ class Encoding(Described):
         """Inputs from arrays in the form of `features`, or from records or a table."""
         x = by_columns(x, self.names)
         if self.is_lone and self.vocabularies and not (is_table(x) or isinstance(x, Mapping)):
-            x = {self.columns[0]: x}
-        if isinstance(x, Mapping) and self.sources.keys() <= x.keys():
+            x = self._as_lone_column(x)
+        if isinstance(x, Mapping) and self._input_keys <= x.keys():
             return self._of_named_arrays(x, dtype)
         has_columns = isinstance(x, Mapping) and (self.is_lone or {*self.columns} <= {*x})
         if is_table(x) or has_columns:
             return self.inputs(arrow_columns(x, self.columns), dtype)
         if not self.is_lone:
-            raise DataError(f"This model takes a mapping with the inputs {list(self.sources)}.")
+            raise DataError(f"This model takes a mapping with the inputs {[*self._input_keys]}.")
         return as_input(x, "x", dtype, keep_integers=False)
 
     @property
@@ -260,17 +273,33 @@ class Encoding(Described):
         """The names of its inputs and its columns. A mapping of values may use either."""
         return [*filter(None, self.sources), *self.columns]
 
+    @property
+    def _input_keys(self) -> KeysView[Name]:
+        """What a mapping of inputs holds. A cross has no values but those of its columns."""
+        each = (columns if self._is_cross(x) else [x] for x, columns in self.sources.items())
+        return dict.fromkeys(key for keys in each for key in keys).keys()
+
+    def _is_cross(self, name: Name) -> bool:
+        return name in self.vocabularies and len(self.sources[name]) > 1
+
+    def _as_lone_column(self, values: Any) -> dict[str, Any]:
+        if len(self.columns) > 1:
+            raise DataError(f"This model takes a table with the columns {self.columns}.")
+        return {self.columns[0]: values}
+
     def _of_named_arrays(self, x: Mapping[str, Any], dtype: np.dtype) -> Inputs:
         named = {}
-        for name in self.sources:
-            if name in self.vocabularies:
+        for name, columns in self.sources.items():
+            if self._is_cross(name):
+                named[name] = self._make_input(name, arrow_columns(x, columns), dtype)
+            elif name in self.vocabularies:
                 named[name] = self.vocabularies[name].numbered(arrow_column(x[name], name), name)
             else:
                 named[name] = as_input(x[name], name, dtype, keep_integers=True)
         if len({len(value) for value in named.values()}) > 1:
             lengths = {name: len(value) for name, value in named.items()}
             raise DataError(f"The inputs have different numbers of rows: {lengths}.")
-        return named
+        return cast(Inputs, from_names(named))
 
 
 class RawEncoding(Encoding):
@@ -280,20 +309,24 @@ class RawEncoding(Encoding):
         super().__init__(features)
         if not isinstance(features, Mapping):
             features = {column: column for column in self.columns}
-        for name, column in features.items():
-            if not isinstance(column, str):
-                raise ConfigurationError(
-                    f"collate gets each column by itself, but the input {name!r} joins {column}. "
-                    "List them in features=, and join them in collate."
-                )
         super().__init__(features)
         self._arguments = (self.features,), {}
+
+    def on(self, schema: Schema) -> Encoding:
+        for name in self._joined - self.vocabularies.keys():
+            raise ConfigurationError(
+                f"collate gets each column by itself, but the input {name!r} joins "
+                f"{self.sources[name]}. List them in features=, and join them in collate."
+            )
+        return super().on(schema)
 
     def reading_from(self, features: Features) -> Encoding:
         """`collate` knows the columns by their old names, so a list takes those in order."""
         other = RawEncoding(features)
         if set(other.sources) == set(self.sources):
             return other.with_vocabularies(self.vocabularies)
+        if len(self.sources) == 1 and self._joined and not isinstance(features, Mapping):
+            return self.reading_from(dict.fromkeys(self.sources, features))  # a lone cross
         if isinstance(features, Mapping) or len(other.sources) != len(self.sources):
             raise ConfigurationError(
                 f"This model's collate takes {list(self.sources)}. Map each of those to a column."
@@ -317,11 +350,10 @@ class RawEncoding(Encoding):
         """It also takes the plain values of a lone feature, such as a list of texts."""
         x = by_columns(x, self.names)
         if not (is_table(x) or isinstance(x, Mapping)):
-            if len(self.sources) > 1:
-                raise DataError(f"This model takes a table with the columns {self.columns}.")
-            x = {self.columns[0]: x}
+            x = self._as_lone_column(x)
         if isinstance(x, Mapping):
-            x = {column: x[name] for name, (column,) in self.sources.items() if name in x} | {**x}
+            named = (name for name in self.sources if name in x and not self._is_cross(name))
+            x = {self.sources[name][0]: x[name] for name in named} | {**x}
         return self.inputs(arrow_columns(x, self.columns), dtype)
 
 
@@ -373,6 +405,7 @@ class Columns:
     Attributes:
         made: The labels that are no columns, since `collate` makes them.
         collations: Those that its labels have in the DataFrame, where not the binary one.
+        label_vocabularies: For the labels that are ids, by name.
     """
 
     encoding: Encoding
@@ -381,6 +414,59 @@ class Columns:
     made: Sequence[str] = ()
     facts: ColumnFacts = ColumnFacts()
     collations: Mapping[str, Collation] | None = None
+    label_vocabularies: Mapping[Name, KnownIds] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Columns:
+        encoding = from_json(data["encoding"])
+        if hashed := {name: HashedIds.from_json(**x) for name, x in data.get("hashed", ())}:
+            encoding = encoding.with_vocabularies(hashed)
+        facts = ColumnFacts.from_json(data.get("facts", {}))
+        return cls(encoding, data["label"], data["weight"], data.get("made", ()), facts)
+
+    def to_json(self) -> dict[str, Any]:
+        """All that a model keeps but its `known_ids`, which have files."""
+        numberings = self.encoding.vocabularies.items()
+        hashed = [[name, asdict(x)] for name, x in numberings if isinstance(x, HashedIds)]
+        return {
+            "encoding": to_json(self.encoding),
+            "label": self.label,
+            "weight": self.weight,
+            "made": self.made,
+            "facts": asdict(self.facts),
+        } | ({"hashed": hashed} if hashed else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"label_vocabularies": {}} | state)  # which earlier releases lack
+
+    def known_ids(self) -> dict[FieldName, KnownIds]:
+        """The vocabularies of the inputs and the labels. Several may be the same object."""
+        found: dict[FieldName, Numbering] = {}
+        found |= {("input", name): x for name, x in self.encoding.vocabularies.items()}
+        found |= {("label", name): x for name, x in self.label_vocabularies.items()}
+        return {name: ids for name, ids in found.items() if isinstance(ids, KnownIds)}
+
+    def with_known_ids(self, known: Mapping[FieldName, KnownIds]) -> Columns:
+        """A copy with these vocabularies, in addition to its own or in their places."""
+        inputs = {name: ids for (role, name), ids in known.items() if role == "input"}
+        labels = {name: ids for (role, name), ids in known.items() if role == "label"}
+        encoding = self.encoding
+        if inputs:
+            encoding = encoding.with_vocabularies({**encoding.vocabularies, **inputs})
+        labels = {**self.label_vocabularies, **labels}
+        return replace(self, encoding=encoding, label_vocabularies=labels)
+
+    def on(self, schema: Schema) -> Columns:
+        """Adapt its inputs and its labels to a frame."""
+        labels = {}
+        for name, known in self.label_vocabularies.items():
+            if (column := schema[self.labels[name]]).depth:
+                raise DataError(
+                    f"A label is one id, but column {column.name!r} has arrays. Explode it, or "
+                    "list it in features= and have collate make the label."
+                )
+            labels[name] = known.on(column)
+        return replace(self, encoding=self.encoding.on(schema), label_vocabularies=labels)
 
     @cached_property
     def labels(self) -> dict[Any, str]:
@@ -430,11 +516,25 @@ class Columns:
         label_dtype = dtype if label_dtype is None else label_dtype
         inputs = self.encoding.inputs(table, dtype)
         labels = {
-            name: self.encoding.labels(table[column], column, label_dtype)
+            name: self._label(name, table[column], column, label_dtype)
             for name, column in self.label_columns.items()
         }
         weights = None if self.weight is None else row_weights(table[self.weight], self.weight)
         return Batch(inputs, from_names(labels), weights)
+
+    def own_dtypes(self, table: Table) -> dict[FieldName, np.dtype]:
+        """As `Encoding.own_dtypes`. A label's number may be larger than its id."""
+        dtypes = self.encoding.own_dtypes(table, self.label_columns)
+        numbered = self.label_vocabularies.items()
+        return dtypes | {("label", name): stored_dtype(len(known)) for name, known in numbered}
+
+    def _label(self, name: Name, values: pa.Array, column: str, dtype: np.dtype) -> Labels:
+        if name not in self.label_vocabularies:
+            return self.encoding.labels(values, column, dtype)
+        if pa.types.is_floating(values.type):  # pandas writes a gap among integers as NaN
+            values = pa.array(values.to_numpy(zero_copy_only=False), from_pandas=True)
+        refuse_nulls(values, column)
+        return self.label_vocabularies[name].numbered(values, column)
 
 
 def _as_it_is(column: pa.Array, name: str, dtype: np.dtype) -> Input:

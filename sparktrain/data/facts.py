@@ -94,7 +94,7 @@ def _input_facts(training: DatasetStats, columns: Columns) -> Iterator[InputFact
         if field.kind != "raw":
             yield InputFacts(field.name, field.dtype or "float32", list(field.shape))
         elif field.name in columns.encoding.vocabularies:
-            longest = training.longest[columns.sources("input", field.name)[0]]
+            longest = training.longest[field.name or ""]
             yield InputFacts(field.name, "int64", [min(max(longest, 1), _MOST_PADDING)])
         else:  # for collate, under Arrow's name for the type
             yield InputFacts(field.name, str(training.row_format.ragged.field(key).type), [])

@@ -18,6 +18,7 @@ from sparktrain.data.collation import Collation
 from sparktrain.data.id_dropout import IdDropout, usual_rate
 from sparktrain.data.keys import Index, KeyRule, KnownKeys
 from sparktrain.data.ragged import is_list, lengths
+from sparktrain.data.schema import Field, Schema
 from sparktrain.errors import DataError, StorageError
 
 PADDING, UNKNOWN, FIRST_ID = range(3)
@@ -91,6 +92,12 @@ class KnownIds:
     @property
     def collation(self) -> Collation:
         return self.rule.collation
+
+    def on(self, *fields: Field) -> KnownIds:
+        """Adapt it to the one column that it reads. Ids of a wrong type raise."""
+        (field,) = fields
+        self.require_readable(field.id_kind, field.name)
+        return self.read_as(Schema(fields).collations([field.name]).get(field.name))
 
     def read_as(self, collation: Collation | None) -> KnownIds:
         """Adapt these ids to a column that has this collation now."""

@@ -18,6 +18,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain.data.columns import Columns, InputFacts, RawEncoding
+from sparktrain.data.hashed import HashedIds
 from sparktrain.data.time_zones import arrow_zone
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import DataError
@@ -47,8 +48,13 @@ def request_columns(columns: Columns) -> dict[str, RequestColumn]:
     facts = {one.name: one for one in columns.facts.inputs}
     found: dict[str, RequestColumn] = {}
     for name, sources in encoding.sources.items():
-        if name in encoding.vocabularies:
-            column = _of_ids(encoding.vocabularies[name], facts.get(name))
+        if isinstance(ids := encoding.vocabularies.get(name), HashedIds):
+            for source, one in zip(sources, ids.columns, strict=True):
+                as_ids = RequestColumn(may_be_array=True) if one.is_array else _of_keys(one.kind)
+                found.setdefault(source, as_ids)  # another input may be stricter about its type
+            continue
+        if ids is not None:
+            column = _of_ids(ids, facts.get(name))
         elif isinstance(encoding, RawEncoding):
             column = _of_raw_column(facts.get(name))
         else:

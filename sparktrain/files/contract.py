@@ -37,10 +37,14 @@ def read_for_scoring(
         return source, conversion_for(expected, source, table.time_zone)
     columns = model.fitted.columns
     # Raw values and ids stay as they are.
-    verbatim = {*columns.facts.raw, *(one.column for one in model.vocabularies.values())}
+    verbatim = {*columns.facts.raw}
+    verbatim.update(*(columns.encoding.sources[name] for name in columns.encoding.vocabularies))
     names, classes = columns.encoding.columns, columns.facts.classes
     expected = [(TextColumn if x in verbatim else NumberColumn)(name=x) for x in names]
-    for x in columns.label_columns.values() if labelled else ():
+    for name, x in columns.label_columns.items() if labelled else ():
+        if name in columns.label_vocabularies:
+            expected.append(TextColumn(name=x))
+            continue
         kind = CategoryColumn if classes.get(x) else NumberColumn
         expected.append(kind(name=x, values=classes.get(x) or ()))
     source = read(spark, given, [one.name for one in expected])

@@ -60,6 +60,11 @@ def fingerprint_of(
         "weight": repr(columns.weight),
         "initial": NONE if initial is None else f"weights {summary(of_arrays(initial))}",
     }
+    if columns.label_vocabularies:
+        details["label"] = {
+            "columns": details["label"],
+            "vocabularies": describe(columns.label_vocabularies),
+        }
     if not validated:
         details[VALIDATION] = NONE
     options = {x: describe(one) for x, one in vars(strategy).items() if x not in _PLUMBING}
@@ -106,7 +111,7 @@ def outline_of(spec: TrainingSpec) -> dict[str, Tree]:
     layers = (type(module).__name__ for _, module in spec.network.named_modules())
     arrays = (f"{name} {list(shapes[spec.owners[name]])}" for name in names)
     optimizers = (
-        f"{name}: {type(spec.optimizers[spec.owners[name]]).__name__}"
+        f"{name}: {_optimizer_of(spec, spec.owners[name])}"
         for name in names
         if spec.owners[name] in spec.optimizers
     )
@@ -126,6 +131,13 @@ def outline_of(spec: TrainingSpec) -> dict[str, Tree]:
 
 def of_arrays(arrays: Mapping[str, AnyArray]) -> dict[str, Tree]:
     return {name: of_array(array) for name, array in arrays.items()}
+
+
+def _optimizer_of(spec: TrainingSpec, name: str) -> str:
+    """State that is kept by rows has another shape, so a resume can't change that."""
+    optimizer = spec.optimizers[name]
+    is_by_rows = name in spec.tables and bool(getattr(optimizer, "row_slots", ()))
+    return type(optimizer).__name__ + " by rows" * is_by_rows
 
 
 def _ties(spec: TrainingSpec) -> list[tuple[str, str]]:

@@ -28,6 +28,7 @@ import pyarrow.compute as pc
 from sparktrain._util import user_code
 from sparktrain._util.described import Described
 from sparktrain._util.user_code import is_users_module
+from sparktrain.data.hashed import HashedIds
 from sparktrain.fingerprint import bytecode
 from sparktrain.nn.module import Buffer, Module, Parameter
 from sparktrain.pytorch.losses.loss import TorchLoss
@@ -46,6 +47,8 @@ _CACHED_FUNCTION = type(functools.cache(len))
 _SPARK = ("py4j", "pyspark")
 _SPARKS_VALUES = ("pyspark.ml.linalg", "pyspark.sql.types")
 _KNOWN_BY_TYPE = (random.Random, np.random.Generator, np.random.RandomState, logging.Logger)
+# `sharded` only says where a table's rows lie, and the outline has `rowwise`.
+_OPTIONS_LEFT_OUT = "sharded", "rowwise"
 _BOOKKEEPING = {
     *("_abc_impl", "_arguments", "replica_context", "_folded"),
     *("_compiled_call_impl", "dynamo_ctx"),  # of torch.compile
@@ -140,6 +143,8 @@ class Describer:
                 return self._mapping(value)
             case Parameter() | Buffer():
                 return self._state(value)
+            case HashedIds():  # less its columns' types, which don't change a bucket
+                return f"{value.buckets} buckets of {', '.join(value.collations)}"
             case TorchModule():
                 return self._torch_module(value)
             case TorchLoss():
@@ -272,6 +277,7 @@ class Describer:
         parts |= {
             name: x for name, x in _settings(type(value), vars(value)).items() if name[0] != "_"
         }
+        parts = {name: x for name, x in parts.items() if name not in _OPTIONS_LEFT_OUT}
         if isinstance(value, Module):
             layers = {name: x for name, x in value.direct_members() if isinstance(x, Module)}
             parts |= layers | ({"(order)": " ".join(layers)} if layers else {})

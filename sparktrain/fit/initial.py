@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparktrain.data.columns import Columns, Encoding, RawEncoding
+from sparktrain.data.columns import Columns, Encoding, RawEncoding, keeps_numbers, lone_name
+from sparktrain.data.hashed import HashedIds
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.objective.terms import unwrap
@@ -62,6 +63,7 @@ def carry_over(
     facts = old_columns.facts_for(columns)
     shapes = _shapes(spec, old_weights)
     of_ids = {*vocabularies, *_grown_tables(spec, shapes, old_weights, vocabularies)}
+    of_ids |= {*_label_growth(old_columns, columns)}
     outputs = _grown_outputs(spec, shapes, old_weights, of_ids, facts.classes)
     classes = _with_new_classes(facts.classes, outputs, of_ids, rows)
     first = {x: _first_value(spec, x, old_weights.get(x)) for x in spec.parameters | spec.buffers}
@@ -83,9 +85,9 @@ def _paired_inputs(old: Encoding, new: Encoding) -> list[tuple[Any, Any]]:
     if len(old.sources) == len(new.sources) == 1:
         return [(*old.sources, *new.sources)]
     if type(old) is not type(new) and set(old.columns) == set(new.columns):
-        names = {columns[0]: name for name, columns in new.sources.items() if len(columns) == 1}
-        lone = {name: columns[0] for name, columns in old.sources.items() if len(columns) == 1}
-        return [(name, names[column]) for name, column in lone.items() if column in names]
+        names = {tuple(columns): name for name, columns in new.sources.items()}
+        then = {name: tuple(columns) for name, columns in old.sources.items()}
+        return [(name, names[columns]) for name, columns in then.items() if columns in names]
     if old.sources.keys() - new.sources.keys() and new.sources.keys() - old.sources.keys():
         raise ConfigurationError(
             f"Inputs are matched by name, but initial= has {_inputs(old)} and this fit has "
@@ -103,7 +105,7 @@ def _inputs(encoding: Encoding) -> list[str]:
 def _vocabulary_growth(old: Encoding, then: Any, new: Encoding, now: Any) -> list[Growth]:
     """Find how a vocabulary grew. It raises unless the old ids keep their numbers."""
     before, after = old.vocabularies.get(then), new.vocabularies.get(now)
-    key = then or old.columns[0]
+    key = then or lone_name(old.columns)
     if before is None and after is None:
         return []
     if before is None:
@@ -111,12 +113,37 @@ def _vocabulary_growth(old: Encoding, then: Any, new: Encoding, now: Any) -> lis
             f"initial= took the numbers of {key!r} as they are, and a vocabulary would give them "
             "each other's rows. Name the column itself in features=, or fit without initial."
         )
-    if after is None or not after.begins_with(before):
+    if after is None or not keeps_numbers(before, after):
+        extend = "" if isinstance(before, HashedIds) else ".extend(df)"
         raise ConfigurationError(
             f"The ids of {key!r} have other numbers than in initial=, so they would get each "
-            f"other's rows. Use initial.vocabularies[{key!r}].extend(df) in features=."
+            f"other's rows. Use initial.vocabularies[{key!r}]{extend} in features=."
         )
     return [(len(before), len(after))]
+
+
+def _label_growth(old: Columns, new: Columns) -> Iterator[Growth]:
+    """Find how the labels' vocabularies grew. It raises unless the old ids keep their outputs."""
+    are_lone = len(old.labels) == len(new.labels) == 1
+    pairs = [(*old.labels, *new.labels)] if are_lone else [(x, x) for x in old.labels]
+    for then, now in (pair for pair in pairs if pair[1] in new.labels):
+        before, after = old.label_vocabularies.get(then), new.label_vocabularies.get(now)
+        column = old.labels[then]
+        if before is None and after is not None:
+            raise ConfigurationError(
+                f"initial= had no vocabulary for the label {column!r}, and one would give its "
+                "classes each other's outputs. Name the column itself in label=, or fit without "
+                "initial."
+            )
+        if before is None:
+            continue
+        if after is None or not keeps_numbers(before, after):
+            raise ConfigurationError(
+                f"The ids of the label {column!r} have other numbers than in initial=, so they "
+                f"would get each other's outputs. Use initial.vocabularies[{column!r}].extend(df) "
+                "in label=."
+            )
+        yield len(before), len(after)
 
 
 def _require_same_columns(old: list[str], new: list[str], name: str | None, rows: NewRows) -> None:

@@ -17,7 +17,6 @@ from sparktrain.data.columns import (
     Encoding,
     Features,
     Inputs,
-    Label,
     RawEncoding,
     Table,
     from_names,
@@ -25,7 +24,7 @@ from sparktrain.data.columns import (
 from sparktrain.data.in_memory import by_columns, column_names
 from sparktrain.data.keys import is_all_missing
 from sparktrain.data.schema import Schema
-from sparktrain.data.vocabulary import UNKNOWN
+from sparktrain.data.vocabulary import FIRST_ID, UNKNOWN
 from sparktrain.errors import ConfigurationError, DataError, StorageError
 from sparktrain.inference.dataframes import FlatOutputs, add_column, predict_column, predict_in_task
 from sparktrain.inference.evaluation import Evaluation
@@ -37,7 +36,7 @@ from sparktrain.objective.outputs import as_logits, centered, select_output, sof
 from sparktrain.objective.terms import unwrap
 from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.spark.frames.new_columns import Compute
-from sparktrain.runtime.vocabularies import require_own, split_vocabularies
+from sparktrain.runtime.staging.ids import reading_other_columns
 from sparktrain.storage.model_format import CODE, ModelContents
 
 
@@ -65,7 +64,7 @@ class FittedNetwork(ModelContents):
     def classes(self) -> Any:
         known, labels = self.columns.facts.classes, self.columns.label_columns
         found = {name: list(known[column]) for name, column in labels.items() if column in known}
-        return found.get(None, found or None)
+        return from_names(found | self._label_ids)
 
     def part(self, name: str) -> Any:
         if name not in self.parts:
@@ -91,16 +90,9 @@ class FittedNetwork(ModelContents):
         collator = Collator(columns, self.dtype, collate, self.rows_at_once)
         return Predictor(self.network, self.weights, self.dtype, collator, self.signature, method)
 
-    def reading(self, features: Features | None, label: Label = None) -> Columns:
+    def reading(self, features: Features | None, label: Any = None) -> Columns:
         """The fit's columns, with others in the place of some. Those inherit their facts."""
-        fitted = columns = self.columns
-        if features is not None:
-            features, vocabularies = split_vocabularies(features)
-            columns = replace(columns, encoding=fitted.encoding.reading_from(features))
-            require_own(vocabularies, fitted.encoding)
-        if label is not None:
-            columns = replace(columns, label=label)
-        return replace(columns, facts=fitted.facts_for(columns))
+        return reading_other_columns(self.columns, features, label)
 
     def encoding_for(self, method: str, given: Collection[str]) -> Encoding:
         """Narrow the encoding to the inputs that `method` reads, or if unclear, those `given`."""
@@ -213,8 +205,7 @@ class FittedNetwork(ModelContents):
         return Evaluation(self.new_predictor(columns), columns, self.objective)
 
     def evaluate(self, frame: Frame, columns: Columns) -> dict[str, float]:
-        columns = replace(columns, encoding=columns.encoding.on(frame.schema))
-        return self.evaluation(columns).run(frame)
+        return self.evaluation(columns.on(frame.schema)).run(frame)
 
     def importances(self, frame: Frame, columns: Columns) -> dict[str, float]:
         raise ConfigurationError(
@@ -232,6 +223,12 @@ class FittedNetwork(ModelContents):
     @property
     def _collates(self) -> bool:
         return isinstance(self.columns.encoding, RawEncoding)
+
+    @functools.cached_property
+    def _label_ids(self) -> dict[Any, list[Any]]:
+        """The id of each output, for the labels that have a vocabulary. There may be millions."""
+        known = self.columns.label_vocabularies.items()
+        return {name: [*[None] * FIRST_ID, *ids.in_order().to_pylist()] for name, ids in known}
 
     @functools.cached_property
     def _by_method(self) -> dict[str, Predictor]:

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparktrain.data.ragged import is_bytes, is_list
-from sparktrain.ml.xxhash import xxhash64
+from sparktrain.data.xxhash import xxhash64
 from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.tabular.columns.base import Summary

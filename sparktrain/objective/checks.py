@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sparktrain._util.checks import instance, number
@@ -10,6 +10,8 @@ from sparktrain.data.columns import Columns, Encoding, RawEncoding, by_name
 from sparktrain.data.schema import Schema
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.metrics import Metric
+from sparktrain.metrics.metric import ClassMetric
+from sparktrain.metrics.unknown_labels import UnknownIsMiss
 from sparktrain.nn import InBatchSoftmaxLoss, Loss
 from sparktrain.objective.objective import Losses, Metrics, Objective
 from sparktrain.objective.outputs import column_named
@@ -65,7 +67,30 @@ def check_labels(objective: Objective, schema: Schema, columns: Columns) -> None
                     "that match, and pass label=None."
                 )
         elif type(loss).__module__ in _STANDARD:
+            if type(loss).__name__ in _OF_NUMBERS and _has_ids(name, columns):
+                raise ConfigurationError(
+                    f"A vocabulary's numbers are classes, but {loss!r} takes amounts. Use a "
+                    "cross-entropy, or name the column itself in label=."
+                )
             _check_kind(loss, _column_for(name, loss, columns), schema, columns)
+
+
+def with_unknown_labels_missed(metrics: Metrics, columns: Columns) -> Metrics:
+    """Have the metrics of labels that are ids give no credit for predicting "unknown"."""
+
+    def strict(name: str, group: Sequence[Metric]) -> Sequence[Metric]:
+        if not _has_ids(name, columns):
+            return group
+        return tuple(UnknownIsMiss(x) if isinstance(x, ClassMetric) else x for x in group)
+
+    if isinstance(metrics, Mapping):
+        return {name: strict(name, group) for name, group in metrics.items()}
+    return strict("", metrics)
+
+
+def _has_ids(name: str, columns: Columns) -> bool:
+    """Whether this output's label has a vocabulary. A lone label serves every output."""
+    return bool(columns.label_vocabularies.keys() & {None, name})
 
 
 def _check_kind(loss: object, column: str, schema: Schema, columns: Columns) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +9,9 @@ import pyarrow as pa
 
 from sparktrain._util.checks import instance, number, whole
 from sparktrain.data import kinds
-from sparktrain.data.columns import Encoding, Name
 from sparktrain.data.keys import KeyRule
 from sparktrain.data.vocabulary import KnownIds
-from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.errors import DataError
 from sparktrain.runtime.frame import frame_of
 
 _OF_INTEGERS = "integer", "float", "double"  # pandas makes floats of integers that have gaps
@@ -97,24 +95,3 @@ class Vocabulary:
 
     def __repr__(self) -> str:
         return f"Vocabulary({self.column!r}, {len(self._known.ids):,} ids)"
-
-
-def split_vocabularies(features: Any) -> tuple[Any, dict[Name, KnownIds]]:
-    """`features` with columns in the place of vocabularies, and their ids by the inputs' names."""
-    if isinstance(features, Vocabulary):
-        return features.column, {None: features.known}
-    if not isinstance(features, Mapping):
-        return features, {}
-    found = {name: one for name, one in features.items() if isinstance(one, Vocabulary)}
-    columns = {**features, **{name: one.column for name, one in found.items()}}
-    return columns, {name: one.known for name, one in found.items()}
-
-
-def require_own(vocabularies: Mapping[Any, KnownIds], fitted: Encoding) -> None:
-    for name, known in vocabularies.items():
-        own = fitted.vocabularies.get(name)
-        if own is None or not own.begins_with(known) or len(own) != len(known):
-            raise ConfigurationError(
-                "A model numbers ids with the vocabularies of its fit, and features= has another. "
-                "Name only the column."
-            )

@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sparktrain._util.arrays import Array
-from sparktrain._util.described import NotBuiltInError, as_it_is, from_json, to_json
-from sparktrain.data.columns import ColumnFacts, Columns
+from sparktrain._util.described import NotBuiltInError, as_it_is, from_json
+from sparktrain.data.columns import Columns
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import StorageError
 from sparktrain.nn import ties
@@ -70,13 +70,7 @@ def write_model(
     content = {
         "dtype": model.dtype.name,
         "parts": described,
-        "columns": {
-            "encoding": to_json(model.columns.encoding),
-            "label": model.columns.label,
-            "weight": model.columns.weight,
-            "made": model.columns.made,
-            "facts": asdict(model.columns.facts),
-        },
+        "columns": model.columns.to_json(),
         "traits": model.signature and asdict(model.signature),
         "rows_at_once": model.rows_at_once,
         "weights": list(model.weights),
@@ -89,7 +83,7 @@ def write_model(
     if layout.size > LARGE_BYTES:  # so that the model opens without this file being fetched
         content["weights_header"] = layout.header
     files: dict[str, bytes | Chunks] = {_WEIGHTS: layout.chunks}
-    if vocabularies := model.columns.encoding.vocabularies:
+    if vocabularies := model.columns.known_ids():
         content["vocabularies"] = _add_vocabularies(vocabularies, files)
     if code:
         files[CODE] = pickling.dumps(code)
@@ -120,21 +114,14 @@ def _read(folder: Folder, *, trust: bool) -> tuple[ModelContents, Entries, Entri
         ties.tie(parts["network"], manifest["ties"])
     if CODE in files:
         parts |= pickle.loads(files.pop(CODE))
-    columns = manifest["columns"]
-    encoding = from_json(columns["encoding"])
+    columns = Columns.from_json(manifest["columns"])
     if "vocabularies" in manifest:
-        encoding = encoding.with_vocabularies(_read_vocabularies(files, manifest))
+        columns = columns.with_known_ids(_read_vocabularies(files, manifest))
     contents = ModelContents(
         parts=parts,
         weights=model_weights({name: weights[name] for name in manifest["weights"]}),
         dtype=np.dtype(manifest["dtype"]),
-        columns=Columns(
-            encoding,
-            columns["label"],
-            columns["weight"],
-            columns.get("made", ()),
-            ColumnFacts.from_json(columns.get("facts", {})),
-        ),
+        columns=columns,
         signature=OutputSignature(**manifest["traits"]) if manifest.get("traits") else None,
         rows_at_once=manifest.get("rows_at_once"),
     )
@@ -158,12 +145,16 @@ def _add_vocabularies(
     names = {known: f"vocabulary-{at}.arrow" for at, known in enumerate(distinct)}
     files |= {name: known.to_bytes() for known, name in names.items()}
     return [
-        {"input": name, "file": names[known], "min_count": known.min_count}
-        for name, known in vocabularies.items()
+        {role: name, "file": names[known], "min_count": known.min_count}
+        for (role, name), known in vocabularies.items()
     ]
 
 
 def _read_vocabularies(files: dict[str, bytes], manifest: dict[str, Any]) -> dict[Any, KnownIds]:
     least = {entry["file"]: entry["min_count"] for entry in manifest["vocabularies"]}
     known = {x: KnownIds.from_bytes(files[x], least[x]) for x in least}
-    return {entry["input"]: known[entry["file"]] for entry in manifest["vocabularies"]}
+    return {
+        (role, entry[role]): known[entry["file"]]
+        for entry in manifest["vocabularies"]
+        for role in entry.keys() & {"input", "label"}
+    }

@@ -60,8 +60,7 @@ class Splitter:
         columns = self._columns
         fields = columns.read(table, self._dtype).fields()
         keys, fingerprint = self._keys(fields)
-        own_dtypes = columns.encoding.own_dtypes(table, columns.label_columns)
-        rows = Rows.from_fields(fields, keys, own_dtypes)
+        rows = Rows.from_fields(fields, keys, columns.own_dtypes(table))
         self.stats.include(self._describe(fields, rows, fingerprint), columns)
         return rows
 
@@ -74,10 +73,10 @@ class Splitter:
         stats.nominal_bytes += sum(map(nominal_bytes, rows.ragged))
         for (role, name), values in fields.items():
             if isinstance(values, pa.Array):
-                (column,) = self._columns.sources(role, name)
                 if role == "input" and name in self._columns.encoding.vocabularies:
-                    stats.longest[column] = int(lengths(values).max())
+                    stats.longest[name or ""] = int(lengths(values).max())
                     continue
+                (column,) = self._columns.sources(role, name)
                 stats.shapes[column] = common_shape(values)
                 if role == "label" and is_text(values.type):
                     stats.classes[column] = sorted(values.unique().to_pylist())
@@ -88,7 +87,8 @@ class Splitter:
     def _keys(self, fields: Fields) -> tuple[Array, int]:
         """Each row's key, and the rows' fingerprint."""
         # An integer label and the same number as a float are the same row.
-        labels = {x: one for x, one in fields.items() if x[0] == "label"}
+        of_ids = self._columns.label_vocabularies
+        labels = {x: one for x, one in fields.items() if x[0] == "label" and x[1] not in of_ids}
         floats = {x: v.astype(self._dtype) for x, v in labels.items() if isinstance(v, np.ndarray)}
         keys = row_keys((fields | floats).values(), row_count(fields), self._seed)
         fingerprint = int(keys.sum())

@@ -81,7 +81,7 @@ class DatasetStats:
         stored_bytes: The size of those.
         classes: The values of each column of string labels.
         shapes: For each column that is stored raw, the shape of its rows, or None if they vary.
-        longest: For each column of arrays of ids, the most that a row has.
+        longest: For each input of arrays of ids, by its name or "", the most that a row has.
         ranges: For each input of doubles, by its name or "", each element's least and greatest.
     """
 

@@ -15,9 +15,11 @@ from sparktrain._util import trees
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain.data.columns import Batch, Columns, Encoding, RawEncoding, by_name, from_names
 from sparktrain.data.facts import needs_doubles
+from sparktrain.data.hashed import HashedIds
 from sparktrain.data.vocabulary import PADDING, UNKNOWN, KnownIds
 from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.export.onnx.graph import FLOAT, Graph, Value, floats
+from sparktrain.export.onnx.hashed import hashed_input
 from sparktrain.export.onnx.keys import KnownTexts
 from sparktrain.export.onnx.layers import convert
 from sparktrain.export.onnx.tables import TableGraph
@@ -100,8 +102,10 @@ def _plain_inputs(graph: Graph, encoding: Encoding, samples: Mapping[Any, Array]
     values = {}
     for name, sample in samples.items():
         title, columns = name or _LONE_INPUT, encoding.sources[name]
-        if name in encoding.vocabularies:
-            value = _ids(graph, title, encoding.vocabularies[name], are_arrays=sample.ndim > 1)
+        if isinstance(ids := encoding.vocabularies.get(name), HashedIds):
+            value = hashed_input(graph, title, ids, columns)
+        elif ids is not None:
+            value = _ids(graph, title, ids, are_arrays=sample.ndim > 1)
         else:
             sample = sample.astype(FLOAT) if sample.dtype.kind == "f" else sample
             about = f"The column{'s' * (len(columns) > 1)} {', '.join(columns)}."

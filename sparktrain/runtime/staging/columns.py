@@ -2,49 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from sparktrain import nn
 from sparktrain._util.checks import instance
-from sparktrain.data.columns import Columns, Encoding, Label, RawEncoding, by_name
+from sparktrain.data.columns import Columns, Encoding, RawEncoding, by_name, lone_name
 from sparktrain.data.schema import Schema
 from sparktrain.data.vocabulary import PADDING
 from sparktrain.errors import ConfigurationError
-from sparktrain.runtime.vocabularies import split_vocabularies
+from sparktrain.runtime.staging.ids import split_label, split_vocabularies
 
 
 def checked_columns(
-    schema: Schema, features: Any, label: Label, weight: str | None, *, collates: bool
+    schema: Schema, features: Any, label: Any, weight: str | None, *, collates: bool
 ) -> Columns:
+    label, known = split_label(label)
     labels = by_name(label).values()
     if not all(isinstance(name, str) for name in labels) or label == {}:
         raise ConfigurationError(
-            f"label must be a column, a mapping from names to columns, or None, not {label!r}."
+            "label must be a column or a Vocabulary, a mapping from names to those, or None, not "
+            f"{label!r}."
         )
     if weight is not None:
         instance("weight", weight, str, "'trust'")
-    label = dict(label) if isinstance(label, Mapping) else label
-    made = [name for name in labels if collates and name not in schema]
-    columns = Columns(_encoding(features, collates=collates), label, weight, made)
+    plain = (column for name, column in by_name(label).items() if name not in known)
+    made = [column for column in plain if collates and column not in schema]
+    encoding = _encoding(features, collates=collates)
+    columns = Columns(encoding, label, weight, made, label_vocabularies=known)
     if type(columns.encoding) not in (Encoding, RawEncoding):  # a table's reads in its own way
         return columns
     read = list(columns.label_columns.values())
     for name in read:
         schema[name].collation.checked(schema[name].name)
-    return replace(
-        columns, encoding=columns.encoding.on(schema), collations=schema.collations(read)
-    )
+    return replace(columns.on(schema), collations=schema.collations(read))
 
 
 def _encoding(features: Any, *, collates: bool) -> Encoding:
     if isinstance(features, Encoding):
         return features
     features, vocabularies = split_vocabularies(features)
+    if collates and None in vocabularies:  # to `collate`, a lone input is known by its column
+        name = lone_name(Encoding(features).columns)
+        features, vocabularies = {name: features}, {name: vocabularies[None]}
     encoding = RawEncoding(features) if collates else Encoding(features)
-    if collates:  # to `collate`, a lone input is known by its column
-        vocabularies = {name or features: known for name, known in vocabularies.items()}
     # Even an empty mapping would show in the fingerprint, which stored checkpoints must match.
     return encoding.with_vocabularies(vocabularies) if vocabularies else encoding
 
@@ -71,11 +72,11 @@ def require_padding_left_out(network: nn.Module, schema: Schema, encoding: Encod
     bags = [layer for _, layer in network.named_modules() if isinstance(layer, nn.EmbeddingBag)]
     sizes = [bag.weight.shape[0] for bag in bags]
     for name, known in encoding.vocabularies.items():
-        field = schema[encoding.sources[name][0]]
+        arrays = [column for column in encoding.sources[name] if schema[column].depth]
         size = min((size for size in sizes if size >= len(known)), default=None)
         for bag, own in zip(bags, sizes, strict=True):
-            if field.depth and own == size and bag.padding_idx != PADDING:
+            if arrays and own == size and bag.padding_idx != PADDING:
                 raise ConfigurationError(
-                    f"The vocabulary of {field.name!r} pads its arrays with {PADDING}, which "
+                    f"The input of {arrays[0]!r} pads its arrays with {PADDING}, which "
                     f"{bag!r} would take for an id. Give it padding_idx={PADDING}."
                 )

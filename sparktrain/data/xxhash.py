@@ -1,4 +1,4 @@
-"""Spark's `xxhash64` in numpy, so that a table in memory is sampled and split as Spark does it.
+"""Spark's `xxhash64` in numpy. It hashes ids, and samples a table in memory as Spark would.
 
 Spark hashes a row value by value with XXH64, and each hash is the seed of the next. It skips
 nulls, and goes through arrays and structs element by element.
@@ -15,17 +15,18 @@ import pyarrow as pa
 from sparktrain._util.arrays import Array
 from sparktrain.data.ragged import is_list, lengths
 
-_SEED = 42
+SEED = 42
 _P1, _P2 = np.uint64(0x9E3779B185EBCA87), np.uint64(0xC2B2AE3D27D4EB4F)
 _P3, _P4 = np.uint64(0x165667B19E3779F9), np.uint64(0x85EBCA77C2B2AE63)
 _P5 = np.uint64(0x27D4EB2F165667C5)
+PRIMES = _P1, _P2, _P3, _P4, _P5
 _LANES = np.array([x % 2**64 for x in (int(_P1) + int(_P2), int(_P2), 0, -int(_P1))], np.uint64)
 _LONG_DIGITS = 18  # Spark holds a decimal of up to so many digits in a long
 
 
 def xxhash64(columns: Iterable[pa.Array], start: Array | None = None) -> Array:
     """Hash each row. `start` may be the hashes of some columns that come before these."""
-    hashes = np.array(_SEED if start is None else start, np.int64).view(np.uint64)
+    hashes = np.array(SEED if start is None else start, np.int64).view(np.uint64)
     for column in columns:
         hashes = _add_column(np.broadcast_to(hashes, len(column)), column)
     return hashes.view(np.int64)
@@ -100,13 +101,17 @@ def _add_bytes(seeds: Array, column: pa.Array) -> Array:
             yield rows, words[places[rows]]
             places[rows] += size
 
-    lanes, sizes = seeds[:, None] + _LANES, np.diff(edges).astype(np.uint64)
-    for rows, stripes in read(32, "V32"):
-        lanes[rows] = _round(lanes[rows], stripes.view("<u8").reshape(-1, 4))
-    merged = _rotate(lanes, [1, 7, 12, 18]).sum(axis=1)
-    for lane in lanes.T:
-        merged = (merged ^ _round(np.uint64(0), lane)) * _P1 + _P4
-    hashes = np.where(sizes >= 32, merged, seeds + _P5) + sizes
+    sizes = np.diff(edges).astype(np.uint64)
+    hashes = seeds + _P5
+    if (is_long := sizes >= 32).any():
+        lanes = seeds[:, None] + _LANES
+        for rows, stripes in read(32, "V32"):
+            lanes[rows] = _round(lanes[rows], stripes.view("<u8").reshape(-1, 4))
+        merged = _rotate(lanes, [1, 7, 12, 18]).sum(axis=1)
+        for lane in lanes.T:
+            merged = (merged ^ _round(np.uint64(0), lane)) * _P1 + _P4
+        hashes = np.where(is_long, merged, hashes)
+    hashes += sizes
     for size, step in ((8, _step_of_8), (4, _step_of_4), (1, _step_of_1)):
         for rows, words in read(size, f"<u{size}"):
             hashes[rows] = step(hashes[rows], words)
