@@ -2,6 +2,7 @@
 
 All libraries run in the same two processes and take turns. `--algorithms` instead compares
 sparktrain's algorithms with each other, which is where the rule behind "auto" comes from.
+`--all-to-all` times that operation instead, with sizes that all ranks know, as in a training step.
 """
 
 from __future__ import annotations
@@ -39,6 +40,7 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="in bytes")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--algorithms", type=int, metavar="RANKS")
+    parser.add_argument("--all-to-all", action="store_true")
     parser.add_argument("--transport", choices=("tcp", "sm"))
     parser.add_argument("--folder", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -78,13 +80,18 @@ def be_a_rank(arguments: argparse.Namespace) -> None:
         else:
             gloo = stack.enter_context(gloo_group(world, arguments.folder))
             contenders = partial(libraries, group, gloo, world, shared)
+            if arguments.all_to_all:
+                contenders = partial(all_to_alls, group, gloo, world)
         times = {
             size: race(contenders(size // 4), size, world, arguments.runs)
             for size in arguments.sizes
         }
     if world.rank == 0:
         print(f"\n{world.size} ranks, {'shared memory (gloo: TCP)' if shared else 'TCP'}:")
-        report(times, world.size, shared)
+        if arguments.all_to_all:
+            report(times, (world.size - 1) / world.size, speed_ratios)
+        else:
+            report(times, 2 * (world.size - 1) / world.size, partial(ratios, shared=shared))
 
 
 @contextlib.contextmanager
@@ -112,6 +119,20 @@ def libraries(group, gloo, world, shared, length):
         born_shared = group.zeros(length)
         contenders[BORN_SHARED] = born_shared, partial(group.all_reduce, born_shared)
     return contenders
+
+
+def all_to_alls(group, gloo, world, length):
+    """As `libraries`. Each call fills the array with the value that `race` expects of a sum."""
+    import torch
+
+    x = np.empty(length, np.float32)
+    sent = np.full_like(x, world.size * (world.size + 1) / 2)
+    outgoing, incoming = ([[part] for part in np.split(one, world.size)] for one in (sent, x))
+    return {
+        OURS: (x, partial(group.engine.all_to_all, outgoing, incoming, engine.OpConfig())),
+        "gloo": (x, partial(gloo.all_to_all_single, torch.from_numpy(x), torch.from_numpy(sent))),
+        "Open MPI": (x, partial(world.Alltoall, sent, x)),
+    }
 
 
 def algorithms(group, length):
@@ -145,15 +166,21 @@ def race(contenders, nbytes, world, runs):
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
-def report(times, ranks, shared):
+def report(times, traffic, compare):
+    """`traffic` is how many times its array's bytes a rank sends."""
     rows = []
     for size, seconds in times.items():
-        bus_bytes = size * 2 * (ranks - 1) / ranks
+        bus_bytes = size * traffic
         row = {"size": f"{size // MIB} MiB" if size >= MIB else f"{size / KIB:g} KiB"}
         for name, one in seconds.items():
             row[f"{name}, ms (GB/s)"] = f"{one * 1e3:.3g} ({bus_bytes / one / 1e9:.2f})"
-        rows.append(row | (ratios(size, seconds, shared) if OURS in seconds else {}))
+        rows.append(row | (compare(size, seconds) if OURS in seconds else {}))
     print_table(list(rows[0]), [row.values() for row in rows])
+
+
+def speed_ratios(size, seconds):
+    others = (name for name in seconds if name != OURS)
+    return {f"speed over {name}'s": f"{seconds[name] / seconds[OURS]:.2f}" for name in others}
 
 
 def ratios(size, seconds, shared):
