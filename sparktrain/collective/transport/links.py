@@ -160,7 +160,8 @@ class SocketLink:
         nbytes = (stop - start) * itemsize
         header = encode_header(payload.call, Route.INLINE, 0, 0, nbytes)
         if nbytes <= 4 * INLINE_BYTES:
-            yield from self._write(memoryview(b"".join([header, *payload.outgoing(start, stop)])))
+            body = [piece.data for piece in payload.outgoing(start, stop)]
+            yield from self._write(memoryview(b"".join([header, *body])))
             return
         yield from self._write(memoryview(header))
         stride = self._segment_bytes // itemsize
