@@ -147,7 +147,8 @@ class Encoding(Described):
 
     @property
     def columns(self) -> list[str]:
-        return [column for columns in self.sources.values() for column in columns]
+        """Each column once, though several inputs may read it."""
+        return list(dict.fromkeys(x for columns in self.sources.values() for x in columns))
 
     @property
     def never_null(self) -> list[str]:

@@ -243,11 +243,11 @@ def _by_meaning(text: pa.Array) -> tuple[pa.Array, pa.Array]:
     """Split text into the integers that it means, and one spelling of all else."""
     integers = pa.nulls(len(text), pa.int64())
     is_digits = pc.and_(pc.ascii_is_decimal(text), pc.less(pc.binary_length(text), _INT64_DIGITS))
-    if is_digits.true_count:  # most numbers, found without a pattern
+    if pc.any(is_digits).as_py():  # most numbers, found without a pattern
         integers = pc.if_else(is_digits, text, None).cast(pa.int64())
         text = pc.if_else(is_digits, None, text)
     has_meaning = pc.match_substring_regex(text, _HAS_MEANING).fill_null(False)
-    if not has_meaning.true_count:
+    if not pc.any(has_meaning).as_py():  # `true_count` crashes pyarrow 14
         return integers, text
     some = text.filter(has_meaning)
     is_date = pc.match_substring(some, ":")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from sparktrain._util.arrays import Array
 from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Encoding, Features, Table
 from sparktrain.data.keys import KeyRule, KnownKeys, as_text
+from sparktrain.data.vocabulary import FIRST_ID, PADDING, UNKNOWN, KnownIds
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.inference.dataframes import add_column, append_column, as_lists
 from sparktrain.inference.fitted import FittedNetwork
@@ -31,7 +32,7 @@ from sparktrain.objective.outputs import (
 from sparktrain.objective.terms import unwrap
 from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.spark.frames.frame import SparkFrame
-from sparktrain.runtime.spark.frames.new_columns import like_label, with_fields
+from sparktrain.runtime.spark.frames.new_columns import Compute, like_label, with_fields
 
 _ALL = "sparktrain predictions"
 _VECTORS = "raw", "probability"
@@ -51,6 +52,7 @@ class StageOutputs:
         label: The label's column in the fit, or "".
         classes: The labels in the order of the outputs, or None if they count from 0.
         predict: Makes labels of the outputs. By default they are numbers, or the `classes`.
+        ids: The label's vocabulary, which takes the place of `classes`.
     """
 
     classifies: bool
@@ -60,6 +62,7 @@ class StageOutputs:
     squashed_by: str | None = None
     select: str | None = None
     predict: Callable[[Array], pa.Array] | None = None
+    ids: KnownIds | None = None
 
     @classmethod
     def of(cls, fitted: FittedNetwork, *, logits: bool, select: str | None = None) -> StageOutputs:
@@ -74,19 +77,24 @@ class StageOutputs:
                 select=select,
                 predict=label.predictions,
             )
-        name = column_named(fitted.columns.label_columns, _output_name(fitted, select)) or ""
-        facts = fitted.columns.facts
+        output = _output_name(fitted, select)
+        name = column_named(fitted.columns.label_columns, output) or ""
+        facts, known = fitted.columns.facts, fitted.columns.label_vocabularies
+        ids = known.get(None, known.get(output)) if logits else None
         return cls(
             classifies=logits,
             label=name,
-            collation=Collation(*facts.collations.get(name, ())),
+            collation=ids.collation if ids else Collation(*facts.collations.get(name, ())),
             classes=pa.array(facts.classes[name]) if logits and name in facts.classes else None,
             squashed_by=fitted.squashed_by(select),
             select=select,
+            ids=ids,
         )
 
     @property
     def label_type(self) -> pa.DataType:
+        if self.ids:
+            return pa.int64() if self.ids.are_integers else pa.string()
         return pa.float64() if self.classes is None else self.classes.type
 
     @property
@@ -100,13 +108,29 @@ class StageOutputs:
         outputs = required_main_output(outputs, "A Spark ML stage")
         if self.classifies:
             outputs = centered(as_logits(outputs, self.squashed_by))
-        fields = [prediction := (self.predict or self._plain)(outputs)]
+        prediction, number = self._best_id(outputs, self.ids) if self.ids else self._best(outputs)
+        fields = [prediction]
         if self.classifies:
-            is_number = self.label_type == pa.float64()
-            number = prediction if is_number else pc.index_in(prediction, self.classes)
             arrays = as_lists(outputs, float), as_lists(softmax(outputs), float)
             fields += [*arrays, number.cast(pa.float64())]
         return pa.StructArray.from_arrays(fields, fields=list(self.kind))
+
+    def _best(self, outputs: Array) -> tuple[pa.Array, pa.Array]:
+        """The predictions, and their numbers."""
+        prediction = (self.predict or self._plain)(outputs)
+        is_number = self.label_type == pa.float64()
+        return prediction, prediction if is_number else pc.index_in(prediction, self.classes)
+
+    def _best_id(self, outputs: Array, ids: KnownIds) -> tuple[pa.Array, pa.Array]:
+        """A null stands for some unknown id. The padding is never predicted."""
+        numbers = UNKNOWN + outputs[:, UNKNOWN : len(ids)].argmax(axis=1)
+        places = pa.array(numbers - FIRST_ID, mask=numbers < FIRST_ID)
+        return self._ids_in_order.take(places).cast(self.label_type), pa.array(numbers)
+
+    @cached_property
+    def _ids_in_order(self) -> pa.Array:
+        assert self.ids
+        return self.ids.in_order()
 
     def _plain(self, outputs: Array) -> pa.Array:
         if self.classes is not None:
@@ -172,18 +196,26 @@ def with_probabilities(
     scored = with_stage_columns(
         data, frame, fitted, predictor, encoding, convert, names, on_invalid
     )
-    classes = convert.classes
-    if classes is None or convert.label not in frame.schema or _count_from_zero(classes):
+    if (index := _label_indexer(frame, fitted, convert)) is None:
         return scored
-    field = frame.schema[convert.label]
+    holder = frame if frame.is_local else SparkFrame(scored)
+    label = frame.schema[convert.label].name
+    indexed = add_column(holder, _INDEXED_LABEL, pa.float64(), [label], index)
+    return append_column(scored, _INDEXED_LABEL, indexed[-1]) if frame.is_local else indexed
+
+
+def _label_indexer(frame: Frame, fitted: FittedNetwork, convert: StageOutputs) -> Compute | None:
+    """What gives the frame's labels their places among the outputs, if they need that."""
+    if convert.label not in frame.schema:
+        return None
+    field, classes = frame.schema[convert.label], convert.classes
+    if convert.ids:
+        return partial(_id_places, convert.ids.on(field))
+    if classes is None or _count_from_zero(classes):
+        return None
     rule = fitted.table.label.key_rule if fitted.table else KeyRule(collation=convert.collation)
     read_as = frame.schema.collations([field.name]).get(field.name)
-    known = KnownKeys(as_text(classes), rule, read_as=read_as)
-    holder = frame if frame.is_local else SparkFrame(scored)
-    indexed = add_column(
-        holder, _INDEXED_LABEL, pa.float64(), [field.name], partial(_label_places, known)
-    )
-    return append_column(scored, _INDEXED_LABEL, indexed[-1]) if frame.is_local else indexed
+    return partial(_label_places, KnownKeys(as_text(classes), rule, read_as=read_as))
 
 
 def _count_from_zero(classes: pa.Array) -> bool:
@@ -195,6 +227,14 @@ def _label_places(known: KnownKeys, table: Table) -> Iterator[pa.Array]:
     ((name, labels),) = table.items()
     places = known.places(labels, name)
     yield pa.array(places.astype(np.float64), mask=places < 0)
+
+
+def _id_places(known: KnownIds, table: Table) -> Iterator[pa.Array]:
+    """An unknown label gets the one number that is never predicted, so it counts as a miss."""
+    ((name, labels),) = table.items()
+    numbers = np.asarray(known.numbered(labels, name), np.float64)
+    is_missing = labels.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+    yield pa.array(np.where(numbers == UNKNOWN, PADDING, numbers), mask=is_missing)
 
 
 def _output_name(fitted: FittedNetwork, select: str | None) -> str:

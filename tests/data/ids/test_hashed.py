@@ -249,3 +249,31 @@ def test_another_fit_goes_on_only_with_the_same_buckets(model, tmp_path):
 def test_mistakes_are_named(make, message):
     with pytest.raises(st.ConfigurationError, match=message):
         make()
+
+
+@pytest.mark.slow
+def test_spark_trains_and_scores_as_pandas_does(spark):
+    table = pa.Table.from_pandas(ROWS)
+    schema = "user_id int, job long, item long, seen array<short>, label double"
+    df = spark.createDataFrame(table.to_pylist(), schema).coalesce(2)
+    df = df.withColumn("job", df.job.cast("decimal(9, 2)"))
+    features = FEATURES | {"pair": PAIR.reading(["job", "user_id"])}  # so two inputs read that
+    on_spark, local = (fit(rows, epochs=2, features=features) for rows in (df, ROWS))
+    scored = on_spark.transform(df.withColumn("user_id", df.user_id.cast("string"))).collect()
+    np.testing.assert_allclose([row.prediction for row in scored], local.predict(ROWS))
+
+
+@pytest.mark.slow
+def test_the_collation_of_the_fit_decides(spark, tmp_path):
+    if spark.version < "4":
+        pytest.skip("Spark has had collations since version 4.")
+    df = spark.range(8).selectExpr("collate(concat('Ab', id), 'UTF8_LCASE') AS name", "id AS label")
+    names, network = st.Hashed("name", buckets=1000), nn.Embedding(1000, 1)
+    fit(df, network, features=names).save(tmp_path)
+    model = st.load(tmp_path)
+    assert model.predict(["Ab1"]) == model.predict(["aB1"]) != model.predict(["ab2"])
+    plain = df.toPandas()
+    with pytest.raises(st.ConfigurationError, match="other numbers"):
+        fit(plain, network, features=names, initial=model)
+    later = fit(plain, network, features=model.vocabularies["name"], initial=model)
+    assert later.predict(["Ab1"]) == later.predict(["aB1"])

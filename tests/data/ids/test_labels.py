@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from sklearn import metrics as oracle
 
 import sparktrain as st
 from sparktrain import metrics, nn, optim
@@ -42,15 +41,28 @@ def test_an_unknown_label_is_learned_but_is_never_a_hit(model):
     assert model.classes == [None, None, *"abcd"]
     predicted = [model.classes[at] for at in model.predict(ROWS).argmax(axis=1)]
     assert predicted[:4] == [*"bcd", None]
-    share = oracle.accuracy_score(ROWS.next, list(map(str, predicted)), sample_weight=ROWS.trust)
+    share = np.average(ROWS.next == predicted, weights=ROWS.trust)
     scores, last = model.evaluate(ROWS), model.history[-1]
     assert 0.7 < share < 0.8
     for name in "accuracy", "f1_micro", "hit_ratio_at_10", "ndcg_at_10":
         assert [scores[name], last[name], last[f"val_{name}"]] == pytest.approx([share] * 3)
     numbers = [model.classes.index(x) if x in model.classes else 1 for x in ROWS.next]
-    shares = model.predict_proba(ROWS)
-    loss = oracle.log_loss(numbers, shares, sample_weight=ROWS.trust, labels=range(6))
+    shares = model.predict_proba(ROWS)[np.arange(len(ROWS)), numbers]
+    loss = np.average(-np.log(shares), weights=ROWS.trust)
     assert scores["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_sparks_evaluators_count_the_same_misses(model, spark):
+    from pyspark.ml.evaluation import MulticlassClassificationEvaluator
+
+    scored = model.transform(spark.createDataFrame(ROWS).coalesce(1), probabilities=True)
+    rows = spark.createDataFrame(scored.collect(), scored.schema)
+    assert [row.predictedLabel for row in rows.take(4)] == [*"bcd", None]
+    evaluator = MulticlassClassificationEvaluator(labelCol="indexedLabel", metricName="accuracy")
+    assert evaluator.evaluate(rows) == model.evaluate(ROWS, weight=None)["accuracy"] == 0.75
+    local = model.transform(ROWS[:4].assign(next=["b", None, "z", "a"]), probabilities=True)
+    assert local.indexedLabel.fillna(-1).tolist() == [3, -1, 0, 2]
 
 
 def test_it_is_saved_once_for_the_input_and_the_label(model, tmp_path):
@@ -100,6 +112,8 @@ def test_one_of_several_labels_in_staged_rows():
         model = trainer.fit(staged, epochs=30, verbose=False)
     best = model.predict(rows)["same"].argmax(axis=1)
     assert [model.classes["same"][at] for at in best] == ids.tolist()
+    scored = model.transform(rows, select="same", probabilities=True)
+    assert scored["predictedLabel"].to_pylist() == ids.tolist()
     assert model.evaluate(rows)["odd_accuracy"] == 1  # where 1 is a class like any other
 
 
