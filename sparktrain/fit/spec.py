@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from sparktrain._util.checks import instance
 from sparktrain._util.position import TrainingPosition
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.names import listed, match_names, optimizer_keys
+from sparktrain.fit.routes import Route, table_routes
 from sparktrain.nn import ties
 from sparktrain.nn.binding import FirstValue
 from sparktrain.nn.module import Buffer, Module, Parameter
@@ -129,6 +131,11 @@ class TrainingSpec:
         return [name for name in self.optimizers if name in sparse]
 
     @functools.cached_property
+    def routes(self) -> dict[str, list[Route]]:
+        """Of the tables whose ids are known before the forward pass."""
+        return table_routes(self.root)
+
+    @functools.cached_property
     def spans(self) -> dict[str, tuple[int, int]]:
         """Where each dense, trained parameter lies in the flat buffers."""
         dense = [name for name in self.optimizers if name not in self.tables]
@@ -149,13 +156,17 @@ class TrainingSpec:
         schedules = [one.schedule for one in self.distinct_optimizers if one.schedule]
         return [(schedule, key) for schedule in schedules for key in schedule.monitors()]
 
-    def state_size(self) -> StateSize:
+    def state_size(self, without: Collection[str] = ()) -> StateSize:
+        """Of all its arrays, but for these tables."""
         sizes = {
             name: one.size * np.dtype(self.dtype if one.dtype is None else one.dtype).itemsize
             for name, one in self.parameters.items()
-        }
+        } | dict.fromkeys(without, 0)
         buffers = sum(one.first_value(self.dtype).nbytes for one in self.buffers.values())
         slots = {name: sizes[name] * one.slot_count for name, one in self.optimizers.items()}
+        for name in self.tables:
+            narrow, shape = len(self.optimizers[name].row_slots), self.parameters[name].shape
+            slots[name] -= narrow * (sizes[name] - sizes[name] // math.prod(shape[1:]))
         return StateSize(
             weights=sum(sizes[name] for name in self.optimizers) + buffers,
             frozen=sum(sizes[name] for name in self.untrained),

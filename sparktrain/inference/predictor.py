@@ -14,6 +14,7 @@ from sparktrain._util.forks import delaying_forks, renew_in_children
 from sparktrain.data.collate import Collator
 from sparktrain.data.columns import Batch, Inputs, row_count
 from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.inference.stored_rows import within_memory
 from sparktrain.nn.binding import bind
 from sparktrain.nn.module import Context, Module
 from sparktrain.nn.plans import can_plan
@@ -157,7 +158,8 @@ class _Bound:
     """A network that runs. One that may write into its weights gets copies of its own."""
 
     def __init__(self, network: Module, weights: Mapping[str, Array], context: Context) -> None:
-        self._weights, self.gpu = weights, context.gpu
+        self._weights = weights = within_memory(network, weights)
+        self.gpu = context.gpu
         self._buffers: list[str] = []
         if torch_modules(network):
             weights = writable_copies(weights)

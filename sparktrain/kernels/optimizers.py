@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -52,6 +52,18 @@ _update_weights = NativeFunction(
     },
     "int",
 )
+_update_rowwise_adagrad = NativeFunction(
+    "update_rowwise_adagrad",
+    {
+        "settings": "float64[9]",
+        "weights": _TABLE,
+        "sums": "out real[table_rows, 1]",
+        "gradient": "out real[count, width]",
+        "rows": "int64[count] < table_rows",
+    },
+    "int",
+)
+RowUpdate: TypeAlias = Callable[[SparseRows, float, Settings], bool]
 
 
 def bind_update(
@@ -74,12 +86,21 @@ def bind_update(
     return update
 
 
-def bind_row_update(
-    rule: Rule, table: Array, slots: Sequence[Array]
-) -> Callable[[SparseRows, float, Settings], bool]:
+def bind_row_update(rule: Rule, table: Array, slots: Sequence[Array]) -> RowUpdate:
     """As `bind_update`, for any rows. An index outside the table raises before anything changes."""
     numbers = np.empty(1 + len(Settings._fields))
     call = _update_weights.partial(rule, numbers, *_as_tables(table, slots, len(table)))
+    return _on_rows(call, numbers, table)
+
+
+def bind_rowwise_adagrad(table: Array, sums: Array) -> RowUpdate:
+    """As `bind_row_update`, with one sum of squares for each row."""
+    numbers = np.empty(1 + len(Settings._fields))
+    call = _update_rowwise_adagrad.partial(numbers, table.reshape(len(table), -1), sums)
+    return _on_rows(call, numbers, table)
+
+
+def _on_rows(call: Callable[[Array, Array], int], numbers: Array, table: Array) -> RowUpdate:
     width = table.size // len(table)
 
     def update(gradient: SparseRows, factor: float, settings: Settings) -> bool:

@@ -25,6 +25,44 @@ def gather_rows(table: Array, ids: Array, gathered: Array) -> None:
 
 
 @kernel(
+    table="out uint8[table_rows, width]",
+    ids="int64[count] < table_rows",
+    rows="uint8[count, width]",
+)
+def scatter_rows(table: Array, ids: Array, rows: Array) -> None:
+    """Of rows with the same id, the last stays."""
+    table[ids] = rows
+
+
+@kernel(
+    table="real[table_rows, width]",
+    ids="int64[bags, length] < table_rows",
+    counted="uint8[bags, length]",
+    sums="out real[bags, width]",
+)
+def sum_bags(table: Array, ids: Array, counted: Array, sums: Array) -> None:
+    """For each row of `ids`, the sum of the table's rows at those that are `counted`."""
+    counts = np.count_nonzero(counted, axis=1)
+    starts = (np.cumsum(counts) - counts)[counts > 0]
+    sums.fill(0)
+    sums[counts > 0] = sum_runs(table.take(ids[counted != 0], axis=0), starts)
+
+
+@kernel(
+    "int",
+    ids="int64[count]",
+    distinct="out int64[count]",
+    places="out int64[count]",
+    scratch="out int64[2, count]",
+)
+def find_distinct(ids: Array, distinct: Array, places: Array, scratch: Array) -> int:
+    """Write each id once, in rising order, and where each is among those. Returns their number."""
+    found, places[:] = np.unique(ids, return_inverse=True)
+    distinct[: len(found)] = found
+    return len(found)
+
+
+@kernel(
     table="out real[table_rows, width]", ids="int64[count] < table_rows", rows="real[count, width]"
 )
 def add_rows(table: Array, ids: Array, rows: Array) -> None:
@@ -76,6 +114,13 @@ def hash_rows(table: Array, factors: Array, hashes: Array) -> None:
     for start in range(0, len(table), rows):
         block = folded_bits(table[start : start + rows])
         hashes[start : start + rows] = np.einsum("ij,j->i", block, factors)
+
+
+def distinct_ids(ids: Array) -> tuple[Array, Array]:
+    """As `np.unique` with its inverse."""
+    distinct, places = np.empty_like(ids), np.empty_like(ids)
+    count = find_distinct(ids, distinct, places, np.empty((2, len(ids)), np.int64))
+    return distinct[:count], places
 
 
 def merge_rows(parts: Sequence[SparseRows]) -> SparseRows:

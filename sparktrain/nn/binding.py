@@ -85,7 +85,7 @@ def first_values(network: Module, seed: int, dtype: np.dtype) -> dict[str, Array
     return values
 
 
-def bind(network: Module, context: Context, values: Mapping[str, Array]) -> Module:
+def bind(network: Module, context: Context, values: Mapping[str, Any]) -> Module:
     """A copy of `network` that predicts with `values`."""
     module = _copy_with_values(network, values)
     for parameter in module.named_parameters().values():
@@ -115,7 +115,7 @@ class TrainableNetwork:
         self,
         network: Module,
         context: Context,
-        values: Mapping[str, Array],
+        values: Mapping[str, Any],
         gradients: Mapping[str, Array | None],
     ) -> None:
         self.module = _copy_with_values(network, values)
@@ -189,7 +189,7 @@ class _SharedGradient:
                 total += term
 
 
-def _copy_with_values(network: Module, values: Mapping[str, Array]) -> Module:
+def _copy_with_values(network: Module, values: Mapping[str, Any]) -> Module:
     module = copy.deepcopy(network)
     owners = ties.owners(module)
     for name, parameter in module.named_parameters().items():

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 
-from sparktrain._util.arrays import Array, SparseRows, all_below, sum_runs
+from sparktrain._util.arrays import Array, SparseRows, all_below
 from sparktrain._util.checks import number, one_of, whole
 from sparktrain._util.described import Described
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.kernels.rows import add_rows, as_bytes, gather_rows
+from sparktrain.kernels.rows import add_rows, as_bytes, gather_rows, sum_bags
 from sparktrain.nn.module import Parameter, describe_input
 from sparktrain.nn.plans import BuiltIn
 from sparktrain.nn.recorder import Backward, Recorder, as_matrix
@@ -40,10 +41,32 @@ class Normal(Described):
         return values
 
 
+class RowSource(ABC):
+    """Takes the place of the `value` of a table that this process doesn't hold."""
+
+    dtype: np.dtype
+
+    @abstractmethod
+    def find(self, ids: Array) -> tuple[Array, Array]:
+        """A small table with the rows of these flat ids, and the place of each id in that.
+
+        A layer's gradient is then for those places.
+        """
+
+
+class _Pass:
+    """What a layer keeps of a forward pass. The sizes may differ from step to step."""
+
+    places: Array  # of the ids that count, in the table that was read
+    counts: Array  # of those, for each bag
+    shares: Array  # of its bag's gradient, for each of those
+
+
 class _Table(BuiltIn):
     """A layer that looks up rows of `weight` by their numbers."""
 
     looks_up_rows = True
+    sharded: bool | None = None
 
     def __init__(
         self,
@@ -53,12 +76,14 @@ class _Table(BuiltIn):
         *,
         sparse: bool = True,
         std: float = 1.0,
+        sharded: bool | None = None,
     ) -> None:
         shape = whole("num_embeddings", num_embeddings), whole("embedding_dim", embedding_dim)
         if padding_idx is not None and padding_idx not in range(-shape[0], shape[0]):
             raise ConfigurationError(f"padding_idx must be below {shape[0]}, not {padding_idx!r}.")
         self.padding_idx = None if padding_idx is None else padding_idx % shape[0]
         self.weight = Parameter(shape, Normal(number("std", std), self.padding_idx), sparse=sparse)
+        self.sharded = one_of("sharded", sharded, (None, True, False))
 
     def table_names(self) -> list[str]:
         return ["weight"]
@@ -66,6 +91,12 @@ class _Table(BuiltIn):
     def _require_array(self, x: object) -> None:
         if not isinstance(x, np.ndarray):
             raise DataError(f"{self!r} takes ids, but got {describe_input(x)}. See nn.Branches.")
+
+    def _find(self, given: Array, ids: Array) -> tuple[Array, Array]:
+        """As `RowSource.find`. `ids` are the `given` ones as flat integers."""
+        self._check_ids(given, ids)
+        value = self.weight.value
+        return value.find(ids) if isinstance(value, RowSource) else (value, ids)
 
     def _check_ids(self, given: Array, ids: Array) -> None:
         count = self.weight.shape[0]
@@ -91,22 +122,28 @@ class Embedding(_Table):
         padding_idx: An id whose row starts at zero and is never trained.
         sparse: Whether a step sends and updates only the rows that it touched.
         std: Of the first weights. PyTorch's 1 is often too large.
+        sharded: Whether each worker holds only its own part of the rows. By default, large tables
+            are sharded where they can be.
     """
 
     def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
         self._require_array(x)
-        table = self.weight.value
-        ids = recorder.packed(x, np.dtype(np.int64)).ravel()
-        y = recorder.array((*x.shape, table.shape[1]), table.dtype)
-        recorder.call(self._check_ids, x, ids)
-        recorder.call(gather_rows, as_bytes(table), ids, as_bytes(as_matrix(y)))
+        table, width = self.weight.value, self.weight.shape[1]
+        ids, found = recorder.packed(x, np.dtype(np.int64)).ravel(), _Pass()
+        y = recorder.array((*x.shape, width), table.dtype)
+        if isinstance(table, RowSource):
+            recorder.call(self._gather, x, ids, found, as_bytes(as_matrix(y)))
+        else:  # a bound call, which counts where a model serves single rows
+            found.places = ids
+            recorder.call(self._check_ids, x, ids)
+            recorder.call(gather_rows, as_bytes(table), ids, as_bytes(as_matrix(y)))
 
         def backward(grad: Array) -> None:
             if not self.weight.trainable:
                 return
-            rows = recorder.packed(grad, table.dtype).reshape(len(ids), table.shape[1])
+            rows = recorder.packed(grad, table.dtype).reshape(len(ids), width)
             if self.weight.sparse:
-                recorder.call(self._give_touched, ids, rows)
+                recorder.call(self._give_touched, ids, found, rows)
                 return
             recorder.call(self.weight.grad.fill, 0)
             recorder.call(add_rows, self.weight.grad, ids, rows)
@@ -115,13 +152,17 @@ class Embedding(_Table):
 
         return y, backward
 
-    def _give_touched(self, ids: Array, rows: Array) -> None:
+    def _gather(self, given: Array, ids: Array, found: _Pass, gathered: Array) -> None:
+        table, found.places = self._find(given, ids)
+        gather_rows(as_bytes(table), found.places, gathered)
+
+    def _give_touched(self, ids: Array, found: _Pass, rows: Array) -> None:
         """They are copies, since the next micro-batch may fill the same arrays."""
         if self.padding_idx is None:
-            self.weight.grad = SparseRows(ids.copy(), rows.copy())
+            self.weight.grad = SparseRows(found.places.copy(), rows.copy())
         else:
             kept = ids != self.padding_idx
-            self.weight.grad = SparseRows(ids[kept], rows[kept])
+            self.weight.grad = SparseRows(found.places[kept], rows[kept])
 
 
 class EmbeddingBag(_Table):
@@ -142,8 +183,11 @@ class EmbeddingBag(_Table):
         padding_idx: int | None = None,
         sparse: bool = True,
         std: float = 1.0,
+        sharded: bool | None = None,
     ) -> None:
-        super().__init__(num_embeddings, embedding_dim, padding_idx, sparse=sparse, std=std)
+        super().__init__(
+            num_embeddings, embedding_dim, padding_idx, sparse=sparse, std=std, sharded=sharded
+        )
         self.mode = one_of("mode", mode, ("mean", "sum", "max"))
 
     def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
@@ -152,9 +196,8 @@ class EmbeddingBag(_Table):
             raise DataError(f"{self!r} takes a row of ids, but got {describe_input(x)}.")
         ids = recorder.packed(x, np.dtype(np.int64))
         y = recorder.array((len(x), self.weight.shape[1]), self.weight.value.dtype)
-        bags = _Bags()
-        recorder.call(self._check_ids, x, ids.ravel())
-        recorder.call(self._pool, ids.reshape(len(x), -1), bags, y)
+        bags = _Pass()
+        recorder.call(self._pool, x, ids.reshape(len(x), -1), bags, y)
 
         def backward(grad: Array) -> None:
             if self.weight.trainable:
@@ -162,40 +205,37 @@ class EmbeddingBag(_Table):
 
         return y, backward
 
-    def _pool(self, ids: Array, bags: _Bags, y: Array) -> None:
+    def _pool(self, given: Array, ids: Array, bags: _Pass, y: Array) -> None:
+        table, places = self._find(given, ids.ravel())
+        places = places.reshape(ids.shape)
         counted = ids != (-1 if self.padding_idx is None else self.padding_idx)
-        bags.ids, bags.counts = ids[counted], counted.sum(axis=1)
-        rows, filled = self.weight.value.take(bags.ids, axis=0), bags.counts > 0
-        starts = (np.cumsum(bags.counts) - bags.counts)[filled]
-        y.fill(0)
+        bags.places, bags.counts = places[counted], counted.sum(axis=1)
         if self.mode == "max":
-            y[filled] = np.maximum.reduceat(rows, starts)
-            # Of equal values, the first gets the gradient.
-            places = np.arange(len(rows))[:, None]
-            largest = np.where(rows == y.repeat(bags.counts, axis=0), places, len(rows))
-            firsts = np.minimum.reduceat(largest, starts)
-            bags.shares = places == firsts.repeat(bags.counts[filled], axis=0)
+            self._pool_largest(table.take(bags.places, axis=0), bags, y)
             return
-        y[filled] = sum_runs(rows, starts)
+        sum_bags(table, places, counted.view(np.uint8), y)
         if self.mode == "mean":
             shares = (1 / np.maximum(bags.counts, 1)).astype(y.dtype)[:, None]
             y *= shares
             bags.shares = shares.repeat(bags.counts, axis=0)
 
-    def _spread(self, bags: _Bags, grad: Array) -> None:
+    def _pool_largest(self, rows: Array, bags: _Pass, y: Array) -> None:
+        filled = bags.counts > 0
+        starts = (np.cumsum(bags.counts) - bags.counts)[filled]
+        y.fill(0)
+        y[filled] = np.maximum.reduceat(rows, starts)
+        # Of equal values, the first gets the gradient.
+        positions = np.arange(len(rows))[:, None]
+        largest = np.where(rows == y.repeat(bags.counts, axis=0), positions, len(rows))
+        firsts = np.minimum.reduceat(largest, starts)
+        bags.shares = positions == firsts.repeat(bags.counts[filled], axis=0)
+
+    def _spread(self, bags: _Pass, grad: Array) -> None:
         rows = grad.repeat(bags.counts, axis=0).astype(self.weight.value.dtype, copy=False)
         if self.mode != "sum":
             rows *= bags.shares
         if self.weight.sparse:
-            self.weight.grad = SparseRows(bags.ids, rows)
+            self.weight.grad = SparseRows(bags.places, rows)
         else:
             self.weight.grad.fill(0)
-            add_rows(self.weight.grad, bags.ids, rows)
-
-
-class _Bags:
-    """What an `EmbeddingBag` keeps of a forward pass. Their sizes differ from step to step."""
-
-    ids: Array  # of all rows, without the padding
-    counts: Array  # for each row
-    shares: Array  # of its row's gradient, for each id
+            add_rows(self.weight.grad, bags.places, rows)

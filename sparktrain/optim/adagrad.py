@@ -6,7 +6,7 @@ import numpy as np
 
 from sparktrain._util.arrays import Array
 from sparktrain._util.blas import scaled_sum
-from sparktrain._util.checks import number
+from sparktrain._util.checks import number, one_of
 from sparktrain.optim.optimizer import Optimizer, Schedule, Slots, Step, add_scaled, blend
 
 _LEAST_BETA = 1e-12  # or a weight that never had a gradient would be 0 / 0
@@ -20,7 +20,13 @@ class Adagrad(Optimizer):
         g += weight_decay * w
         s += g**2
         w -= lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s) + eps)
+
+    Args:
+        rowwise: Whether each row of a sparse table has one `s`, which gains the mean of its `g**2`,
+            as in FBGEMM. A table then takes about half the memory. Dense weights keep their own.
     """
+
+    rowwise = False
 
     def __init__(
         self,
@@ -30,6 +36,7 @@ class Adagrad(Optimizer):
         initial_accumulator_value: float = 0.0,
         eps: float = 1e-10,
         *,
+        rowwise: bool = False,
         schedule: Schedule | None = None,
     ) -> None:
         super().__init__(lr, schedule)
@@ -39,6 +46,11 @@ class Adagrad(Optimizer):
             "initial_accumulator_value", initial_accumulator_value
         )
         self.eps = number("eps", eps)
+        self.rowwise = one_of("rowwise", rowwise, (True, False))
+
+    @property
+    def row_slots(self) -> tuple[str, ...]:
+        return ("sum",) if self.rowwise else ()
 
     def slots(self) -> dict[str, float]:
         return {"sum": self.initial_accumulator_value}
@@ -47,10 +59,15 @@ class Adagrad(Optimizer):
         scratch = step.scratch
         total = state["sum"]
         add_scaled(grad, weights, self.weight_decay, scratch)
-        total += np.square(grad, out=scratch)
-        np.sqrt(total, out=scratch)
-        scratch += self.eps
-        grad /= scratch
+        if len(total) < len(weights):  # it has one number for each row
+            rows = grad.reshape(len(total), -1)
+            total += np.square(rows).sum(axis=1) / rows.shape[1]
+            rows /= (np.sqrt(total) + self.eps)[:, None]
+        else:
+            total += np.square(grad, out=scratch)
+            np.sqrt(total, out=scratch)
+            scratch += self.eps
+            grad /= scratch
         add_scaled(weights, grad, -step.lr / (1 + (step.number - 1) * self.lr_decay), grad)
 
 

@@ -10,7 +10,13 @@ import numpy as np
 
 from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.kernels import library
-from sparktrain.kernels.optimizers import Rule, Settings, bind_row_update, bind_update
+from sparktrain.kernels.optimizers import (
+    Rule,
+    Settings,
+    bind_row_update,
+    bind_rowwise_adagrad,
+    bind_update,
+)
 from sparktrain.optim.adagrad import Adagrad, RMSprop
 from sparktrain.optim.adam import Adam, AdamW
 from sparktrain.optim.optimizer import Optimizer, Slots, Step
@@ -43,7 +49,10 @@ def bind_fused_rows(optimizer: Optimizer, table: Array, state: Slots) -> RowUpda
     """As `bind_row_update`, or None."""
     if not (fused := _find_fused(optimizer, table)):
         return None
-    update = bind_row_update(fused.rule, table, list(state.values()))
+    if optimizer.row_slots:
+        update = bind_rowwise_adagrad(table, state["sum"])
+    else:
+        update = bind_row_update(fused.rule, table, list(state.values()))
     return lambda rows, factor, step: update(rows, factor, fused.settings(optimizer, step))
 
 

@@ -63,6 +63,11 @@ class Optimizer(Described):
         """The state that each weight has: each slot's name, and its first value."""
         return {}
 
+    @property
+    def row_slots(self) -> tuple[str, ...]:
+        """The slots of which a sparse parameter has only one number for each row."""
+        return ()
+
     def slots_for_weights(self, weights: Array) -> dict[str, Array]:
         """The slots that must start otherwise, if these first weights are to be built on."""
         return {}
@@ -92,6 +97,13 @@ def scheduled_rate(optimizer: Optimizer, position: TrainingPosition) -> float:
 def fresh_state(optimizer: Optimizer, weights: Array) -> Slots:
     firsts = optimizer.slots().items()
     return Slots({slot: np.full_like(weights, first) for slot, first in firsts})
+
+
+def fresh_table_state(optimizer: Optimizer, table: Array) -> Slots:
+    def like(slot: str) -> Array:
+        return table.reshape(len(table), -1)[:, :1] if slot in optimizer.row_slots else table
+
+    return Slots({slot: np.full_like(like(slot), x) for slot, x in optimizer.slots().items()})
 
 
 def add_scaled(target: Array, source: Array, factor: float, scratch: Array) -> None:

@@ -77,6 +77,9 @@ class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
     def fill(self, value: float) -> None:
         self.tensor.fill_(value)
 
+    def sum(self, axis: int | None = None) -> Any:
+        return self.tensor.sum().item() if axis is None else DeviceArray(self.tensor.sum(axis))
+
     def all(self) -> bool:
         return bool(self.tensor.all())
 

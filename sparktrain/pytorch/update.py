@@ -193,7 +193,7 @@ class TorchGroup(ReplicatedGroup):
         self._all_watchers = self._make_watchers()
         # What the functions do to the weights was done when the fit began.
         changing = [*spec.optimizers, *spec.buffers, *self._edits.lasting]
-        kept = {name: self._values[name].copy() for name in changing if resumes}
+        kept = {x: self._values[x].copy() for x in changing if resumes and x in self._values}
         names = self._tensor_names()
         with self._running(self._all_watchers):
             self._optimizers = [
@@ -285,7 +285,7 @@ class TorchGroup(ReplicatedGroup):
         if not (self._hooked or any(one.has_hooks for one in self._optimizers)):
             return
         changing = [*self._spec.optimizers, *self._edits.lasting, *self._edits.names]
-        samples = {name: _sample(self._values[name]) for name in changing}
+        samples = {name: _sample(self._values[name]) for name in changing if name in self._values}
         first, *others = all_gather_trees(self._ranks, samples)
         for name, sample in first.items():
             theirs = [one[name] for one in others if name in one]

@@ -47,15 +47,18 @@ class Demand(NamedTuple):
         weights: The trained and the frozen ones.
         optimizer: The state that every worker has.
         divided: The optimizer's state that the workers divide among themselves.
+        sharded: The sharded tables with their optimizer's state, which they divide too.
     """
 
     weights: int
     gradients: int
     optimizer: int
     divided: int
+    sharded: int = 0
 
     def of_one(self, workers: int) -> int:
-        return self.weights + self.gradients + self.optimizer + self.divided // workers
+        divided = self.divided // workers + self.sharded // workers
+        return self.weights + self.gradients + self.optimizer + divided
 
 
 class Limit(NamedTuple):
@@ -87,11 +90,12 @@ def own_limits() -> list[Limit]:
     return limits
 
 
-def memory_demand(spec: TrainingSpec, replicas: int) -> Demand:
-    size = spec.state_size()
+def memory_demand(spec: TrainingSpec, replicas: int, sharded: Sequence[str] = ()) -> Demand:
+    whole, size = spec.state_size(), spec.state_size(without=sharded)
+    dealt = sum(whole) - sum(size)
     gradients = size.dense * replicas * (2 if spec.micro_batch_size else 1)
     of_tables = size.optimizer - size.dense_optimizer
-    return Demand(size.weights + size.frozen, gradients, of_tables, size.dense_optimizer)
+    return Demand(size.weights + size.frozen, gradients, of_tables, size.dense_optimizer, dealt)
 
 
 class MemoryPlan:
@@ -109,15 +113,22 @@ class MemoryPlan:
 
     def most_workers(self, wanted: int) -> int:
         """The most that fit, up to `wanted`. If no number does, it is `wanted`."""
+        return self._first_that_fit(range(wanted, 0, -1), wanted)
+
+    def fewest_workers(self, most: int) -> int:
+        """The fewest that fit, up to `most`. If no number does, it is `most`."""
+        return self._first_that_fit(range(1, most + 1), most)
+
+    def _first_that_fit(self, counts: range, default: int) -> int:
         if not (demand := self.demand):
-            return wanted
+            return counts[0] if counts else default
         places = self._runtime.places()
 
         def fit(workers: int) -> bool:
             need = demand.of_one(workers)
             return all(need * _sharers(x, workers, places) <= x.nbytes for x in self._limits)
 
-        return next(filter(fit, range(wanted, 0, -1)), wanted)
+        return next(filter(fit, counts), default)
 
     @functools.cached_property
     def _limits(self) -> list[Limit]:
@@ -150,11 +161,14 @@ def _require(
         return
     state = demand.optimizer + demand.divided // workers
     parts = {"weights": demand.weights, "gradients": demand.gradients, "optimizer's state": state}
+    parts[f"sharded tables, as one of {workers} workers"] = demand.sharded // workers
     listed = ", ".join(f"{_size(nbytes)} of {name}" for name, nbytes in parts.items() if nbytes)
     has, way_out = f"{limit.source} allows {_size(limit.nbytes)}", "Use"
     if sharers > 1:
         has += f" for {sharers} workers"
-    if need <= limit.nbytes:
+    if demand.sharded:
+        way_out = "Use more workers on more machines,"
+    elif need <= limit.nbytes:
         way_out = (
             f"Put at most {limit.nbytes // need} there, by workers= or spark.task.cpus. Or use"
         )

@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -97,6 +98,21 @@ def spans(start: int, stop: int, item_bytes: int) -> Iterator[tuple[int, int]]:
     return ((low, min(low + length, stop)) for low in range(start, stop, length))
 
 
+class Hand(NamedTuple):
+    """The rows of a table that one of `size` ranks is dealt: `table[rank::size]`.
+
+    Dealing in turn spreads the commonest ids, which a vocabulary numbers first, over all ranks.
+    """
+
+    rank: int
+    size: int
+    table_rows: int
+
+    @property
+    def length(self) -> int:
+        return len(range(self.rank, self.table_rows, self.size))
+
+
 class Extent(NamedTuple):
     """The elements from `start` up to `stop`, which lie in `file` from the byte `offset` on."""
 
@@ -104,6 +120,7 @@ class Extent(NamedTuple):
     offset: int
     start: int
     stop: int
+    hand: int = 0
 
 
 class Patch(NamedTuple):
@@ -115,6 +132,7 @@ class Patch(NamedTuple):
     rows: int
     first: int
     last: int
+    hand: int = 0
 
     def numbers(self) -> Array:
         numbers = np.empty(self.rows, ROW_NUMBER)
@@ -124,12 +142,18 @@ class Patch(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StoredArray(Reference):
-    """An array in files. No two extents overlap, and no two patches."""
+    """An array in files. No two extents overlap, and no two patches.
+
+    Attributes:
+        hands: The ranks that its rows were dealt to. An extent or a patch counts its elements and
+            its rows within its own hand.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     extents: tuple[Extent, ...]
     patches: tuple[Patch, ...] = ()
+    hands: int = 1
 
     @property
     def is_portable(self) -> bool:
@@ -138,6 +162,8 @@ class StoredArray(Reference):
     @property
     def is_whole(self) -> bool:
         """Whether its extents cover it. A rank's own part has gaps."""
+        if self.hands > 1:
+            return all(hand.is_whole for hand in self._hands)
         reached = 0
         for extent in sorted(self.extents, key=lambda one: (one.start, one.stop)):
             if extent.start != reached:
@@ -148,8 +174,19 @@ class StoredArray(Reference):
     def files(self) -> list[StateFile]:
         return [one.file for one in self.extents] + [one.file for one in self.patches]
 
+    def hand(self, rank: int) -> StoredArray:
+        """The rows of one hand, as an array of their own."""
+        return self._hands[rank] if self.hands > 1 else self
+
+    def as_hand(self, hand: Hand) -> StoredArray:
+        """The inverse of `hand`: the whole table, of which only these rows are there."""
+        extents = tuple(one._replace(hand=hand.rank) for one in self.extents)
+        patches = tuple(one._replace(hand=hand.rank) for one in self.patches)
+        shape = hand.table_rows, *self.shape[1:]
+        return StoredArray(shape, self.dtype, extents, patches, hand.size)
+
     def extents_within(self, start: int, stop: int) -> Iterator[Extent]:
-        for file, offset, first, last in self.extents:
+        for file, offset, first, last, _ in self.extents:
             low, high = max(first, start), min(last, stop)
             if low < high:
                 yield Extent(file, offset + (low - first) * self.dtype.itemsize, low, high)
@@ -168,8 +205,34 @@ class StoredArray(Reference):
             self._read_chunk(start + low, values[low:high])
             on_progress()
 
+    @cached_property
+    def _hands(self) -> list[StoredArray]:
+        return [
+            StoredArray(
+                (Hand(rank, self.hands, self.shape[0]).length, *self.shape[1:]),
+                self.dtype,
+                tuple(one for one in self.extents if one.hand == rank),
+                tuple(one for one in self.patches if one.hand == rank),
+            )
+            for rank in range(self.hands)
+        ]
+
+    def _read_from_hands(self, start: int, values: Array) -> None:
+        width = self.size // self.shape[0]
+        numbers = range(start // width, -(-(start + len(values)) // width))
+        rows = np.empty((len(numbers), width), self.dtype)
+        for at, number in enumerate(numbers[: self.hands]):
+            place, rank = divmod(number, self.hands)
+            some = np.empty(rows[at :: self.hands].shape, self.dtype)
+            self._hands[rank].read_into(place * width, some.reshape(-1))
+            rows[at :: self.hands] = some
+        values[:] = rows.reshape(-1)[start % width :][: len(values)]
+
     def _read_chunk(self, start: int, values: Array) -> None:
-        for file, offset, low, high in self.extents_within(start, start + len(values)):
+        if self.hands > 1:
+            self._read_from_hands(start, values)
+            return
+        for file, offset, low, high, _ in self.extents_within(start, start + len(values)):
             file.read_into(offset, values[low - start : high - start].view(np.uint8).data)
         for patch in self.patches:
             self._apply(patch, start, values)

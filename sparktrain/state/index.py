@@ -33,6 +33,7 @@ def to_index(
                 "dtype": array.dtype.name,
                 "extents": [[names[one.file], *one[1:]] for one in array.extents],
                 "patches": [[names[one.file], *one[1:]] for one in array.patches],
+                "hands": array.hands,
             }
             for key, array in arrays.items()
         ],
@@ -52,5 +53,6 @@ def from_index(index: Mapping[str, Any], find: FindFile) -> dict[StateKey, Store
             dtype,
             tuple(Extent(files[name], *map(int, rest)) for name, *rest in entry["extents"]),
             tuple(Patch(files[name], *map(int, rest)) for name, *rest in entry["patches"]),
+            int(entry.get("hands", 1)),
         )
     return arrays

@@ -153,7 +153,7 @@ class _Maps:
             self._joined.write(array)
             source, offset = self._joined, self._joined.offsets[id(array)]
         elif isinstance(array, StoredArray) and array.nbytes >= _LEAST_MAPPED_BYTES:
-            ((source, offset, _, _),) = array.extents
+            ((source, offset, *_),) = array.extents
         else:
             return load(array)
         if isinstance(source, StateFile) and source.reader:  # it is in memory

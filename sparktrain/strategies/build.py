@@ -27,7 +27,8 @@ from sparktrain.worker.reducer import CommConfig, Reducer, RingReducer, WholeGra
 from sparktrain.worker.replicas import Replicas
 from sparktrain.worker.resources import Resources
 from sparktrain.worker.step import StepSums
-from sparktrain.worker.tables import ReplicatedTables
+from sparktrain.worker.tables.replicated import ReplicatedTables
+from sparktrain.worker.tables.sharded import ShardedTables
 from sparktrain.worker.untrained import Untrained
 
 
@@ -39,12 +40,15 @@ def build_cache(
     label_columns: Mapping[Any, str] | None = None,
     *,
     in_rounds: bool = False,
+    sharded: ShardedTables | None = None,
 ) -> Cache:
     """All ranks call it. `label_columns` are for messages, and `in_rounds` is for DistBelief."""
     group.engine.set_up_for_fit(comm.options)
     placement = find_placement(spec, comm, group, resources)
     gpu = placement.device
-    parameters = FlatParameters(spec, group.zeros if gpu is None else partial(device_zeros, gpu))
+    sources = sharded.sources if sharded else {}
+    allocate = group.zeros if gpu is None else partial(device_zeros, gpu)
+    parameters = FlatParameters(spec, allocate, sources)
     buffers = Buffers(spec, group, comm.replicas, None if gpu is None else partial(upload, gpu))
     edits = ParameterEdits(parameters.views)
     replicas = Replicas(
@@ -54,6 +58,7 @@ def build_cache(
         parameters,
         buffers,
         edits,
+        sources=sources,
         threads=resources.threads_per_replica(comm.replicas),
         gpus=placement.gpus,
         may_edit=bool(torch_modules(spec.root)),
@@ -76,7 +81,7 @@ def build_cache(
         spec,
         group,
         parameters=parameters,
-        parameter_groups=groups,
+        parameter_groups=[sharded, *groups] if sharded else groups,
         untrained=untrained,
         replicas=replicas,
         reducer=reducer,
@@ -126,7 +131,7 @@ def _groups(
     **torch_options: Any,
 ) -> list[ParameterGroup]:
     """All of a worker's groups. torch's comes last, since it needs the weights in order to load."""
-    tables = [ReplicatedTables(spec, parameters, group)] if spec.tables else []
+    tables = [ReplicatedTables(spec, parameters, group)] if parameters.whole_tables else []
     groups = [dense, *tables, untrained]
     if not has_torch_update(spec):
         return groups

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from itertools import chain
 
 from sparktrain.collective import Group
+from sparktrain.data.columns import Batch
 from sparktrain.errors import DivergenceError
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.objective.objective import LOSS, WEIGHT
 from sparktrain.objective.totals import Totals
-from sparktrain.state.training import Fill, StateKey, StateSlice, on_host
+from sparktrain.state.training import Fill, Section, StateKey, StateSlice, on_host
 from sparktrain.worker.changes import TableShare
 from sparktrain.worker.edits import sum_edits, write_edits
 from sparktrain.worker.feeder import StepBatches
@@ -26,13 +28,15 @@ from sparktrain.worker.untrained import Untrained
 class Cache:
     """The replicas, weights, gradients and optimizer state of one worker, as in BigDL.
 
-    A step is `compute`, `reduce`, and then `apply` or `discard`. It is a transaction: nothing
-    changes until `apply`, and the weights change on all ranks or on none. All ranks call each.
+    A step is `fetch`, `compute`, `reduce`, and then `apply` or `discard`. It is a transaction:
+    nothing changes until `apply`, and the weights change on all ranks or on none. All ranks call
+    each.
 
     Attributes:
         group: The ranks.
         parameter_groups: All that the worker holds, `untrained` included, in the order of loading.
         devices: As `FitProgress` has them.
+        looks_ahead: Whether `fetch` should be told of the following step.
     """
 
     def __init__(
@@ -51,6 +55,7 @@ class Cache:
         self.parameters, self.parameter_groups = parameters, parameter_groups
         self.untrained, self.buffers, self.edits = untrained, untrained.buffers, untrained.edits
         self.replicas, self.reducer = replicas, reducer
+        self.looks_ahead = any(one.looks_ahead for one in parameter_groups)
         self._owned = [one for one in parameter_groups if one.is_owner]
         self._runs_users_code = any(one.runs_users_code for one in parameter_groups)
         self._shares: list[TableShare] = []
@@ -97,6 +102,12 @@ class Cache:
     def load_best(self, fill: Fill) -> list[StateSlice]:
         """Copies of this rank's `weight_slices` among the best weights that `fill` has."""
         return [one for group in self._owned for one in group.load_best(fill)]
+
+    def fetch(self, batches: StepBatches, following: StepBatches | None = None) -> None:
+        """Get the weights that only other ranks hold. The next call must be for `following`."""
+        own, ahead = list(chain(*batches)), None if following is None else list(chain(*following))
+        for group in self.parameter_groups:
+            group.fetch(own, ahead)
 
     def compute(self, batches: StepBatches, options: StepOptions) -> LocalGradient:
         """Run forward and backward on this worker's rows."""
@@ -177,9 +188,16 @@ class Cache:
 
     def validate(self, batches: BatchesOf, on_progress: Callable[[], None]) -> Totals:
         """The totals of this worker's validation rows. It changes nothing."""
+
+        def fetched(replica: int, replicas: int) -> Iterable[Batch]:
+            some = batches(replica, replicas)
+            for group in self.parameter_groups:
+                some = group.fetching(some)
+            return some
+
         attributes = self.untrained.attributes
         with self._evaluating(), attributes.unchanged() if attributes else contextlib.nullcontext():
-            totals = self.replicas.validate(batches, on_progress)
+            totals = self.replicas.validate(fetched, on_progress)
             self.discard()
         return totals
 
@@ -218,7 +236,8 @@ class Cache:
                 self.edits.lasting.add(name)
         for share in self._shares:
             if share.name in terms:
-                share.note_change(terms[share.name].indices // share.width)
+                width = share.widths[StateKey(Section.WEIGHTS, share.name)]
+                share.note_change(terms[share.name].indices // width)
         for group in self.parameter_groups:  # it may keep a master copy
             for key, _, start, values in () if group is self.untrained else group.weights():
                 if key.name in terms:

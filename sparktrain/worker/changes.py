@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from sparktrain._util.arrays import Array
-from sparktrain.state.arrays import ROW_NUMBER, Reference, spans
+from sparktrain.state.arrays import ROW_NUMBER, Hand, Reference, spans
 from sparktrain.state.training import StateKey
 
 _MOST_SAVED_SHARE = 4  # once one row in so many has been saved, training waits for the reader
@@ -19,22 +19,32 @@ class TableShare:
     """The rows of a table that one rank writes into snapshots, with their optimizer's state.
 
     Args:
-        arrays: The whole table, and each of its slots.
+        arrays: The table as this rank holds it, and each of its slots.
         is_steady: Whether only updates change it. Only then can it be read while training goes on.
+        hand: For a sharded table, which of its rows those are.
 
     Attributes:
         changed: For each of its rows, whether that has changed since they were all written.
     """
 
     def __init__(
-        self, name: str, arrays: Mapping[StateKey, Array], rows: range, *, is_steady: bool
+        self,
+        name: str,
+        arrays: Mapping[StateKey, Array],
+        rows: range,
+        *,
+        is_steady: bool,
+        hand: Hand | None = None,
     ) -> None:
         self.name = name
         self.arrays, self.rows, self.is_steady = arrays, rows, is_steady
-        self.shape = next(iter(arrays.values())).shape
-        self.width = math.prod(self.shape[1:])
+        self.hand = hand or Hand(0, 1, len(next(iter(arrays.values()))))
+        self.widths = {key: math.prod(array.shape[1:]) for key, array in arrays.items()}
         self.changed = np.zeros(len(rows), bool)
         self._saved: _SavedRows | None = None
+
+    def row_bytes(self, keys: Iterable[StateKey]) -> int:
+        return sum(self.widths[key] * self.arrays[key].dtype.itemsize for key in keys)
 
     def note_change(self, numbers: Array) -> None:
         """`numbers` rise. An update calls this before it changes those rows."""
@@ -68,14 +78,14 @@ class _SavedRows:
 
     def __init__(self, share: TableShare, await_reader: Callable[[], None]) -> None:
         self._arrays, self._first, self._await_reader = share.arrays, share.rows.start, await_reader
-        row_bytes = sum(share.width * array.dtype.itemsize for array in share.arrays.values())
+        row_bytes = share.row_bytes(share.arrays)
         room = max(len(share.rows) // _MOST_SAVED_SHARE, _LEAST_SAVED_BYTES // max(row_bytes, 1))
         self._room = min(room, len(share.rows))
         self._places = np.zeros(len(share.rows), np.min_scalar_type(self._room))  # from 1
         self._count = 0
         # The system gives these memory only as they are filled.
         self._rows = {
-            key: np.empty((self._room, *share.shape[1:]), array.dtype)
+            key: np.empty((self._room, *array.shape[1:]), array.dtype)
             for key, array in share.arrays.items()
         }
 

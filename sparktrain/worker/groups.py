@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.collective import Group
+from sparktrain.data.columns import Batch
 from sparktrain.fit.spec import Rates, TrainingSpec
 from sparktrain.optim.adam import cannot_overflow
 from sparktrain.optim.optimizer import Step
@@ -26,20 +27,26 @@ class FlatParameters:
 
     Args:
         allocate: Makes the flat buffers. The other parameters lie on the same device.
+        sharded: The tables that it has no room for.
 
     Attributes:
-        views: Every parameter by name, for layers to compute on.
-        row_gradients: The summed gradient of each sparse parameter, in the open step.
+        views: Every other parameter by name, for layers to compute on.
+        whole_tables: The names of those that are sparse and trained.
+        row_gradients: The summed gradient of each of those, in the open step.
     """
 
     def __init__(
-        self, spec: TrainingSpec, allocate: Callable[[int, np.dtype], Array] = np.zeros
+        self,
+        spec: TrainingSpec,
+        allocate: Callable[[int, np.dtype], Array] = np.zeros,
+        sharded: Container[str] = (),
     ) -> None:
         self.weights = allocate(sum(spec.dense_sizes), spec.dtype)
         self.gradient = allocate(sum(spec.dense_sizes), spec.dtype)
         self.row_gradients: dict[str, SparseRows] = {}
         self.views = spec.views(self.weights)
-        for name in [*spec.tables, *spec.untrained]:
+        self.whole_tables = [name for name in spec.tables if name not in sharded]
+        for name in [*self.whole_tables, *(x for x in spec.untrained if x not in sharded)]:
             parameter = spec.parameters[name]
             dtype = spec.dtype if parameter.dtype is None else parameter.dtype
             self.views[name] = np.zeros(parameter.shape, dtype, like=self.weights)
@@ -58,16 +65,19 @@ class Update(NamedTuple):
 class ParameterGroup:
     """Parameters that the ranks hold in one way. This base class holds none.
 
-    All ranks call `reduce`, `update` and `share` in the same order, so those may be collective.
+    All ranks call `load`, `fetch`, `reduce`, `update` and `share` in the same order, so those may
+    be collective.
 
     Attributes:
         is_owner: Whether this rank answers for what it holds, in snapshots and in the gradient's
             norm. Each element has exactly one owner.
         runs_users_code: Whether `update` may read and change buffers and frozen parameters too.
+        looks_ahead: Whether `fetch` can make use of the following step's batches.
     """
 
     is_owner = True
     runs_users_code = False
+    looks_ahead = False
 
     def weights(self) -> Iterable[StateSlice]:
         """Views of the weights that this rank keeps in full precision."""
@@ -96,6 +106,13 @@ class ParameterGroup:
     def evaluating(self) -> contextlib.AbstractContextManager[bool]:
         """Hold the model's weights within the block, and yield whether training's differ."""
         return contextlib.nullcontext(False)
+
+    def fetch(self, batches: Sequence[Batch], following: Sequence[Batch] | None) -> None:
+        """Get from other ranks the weights that a step's batches need."""
+
+    def fetching(self, batches: Iterable[Batch]) -> Iterable[Batch]:
+        """Give each of the validation batches once the weights that it needs are here."""
+        return batches
 
     def reduce(self, replicas: Sequence[ReplicaResult]) -> None:
         """Sum the gradient over all replicas, onto the ranks that update with it."""

@@ -22,6 +22,7 @@ from sparktrain.data.columns import Batch, Labels
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.kernels.rows import merge_rows
 from sparktrain.nn.binding import TrainableNetwork
+from sparktrain.nn.embedding import RowSource
 from sparktrain.nn.module import Context, Module, Parameter
 from sparktrain.objective.objective import OutputSignature
 from sparktrain.objective.passes import ForwardPass
@@ -55,7 +56,7 @@ class Replica:
         spec: TrainingSpec,
         label_columns: Mapping[Any, str],
         context: Context,
-        values: Mapping[str, Array],
+        values: Mapping[str, Array | RowSource],
         gradient: Array,
         number: int = 0,
     ) -> None:
@@ -178,8 +179,9 @@ class Replica:
                 # All ranks must send the same type, whatever a user's layer computed in.
                 touched.rows = touched.rows.astype(self._spec.dtype, copy=False)
                 # A user's layer may count from the end, and must never reach into the next table.
-                if not all_below(touched.indices, len(parameter.value)):
-                    touched.indices = np.arange(len(parameter.value))[touched.indices]
+                is_whole, rows = not isinstance(parameter.value, RowSource), parameter.shape[0]
+                if is_whole and not all_below(touched.indices, rows):
+                    touched.indices = np.arange(rows)[touched.indices]
                 parameter.grad = None
         return taken
 
@@ -209,6 +211,7 @@ class Replicas:
     """Copies of the network that share the weights, each with its own thread and gradient.
 
     Args:
+        sources: What stands in for each sharded table.
         threads: The number that each replica may use.
         gpus: Each replica's device, or None.
         may_edit: Whether a forward pass might change the weights.
@@ -223,6 +226,7 @@ class Replicas:
         buffers: Buffers,
         edits: ParameterEdits,
         *,
+        sources: Mapping[str, RowSource],
         threads: int,
         gpus: Sequence[Any],
         may_edit: bool,
@@ -233,7 +237,7 @@ class Replicas:
             context = Context(spec.dtype, threads=threads, gpu=gpu)
             context.edits = edits
             gradient = np.zeros_like(parameters.gradient) if number else parameters.gradient
-            values = parameters.views | own_buffers
+            values = {**parameters.views, **own_buffers, **sources}
             self._replicas.append(Replica(spec, label_columns, context, values, gradient, number))
         self._scorer = self._replicas[0].scorer
         self._scorer.peers = group

@@ -48,7 +48,7 @@ class Untrained(ReplicatedGroup):
     ) -> None:
         super().__init__(ranks)
         self.buffers, self.edits, self.attributes = buffers, edits, attributes
-        self._frozen = {name: parameters.views[name] for name in spec.untrained}
+        self._frozen = {x: parameters.views[x] for x in spec.untrained if x in parameters.views}
 
     def weights(self) -> list[StateSlice]:
         return [*self._arrays(), *(self.attributes.slices() if self.attributes else ())]

@@ -80,7 +80,7 @@ class SliceWriter:
         self._base: Arrays = {}
         for table in tables:
             self._inherit(table, start)
-        unwritten = (x for table in tables for key, x in _shares(table) if key not in self._base)
+        unwritten = (len(x.rows) * x.row_bytes(x.arrays.keys() - self._base.keys()) for x in tables)
         self.seconds = sum(unwritten) / _BYTES_PER_SECOND
         self.ended_at = time.perf_counter()
 
@@ -114,7 +114,9 @@ class SliceWriter:
         if not is_copied:
             self.wait()
         base = {key: self._base[key] for _, keys in tables for key in keys}
-        return join_arrays([base, changes.arrays()])
+        written = join_arrays([base, changes.arrays()])
+        dealt = {key: written[key].as_hand(table.hand) for table, keys in tables for key in keys}
+        return written | dealt
 
     def wait(self) -> None:
         self._background.wait(self._tick_if_advanced)
@@ -133,7 +135,10 @@ class SliceWriter:
             stored = start.find(key)
             if not isinstance(stored, StoredArray) or stored.dtype != array.dtype:
                 continue
-            extents = stored.extents_within(rows.start * table.width, rows.stop * table.width)
+            if stored.hands != table.hand.size:
+                continue
+            stored, width = stored.hand(table.hand.rank), table.widths[key]
+            extents = stored.extents_within(rows.start * width, rows.stop * width)
             self._base[key] = StoredArray(stored.shape, stored.dtype, tuple(extents))
             for patch in stored.patches:
                 if patch.first < rows.stop and patch.last >= rows.start:
@@ -145,7 +150,7 @@ class SliceWriter:
             return None
         patch_bytes = base_bytes = 0
         for table, keys in tables:
-            row_bytes = sum(table.width * table.arrays[key].dtype.itemsize for key in keys)
+            row_bytes = table.row_bytes(keys)
             patch_bytes += int(np.count_nonzero(table.changed)) * (row_bytes + ROW_NUMBER.itemsize)
             base_bytes += len(table.rows) * row_bytes
         if patch_bytes > _MOST_PATCHED_SHARE * base_bytes:
@@ -174,25 +179,20 @@ def _keys(table: TableShare, *, with_optimizer: bool) -> list[StateKey]:
     return [key for key in table.arrays if with_optimizer or key.section is Section.WEIGHTS]
 
 
-def _shares(table: TableShare) -> Iterator[tuple[StateKey, int]]:
-    """The bytes that a rank writes of each of a table's arrays."""
-    for key, array in table.arrays.items():
-        yield key, len(table.rows) * table.width * array.dtype.itemsize
-
-
 def _add_base(drafts: _Drafts, table: TableShare, keys: Iterable[StateKey]) -> None:
     table.changed.fill(False)
     for key in keys:
-        start, rows = table.rows.start * table.width, table.read(key, table.rows)
-        drafts[key].add_extent(key, table.shape, start, rows, is_steady=table.is_steady)
+        start, rows = table.rows.start * table.widths[key], table.read(key, table.rows)
+        shape = table.arrays[key].shape
+        drafts[key].add_extent(key, shape, start, rows, is_steady=table.is_steady)
 
 
 def _add_patch(
     drafts: _Drafts, table: TableShare, keys: Iterable[StateKey], numbers: Array
 ) -> None:
     for key in keys if len(numbers) else ():
-        rows = table.read(key, numbers)
-        drafts[key].add_patch(key, table.shape, numbers, rows, is_steady=table.is_steady)
+        rows, shape = table.read(key, numbers), table.arrays[key].shape
+        drafts[key].add_patch(key, shape, numbers, rows, is_steady=table.is_steady)
 
 
 class _Draft:

@@ -28,6 +28,7 @@ KERNELS = {
     if isinstance(one, Kernel)
 }
 EXACT = {"drop_out", "fill_bins", "from_bfloat16", "gather_rows", "hash_rows", "to_bfloat16"}
+EXACT |= {"find_distinct", "scatter_rows"}
 PRODUCTS = {name for name in KERNELS if name.startswith("linear_")}
 DTYPES = np.dtype("float32"), np.dtype("float64")
 LENGTHS = s.sampled_from([0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 24, 31, 33, 67])
@@ -81,6 +82,8 @@ def draw_arguments(data, kernel, real):
         shape = [lengths[axis] for axis in parameter.axes]
         if name == "panel":
             return np.full(shape, np.nan, real)
+        if name == "counted":
+            return rng.integers(2, size=shape, dtype=np.uint8)
         if name == "last_bins":
             return np.cumsum(bins) - 1
         if name == "stream":
@@ -116,7 +119,7 @@ def assert_close(actual, expected, name=""):
 def test_every_c_function_has_a_twin():
     assert set(KERNELS) > EXACT
     sources = "".join(x.read_text() for x in (ROOT / "sparktrain/kernels/c").glob("*.c"))
-    with_other_twins = {"update_weights", "swap_frames", "vector_level"}
+    with_other_twins = {"update_weights", "update_rowwise_adagrad", "swap_frames", "vector_level"}
     assert set(KERNELS) | with_other_twins == set(re.findall(r"KERNEL\((\w+)\)", sources))
 
 

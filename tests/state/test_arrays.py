@@ -12,7 +12,7 @@ from sparktrain import nn, optim
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn import binding
 from sparktrain.runtime.ranks import assign_ranks
-from sparktrain.state.arrays import Extent, Patch, StoredArray, chunks_of, load
+from sparktrain.state.arrays import Extent, Hand, Patch, StoredArray, chunks_of, join_arrays, load
 from sparktrain.state.files import StateFile
 from sparktrain.state.safetensors import Layout, list_arrays
 from sparktrain.state.training import Section, StateKey
@@ -67,6 +67,27 @@ def test_any_span_of_a_patched_array_has_its_newest_values(data, rows, width, ch
         stored.read_into(start, values)
     assert stored.is_whole
     assert values.tolist() == old.ravel()[start : start + len(values)].tolist()
+
+
+@settings(max_examples=60)
+@given(some.data(), some.integers(1, 20), some.integers(1, 3), some.integers(2, 5))
+def test_any_span_of_a_dealt_table_comes_from_its_hands(data, rows, width, size):
+    table, parts = np.arange(rows * width, dtype=float).reshape(rows, width), []
+    for rank in range(size):
+        own = table[rank::size]
+        numbers = np.flatnonzero([data.draw(some.booleans()) for _ in own])
+        layout = Layout({"old": own.copy(), "numbers": numbers, "new": -own[numbers]})
+        file, at = file_of(bytes_in(layout)), layout.offsets
+        ends = numbers[[0, -1]].tolist() if len(numbers) else None
+        patches = (Patch(file, at["numbers"], at["new"], len(numbers), *ends),) if ends else ()
+        stored = StoredArray(own.shape, own.dtype, (Extent(file, at["old"], 0, own.size),), patches)
+        parts.append({KEY: stored.as_hand(Hand(rank, size, rows))})
+        own[numbers] *= -1
+    whole, start = join_arrays(parts)[KEY], data.draw(some.integers(0, table.size))
+    assert (whole.is_whole, join_arrays(parts[1:])[KEY].is_whole) == (True, False)
+    whole.read_into(start, values := np.empty(data.draw(some.integers(0, table.size - start))))
+    assert values.tolist() == table.ravel()[start : start + len(values)].tolist()
+    assert load(whole.hand(size - 1)).tolist() == table[size - 1 :: size].tolist()
 
 
 def first_weights(layer, seed=0):

@@ -1,13 +1,19 @@
 """Tables that are summed as one keep their own rows."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from sparktrain import nn
+import sparktrain as st
+from sparktrain import nn, optim
 from sparktrain._util.arrays import SparseRows
-from sparktrain.worker.groups import FlatParameters
+from sparktrain.kernels import library
+from sparktrain.optim.optimizer import Step
+from sparktrain.worker.groups import FlatParameters, Update
 from sparktrain.worker.step import ReplicaResult
-from sparktrain.worker.tables import ReplicatedTables
+from sparktrain.worker.tables.optimizer import RowOptimizer
+from sparktrain.worker.tables.replicated import ReplicatedTables
 from tests.offline import dist_belief_offline, fit_offline
 from tests.problems import bits, spec_of
 from tests.ranks import run_ranks
@@ -75,3 +81,42 @@ def test_ids_may_count_from_the_end(fit, options):
 def test_an_id_past_a_table_does_not_reach_the_next():
     with pytest.raises(IndexError):
         fit_shifted(fit_offline, 5)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("width", [1, 3, 16, 37])
+def test_rowwise_adagrad_keeps_the_mean_square_of_each_row(width, kernels, monkeypatch):
+    """The oracle is FBGEMM's rule, written out."""
+    if not kernels:
+        monkeypatch.setattr(library, "active", lambda: None)
+    rng, adagrad = np.random.default_rng(0), optim.Adagrad(0.1, 0.2, 0.3, 0.4, 0.05, rowwise=True)
+    table = rng.normal(size=(6, width))
+    expected, sums, optimizer = table.copy(), np.full(6, 0.4), RowOptimizer(adagrad, table)
+    for number, rows in enumerate([[1, 4], [], [0, 1, 5]], 1):
+        gradient = rng.normal(size=(len(rows), width))
+        for row, given in zip(rows, gradient, strict=True):
+            decayed = 0.5 * given + 0.3 * expected[row]
+            sums[row] += np.mean(decayed**2)
+            expected[row] -= 0.1 / (1 + 0.2 * (number - 1)) * decayed / (sums[row] ** 0.5 + 0.05)
+        before, steps = table.copy(), {id(adagrad): Step(number, 0.1, None)}
+        assert optimizer.update(SparseRows(rows, gradient), Update(None, 0.5, steps, None, True))
+    np.testing.assert_allclose(table, expected, atol=1e-14)
+    np.testing.assert_allclose(optimizer.slots["sum"], sums[:, None], atol=1e-14)
+    optimizer.roll_back()
+    assert table.tolist() == before.tolist()
+
+
+def test_rowwise_adagrad_takes_a_torch_table_on_any_device(device):
+    torch = pytest.importorskip("torch")
+    table = {"features": np.arange(40) % 5, "label": np.arange(40) % 3}
+    ours = spec_of(
+        nn.Branches({"input": nn.Embedding(5, 3)}), optimizer=optim.Adagrad(0.1, rowwise=True)
+    )
+    first = torch.tensor(ours.first_value("input.weight"))
+    theirs = st.TorchModule(torch.nn.Embedding.from_pretrained(first, freeze=False, sparse=True))
+    expected, found = (
+        fit_offline(spec, table, features={"input": "features"}, epochs=3).state
+        for spec in (ours, replace(ours, network=theirs))
+    )
+    assert found.optimizer["weight"]["sum"].shape == (5, 1)
+    np.testing.assert_allclose(found.weights["weight"], expected.weights["input.weight"])

@@ -118,3 +118,29 @@ int64_t REAL_KERNEL(update_weights)(int64_t rule, const float64 *settings, real 
     }
     return 0;
 }
+
+/* Adagrad with one sum for each row, of the mean of its squares. It returns as the above does. */
+int64_t REAL_KERNEL(update_rowwise_adagrad)(const float64 *settings, real *weights, real *sums,
+                                            real *gradient, const index_t *rows, int64_t table_rows,
+                                            int64_t width, int64_t count) {
+    Settings s = settings_of(settings);
+    int spoiled = 0;
+    EACH(row, count) {
+        if (row + SHORT_ROWS_AHEAD < count) {
+            prefetch_ends(weights + rows[row + SHORT_ROWS_AHEAD] * width, width);
+            __builtin_prefetch(sums + rows[row + SHORT_ROWS_AHEAD]);
+        }
+        real *own = weights + rows[row] * width, *grad = gradient + row * width;
+        VECTORIZED EACH(i, width) grad[i] *= s.factor;
+        if (s.decay) VECTORIZED EACH(i, width) grad[i] += s.decay * own[i];
+        real sum = sums[rows[row]] += sum_of(grad, grad, width) / width;
+        real root = real_sqrt(sum) + s.eps;
+        _Pragma("omp simd reduction(| : spoiled)") EACH(i, width) {
+            real before = own[i], after = before - s.rate * (grad[i] / root);
+            own[i] = after;
+            grad[i] = before;
+            spoiled |= !(real_abs(after) < INFINITY) & (after != before);
+        }
+    }
+    return !spoiled;
+}

@@ -1,9 +1,9 @@
 /* Gathering, merging, encoding and hashing rows. The twins are in rows.py. */
 
-#if BITS == 32
 /* Rows far apart in memory are each a cache miss, which need not wait for the one before. */
 enum { ROWS_AHEAD = 4 };
 
+#if BITS == 32
 void KERNEL(gather_rows)(const char *table, const index_t *ids, char *gathered, int64_t table_rows,
                          int64_t width, int64_t count) {
     /* The processor's own prefetcher takes over once it has seen the start of a long row. */
@@ -16,7 +16,26 @@ void KERNEL(gather_rows)(const char *table, const index_t *ids, char *gathered, 
         memcpy(gathered + row * width, table + ids[row] * width, width);
     }
 }
+
+void KERNEL(scatter_rows)(char *table, const index_t *ids, const char *rows, int64_t table_rows,
+                          int64_t width, int64_t count) {
+    EACH(row, count) memcpy(table + ids[row] * width, rows + row * width, width);
+}
 #endif
+
+void REAL_KERNEL(sum_bags)(const real *table, const index_t *ids, const uint8_t *counted,
+                           real *sums, int64_t table_rows, int64_t width, int64_t bags,
+                           int64_t length) {
+    clear(sums, bags * width);
+    EACH(bag, bags) {
+        for (int64_t at = bag * length; at < (bag + 1) * length; at++) {
+            if (at + ROWS_AHEAD < bags * length) {
+                __builtin_prefetch(table + ids[at + ROWS_AHEAD] * width);
+            }
+            if (counted[at]) add_to(sums + bag * width, table + ids[at] * width, width);
+        }
+    }
+}
 
 void REAL_KERNEL(add_rows)(real *table, const index_t *ids, const real *rows, int64_t table_rows,
                            int64_t width, int64_t count) {
@@ -44,6 +63,20 @@ static const index_t *stable_order(const index_t *ids, index_t *scratch, int64_t
     }
     return order;
 }
+
+#if BITS == 32
+int64_t KERNEL(find_distinct)(const index_t *ids, index_t *distinct, index_t *places,
+                              index_t *scratch, int64_t count) {
+    const index_t *order = stable_order(ids, scratch, count);
+    int64_t found = 0;
+    EACH(i, count) {
+        found += !i || ids[order[i]] != ids[order[i - 1]];
+        distinct[found - 1] = ids[order[i]];
+        places[order[i]] = found - 1;
+    }
+    return found;
+}
+#endif
 
 int64_t REAL_KERNEL(sum_by_id)(const index_t *ids, const real *rows, index_t *distinct, real *sums,
                                index_t *scratch, int64_t count, int64_t width) {

@@ -15,6 +15,7 @@ from sparktrain.data.collate import Collator
 from sparktrain.data.shards.plan import BatchPlan
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.schedule import FitSchedule, Scores
+from sparktrain.fit.spec import TrainingSpec
 from sparktrain.objective.objective import LOSS
 from sparktrain.objective.totals import Totals
 from sparktrain.optim.checking import check_optimizer
@@ -33,6 +34,7 @@ from sparktrain.strategies.distbelief.parameter_server import ParameterServer
 from sparktrain.strategies.distbelief.scheduler import SparkRoundScheduler
 from sparktrain.strategies.distbelief.task import RoundTask
 from sparktrain.strategies.distbelief.updates import RoundSum
+from sparktrain.strategies.sharding import choose_sharded
 from sparktrain.strategies.stragglers import Deadline, DropStragglers
 from sparktrain.worker.timing import TimedSnapshot
 
@@ -104,7 +106,17 @@ class DistBelief(Strategy):
                     f"outer_optimizer's {schedule!r} watches {key!r}, but this fit measures only "
                     f"{sorted(context.scores)}. Pass validation=, add the metric, or set monitor=."
                 )
+        _refuse_what_needs_the_ring(context.spec)
         return DistBeliefDriver(self, context)
+
+
+def _refuse_what_needs_the_ring(spec: TrainingSpec) -> None:
+    choose_sharded(spec, "DistBelief gives each worker all weights", is_large=False)
+    if any(spec.optimizers[name].row_slots for name in spec.tables):
+        raise ConfigurationError(
+            "Adagrad(rowwise=True) doesn't work with DistBelief. Use RingAllReduce, or leave out "
+            "rowwise=."
+        )
 
 
 class DistBeliefDriver:

@@ -73,6 +73,7 @@ class Membership:
     """Chooses the size of each attempt, and says when a round should end so that it can change.
 
     Attributes:
+        fewest: The fewest workers that have room for the sharded tables between them.
         leaving: The executor whose decommissioning has ended the latest round, if one has.
     """
 
@@ -98,6 +99,7 @@ class Membership:
         self._short_since: float | None = None  # of the attempts in a row that got no slots
         self._is_contended = False
         self._standbys: Standbys | None = None
+        self.fewest = 1
         self.leaving: str | None = None
 
     def most_workers(self) -> int:
@@ -113,7 +115,7 @@ class Membership:
         if self._runtime.platform.allocates_dynamically:
             # Our own standbys bring executors, so a default that followed them would never stop.
             self._asked = target
-        self._least = min(self._min_workers, target)
+        self._least = min(max(self._min_workers, self.fewest), target)
         wanted = max(min(self._expected, target), self._least)
         workers = self._obtain(wanted, linked=linked)
         self._chosen_at = self._looked_at = time.monotonic()
@@ -192,7 +194,8 @@ class Membership:
         if self._asked:
             return self._asked
         slots = max(slots, self._runtime.offered_slots(), self._min_workers)
-        return self._that_fit(workers_for(self._runtime.platform, self._plan, slots))
+        usual = self._that_fit(workers_for(self._runtime.platform, self._plan, slots))
+        return max(usual, self.fewest)
 
     def _most_in_reach(self) -> int:
         most = self.target
@@ -218,6 +221,11 @@ class Membership:
         await_executors(runtime, awaited, runtime.settings.slot_timeout)
         if (slots := runtime.slots()) is None:  # too few are left to be counted
             return self._obtain(wanted, linked=linked)
+        if slots < self.fewest:
+            raise NoSlotsError(
+                f"Only {slots} task slots came back in time, and the sharded tables need the "
+                f"memory of {self.fewest} workers. Raise spark.sparktrain.slotTimeout."
+            )
         if slots < self._least:
             raise NoSlotsError(
                 f"Only {slots} task slots came back in time, and min_workers is "

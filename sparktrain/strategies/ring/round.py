@@ -26,7 +26,7 @@ from sparktrain.state.training import TOTALS, StateSlice
 from sparktrain.strategies.ring.snapshots import SNAPSHOT_SHARE, DriverLink, SentSnapshots
 from sparktrain.strategies.stragglers import Deadline, DropStragglers
 from sparktrain.worker.cache import Cache
-from sparktrain.worker.feeder import Feeder, StepRows
+from sparktrain.worker.feeder import Feeder, StepBatches, StepRows
 from sparktrain.worker.step import LocalGradient, LossScale, StepOptions, StepSums
 from sparktrain.worker.timing import Stopwatch
 
@@ -96,7 +96,8 @@ class RingRound:
             cache.replicas.adopt(progress.signature)
         snapshots.begin(progress)
         self._totals = self._first_totals()  # of this rank's rows, since the history's last entry
-        self._following: StepRows | None = None
+        self._following: StepRows | None = None  # which the feeder is working on
+        self._collated: tuple[StepRows, StepBatches] | None = None  # of the next step
         self._has_checked_labels = False
 
     def run(self) -> None:
@@ -202,12 +203,11 @@ class RingRound:
         cache, progress = self._cache, self._progress
         rank, size = self._group.rank, self._group.size
         began = self._stopwatch.begin_step(progress.step)
-        rows = self._following or self._rows(0)
-        self._following = self._rows(1) if self._feeder.works_ahead else None
-        if self._feeder.collator.function:
-            self._stopwatch.lap("loading")
-        batches = self._feeder.batches(rows, self._following)
-        self._stopwatch.lap("collate" if self._feeder.collator.function else "loading")
+        rows, batches = self._collated or self._collate(0)
+        self._collated = self._collate(1) if cache.looks_ahead else None
+        cache.fetch(batches, self._collated and self._collated[1])
+        if cache.looks_ahead:
+            self._stopwatch.lap("communication")
 
         patience = self._deadline.seconds
         options = StepOptions(
@@ -228,6 +228,16 @@ class RingRound:
                 options = options._replace(patience=math.inf)
             cache.discard()
             began = time.perf_counter()
+
+    def _collate(self, ahead: int) -> tuple[StepRows, StepBatches]:
+        """Each call is for the step after that of the call before."""
+        rows = self._following or self._rows(ahead)
+        self._following = self._rows(ahead + 1) if self._feeder.works_ahead else None
+        if self._feeder.collator.function:
+            self._stopwatch.lap("loading")
+        batches = self._feeder.batches(rows, self._following)
+        self._stopwatch.lap("collate" if self._feeder.collator.function else "loading")
+        return rows, batches
 
     def _rows(self, ahead: int) -> StepRows:
         progress = self._progress

@@ -40,6 +40,7 @@ from sparktrain.strategies.ring.membership import Membership
 from sparktrain.strategies.ring.round import RingRoundSpec
 from sparktrain.strategies.ring.supplies import Supplies
 from sparktrain.strategies.ring.task import Lacking, RingTask
+from sparktrain.strategies.sharding import choose_sharded
 from sparktrain.strategies.stragglers import DropStragglers
 from sparktrain.worker.reducer import CommConfig
 from sparktrain.worker.timing import TimedSnapshot
@@ -118,15 +119,19 @@ class RingDriver:
         self._comm = CommConfig(**{x.name: getattr(options, x.name) for x in fields(CommConfig)})
         if options.overlap and (obstacle := self._comm.obstacle_to_overlap(context.spec)):
             warnings.warn(f"overlap=True has no effect on this fit: {obstacle}.", stacklevel=6)
-        self._memory = MemoryPlan(self._runtime, memory_demand(context.spec, options.replicas))
+        self._linked = self._runtime.platform.can_link
+        self._snapshot_bytes, self._most_snapshot_bytes = _snapshot_sizes(context)
+        obstacle = "a worker has several replicas" if options.replicas > 1 else None
+        is_large = self._is_large(self._snapshot_bytes + context.spec.state_size().frozen)
+        self._sharded = choose_sharded(context.spec, obstacle, is_large=is_large)
+        demand = memory_demand(context.spec, options.replicas, self._sharded)
+        self._memory = MemoryPlan(self._runtime, demand)
         self._membership = Membership(
             self._runtime, options.workers, options.min_workers, self._memory.most_workers
         )
-        self._linked = self._runtime.platform.can_link
         self._link_has_worked = False
         self._supplies = Supplies(self._runtime, context.store)
         self._idle_seconds = 0.0  # of the latest round
-        self._snapshot_bytes, self._most_snapshot_bytes = _snapshot_sizes(context)
 
     def most_workers(self) -> int:
         workers = self._membership.most_workers()
@@ -227,14 +232,18 @@ class RingDriver:
     @property
     def _writes_state(self) -> bool:
         """Whether the ranks write their slices, rather than send them to the driver's memory."""
-        most = LARGE_BYTES if self._links_state else self._runtime.result_limit()[0]
-        return self._snapshot_bytes > most
+        return bool(self._sharded) or self._is_large(self._snapshot_bytes)
+
+    def _is_large(self, nbytes: int) -> bool:
+        return nbytes > (LARGE_BYTES if self._links_state else self._runtime.result_limit()[0])
 
     def _check_memory(self, workers: int) -> None:
         first = min(workers, self._runtime.slots() or workers)  # it grows as executors come
         if not self._options.workers:
             first = self._memory.most_workers(first)
-        self._memory.require(max(first, self._options.min_workers))
+        fewest = self._memory.fewest_workers(workers) if self._sharded else 1
+        self._memory.require(max(first, fewest, self._options.min_workers))
+        self._membership.fewest = fewest
 
     def _go_on_unlinked(self, error: DriverLinkError) -> None:
         """Where the fit needs the link, or has a large state for one that has worked, raise.
@@ -265,6 +274,7 @@ class RingDriver:
             task = RingTask(
                 spec=self._context.spec,
                 comm=self._comm,
+                sharded=self._sharded,
                 collator=collator,
                 round_spec=self._round_spec(data, start),
                 load=data.load,

@@ -21,6 +21,7 @@ from sparktrain.kernels import library
 from sparktrain.runtime.memory import Demand, check_ranks
 from sparktrain.runtime.staging.store import ShardLoader
 from sparktrain.runtime.task import Task
+from sparktrain.state.arrays import StoredArray, files_of
 from sparktrain.state.progress import FitProgress
 from sparktrain.state.training import TrainingState
 from sparktrain.storage.state_store import StoreAddress
@@ -32,6 +33,7 @@ from sparktrain.strategies.ring.snapshots import DriverLink, SentSnapshots, Writ
 from sparktrain.worker.cache import Cache
 from sparktrain.worker.feeder import Feeder
 from sparktrain.worker.reducer import CommConfig
+from sparktrain.worker.tables.sharded import ShardedTables
 from sparktrain.worker.timing import Stopwatch
 
 logger = logging.getLogger(__name__)
@@ -59,6 +61,7 @@ class RingTask:
     """The work of a round's `RankJob`.
 
     Attributes:
+        sharded: The tables whose rows are dealt out among the ranks.
         references: The part of the first snapshot that ranks read or draw by themselves.
         rest: With no link for the state, a broadcast of the other part.
         store: Where ranks write a large state.
@@ -70,6 +73,7 @@ class RingTask:
 
     spec: TrainingSpec
     comm: CommConfig
+    sharded: Sequence[str]
     collator: Collator
     round_spec: RingRoundSpec
     load: ShardLoader
@@ -128,10 +132,19 @@ class RingTask:
         neighbours = [at for at, one in enumerate(ranks) if one.folder == own.folder]
         kept.keep_only([*files, *map(self.load.file_name, neighbours)])
         group.barrier()
-        for name, file in files.items():
-            if len(holders[name]) < group.size:
-                pass_on(file, group, holders[name][0], kept if name in missing else None, task.tick)
+        wanted = [self._files_read_by(x, group.size) & set(y.missing) for x, y in enumerate(ranks)]
+        for name in sorted(set().union(*wanted)):
+            into = kept if name in wanted[group.rank] else None
+            pass_on(files[name], group, holders[name][0], into, task.tick)
         return None
+
+    def _files_read_by(self, rank: int, size: int) -> set[str]:
+        """Of a table that as many ranks have written, each needs only its own hand."""
+        arrays = self.references.arrays()
+        for key, array in arrays.items():
+            if key.name in self.sharded and isinstance(array, StoredArray) and array.hands == size:
+                arrays[key] = array.hand(rank)
+        return set(files_of(arrays.values()))
 
     def _shards(self, task: Task, kept_rows: BinaryIO | None) -> list[Shard]:
         if kept_rows is None:
@@ -153,7 +166,10 @@ class RingTask:
             cpus = 1 if task.in_driver else resources.cpus
             feeder = Feeder(spec, collator, row_format, replicas=replicas, cpus=cpus)
             stack.callback(feeder.close)
-            cache = build_cache(spec, self.comm, group, resources, collator.columns.label_columns)
+            labels, tables = collator.columns.label_columns, None
+            if self.sharded:
+                tables = ShardedTables(spec, self.sharded, group, self.references, task.tick)
+            cache = build_cache(spec, self.comm, group, resources, labels, sharded=tables)
             stack.callback(cache.close)
             snapshots = self._snapshots(task, cache, driver, stopwatch)
             RingRound(

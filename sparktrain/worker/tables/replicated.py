@@ -1,4 +1,4 @@
-"""The group of the sparse parameters, whose gradients have only the rows that a batch used."""
+"""Tables that every rank holds whole."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from sparktrain._util.arrays import SparseRows, even_bounds, stayed_finite
+from sparktrain._util.arrays import SparseRows, even_bounds
 from sparktrain.collective import Group
 from sparktrain.collective.cross_tower.values import sum_sparse
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.optim.fused import bind_fused_rows
-from sparktrain.optim.optimizer import Slots, Step, fresh_state
 from sparktrain.state.training import Section, StateKey, StateSlice, slices_of
 from sparktrain.worker.changes import TableShare
 from sparktrain.worker.groups import FlatParameters, ReplicatedGroup, Update
 from sparktrain.worker.step import ReplicaResult
+from sparktrain.worker.tables.optimizer import RowOptimizer
 
 
 class ReplicatedTables(ReplicatedGroup):
@@ -28,11 +27,10 @@ class ReplicatedTables(ReplicatedGroup):
 
     def __init__(self, spec: TrainingSpec, parameters: FlatParameters, ranks: Group) -> None:
         super().__init__(ranks)
-        self._optimizers, self._parameters, self._engine = spec.optimizers, parameters, ranks.engine
-        self._tables = {name: parameters.views[name] for name in spec.tables}
-        self._slots = {x: fresh_state(spec.optimizers[x], self._tables[x]) for x in spec.tables}
-        self._kernels = {
-            name: bind_fused_rows(spec.optimizers[name], table, self._slots[name])
+        self._parameters, self._engine = parameters, ranks.engine
+        self._tables = {name: parameters.views[name] for name in parameters.whole_tables}
+        self._optimizers = {
+            name: RowOptimizer(spec.optimizers[name], table)
             for name, table in self._tables.items()
             if not spec.optimizers[name].is_foreign
         }
@@ -40,22 +38,21 @@ class ReplicatedTables(ReplicatedGroup):
         for name, table in self._tables.items():
             by_shape.setdefault(table.shape[1:], {})[name] = len(table)
         self._stacks = list(map(_Stack, by_shape.values()))
-        self._rows_before: dict[str, SparseRows] = {}
         self._shares: dict[str, TableShare] = {}
 
     def weights(self) -> list[StateSlice]:
         return slices_of(Section.WEIGHTS, self._tables)
 
     def state(self) -> Iterator[StateSlice]:
-        for name, slots in self._slots.items():
-            for slot, values in slots.items():
+        for name, optimizer in self._optimizers.items():
+            for slot, values in optimizer.slots.items():
                 yield StateSlice.whole(StateKey(Section.OPTIMIZER, name, slot), values)
 
     def track_tables(self, tables: Mapping[str, bool]) -> list[TableShare]:
         """Every rank has all the rows, so each can write an even share of them."""
         rank, size = self._engine.rank, self._engine.size
-        for name in filter(tables.__contains__, self._kernels):
-            table, slots = self._tables[name], self._slots[name]
+        for name in filter(tables.__contains__, self._optimizers):
+            table, slots = self._tables[name], self._optimizers[name].slots
             arrays = {StateKey(Section.WEIGHTS, name): table}
             arrays |= {StateKey(Section.OPTIMIZER, name, slot): x for slot, x in slots.items()}
             rows = range(*even_bounds(len(table), size)[rank : rank + 2])
@@ -64,7 +61,8 @@ class ReplicatedTables(ReplicatedGroup):
 
     def reduce(self, replicas: Sequence[ReplicaResult]) -> None:
         """Sum the rows' gradients. Each sum has a row once, and the rows in rising order."""
-        self._rows_before = {}
+        for optimizer in self._optimizers.values():
+            optimizer.begin_step()
         parts = [[part for one in replicas for part in x.parts(one.tables)] for x in self._stacks]
         totals = sum_sparse(self._engine, parts, self._engine.config())
         sums: dict[str, SparseRows] = {}
@@ -83,38 +81,16 @@ class ReplicatedTables(ReplicatedGroup):
 
     def update(self, update: Update) -> bool:
         finite = True
-        for name in self._kernels:
-            step = update.steps[id(self._optimizers[name])]._replace(row_wise=True)
-            finite &= self._update_rows(name, update.factor, step)
+        for name, optimizer in self._optimizers.items():
+            gradient = self._parameters.row_gradients[name]
+            if share := self._shares.get(name):
+                share.note_change(gradient.indices)
+            finite &= optimizer.update(gradient, update)
         return finite
 
     def roll_back(self) -> None:
-        for name, before in self._rows_before.items():
-            self._tables[name][before.indices] = before.rows
-
-    def _update_rows(self, name: str, factor: float, step: Step) -> bool:
-        gradient = self._parameters.row_gradients[name]
-        if share := self._shares.get(name):
-            share.note_change(gradient.indices)
-        if kernel := self._kernels[name]:
-            self._rows_before[name] = gradient  # which the kernel leaves the old rows in
-            return kernel(gradient, factor, step)
-
-        table, slots = self._tables[name], self._slots[name]
-        indices, shape = gradient.indices, gradient.rows.shape
-        before = table.take(indices, axis=0)
-        self._rows_before[name] = SparseRows(indices, before)
-
-        weights = before.flatten()
-        state = Slots({slot: x.take(indices, axis=0).ravel() for slot, x in slots.items()})
-        step = step._replace(scratch=np.empty_like(weights))
-        scaled = np.asarray((gradient.rows * factor).ravel(), like=weights)
-        self._optimizers[name].update(weights, scaled, state, step)
-
-        table[indices] = weights.reshape(shape)
-        for slot, values in state.items():
-            slots[slot][indices] = values.reshape(shape)
-        return stayed_finite(before.ravel(), weights)
+        for optimizer in self._optimizers.values():
+            optimizer.roll_back()
 
 
 class _Stack:

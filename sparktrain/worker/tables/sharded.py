@@ -1,0 +1,151 @@
+"""Tables whose rows are dealt out among the ranks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from sparktrain._util.arrays import Array, SparseRows
+from sparktrain.collective import Group
+from sparktrain.data.columns import Batch
+from sparktrain.fit.spec import TrainingSpec
+from sparktrain.nn.embedding import RowSource
+from sparktrain.state.arrays import StoredArray
+from sparktrain.state.training import Fill, Section, TrainingState
+from sparktrain.worker.changes import TableShare
+from sparktrain.worker.groups import ParameterGroup, Update
+from sparktrain.worker.step import ReplicaResult
+from sparktrain.worker.tables.dealing import DealtArray, deal
+from sparktrain.worker.tables.lookup import BatchIds, Loan, Lookup
+from sparktrain.worker.tables.optimizer import RowOptimizer
+from sparktrain.worker.tables.stack import Stack, make_stacks
+
+
+class BorrowedRows(RowSource):
+    """What a sharded table's layers compute on: the rows that the current batch has borrowed."""
+
+    loan: Loan
+
+    def __init__(self, name: str, dtype: np.dtype) -> None:
+        self._name, self.dtype = name, dtype
+
+    def find(self, ids: Array) -> tuple[Array, Array]:
+        return self.loan.rows, self.loan.places[self._name, ids.tobytes()]
+
+
+class ShardedTables(ParameterGroup):
+    """A rank holds only its hand of each table, with that hand's state, and updates only that.
+
+    A snapshot has these tables only as `TableShare`s, so their state always lies in files.
+
+    Args:
+        start: The references of the state that `load` will be given.
+        tick: Shows that the rank is alive.
+
+    Attributes:
+        sources: What the layers get in the place of each table.
+    """
+
+    def __init__(
+        self,
+        spec: TrainingSpec,
+        names: Sequence[str],
+        ranks: Group,
+        start: TrainingState,
+        tick: Callable[[], None],
+    ) -> None:
+        self._engine, self._start, self._tick = ranks.engine, start, tick
+        self._routes = {name: spec.routes[name] for name in names}
+        self._stacks = make_stacks(spec, names, ranks.rank, ranks.size)
+        self._trained: list[tuple[Stack, RowOptimizer]]
+        self._trained = [(stack, stack.optimizer) for stack in self._stacks if stack.optimizer]
+        self.sources = {name: BorrowedRows(name, spec.dtype) for name in names}
+        self.looks_ahead = ranks.size > 1
+        self._await_next: Callable[[], Lookup] | None = None
+        self._gradients: list[SparseRows] = []  # of each trained stack
+        self._shares: dict[str, TableShare] = {}
+
+    def track_tables(self, tables: Mapping[str, bool]) -> list[TableShare]:
+        for stack, _ in self._trained:
+            for name, hand in stack.hands.items():
+                arrays, rows = stack.arrays(name), range(hand.length)
+                self._shares[name] = TableShare(name, arrays, rows, is_steady=True, hand=hand)
+        return list(self._shares.values())
+
+    def load(self, fill: Fill) -> None:
+        """A rank reads its own hand if as many ranks wrote the table. If not, it is dealt anew."""
+        undealt = []
+        for array in self._arrays():
+            stored = self._start.find(array.key)
+            if isinstance(stored, StoredArray) and stored.hands == array.hand.size:
+                stored.hand(array.hand.rank).read_into(0, array.own.reshape(-1), self._tick)
+            elif stored is not None or array.key.section is not Section.OPTIMIZER:
+                undealt.append(array)
+        deal(self._engine, undealt, fill)
+
+    def fetch(self, batches: Sequence[Batch], following: Sequence[Batch] | None) -> None:
+        await_next, self._await_next = self._await_next, None
+        self._lookup = await_next() if await_next else self._look_up(batches)
+        self._borrow(self._lookup)
+        if following is not None:
+            work = functools.partial(self._look_up, following, self._lookup)
+            self._await_next = self._engine.in_background(work).result
+
+    def fetching(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Ranks have different numbers of batches, and each lends until all have run out."""
+        for batch in batches:
+            self._borrow(self._look_up([batch]))
+            yield batch
+        while not (lookup := self._look_up(None)).is_idle:
+            lookup.finish()
+            self._tick()
+
+    def reduce(self, replicas: Sequence[ReplicaResult]) -> None:
+        for _, optimizer in self._trained:
+            optimizer.begin_step()
+        self._gradients = self._lookup.sum_gradients([one.tables for one in replicas])
+
+    def squared_norm(self) -> float:
+        return sum([float(np.vdot(x.rows, x.rows)) for x in self._gradients])
+
+    def clip(self, limit: float) -> None:
+        for gradient in self._gradients:
+            np.clip(gradient.rows, -limit, limit, out=gradient.rows)
+
+    def update(self, update: Update) -> bool:
+        finite = True
+        for (stack, optimizer), gradient in zip(self._trained, self._gradients, strict=True):
+            for name, numbers in stack.by_table(gradient.indices).items():
+                if share := self._shares.get(name):
+                    share.note_change(numbers)
+            finite &= optimizer.update(gradient, update)
+        return finite
+
+    def roll_back(self) -> None:
+        for _, optimizer in self._trained:
+            optimizer.roll_back()
+
+    def _arrays(self) -> Iterator[DealtArray]:
+        for stack in self._stacks:
+            for name, hand in stack.hands.items():
+                yield from (DealtArray(key, hand, own) for key, own in stack.arrays(name).items())
+
+    def _look_up(self, batches: Sequence[Batch] | None, after: Lookup | None = None) -> Lookup:
+        ids = None if batches is None else self._ids(batches)
+        return Lookup(self._engine, self._stacks, ids, after)
+
+    def _ids(self, batches: Sequence[Batch]) -> BatchIds:
+        return [
+            (name, route.ids(batch.inputs))
+            for name, routes in self._routes.items()
+            for route in routes
+            for batch in batches
+        ]
+
+    def _borrow(self, lookup: Lookup) -> None:
+        lookup.finish()
+        for loan in lookup.loans:
+            for name in loan.stack.hands:
+                self.sources[name].loan = loan
