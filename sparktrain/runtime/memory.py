@@ -161,8 +161,8 @@ def _require(
         return
     state = demand.optimizer + demand.divided // workers
     parts = {"weights": demand.weights, "gradients": demand.gradients, "optimizer's state": state}
-    parts[f"sharded tables, as one of {workers} workers"] = demand.sharded // workers
-    listed = ", ".join(f"{_size(nbytes)} of {name}" for name, nbytes in parts.items() if nbytes)
+    parts["sharded tables, which the workers divide"] = demand.sharded // workers
+    listed = ", ".join(f"{_size(x)} of {name}" for name, x in parts.items() if x > need / 100)
     has, way_out = f"{limit.source} allows {_size(limit.nbytes)}", "Use"
     if sharers > 1:
         has += f" for {sharers} workers"

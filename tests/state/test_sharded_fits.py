@@ -263,6 +263,6 @@ def test_a_ring_has_at_least_the_workers_that_its_tables_need(spark, monkeypatch
         trainer(network(True), None).fit(df, **OPTIONS)
     assert caught.value.args == (3, 3)
     with pytest.raises(
-        st.ConfigurationError, match=r"of sharded tables, as one of 2 .* more workers"
+        st.ConfigurationError, match=r"of sharded tables, which .* more workers"
     ):
         trainer(network(True), 2).fit(df, **OPTIONS)
