@@ -136,7 +136,7 @@ def of_arrays(arrays: Mapping[str, AnyArray]) -> dict[str, Tree]:
 def _optimizer_of(spec: TrainingSpec, name: str) -> str:
     """State that is kept by rows has another shape, so a resume can't change that."""
     optimizer = spec.optimizers[name]
-    is_by_rows = name in spec.tables and bool(getattr(optimizer, "row_slots", ()))
+    is_by_rows = name in spec.tables and bool(optimizer.row_slots)
     return type(optimizer).__name__ + " by rows" * is_by_rows
 
 

@@ -80,7 +80,7 @@ def test_short_rounds_find_their_shards_wherever_spark_puts_their_tasks(
 def test_executors_on_one_machine_share_its_memory(spark):
     """L4: one worker would fit, and two don't."""
     ids = int(0.6 * psutil.virtual_memory().total) // 64
-    fitting = trainer(network(ids=ids), workers=2, optimizer=optim.SGD(0.1))
+    fitting = trainer(network(ids=ids, sharded=False), workers=2, optimizer=optim.SGD(0.1))
     with pytest.raises(st.ConfigurationError, match="for 2 workers"):
         fitting.fit(unreadable(spark), **COLUMNS)
 

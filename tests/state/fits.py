@@ -30,8 +30,9 @@ def frame(spark, table=None):
     return spark.createDataFrame(listed, "user long, item long, label double")
 
 
-def network(*extra, ids=IDS, width=8):
-    tables = nn.Branches({"user": nn.Embedding(ids, width), "item": nn.Embedding(50, 4)})
+def network(*extra, ids=IDS, width=8, sharded=None):
+    user = nn.Embedding(ids, width, sharded=sharded)
+    tables = nn.Branches({"user": user, "item": nn.Embedding(50, 4)})
     return nn.Sequential(tables, nn.Linear(width + 4, 6), nn.ReLU(), *extra, nn.Linear(6, 1))
 
 

@@ -12,7 +12,7 @@ from sparktrain.runtime.base import Places
 from tests.runtime.fits import Recorder
 from tests.state.fits import COLUMNS, frame, network, rows, trainer
 
-TERABYTES = {"layers": network(ids=2**34, width=16), "optimizer": optim.Adagrad(0.1)}
+TERABYTES = {"layers": network(ids=2**34, width=16, sharded=False), "optimizer": optim.Adagrad(0.1)}
 REFUSAL = r"needs 4096.0 GiB of memory \(2048.0 GiB of weights.*but has [\d.]+ GiB: the machine"
 
 

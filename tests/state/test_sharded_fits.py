@@ -21,7 +21,11 @@ from tests.spies import Identity, Poisons
 from tests.state.fits import hide_store, leftovers, manifests
 
 BUCKETS, TAGS = 3001, 40
-FEATURES = {"user": "user", "pair": "pair", "tags": "tags"}
+FEATURES = {
+    "user": st.Hashed("user", buckets=BUCKETS),
+    "pair": st.Hashed(["user", "item"], buckets=BUCKETS),
+    "tags": st.Hashed("tags", buckets=TAGS),
+}
 OPTIONS = {"features": FEATURES, "weight": "trust", "batch_size": 32, "verbose": False}
 
 
@@ -30,13 +34,18 @@ def clicks(count=200, seed=0):
     user, item = rng.zipf(1.3, count) % 500, rng.integers(20, size=count)
     return pa.table(
         {
-            "user": user,
-            "pair": (user * 31 + item) % BUCKETS,
-            "tags": rng.integers(TAGS, size=(count, 3)).tolist(),
+            "user": [f"user {one}" for one in user],
+            "item": item,
+            "tags": [rng.integers(99, size=one % 4).tolist() for one in item],
             "trust": rng.random(count),
             "label": np.sin(user) + item % 3,
         }
     )
+
+
+def frame(spark, count=200):
+    schema = "user string, item long, tags array<long>, trust double, label double"
+    return spark.createDataFrame(clicks(count).to_pylist(), schema)
 
 
 def network(sharded, *rest, buckets=BUCKETS):
@@ -94,7 +103,7 @@ def test_a_resume_may_shard_the_tables_or_join_them(tmp_path):
         assert "sharded" not in str(model.history.events)
     whole = trainer(network(False)).fit(clicks(), epochs=4, **OPTIONS)
     assert_close(model.weights, whole.weights, 1e-9)
-    with pytest.raises(st.SparktrainError, match="by rows"):
+    with pytest.raises(st.ConfigurationError, match="by rows"):
         trainer(network(True), optimizer=optim.Adagrad(0.1)).fit(clicks(), **options)
 
 
@@ -125,7 +134,7 @@ class DiesInAnExchange(Identity):
 
 @pytest.mark.slow
 def test_a_kill_in_the_middle_of_an_exchange_changes_no_bit(spark, tmp_path):
-    df, fired = spark.createDataFrame(clicks().to_pylist()), tmp_path / "fired"
+    df, fired = frame(spark), tmp_path / "fired"
     layers = network(True, DiesInAnExchange(fired), nn.Linear(10, 1))
     checkpoint = st.Checkpoint(tmp_path / "run", every=triggers.EverySteps(3))
     model = trainer(layers, 3).fit(df, epochs=2, checkpoint=checkpoint, **OPTIONS)
@@ -139,7 +148,7 @@ def test_a_kill_in_the_middle_of_an_exchange_changes_no_bit(spark, tmp_path):
 def test_ranks_with_no_link_and_no_mount_keep_their_own_hands(spark, configured, monkeypatch):
     hide_store(monkeypatch)
     monkeypatch.setattr("sparktrain.runtime.base.Platform.is_local", False)
-    df = spark.createDataFrame(clicks().to_pylist())
+    df = frame(spark)
     with configured(driverLink="false"):
         model = trainer(network(True), 2, steps_per_round=5).fit(df, epochs=2, **OPTIONS)
     assert_close(model.weights, trainer(network(False)).fit(df, epochs=2, **OPTIONS).weights, 1e-9)
@@ -170,8 +179,9 @@ def test_a_table_feeds_torch_and_goes_on_from_a_smaller_model():
 @pytest.mark.slow
 def test_a_bad_id_is_the_layers_error_and_a_divergence_keeps_the_last_good_rows():
     bad = clicks().set_column(0, "user", pa.array([3] * 199 + [BUCKETS]))
+    options = OPTIONS | {"features": FEATURES | {"user": "user"}}
     with pytest.raises(st.DataError, match=f"from 0 to 3000, but got {BUCKETS}"):
-        trainer(network(True), 2).fit(bad, **OPTIONS)
+        trainer(network(True), 2).fit(bad, **options)
     with pytest.raises(st.DivergenceError) as caught:
         trainer(network(True, Poisons(1, 4), nn.Linear(10, 1)), 2).fit(clicks(), **OPTIONS)
     calm = trainer(network(False, Identity(), nn.Linear(10, 1)))
@@ -181,7 +191,7 @@ def test_a_bad_id_is_the_layers_error_and_a_divergence_keeps_the_last_good_rows(
 
 def test_tables_too_large_to_map_are_read_by_rows(large, monkeypatch, tmp_path):
     trainer(network(True)).fit(clicks(), **OPTIONS).save(tmp_path)
-    rows = clicks(600).select(FEATURES)
+    rows = clicks(600)
     mapped = st.load(tmp_path).predict(rows)
     monkeypatch.setattr(stored_rows, "LARGE_BYTES", 0)
     monkeypatch.setattr(stored_rows, "own_limits", lambda: [memory.Limit(2**16, "", "")])
@@ -258,11 +268,9 @@ def test_a_ring_has_at_least_the_workers_that_its_tables_need(spark, monkeypatch
         raise InterruptedError(wanted, membership._least)
 
     monkeypatch.setattr(Membership, "_obtain", stop)
-    df = spark.createDataFrame(clicks(40).to_pylist())
+    df = frame(spark, 40)
     with pytest.raises(InterruptedError) as caught:
         trainer(network(True), None).fit(df, **OPTIONS)
     assert caught.value.args == (3, 3)
-    with pytest.raises(
-        st.ConfigurationError, match=r"of sharded tables, which .* more workers"
-    ):
+    with pytest.raises(st.ConfigurationError, match=r"of sharded tables, which .* more workers"):
         trainer(network(True), 2).fit(df, **OPTIONS)
