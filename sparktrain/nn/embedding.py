@@ -132,7 +132,7 @@ class Embedding(_Table):
         ids, found = recorder.packed(x, np.dtype(np.int64)).ravel(), _Pass()
         y = recorder.array((*x.shape, width), table.dtype)
         if isinstance(table, RowSource):
-            recorder.call(self._gather, x, ids, found, as_bytes(as_matrix(y)))
+            recorder.call(self._gather, x, ids, found, as_matrix(y))
         else:  # a bound call, which counts where a model serves single rows
             found.places = ids
             recorder.call(self._check_ids, x, ids)
@@ -154,7 +154,9 @@ class Embedding(_Table):
 
     def _gather(self, given: Array, ids: Array, found: _Pass, gathered: Array) -> None:
         table, found.places = self._find(given, ids)
-        gather_rows(as_bytes(table), found.places, gathered)
+        table.take(
+            found.places, 0, gathered, "clip"
+        )  # it is in the cache, so a kernel gains nothing
 
     def _give_touched(self, ids: Array, found: _Pass, rows: Array) -> None:
         """They are copies, since the next micro-batch may fill the same arrays."""

@@ -24,6 +24,7 @@ from sparktrain.state.training import Fill, StateSlice
 from sparktrain.worker.dense import spans_by_optimizer
 from sparktrain.worker.groups import FlatParameters, ParameterGroup, ReplicatedGroup, Update
 from sparktrain.worker.step import ReplicaResult, StepSums
+from sparktrain.worker.tables.sharded import ShardedTables
 from sparktrain.worker.untrained import Untrained
 
 _HOOK_STREAM = 1
@@ -41,6 +42,7 @@ class TorchGroup(ReplicatedGroup):
 
     Args:
         holders: The replicated groups that hold the weights, and that sum and clip the gradient.
+        sharded: The group of the sharded tables, which the user's code never sees.
         replica: The bound network of a worker's only replica, which the user's code then shares
             with `forward`. Without one it gets a copy of its own, on the same weights.
         in_rounds: Whether this is DistBelief, whose rounds keep nothing but arrays.
@@ -56,6 +58,7 @@ class TorchGroup(ReplicatedGroup):
         holders: Sequence[ParameterGroup],
         untrained: Untrained,
         *,
+        sharded: ShardedTables | None = None,
         replica: Module | None = None,
         gpu: Any = None,
         in_rounds: bool = False,
@@ -63,6 +66,7 @@ class TorchGroup(ReplicatedGroup):
         super().__init__(ranks)
         self._spec, self._parameters, self._ranks, self._holders = spec, parameters, ranks, holders
         self._edits, self._values = untrained.edits, parameters.views | untrained.buffers.views[0]
+        self._sharded = sharded
         self._replica, self._gpu, self._in_rounds = replica, gpu, in_rounds
         self._described = [x for x in spec.distinct_optimizers if isinstance(x, TorchOptimizer)]
         spans = spans_by_optimizer(spec, [(0, len(parameters.weights))])
@@ -133,6 +137,7 @@ class TorchGroup(ReplicatedGroup):
                 else:
                     as_tensor(dense[name]).copy_(tensors.as_real(left.to_dense()))
         norm = sum(group.squared_norm() for group in self._holders)
+        norm += self._sharded.scale_gradient(factor) if self._sharded else 0
         return sums._replace(scale=1 / sums.weight, squared_norm=norm, unused=frozenset(unused))
 
     def update(self, update: Update) -> bool:

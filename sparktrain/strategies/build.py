@@ -74,14 +74,13 @@ def build_cache(
         reducer = _whole_gradient_reducer(spec, comm, group, parameters, placement)
         dense = ReplicatedDense(spec, parameters, group, reducer)
     replica = replicas.networks[0] if len(replicas) == 1 and not in_rounds else None
-    groups = _groups(
-        spec, parameters, group, dense, untrained, replica=replica, gpu=gpu, in_rounds=in_rounds
-    )
+    torch_options = {"replica": replica, "gpu": gpu, "in_rounds": in_rounds}
+    groups = _groups(spec, parameters, group, dense, untrained, sharded, **torch_options)
     return Cache(
         spec,
         group,
         parameters=parameters,
-        parameter_groups=[sharded, *groups] if sharded else groups,
+        parameter_groups=groups,
         untrained=untrained,
         replicas=replicas,
         reducer=reducer,
@@ -128,14 +127,19 @@ def _groups(
     group: Group,
     dense: ParameterGroup,
     untrained: Untrained,
+    sharded: ShardedTables | None = None,
     **torch_options: Any,
 ) -> list[ParameterGroup]:
     """All of a worker's groups. torch's comes last, since it needs the weights in order to load."""
     tables = [ReplicatedTables(spec, parameters, group)] if parameters.whole_tables else []
-    groups = [dense, *tables, untrained]
+    holders = [dense, *tables, untrained]
+    groups = [sharded, *holders] if sharded else holders
     if not has_torch_update(spec):
         return groups
-    return [*groups, TorchGroup(spec, parameters, group, groups, untrained, **torch_options)]
+    of_torch = TorchGroup(
+        spec, parameters, group, holders, untrained, sharded=sharded, **torch_options
+    )
+    return [*groups, of_torch]
 
 
 def _whole_gradient_reducer(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn import Embedding, EmbeddingBag, ties
-from sparktrain.pytorch.module import torch_modules
 
 _LEAST_SHARDED_BYTES = 32 * 2**20  # of all tables together
 
@@ -17,10 +16,8 @@ def choose_sharded(spec: TrainingSpec, obstacle: str | None, *, is_large: bool) 
 
     Args:
         obstacle: Why the strategy can shard nothing, if that is so.
-        is_large: Whether the state lies in files anyway, as that of sharded tables must.
+        is_large: Whether the state lies in files anyway, as a trained table's must once sharded.
     """
-    if any(module.blueprint.has_gradient_hooks for module in torch_modules(spec.root)):
-        obstacle = obstacle or "a hook on a gradient needs every rank to have the whole gradient"
     wishes, sparse, possible = _wishes(spec), ties.sparse_parameters(spec.root), []
     for name, wish in wishes.items():
         why = obstacle or _obstacle_of_table(spec, name, is_sparse=name in sparse)
@@ -31,9 +28,10 @@ def choose_sharded(spec: TrainingSpec, obstacle: str | None, *, is_large: bool) 
             )
         if wish is not False and not why:
             possible.append(name)
-    nbytes = sum(spec.parameters[name].size for name in possible) * spec.dtype.itemsize
-    is_worth_it = is_large and nbytes > _LEAST_SHARDED_BYTES
-    return tuple(name for name in possible if wishes[name] or is_worth_it)
+    suitable = [name for name in possible if is_large or name not in spec.optimizers]
+    nbytes = sum(spec.parameters[name].size for name in suitable) * spec.dtype.itemsize
+    by_size = suitable if nbytes > _LEAST_SHARDED_BYTES else []
+    return tuple(name for name in possible if wishes[name] or name in by_size)
 
 
 def _wishes(spec: TrainingSpec) -> dict[str, bool | None]:

@@ -1,5 +1,6 @@
 """Ranks that each hold a hand of the tables step as one that holds them whole. No Spark."""
 
+import copy
 from dataclasses import replace
 from itertools import chain
 
@@ -8,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
 
-from sparktrain import nn, optim
+from sparktrain import DivergenceError, TorchModule, nn, optim
 from sparktrain.data.columns import Batch
 from sparktrain.objective.objective import LOSS
 from sparktrain.state.training import Section, TrainingState
@@ -150,6 +151,48 @@ def test_validation_goes_on_until_every_rank_has_run_out_and_spoils_no_step():
     sharded, whole = (run_ranks(3, lambda group, x=x: losses(group, x)) for x in (True, False))
     assert len(set(whole[1])) == 3
     np.testing.assert_allclose(sharded, whole, rtol=1e-12)
+
+
+def test_a_row_that_overflows_on_one_rank_undoes_the_step_on_all():
+    """No dense weight travels here, which could carry the news."""
+    spec = spec_of(nn.Embedding(4, 3), optimizer=optim.SGD(1e308))
+    ids = np.array([0, *[1] * 9])
+
+    def hand_after_step(group):
+        cache = cache_on(group, spec, is_sharded=True)
+        with np.errstate(all="ignore"), pytest.raises(DivergenceError, match="update"):
+            cache.fetch([[Batch(ids, ids)]])
+            local = cache.compute([[Batch(ids, ids)]], StepOptions(0, group.rank, 1.0))
+            sums = cache.reduce(local)._replace(weight=1.0)
+            cache.apply(local, sums, spec.rates(spec.first_snapshot().progress.position))
+        return cache
+
+    assert (
+        whole_state(run_ranks(2, hand_after_step)).popitem()[1].tolist()
+        == spec.first_value("weight").tolist()
+    )
+
+
+def test_hooks_on_a_torch_modules_gradients_leave_the_tables_their_own():
+    torch = pytest.importorskip("torch")
+    head = torch.nn.Linear(10, 3)
+    head.weight.register_hook(lambda grad: grad.clamp(-0.05, 0.05))
+    tables = network().named_layers["0"]
+    spec = spec_of(
+        nn.Sequential(tables, TorchModule(head)), optimizer=optim.SGD(0.5), clip_norm=0.1
+    )
+    rng = np.random.default_rng(0)
+    steps = [[[batch_of(rng, 4)] for _ in range(2)] for _ in range(2)]
+
+    def state(is_sharded):
+        def on_rank(group):
+            cache = cache_on(group, copy.deepcopy(spec), is_sharded=is_sharded)
+            train(cache, [one[group.rank] for one in steps])
+            return cache
+
+        return whole_state(run_ranks(2, on_rank))
+
+    assert_close(state(True), state(False), 1e-12)
 
 
 def test_a_rank_draws_only_its_share_of_the_first_weights(monkeypatch):

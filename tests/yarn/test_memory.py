@@ -88,7 +88,7 @@ def test_executors_map_a_large_model(application, hadoop, calm_table):
 
 def test_a_state_that_no_container_can_hold_is_refused(application):
     with pytest.raises(st.ConfigurationError) as caught:
-        application.call("fit_table", 1, ids=16_000_000)
+        application.call("fit_table", 1, ids=32_000_000)
     assert caught.match(r"needs 1\.9 GiB .* its container of YARN .* allows 1\.4 GiB")
     assert application.losses() == []
 

@@ -122,8 +122,7 @@ class RingDriver:
         self._linked = self._runtime.platform.can_link
         self._snapshot_bytes, self._most_snapshot_bytes = _snapshot_sizes(context)
         obstacle = "a worker has several replicas" if options.replicas > 1 else None
-        is_large = self._is_large(self._snapshot_bytes + context.spec.state_size().frozen)
-        self._sharded = choose_sharded(context.spec, obstacle, is_large=is_large)
+        self._sharded = choose_sharded(context.spec, obstacle, is_large=self._is_large)
         demand = memory_demand(context.spec, options.replicas, self._sharded)
         self._memory = MemoryPlan(self._runtime, demand)
         self._membership = Membership(
@@ -232,10 +231,12 @@ class RingDriver:
     @property
     def _writes_state(self) -> bool:
         """Whether the ranks write their slices, rather than send them to the driver's memory."""
-        return bool(self._sharded) or self._is_large(self._snapshot_bytes)
+        return self._is_large or any(x in self._context.spec.optimizers for x in self._sharded)
 
-    def _is_large(self, nbytes: int) -> bool:
-        return nbytes > (LARGE_BYTES if self._links_state else self._runtime.result_limit()[0])
+    @property
+    def _is_large(self) -> bool:
+        most = LARGE_BYTES if self._links_state else self._runtime.result_limit()[0]
+        return self._snapshot_bytes > most
 
     def _check_memory(self, workers: int) -> None:
         first = min(workers, self._runtime.slots() or workers)  # it grows as executors come

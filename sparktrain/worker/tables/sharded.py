@@ -16,6 +16,7 @@ from sparktrain.state.arrays import StoredArray
 from sparktrain.state.training import Fill, Section, TrainingState
 from sparktrain.worker.changes import TableShare
 from sparktrain.worker.groups import ParameterGroup, Update
+from sparktrain.worker.reducer import bind_sum
 from sparktrain.worker.step import ReplicaResult
 from sparktrain.worker.tables.dealing import DealtArray, deal
 from sparktrain.worker.tables.lookup import BatchIds, Loan, Lookup
@@ -57,6 +58,7 @@ class ShardedTables(ParameterGroup):
         tick: Callable[[], None],
     ) -> None:
         self._engine, self._start, self._tick = ranks.engine, start, tick
+        self._sum_over_ranks = bind_sum(ranks)
         self._routes = {name: spec.routes[name] for name in names}
         self._stacks = make_stacks(spec, names, ranks.rank, ranks.size)
         self._trained: list[tuple[Stack, RowOptimizer]]
@@ -110,6 +112,12 @@ class ShardedTables(ParameterGroup):
     def squared_norm(self) -> float:
         return sum([float(np.vdot(x.rows, x.rows)) for x in self._gradients])
 
+    def scale_gradient(self, factor: float) -> float:
+        """Returns its new squared norm over all ranks, each of which calls this."""
+        for gradient in self._gradients:
+            gradient.rows *= factor
+        return self._sum_over_ranks([self.squared_norm()])[0]
+
     def clip(self, limit: float) -> None:
         for gradient in self._gradients:
             np.clip(gradient.rows, -limit, limit, out=gradient.rows)
@@ -122,6 +130,10 @@ class ShardedTables(ParameterGroup):
                     share.note_change(numbers)
             finite &= optimizer.update(gradient, update)
         return finite
+
+    def share(self, finite: bool) -> bool:
+        """No weight travels now, but only its owner knows of one that is not finite."""
+        return not self._sum_over_ranks([not finite])[0]
 
     def roll_back(self) -> None:
         for _, optimizer in self._trained:
