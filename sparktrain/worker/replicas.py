@@ -237,7 +237,7 @@ class Replicas:
             context = Context(spec.dtype, threads=threads, gpu=gpu)
             context.edits = edits
             gradient = np.zeros_like(parameters.gradient) if number else parameters.gradient
-            values = {**parameters.views, **own_buffers, **sources}
+            values: dict[str, Any] = {**parameters.views, **own_buffers, **sources}
             self._replicas.append(Replica(spec, label_columns, context, values, gradient, number))
         self._scorer = self._replicas[0].scorer
         self._scorer.peers = group

@@ -155,8 +155,8 @@ def test_validation_goes_on_until_every_rank_has_run_out_and_spoils_no_step():
 
 def test_a_row_that_overflows_on_one_rank_undoes_the_step_on_all():
     """No dense weight travels here, which could carry the news."""
-    spec = spec_of(nn.Embedding(4, 3), optimizer=optim.SGD(1e308))
-    ids = np.array([0, *[1] * 9])
+    spec = spec_of(nn.Embedding(4, 3), optimizer=optim.SGD(1e307))
+    ids = np.array([0, *[1] * 99])
 
     def hand_after_step(group):
         cache = cache_on(group, spec, is_sharded=True)

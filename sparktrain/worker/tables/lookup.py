@@ -115,7 +115,7 @@ class Lookup:
         self.loans = [Loan(stack, ids or (), engine.size) for stack in stacks]
         self.is_idle = not self._swap_requests(has_batch=ids is not None)
         for at, loan in enumerate(self.loans):
-            loan.note_requests(engine.rank, after and after.changing(at))
+            loan.note_requests(engine.rank, after.changing(at) if after else None)
         if after:
             lent = [loan.is_lent_late for loan in self.loans]
             self._exchange(lent, [loan.is_borrowed_late for loan in self.loans])
