@@ -140,7 +140,9 @@ class HashedIds:
         """Arrays give arrays of numbers, without their null elements."""
         is_cross = len(self.columns) > 1
         names = [field.name for field in values.type] if is_cross else [column]
-        rows = None  # the row of each hash, once an array has made more or fewer of them
+        # Once there is an array: the row of each hash, and the place of the id that it takes next.
+        rows: Array | None = None
+        places: Array | None
         hashes = np.full(len(values), SEED)
         for name, part, facts in zip(
             names, values.flatten() if is_cross else [values], self.columns, strict=True

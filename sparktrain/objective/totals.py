@@ -10,8 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sparktrain._util.arrays import Array, shared_ones
+from sparktrain.data.vocabulary import UNKNOWN
 from sparktrain.metrics.metric import ClassMetric, Metric
 from sparktrain.metrics.summaries import Moments, ScoreCounts, Summary
+from sparktrain.metrics.unknown_labels import UnknownIsMiss
 from sparktrain.objective.outputs import as_logits, class_axis, no_row_axis
 
 MetricTotals: TypeAlias = Array | Summary
@@ -109,9 +111,16 @@ class MetricGroup:
         if (axis := self._class_axis(labels, outputs.shape[1:])) is not None:
             outputs = np.moveaxis(outputs, axis, -1).reshape(labels.size, -1)
             weights, labels = weights.repeat(labels[0].size), labels.reshape(-1)
-        if labels.size == len(labels) and (ignored := labels.ravel() == self.ignored_label).any():
+        may_ignore = labels.size == len(labels) and not self._ignores_unknown_ids
+        if may_ignore and (ignored := labels.ravel() == self.ignored_label).any():
             weights, labels = weights * ~ignored, np.where(ignored, 0, labels.ravel())
         return as_logits(outputs, squashed_by), labels, weights
+
+    @property
+    def _ignores_unknown_ids(self) -> bool:
+        """A loss may leave their rows out, but metrics without those misses would be too good."""
+        is_unknown = self.ignored_label == UNKNOWN
+        return is_unknown and any(isinstance(one, UnknownIsMiss) for one in self.metrics)
 
     def _class_axis(self, labels: Array, output_shape: tuple[int, ...]) -> int | None:
         """Find the axis of the classes. It is None unless each token of a row has a label."""

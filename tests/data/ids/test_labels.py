@@ -121,6 +121,8 @@ def test_a_torch_loss_gives_the_same_fit():
     torch = pytest.importorskip("torch")
     ours, theirs = (fit(loss=x, epochs=3) for x in (None, torch.nn.CrossEntropyLoss()))
     np.testing.assert_allclose(theirs.predict(ROWS), ours.predict(ROWS), atol=1e-3)
+    loss = torch.nn.CrossEntropyLoss(ignore_index=1)
+    assert fit(loss=loss, measured=[metrics.Accuracy()], epochs=9).history[-1]["accuracy"] == 0.75
 
 
 @pytest.mark.parametrize(
