@@ -122,14 +122,17 @@ class KnownKeys:
         text, kind = self.rule.text(new), kinds.of_arrow(new.type)
         if not (len(new) and self._has_changed(kind)) or kind == self.rule.kind:
             return pc.utf8_rtrim(text, " ") if self._read_as and self._read_as.padded else text
-        are_plain = pc.all(pc.equal(self._meanings_of(self.values), self.values)).as_py()
-        if self.rule.kind == "string" and not are_plain:  # is 8 "8", where 7 was "007"?
+        if self.rule.kind == "string" and not self._are_plain:  # is 8 "8", where 7 was "007"?
             problem = "which doesn't show how a new id is spelled"
             raise kinds.changed_kind(name, self.rule.kind or "category", kind, problem)
         return pc.coalesce(self._meanings_of(text), text)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_by_form": {}}
+
+    @cached_property
+    def _are_plain(self) -> bool:
+        return bool(pc.all(pc.equal(self._meanings_of(self.values), self.values)).as_py())
 
     def _other_forms(self, kind: str) -> Iterator[Form]:
         """The forms in which to look, in turn, for the values whose keys are unknown."""

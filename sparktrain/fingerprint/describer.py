@@ -29,6 +29,7 @@ from sparktrain._util import user_code
 from sparktrain._util.described import Described
 from sparktrain._util.user_code import is_users_module
 from sparktrain.data.hashed import HashedIds
+from sparktrain.data.vocabulary import KnownIds
 from sparktrain.fingerprint import bytecode
 from sparktrain.nn.module import Buffer, Module, Parameter
 from sparktrain.pytorch.losses.loss import TorchLoss
@@ -135,6 +136,8 @@ class Describer:
                 return self(value.tolist()) if value.dtype.hasobject else of_array(value)
             case pa.Array() | pa.ChunkedArray():
                 return self._arrow(value)
+            case KnownIds():
+                return self._known_ids(value)
             case set() | frozenset():
                 return self._unordered(value)
             case list() | tuple() if type(value) in (list, tuple):
@@ -186,9 +189,23 @@ class Describer:
             return of_array(array.to_numpy(zero_copy_only=False))
         if array.type not in (pa.string(), pa.large_string()) or isinstance(array, pa.ChunkedArray):
             return self(array.to_pylist())
-        whole = pa.LargeListArray.from_arrays([0, len(array)], array.cast(pa.large_string()))
-        joined = pc.binary_join(whole, pa.scalar("\0", pa.large_string()))[0].as_buffer()
-        return f"{len(array)} texts [{digest(joined)}]"
+        return f"{len(array)} texts [{digest(_joined(array))}]"
+
+    def _known_ids(self, known: KnownIds) -> Tree:
+        """As `_arrow` describes its two columns, but a piece at a time."""
+        ids, numbers, count = hashlib.sha256(), hashlib.sha256(), known.table.count
+        for at, piece in enumerate(known.table.pieces()):
+            if known.are_integers:
+                ids.update(piece["id"].to_numpy())
+            else:
+                ids.update(b"\0" if at else b"")
+                ids.update(_joined(piece["id"]))
+            numbers.update(piece["number"].to_numpy())
+        kind = f"int64[{count}]" if known.are_integers else f"{count} texts"
+        return {
+            "ids": f"{kind} [{ids.hexdigest()[:16]}]",
+            "numbers": f"int32[{count}] [{numbers.hexdigest()[:16]}]",
+        } | self._each({x: getattr(known, x) for x in ("min_count", "rule", "as_read", "dropout")})
 
     def _function(self, function: types.FunctionType) -> Tree:
         code = function.__code__
@@ -355,6 +372,11 @@ class Describer:
         values = tensor.detach().cpu().to_dense().resolve_conj().contiguous().reshape(-1)
         shown = f"{tensor.dtype}{list(tensor.shape)} [{digest(values.view(torch.uint8).numpy())}]"
         return {"(values)": shown} | attached if attached else shown
+
+
+def _joined(texts: pa.Array) -> pa.Buffer:
+    whole = pa.LargeListArray.from_arrays([0, len(texts)], texts.cast(pa.large_string()))
+    return pc.binary_join(whole, pa.scalar("\0", pa.large_string()))[0].as_buffer()
 
 
 def _shorten(tree: Tree) -> Tree:

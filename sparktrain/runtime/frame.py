@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -52,10 +52,12 @@ class Frame(Protocol):
         The warnings and the errors of `work` reach the caller. A lost task is run again.
         """
 
-    def count_ids(self, field: Field, known: KnownIds) -> list[pa.RecordBatch]:
-        """The ids that occur often enough for `known`, and how often, under its collation.
+    def count_ids(
+        self, fields: Sequence[Field], known: Sequence[KnownIds]
+    ) -> Sequence[Iterable[pa.RecordBatch]]:
+        """For each field, the ids that its vocabulary lacks, from one pass over the rows.
 
-        Of an id's spellings, the first in binary order is given.
+        They are as `KnownIds.sort_counts` gives them, and can be read any number of times.
         """
 
 

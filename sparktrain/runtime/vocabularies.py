@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
-
-import pyarrow as pa
+from typing import Any, overload
 
 from sparktrain._util.checks import instance, number, whole
 from sparktrain.data import kinds
 from sparktrain.data.keys import KeyRule
+from sparktrain.data.schema import Field
 from sparktrain.data.vocabulary import KnownIds
-from sparktrain.errors import DataError
-from sparktrain.runtime.frame import frame_of
+from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.runtime.frame import Frame, frame_of
+from sparktrain.runtime.id_files import extend_ids
 
 _OF_INTEGERS = "integer", "float", "double"  # pandas makes floats of integers that have gaps
 
@@ -35,40 +36,52 @@ class Vocabulary:
         """The internals, which may change in any release."""
         return self._known
 
+    @overload
     @classmethod
     def fit(
         cls, df: Any, column: str, *, min_count: int = 1, dropout: float | None = None
-    ) -> Vocabulary:
+    ) -> Vocabulary: ...
+
+    @overload
+    @classmethod
+    def fit(
+        cls,
+        df: Any,
+        column: list[str] | tuple[str, ...],
+        *,
+        min_count: int = 1,
+        dropout: float | None = None,
+    ) -> dict[str, Vocabulary]: ...
+
+    @classmethod
+    def fit(
+        cls,
+        df: Any,
+        column: str | Sequence[str],
+        *,
+        min_count: int = 1,
+        dropout: float | None = None,
+    ) -> Vocabulary | dict[str, Vocabulary]:
         """Number the ids that occur `min_count` times, the most frequent first.
 
         Args:
             df: A Spark DataFrame, a pandas frame or an Arrow table.
+            column: A list of columns gives a dict of their vocabularies, from one pass over `df`.
             dropout: The share of ids that a fit takes for unknown, so that it learns what to make
                 of new ones. By default it is up to 0.05, and less for many ids.
         """
-        frame = frame_of(df)
-        (field,) = frame.schema.readable([instance("column", column, str, "'user_id'")])
-        least, kind = whole("min_count", min_count), field.id_kind
-        if kind not in (*kinds.NUMBERS, "string", "boolean", "date", "null"):
-            raise DataError(
-                f"Column {field.name!r} is a {field.type_name}, but a vocabulary takes strings, "
-                "numbers, booleans, dates, or arrays of those. Cast it."
-            )
-        of_integers, collation = kind in _OF_INTEGERS, field.collation.checked(field.name)
-        rule = KeyRule(kind, collation, frame.time_zone if kind == "date" else "UTC")
-        empty = KnownIds.empty(
-            of_integers=of_integers,
-            min_count=least,
-            rule=KeyRule() if of_integers else rule,
-            dropout=None if dropout is None else number("dropout", dropout, below=1),
-        )
-        fitted = cls(column, empty).extend(frame)
-        if not len(fitted.known.ids):
-            raise DataError(
-                f"No id occurs {least} or more times in column {column!r}. Lower min_count, or "
-                "check the filters that made the DataFrame."
-            )
-        return fitted
+        frame, names = frame_of(df), _column_names(column)
+        fields, least = frame.schema.readable(names), whole("min_count", min_count)
+        dropout = None if dropout is None else number("dropout", dropout, below=1)
+        empty = [_empty_ids(x, frame.time_zone, min_count=least, dropout=dropout) for x in fields]
+        fitted = dict(zip(names, map(cls, names, _extend(frame, fields, empty)), strict=True))
+        for name, one in fitted.items():
+            if not one.known.table.count:
+                raise DataError(
+                    f"No id occurs {least} or more times in column {name!r}. Lower min_count, or "
+                    "check the filters that made the DataFrame."
+                )
+        return fitted[column] if isinstance(column, str) else fitted
 
     def extend(self, df: Any) -> Vocabulary:
         """A new vocabulary: these ids keep their numbers, and the new ones of `df` follow."""
@@ -76,10 +89,8 @@ class Vocabulary:
         field = frame.schema[self.column]
         known = self._known.read_as(frame.schema.collations([self.column]).get(self.column))
         known.require_readable(field.id_kind, self.column)
-        if not any(map(len, counts := frame.count_ids(field, known))):
-            return self
-        ids, rows = (x.combine_chunks() for x in pa.Table.from_batches(counts).columns)
-        return Vocabulary(self.column, known.extended(ids, rows.to_numpy(), self.column))
+        (extended,) = _extend(frame, [field], [known])
+        return self if extended is known else Vocabulary(self.column, extended)
 
     def reading(self, column: str) -> Vocabulary:
         """The same numbers for another column, such as an array of the items that a user saw."""
@@ -94,4 +105,32 @@ class Vocabulary:
         return len(self._known)
 
     def __repr__(self) -> str:
-        return f"Vocabulary({self.column!r}, {len(self._known.ids):,} ids)"
+        return f"Vocabulary({self.column!r}, {self._known.table.count:,} ids)"
+
+
+def _column_names(column: Any) -> list[str]:
+    names = list(column) if isinstance(column, list | tuple) else [column]
+    if not (names and all(isinstance(name, str) for name in names)):
+        raise ConfigurationError(
+            f"column must be a name or a list of names, such as ['user', 'item'], not {column!r}."
+        )
+    return list(dict.fromkeys(names))
+
+
+def _empty_ids(field: Field, time_zone: str, **settings: Any) -> KnownIds:
+    if (kind := field.id_kind) not in (*kinds.NUMBERS, "string", "boolean", "date", "null"):
+        raise DataError(
+            f"Column {field.name!r} is a {field.type_name}, but a vocabulary takes strings, "
+            "numbers, booleans, dates, or arrays of those. Cast it."
+        )
+    if kind in _OF_INTEGERS:
+        return KnownIds.empty(of_integers=True, **settings)
+    rule = KeyRule(
+        kind, field.collation.checked(field.name), time_zone if kind == "date" else "UTC"
+    )
+    return KnownIds.empty(of_integers=False, rule=rule, **settings)
+
+
+def _extend(frame: Frame, fields: Sequence[Field], known: Sequence[KnownIds]) -> list[KnownIds]:
+    found = zip(fields, known, frame.count_ids(fields, known), strict=True)
+    return [extend_ids(ids, counts, field.name, frame.runtime) for field, ids, counts in found]

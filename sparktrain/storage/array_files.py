@@ -12,6 +12,7 @@ from sparktrain.state.training import LARGE_BYTES, StateKey
 from sparktrain.storage.folder import Folder
 
 SUFFIX = ".safetensors"
+MAPPED_IDS_BYTES = 4 * 2**20  # a larger vocabulary lies in a file, since a model may have dozens
 
 
 def write_arrays(
@@ -30,12 +31,17 @@ def file_in(folder: Folder, name: str, size: int, sha256: str) -> StateFile:
     return StateFile(name, size, sha256, opener=lambda: folder.hold(name)(), location=location)
 
 
-def hold_file(folder: Folder, name: str, sha256: str, size: int | None = None) -> StateFile:
-    """A file that may be replaced or removed at any time. A small one is read at once."""
+def hold_file(
+    folder: Folder, name: str, sha256: str, size: int | None = None, *, is_lazy: bool = False
+) -> StateFile:
+    """A file that may be replaced or removed at any time.
+
+    A small one is read at once, unless it `is_lazy`.
+    """
     name = name.rpartition("/")[2]
     size = folder.size(name) if size is None else size
     location, lasting_name = f"{folder.location}/{name}", sha256[:32] + SUFFIX
-    if size <= LARGE_BYTES:
+    if size <= LARGE_BYTES and not is_lazy:
         return StateFile.in_memory(lasting_name, folder.get(name), sha256, location)
     file = StateFile(lasting_name, size, sha256, opener=folder.hold(name), location=location)
     if folder.local_path and os.fstat(file.hold().fileno()).st_size != size:

@@ -26,7 +26,7 @@ from sparktrain.state.safetensors import Layout, list_arrays
 from sparktrain.state.training import LARGE_BYTES
 from sparktrain.state.weights import model_weights, references
 from sparktrain.storage import pickling
-from sparktrain.storage.array_files import hold_file
+from sparktrain.storage.array_files import MAPPED_IDS_BYTES, hold_file
 from sparktrain.storage.folder import Chunks, Folder, with_nan
 from sparktrain.storage.lock import in_turn
 from sparktrain.storage.stage_files import unpack_folder
@@ -107,16 +107,16 @@ def _read(folder: Folder, *, trust: bool) -> tuple[ModelContents, Entries, Entri
     manifest = folder.manifest("model", FORMAT_VERSION)
     # First the bytes, so that an overwrite has the least time in which to remove them.
     weights = _open_weights(folder, manifest)
-    roles = manifest["files"].keys() - ({_WEIGHTS} if trust else {_WEIGHTS, CODE})
-    files = {role: folder.read(manifest, role) for role in roles}
+    vocabularies = _open_vocabularies(folder, manifest)
+    code = folder.read(manifest, CODE) if trust and CODE in manifest["files"] else None
     parts = {name: from_json(part) for name, part in manifest["parts"].items()}
     if "ties" in manifest:
         ties.tie(parts["network"], manifest["ties"])
-    if CODE in files:
-        parts |= pickle.loads(files.pop(CODE))
+    if code:
+        parts |= pickle.loads(code)
     columns = Columns.from_json(manifest["columns"])
-    if "vocabularies" in manifest:
-        columns = columns.with_known_ids(_read_vocabularies(files, manifest))
+    if vocabularies:
+        columns = columns.with_known_ids(vocabularies)
     contents = ModelContents(
         parts=parts,
         weights=model_weights({name: weights[name] for name in manifest["weights"]}),
@@ -143,18 +143,31 @@ def _add_vocabularies(
     """Add a file for each distinct vocabulary, and return the entries for the manifest."""
     distinct = dict.fromkeys(vocabularies.values())
     names = {known: f"vocabulary-{at}.arrow" for at, known in enumerate(distinct)}
-    files |= {name: known.to_bytes() for known, name in names.items()}
+    for known, name in names.items():
+        files[name] = known.table.file.chunks if known.table.file else known.to_bytes()
     return [
-        {role: name, "file": names[known], "min_count": known.min_count}
+        {role: name, "file": names[known], "min_count": known.min_count, "header": known.header}
         for (role, name), known in vocabularies.items()
     ]
 
 
-def _read_vocabularies(files: dict[str, bytes], manifest: dict[str, Any]) -> dict[Any, KnownIds]:
-    least = {entry["file"]: entry["min_count"] for entry in manifest["vocabularies"]}
-    known = {x: KnownIds.from_bytes(files[x], least[x]) for x in least}
+def _open_vocabularies(folder: Folder, manifest: dict[str, Any]) -> dict[Any, KnownIds]:
+    entries = manifest.get("vocabularies", ())
+    by_file = {entry["file"]: entry for entry in entries}
+    known = {name: _open_vocabulary(folder, manifest, entry) for name, entry in by_file.items()}
     return {
         (role, entry[role]): known[entry["file"]]
-        for entry in manifest["vocabularies"]
+        for entry in entries
         for role in entry.keys() & {"input", "label"}
     }
+
+
+def _open_vocabulary(
+    folder: Folder, manifest: dict[str, Any], entry: Mapping[str, Any]
+) -> KnownIds:
+    """A small one is read at once. On other storage, an overwrite spares only the largest files."""
+    listed, header = manifest["files"][entry["file"]], entry.get("header")
+    if header and listed["size"] > (MAPPED_IDS_BYTES if folder.local_path else LARGE_BYTES):
+        file = hold_file(folder, **listed, is_lazy=True)
+        return KnownIds.from_file(file, entry["min_count"], header)
+    return KnownIds.from_bytes(folder.read(manifest, entry["file"]), entry["min_count"], header)

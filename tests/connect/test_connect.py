@@ -7,6 +7,7 @@ from sparktrain import metrics, nn, optim
 from sparktrain.files.output import SparkOutput
 from sparktrain.ml import NeuralClassifier
 from sparktrain.nn.binding import first_values
+from tests.data.ids.large import check_large_vocabularies
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
 from tests.runtime.fits import arrow_table, frame, trainer
 
@@ -129,6 +130,10 @@ def test_raw_rows_and_several_outputs(spark):
     assert [model.classes[np.argmax(row.prediction.kind)] for row in rows] == [
         row.kind for row in rows
     ]
+
+
+def test_large_vocabularies(spark, monkeypatch, tmp_path):
+    check_large_vocabularies(spark, monkeypatch, tmp_path)
 
 
 def test_a_vocabulary_is_counted_trained_on_and_scored_with(spark):

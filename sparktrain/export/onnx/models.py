@@ -35,6 +35,7 @@ from sparktrain.storage.lock import in_turn
 
 _SAMPLE_ROWS = 3  # torch would take a length of 0 or 1 for a constant
 _CONSTANT = 1e-5  # a variance that small is lost in a batch normalization's eps
+_MOST_IDS = 50_000_000  # each is a Python object here, and an entry of a hash table when served
 _LONE_INPUT = "input"
 
 
@@ -115,6 +116,11 @@ def _plain_inputs(graph: Graph, encoding: Encoding, samples: Mapping[Any, Array]
 
 
 def _ids(graph: Graph, name: str, known: KnownIds, *, are_arrays: bool) -> str:
+    if known.table.count > _MOST_IDS:
+        raise ConfigurationError(
+            f"An ONNX file lists at most {_MOST_IDS:,} ids, but the vocabulary of {name!r} has "
+            f"{known.table.count:,}. Export another part with method=, or serve it with predict."
+        )
     dtype, filler = (np.int64, -1) if known.are_integers else (object, "")
     if are_arrays and known.numbered(pa.array([filler]), name)[0] != UNKNOWN:
         raise ConfigurationError(

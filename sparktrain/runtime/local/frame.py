@@ -16,7 +16,7 @@ from sparktrain.data.in_memory import CONVERSION_ERRORS, to_arrow, with_spark_ty
 from sparktrain.data.ragged import is_list, with_large_offsets
 from sparktrain.data.schema import Field, Schema
 from sparktrain.data.time_zones import arrow_zone, at_wall_clock, machine_zone
-from sparktrain.data.vocabulary import KnownIds, require_few_ids
+from sparktrain.data.vocabulary import KnownIds
 from sparktrain.runtime.base import Partitions
 from sparktrain.runtime.frame_batches import BATCH_BYTES, Work, on_tables, slices
 from sparktrain.runtime.local.runtime import LocalRuntime
@@ -69,18 +69,22 @@ class LocalFrame:
         task = partial(on_tables, work, columns)
         return self.runtime.map(self.partitions(columns), task, description)
 
-    def count_ids(self, field: Field, known: KnownIds) -> list[pa.RecordBatch]:
+    def count_ids(
+        self, fields: Sequence[Field], known: Sequence[KnownIds]
+    ) -> list[list[pa.RecordBatch]]:
+        return list(map(self._count_ids, fields, known))
+
+    def _count_ids(self, field: Field, known: KnownIds) -> list[pa.RecordBatch]:
         values = self.data[field.name]
         values = (pc.list_flatten(values) if field.depth else values).drop_null()
         if not len(values):
             return []
-        ids, rows = values.cast(with_large_offsets(values.type)).value_counts().flatten()
-        counts = rows.to_numpy()
-        if field.element_kind == "string":
-            ids, counts = known.merged(ids, counts)
-        kept = counts >= known.min_count
-        require_few_ids(int(kept.sum()), field.name)
-        return [pa.record_batch([pc.filter(ids, kept), counts[kept]], ["id", "rows"])]
+        counts = values.cast(with_large_offsets(values.type)).value_counts()
+        ids, rows = counts.filter(
+            pc.greater_equal(counts.field("counts"), known.least_spelling_count)
+        ).flatten()
+        in_order = known.sort_counts([known.unseen(ids, rows, field.name)])
+        return [part for batch in in_order for part in slices(batch, BATCH_BYTES)]
 
 
 @dataclass(frozen=True)

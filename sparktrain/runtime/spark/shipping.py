@@ -153,7 +153,7 @@ def _write_chunks(path: Path, chunks: Chunks) -> Path:
             file.writelines(chunks())
     except OSError as error:
         raise StorageError(
-            f"Could not write the weights for the executors to {path.parent}: {error.strerror}. "
+            f"Could not write a file for the executors to {path.parent}: {error.strerror}. "
             "Give the driver's spark.local.dir (under Spark Connect, TMPDIR) more room."
         ) from None
     return path

@@ -67,8 +67,6 @@ def test_counting_and_its_refusals(spark, monkeypatch):
         st.Vocabulary.fit(df, "d", min_count=4)
     with pytest.raises(st.DataError, match="'x' must hold whole numbers"):
         st.Vocabulary.fit(df, "x")
-    monkeypatch.setattr("sparktrain.runtime.spark.frames.frame._FETCHED_BYTES", 200)  # in parts
-    assert st.Vocabulary.fit(df, "d").values == ["0", "1", "2", "3"]
     monkeypatch.setattr("sparktrain.data.vocabulary.MOST_IDS", 3)
     with pytest.raises(st.DataError, match="more than 3 ids"):
         st.Vocabulary.fit(df, "d")
