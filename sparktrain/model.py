@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from sparktrain._util import html
 from sparktrain._util.arrays import Array
-from sparktrain._util.checks import instance, one_of
+from sparktrain._util.checks import instance, one_of, whole
 from sparktrain._util.forks import delaying_forks
 from sparktrain.data.columns import Columns, Features, Label, by_name
 from sparktrain.data.in_memory import arrow_columns, as_records, is_table
@@ -21,6 +21,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.inference.dataframes import append_column
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.inference.stage_columns import with_probabilities
+from sparktrain.inference.towers import towers_of, vector_bytes
 from sparktrain.nn import Module
 from sparktrain.objective.objective import OutputSignature
 from sparktrain.pytorch.module import TorchModule
@@ -29,7 +30,10 @@ from sparktrain.report.timeline import Timeline
 from sparktrain.runtime.frame import Frame, frame_of, is_spark
 from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.runtime.pickling import serialize
+from sparktrain.runtime.ranking.local import top_k_locally
+from sparktrain.runtime.ranking.request import Request, sides_of
 from sparktrain.runtime.spark.frames.frame import SparkFrame
+from sparktrain.runtime.spark.frames.top_k import top_k_on_spark
 from sparktrain.runtime.staging.ids import vocabularies_of
 from sparktrain.runtime.vocabularies import Vocabulary
 from sparktrain.state.arrays import AnyArray
@@ -154,6 +158,39 @@ class Model:
         scored = self.fitted.transform(frame, features, output, method, select, on_invalid)
         return append_column(df, output, scored.columns[-1]) if is_table(df) else scored
 
+    def top_k(
+        self,
+        queries: Any,
+        candidates: Any,
+        k: int = 10,
+        *,
+        exclude: Any = None,
+        towers: Sequence[str] | None = None,
+    ) -> Any:
+        """Each query's best `k` candidates, by the dot product of two towers' vectors. It is exact.
+
+        The result has the query's columns, the candidate's, "rank" from 1, and "score". A name
+        that would occur twice gets the prefix "query_" or "candidate_". Equal scores rank in the
+        order of the candidates' columns. Spark DataFrames give a lazy one, and no row passes
+        through the driver. pandas frames and Arrow tables need no JVM.
+
+        Args:
+            exclude: Pairs that are left out before the cut, such as what each user has seen. They
+                are matched by the columns that this frame shares with the result.
+            towers: The methods or submodules that give a query's vector and a candidate's. By
+                default they are the two branches of a network that is `Branches(..., join=None)`.
+        """
+        frames = [
+            frame_to_score(queries, "queries", streams=False),
+            frame_to_score(candidates, "candidates", streams=False),
+        ]
+        pairs = None if exclude is None else frame_to_score(exclude, "exclude", streams=False)
+        first, second = sides_of(frames, towers_of(self.fitted, towers), pairs)
+        request = Request(first, second, pairs, whole("k", k), vector_bytes(self.fitted))
+        if is_table(queries):
+            return top_k_locally(request, queries, candidates)
+        return top_k_on_spark(request)
+
     def evaluate(
         self,
         df: Any,
@@ -209,8 +246,8 @@ class Model:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         """Write a folder at a path or URI. A failed save leaves what was there as it was."""
-        folder, whole = Folder(path, storage_options), self.fitted.all_parts()
-        contents = replace(self.fitted, parts=whole)
+        folder, parts = Folder(path, storage_options), self.fitted.all_parts()
+        contents = replace(self.fitted, parts=parts)
         write_model(folder, contents, self.history, self.history.events, overwrite=overwrite)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -282,11 +319,11 @@ def _model_of(contents: ModelContents, history: History, timeline: Timeline | No
     return Model(**given, history=history, timeline=timeline)
 
 
-def frame_to_score(data: Any, *, streams: bool = True) -> Frame:
+def frame_to_score(data: Any, argument: str = "The data", *, streams: bool = True) -> Frame:
     """As in `predict`, a timestamp without a zone is on the clock of training."""
     if streams and is_spark(data):
         return SparkFrame(data)
-    return LocalFrame(data, keeps_clocks=True) if is_table(data) else frame_of(data)
+    return LocalFrame(data, keeps_clocks=True) if is_table(data) else frame_of(data, argument)
 
 
 def _require_whole_network(method: str | None) -> None:

@@ -8,6 +8,8 @@ from sparktrain.files.output import SparkOutput
 from sparktrain.ml import NeuralClassifier
 from sparktrain.nn.binding import first_values
 from tests.data.ids.large import check_large_vocabularies
+from tests.inference.test_probabilities import check_evaluators
+from tests.inference.test_top_k import check_on_spark
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
 from tests.runtime.fits import arrow_table, frame, trainer
 
@@ -149,3 +151,11 @@ def test_a_vocabulary_is_counted_trained_on_and_scored_with(spark):
     rows = spark.createDataFrame([("u2", 0.0), ("u1", None)], "user string, x double")
     scored = model.transform(rows, on_invalid="null").collect()
     assert [row.prediction for row in scored] == [[pytest.approx(2, abs=0.01)], None]
+
+
+def test_top_k(spark, monkeypatch):
+    check_on_spark(spark, monkeypatch)
+
+
+def test_sparks_evaluators_read_probabilities(spark):
+    check_evaluators(spark)

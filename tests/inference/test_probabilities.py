@@ -21,21 +21,24 @@ def fitted(network, loss, label="label"):
     return trainer.fit(ROWS, features="x", label=label, epochs=3, verbose=False)
 
 
-@pytest.fixture(scope="module")
-def clicks():
+def click_model():
     return fitted(nn.Linear(1, 1), nn.BCEWithLogitsLoss())
 
 
-@pytest.fixture(scope="module")
-def animals():
+def animal_model():
     return fitted(nn.Linear(1, 3), nn.CrossEntropyLoss(), "animal")
 
 
-def check_evaluators(spark, clicks, animals):
+clicks = pytest.fixture(click_model, scope="module", name="clicks")
+animals = pytest.fixture(animal_model, scope="module", name="animals")
+
+
+def check_evaluators(spark):
     """The tests of Spark Connect call this too."""
     from pyspark.ml.evaluation import BinaryClassificationEvaluator as Binary
     from pyspark.ml.evaluation import MulticlassClassificationEvaluator as Multiclass
 
+    clicks, animals = click_model(), animal_model()
     rows = [(None, 0, "yak"), *ROWS.itertuples(index=False)]
     df = spark.createDataFrame(rows, "x double, label int, animal string").coalesce(1)
     scored = clicks.transform(df, probabilities=True, on_invalid="null")
@@ -50,11 +53,13 @@ def check_evaluators(spark, clicks, animals):
     assert evaluator.evaluate(scored) == pytest.approx(animals.evaluate(ROWS)["loss"])
 
 
-def test_sparks_evaluators_read_the_columns(spark, clicks, animals):
-    check_evaluators(spark, clicks, animals)
-
-
 @pytest.mark.slow
+@pytest.mark.oldest
+def test_sparks_evaluators_read_the_columns(spark):
+    check_evaluators(spark)
+
+
+@pytest.mark.soak
 def test_a_stream_gets_them(spark, animals, tmp_path):
     ROWS.to_parquet(tmp_path / "rows.parquet")
     stream = spark.readStream.schema("x double, animal string").parquet(str(tmp_path))
