@@ -277,7 +277,8 @@ class Collator:
             raise DataError(f"{what} rows of different lengths. Pad them to one.") from None
         if array.dtype.kind not in "biuf":
             raise DataError(f"{what} {array.dtype} values. A network takes arrays of numbers.")
-        return np.asarray(array, self.dtype if array.dtype.kind == "f" else None, order="C")
+        # A copy, since `collate` may fill the same array again before this batch is computed on.
+        return np.array(array, self.dtype if array.dtype.kind == "f" else None, order="C")
 
 
 def _of_kind(values: Array, dtype: np.dtype) -> Array:

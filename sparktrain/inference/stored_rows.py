@@ -52,10 +52,11 @@ def within_memory(network: Module, weights: Mapping[str, Array]) -> Mapping[str,
     if nbytes <= LARGE_BYTES or os.name != "posix":
         return weights
     tables = {x: y for x in table_routes(network) if (y := _in_one_piece(arrays[x]))}
-    if not tables or nbytes <= _MOST_MAPPED_SHARE * min(x.nbytes for x in own_limits()):
-        return weights
-    # All of them lie in one file, which can only be mapped whole.
+    most = _MOST_MAPPED_SHARE * min(limit.nbytes for limit in own_limits()) if tables else nbytes
+    # A file is mapped whole or not at all, so the other arrays are then this process's own copies.
     others = set(ties.owners(network).values()) - tables.keys()
+    if nbytes <= most or sum(arrays[name].nbytes for name in others) > min(most, nbytes / 2):
+        return weights
     rows = {name: StoredRows(table) for name, table in tables.items()}
     return {name: read_only(load(arrays[name])) for name in others} | rows
 

@@ -115,17 +115,22 @@ class MemoryPlan:
         """The most that fit, up to `wanted`. If no number does, it is `wanted`."""
         return self._first_that_fit(range(wanted, 0, -1), wanted)
 
-    def fewest_workers(self, most: int) -> int:
-        """The fewest that fit, up to `most`. If no number does, it is `most`."""
-        return self._first_that_fit(range(1, most + 1), most)
+    def fewest_workers(self, most: int, headroom: float = 1.0) -> int:
+        """The fewest that hold `headroom` times their need on the present machines, or else `most`.
 
-    def _first_that_fit(self, counts: range, default: int) -> int:
+        Only sharded tables call for more than one.
+        """
+        if not (self.demand and self.demand.sharded):
+            return 1
+        return self._first_that_fit(range(1, most + 1), most, headroom)
+
+    def _first_that_fit(self, counts: range, default: int, headroom: float = 1.0) -> int:
         if not (demand := self.demand):
-            return counts[0] if counts else default
+            return default
         places = self._runtime.places()
 
         def fit(workers: int) -> bool:
-            need = demand.of_one(workers)
+            need = headroom * demand.of_one(workers)
             return all(need * _sharers(x, workers, places) <= x.nbytes for x in self._limits)
 
         return next(filter(fit, counts), default)

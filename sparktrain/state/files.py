@@ -87,13 +87,14 @@ class StateFile:
         self._held = copy
         weakref.finalize(self, copy.close)
 
-    def verify(self) -> None:
+    def verify(self, on_progress: Callable[[], None] = lambda: None) -> None:
         with self._lock:
             if self.is_verified:
                 return
             checksum = hashlib.sha256()
             for chunk in self._chunks():
                 checksum.update(chunk)
+                on_progress()
             if checksum.hexdigest() != self.sha256:
                 raise self.damaged()
             self.is_verified = True

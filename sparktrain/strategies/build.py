@@ -133,7 +133,8 @@ def _groups(
     """All of a worker's groups. torch's comes last, since it needs the weights in order to load."""
     tables = [ReplicatedTables(spec, parameters, group)] if parameters.whole_tables else []
     holders = [dense, *tables, untrained]
-    groups = [sharded, *holders] if sharded else holders
+    # The dense gradient is reduced first: ranks may differ in how much of that backward has begun.
+    groups = [*holders, sharded] if sharded else holders
     if not has_torch_update(spec):
         return groups
     of_torch = TorchGroup(

@@ -284,20 +284,24 @@ class Fit:
         is_cut_off_again = self._was_cut_off and is_cut_off(error)
         self._was_cut_off = is_cut_off(error)
         if is_cut_off_again and (fallback := self._strategy.fallback()):
-            how = (
-                "with one worker" if fallback.name == self._strategy.name else f"by {fallback.name}"
-            )
-            why = f"which needs no links of its own. {error}"
-            self._record(Event("strategy", f"Going on {how}, {why}"))
-            self._driver.close()
-            self._strategy, self._driver = fallback, fallback.driver(self._context)
-            self._driver.most_workers()
-            self._snapshot = self._driver.prepare(self._snapshot)
+            self._fall_back(fallback, error)
             return
         restarts.allow(error, self._step)
         self._record(Event("restart", f"Restarting from step {self._step}. {error}"))
         if isinstance(error, RowsChangedError):
             self._rows.discard()
+
+    def _fall_back(self, fallback: Strategy, error: Exception) -> None:
+        try:
+            driver = fallback.driver(self._context)
+            driver.most_workers()
+        except ConfigurationError as refusal:  # of a strategy that the user never chose
+            raise error from refusal
+        how = "with one worker" if fallback.name == self._strategy.name else f"by {fallback.name}"
+        self._record(Event("strategy", f"Going on {how}, which needs no links of its own. {error}"))
+        self._driver.close()
+        self._strategy, self._driver = fallback, driver
+        self._snapshot = driver.prepare(self._snapshot)
 
     def _give_up_kernels(self, why: str) -> None:
         """The two paths round differently, and all ranks must keep the same weights."""

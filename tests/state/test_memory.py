@@ -87,3 +87,13 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, name):
     monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
     monkeypatch.setattr(memory, "_OWN_CGROUPS", tmp_path / "own")
     assert [one.nbytes for one in memory.own_limits() if "container" in one.source] == [1000]
+
+
+def test_sharded_tables_need_executors_and_not_slots():
+    """Pods of 3 GiB with 4 slots each, and tables of 10 GiB. Then one pod is lost."""
+    cluster = SimpleNamespace(places=lambda: Places(4, 4), empty_partitions=range)
+    cluster.map = lambda *_: [[memory.Limit(3 * 2**30, "pod", "its pod", True)]]
+    plan = memory.MemoryPlan(cluster, memory.Demand(0, 0, 0, 0, 10 * 2**30))
+    assert (plan.fewest_workers(16), plan.most_workers(5)) == (4, 4)
+    cluster.places = lambda: Places(3, 3)
+    assert plan.fewest_workers(16) == 16

@@ -271,6 +271,6 @@ def test_a_ring_has_at_least_the_workers_that_its_tables_need(spark, monkeypatch
     df = frame(spark, 40)
     with pytest.raises(InterruptedError) as caught:
         trainer(network(True), None).fit(df, **OPTIONS)
-    assert caught.value.args == (3, 3)
+    assert caught.value.args == (4, 3)
     with pytest.raises(st.ConfigurationError, match=r"of sharded tables, which .* more workers"):
         trainer(network(True), 2).fit(df, **OPTIONS)

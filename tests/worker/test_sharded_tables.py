@@ -1,7 +1,6 @@
 """Ranks that each hold a hand of the tables step as one that holds them whole. No Spark."""
 
 import copy
-from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -10,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as some
 
 from sparktrain import DivergenceError, TorchModule, nn, optim
+from sparktrain.collective import BucketByBytes
 from sparktrain.data.columns import Batch
 from sparktrain.objective.objective import LOSS
 from sparktrain.state.training import Section, TrainingState
@@ -19,7 +19,7 @@ from sparktrain.worker.resources import Resources
 from sparktrain.worker.step import StepOptions
 from sparktrain.worker.tables import dealing
 from sparktrain.worker.tables.sharded import ShardedTables
-from tests.problems import assert_close, spec_of
+from tests.problems import assert_close, bits, spec_of
 from tests.ranks import bytes_sent, run_ranks
 
 IDS = 11
@@ -39,10 +39,10 @@ def batch_of(rng, rows, ids=IDS):
     return Batch(inputs | {"few": rng.integers(2, size=rows)}, rng.integers(3, size=rows))
 
 
-def cache_on(group, spec, *, is_sharded):
+def cache_on(group, spec, *, is_sharded, **comm):
     start, names = spec.first_snapshot().state, list(spec.routes) * is_sharded
     tables = ShardedTables(spec, names, group, start, lambda: None) if names else None
-    cache = build_cache(spec, CommConfig(), group, Resources(), sharded=tables)
+    cache = build_cache(spec, CommConfig(**comm), group, Resources(), sharded=tables)
     cache.untrained.load_frozen(start.fill)
     cache.load(start.fill)
     return cache
@@ -88,7 +88,7 @@ def whole_state(caches):
 )
 def test_any_steps_give_the_state_of_whole_tables(seed, size, ids, mode, optimizer, options):
     """A rank may have no rows, or no row of a table. With decay, an update of any other shows."""
-    spec = replace(spec_of(network(mode), optimizer=optimizer), micro_batch_size=4, **options)
+    spec = spec_of(network(mode), optimizer=optimizer, micro_batch_size=4, **options)
     rng = np.random.default_rng(seed)
 
     def micro_batches(least):
@@ -151,6 +151,24 @@ def test_validation_goes_on_until_every_rank_has_run_out_and_spoils_no_step():
     sharded, whole = (run_ranks(3, lambda group, x=x: losses(group, x)) for x in (True, False))
     assert len(set(whole[1])) == 3
     np.testing.assert_allclose(sharded, whole, rtol=1e-12)
+
+
+def test_ranks_need_not_agree_on_sending_during_backward():
+    spec, rng = spec_of(network()), np.random.default_rng(0)
+    steps = [[[batch_of(rng, 4)] for _ in range(2)] for _ in range(2)]
+
+    def state(overlaps):
+        def on_rank(group):
+            comm = {"overlap": overlaps[group.rank], "packer": BucketByBytes(8)}
+            train(
+                cache := cache_on(group, spec, is_sharded=True, **comm),
+                [x[group.rank] for x in steps],
+            )
+            return cache
+
+        return bits(whole_state(run_ranks(2, on_rank)))
+
+    assert state([True, False]) == state([False, False])
 
 
 def test_a_row_that_overflows_on_one_rank_undoes_the_step_on_all():

@@ -6,7 +6,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from sparktrain.data.shards.plan import BatchPlan
@@ -14,6 +14,7 @@ from sparktrain.errors import ClusterError
 from sparktrain.runtime.base import Runtime
 from sparktrain.runtime.failures import NoSlotsError
 from sparktrain.runtime.jobs import Deadlines, Job
+from sparktrain.runtime.memory import Demand, MemoryPlan
 from sparktrain.runtime.slots import Standbys, await_executors, obtain_slots, require_slots
 from sparktrain.strategies.base import workers_for
 
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _ARRIVAL_SECONDS = 10.0  # in which a new standby that has a slot will have dialled
 _MOST_DOUBLINGS = 4
+_HEADROOM = 1.5  # over its sharded tables, for a worker's rows, snapshots and JVM
 
 
 class Growth:
@@ -73,7 +75,6 @@ class Membership:
     """Chooses the size of each attempt, and says when a round should end so that it can change.
 
     Attributes:
-        fewest: The fewest workers that have room for the sharded tables between them.
         leaving: The executor whose decommissioning has ended the latest round, if one has.
     """
 
@@ -84,10 +85,10 @@ class Membership:
         runtime: Runtime,
         workers: int | None,
         min_workers: int,
-        that_fit: Callable[[int], int] = lambda wanted: wanted,
+        memory: MemoryPlan | None = None,
     ) -> None:
-        """`that_fit` lowers a default worker count to what the machines' memory holds."""
-        self._that_fit = that_fit
+        """`memory` keeps a worker count to those that the machines have room for."""
+        self._memory = memory or MemoryPlan(runtime, Demand(0, 0, 0, 0))
         self._runtime, self._asked, self._min_workers = runtime, workers, min_workers
         self._growth = Growth(runtime.settings.slot_timeout)
         self._workers = 0
@@ -99,7 +100,6 @@ class Membership:
         self._short_since: float | None = None  # of the attempts in a row that got no slots
         self._is_contended = False
         self._standbys: Standbys | None = None
-        self.fewest = 1
         self.leaving: str | None = None
 
     def most_workers(self) -> int:
@@ -115,9 +115,11 @@ class Membership:
         if self._runtime.platform.allocates_dynamically:
             # Our own standbys bring executors, so a default that followed them would never stop.
             self._asked = target
-        self._least = min(max(self._min_workers, self.fewest), target)
+        self._least = min(max(self._min_workers, self._memory.fewest_workers(target)), target)
         wanted = max(min(self._expected, target), self._least)
         workers = self._obtain(wanted, linked=linked)
+        if workers < target:  # on fewer machines, more workers may crowd one that fewer would not
+            workers = max(self._memory.most_workers(workers), min(workers, self._least))
         self._chosen_at = self._looked_at = time.monotonic()
         if workers < wanted and self._workers:
             self._growth.note_loss(self._chosen_at)
@@ -194,8 +196,8 @@ class Membership:
         if self._asked:
             return self._asked
         slots = max(slots, self._runtime.offered_slots(), self._min_workers)
-        usual = self._that_fit(workers_for(self._runtime.platform, self._plan, slots))
-        return max(usual, self.fewest)
+        usual = workers_for(self._runtime.platform, self._plan, slots)
+        return self._memory.most_workers(max(usual, self._memory.fewest_workers(slots, _HEADROOM)))
 
     def _most_in_reach(self) -> int:
         most = self.target
@@ -221,10 +223,10 @@ class Membership:
         await_executors(runtime, awaited, runtime.settings.slot_timeout)
         if (slots := runtime.slots()) is None:  # too few are left to be counted
             return self._obtain(wanted, linked=linked)
-        if slots < self.fewest:
+        if self._min_workers <= slots < self._least:
             raise NoSlotsError(
-                f"Only {slots} task slots came back in time, and the sharded tables need the "
-                f"memory of {self.fewest} workers. Raise spark.sparktrain.slotTimeout."
+                f"Only {slots} task slots came back in time, and their executors have too little "
+                "memory for the sharded tables. Raise spark.sparktrain.slotTimeout."
             )
         if slots < self._least:
             raise NoSlotsError(

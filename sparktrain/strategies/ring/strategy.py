@@ -126,7 +126,7 @@ class RingDriver:
         demand = memory_demand(context.spec, options.replicas, self._sharded)
         self._memory = MemoryPlan(self._runtime, demand)
         self._membership = Membership(
-            self._runtime, options.workers, options.min_workers, self._memory.most_workers
+            self._runtime, options.workers, options.min_workers, self._memory
         )
         self._link_has_worked = False
         self._supplies = Supplies(self._runtime, context.store)
@@ -242,9 +242,8 @@ class RingDriver:
         first = min(workers, self._runtime.slots() or workers)  # it grows as executors come
         if not self._options.workers:
             first = self._memory.most_workers(first)
-        fewest = self._memory.fewest_workers(workers) if self._sharded else 1
+        fewest = self._memory.fewest_workers(workers)
         self._memory.require(max(first, fewest, self._options.min_workers))
-        self._membership.fewest = fewest
 
     def _go_on_unlinked(self, error: DriverLinkError) -> None:
         """Where the fit needs the link, or has a large state for one that has worked, raise.

@@ -12,8 +12,8 @@ from sparktrain.collective import Group
 from sparktrain.data.columns import Batch
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.nn.embedding import RowSource
-from sparktrain.state.arrays import StoredArray
-from sparktrain.state.training import Fill, Section, TrainingState
+from sparktrain.state.arrays import StoredArray, files_of
+from sparktrain.state.training import Fill, Section, StateArray, TrainingState
 from sparktrain.worker.changes import TableShare
 from sparktrain.worker.groups import ParameterGroup, Update
 from sparktrain.worker.reducer import bind_sum
@@ -82,9 +82,13 @@ class ShardedTables(ParameterGroup):
         for array in self._arrays():
             stored = self._start.find(array.key)
             if isinstance(stored, StoredArray) and stored.hands == array.hand.size:
-                stored.hand(array.hand.rank).read_into(0, array.own.reshape(-1), self._tick)
+                own = stored.hand(array.hand.rank)
+                for file in own.files():
+                    file.verify(self._tick)
+                own.read_into(0, array.own.reshape(-1), self._tick)
             elif stored is not None or array.key.section is not Section.OPTIMIZER:
                 undealt.append(array)
+        self._verify_together(self._start.find(array.key) for array in undealt)
         deal(self._engine, undealt, fill)
 
     def fetch(self, batches: Sequence[Batch], following: Sequence[Batch] | None) -> None:
@@ -143,6 +147,15 @@ class ShardedTables(ParameterGroup):
         for stack in self._stacks:
             for name, hand in stack.hands.items():
                 yield from (DealtArray(key, hand, own) for key, own in stack.arrays(name).items())
+
+    def _verify_together(self, arrays: Iterable[StateArray]) -> None:
+        """Each rank is going to read a little of every file, but checks only its share of them."""
+        files = [file for _, file in sorted(files_of(arrays).items())]
+        for file in files[self._engine.rank :: self._engine.size]:
+            file.verify(self._tick)
+        self._engine.barrier(self._engine.config())
+        for file in files:
+            file.is_verified = True
 
     def _look_up(self, batches: Sequence[Batch] | None, after: Lookup | None = None) -> Lookup:
         ids = None if batches is None else self._ids(batches)
