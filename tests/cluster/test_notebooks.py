@@ -24,6 +24,7 @@ OUTCOMES = {
     "5-collectives": "np.array_equal(first, second) and len(np.unique(first, axis=0)) == 10",
     "6-text": "min(fitted.summary.score, model.history[-1]['val_accuracy']) > 0.9",
     "7-recommender": "{tags[0] for tags in best_for(model, 'user-304').tags} == {'western'}",
+    "8-clicks": "auc > 0.8",  # the rule that made the log reaches 0.84
 }
 SETUP = """
 import sys, threading, time
