@@ -10,7 +10,6 @@ import argparse
 import contextlib
 import os
 import re
-import shutil
 import sys
 import tempfile
 import time
@@ -23,20 +22,26 @@ import sparktrain as st
 from benchmarks import harness
 from sparktrain import nn, optim
 
+GC_LOG = "gc.log"
 
-def measure(spark: pyspark.sql.SparkSession, ids: int, folder: str) -> list[list[str]]:
-    jvm = spark.sparkContext._jvm.ProcessHandle.current().pid()
-    processes, rows = [Path("/proc/self"), Path(f"/proc/{jvm}")], []
+
+def heap_sizes(log: Path) -> list[int]:
+    """The MiB in use after each collection. The JVM's own size says little: garbage fills it."""
+    return [int(size) for size in re.findall(r"->(\d+)M", log.read_text())]
+
+
+def measure(spark: pyspark.sql.SparkSession, ids: int, folder: Path) -> list[list[str]]:
+    rows, process = [], Path("/proc/self")
 
     @contextlib.contextmanager
     def measured(what: str) -> Iterator[None]:
-        for process in processes:
-            (process / "clear_refs").write_text("5")  # Linux then forgets the peak so far
-        began = time.perf_counter()
+        spark.sparkContext._jvm.System.gc()
+        (process / "clear_refs").write_text("5")  # Linux then forgets the peak so far
+        first, began = len(heap_sizes(folder / GC_LOG)) - 1, time.perf_counter()
         yield
-        peaks = (re.findall(r"VmHWM:\s*(\d+)", (x / "status").read_text())[0] for x in processes)
-        seconds = f"{time.perf_counter() - began:.1f}"
-        rows.append([what, seconds, *(f"{int(peak) / 1024:.0f}" for peak in peaks)])
+        seconds, heap = time.perf_counter() - began, max(heap_sizes(folder / GC_LOG)[first:])
+        (python,) = re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())
+        rows.append([what, f"{seconds:.1f}", f"{int(python) / 1024:.0f}", str(heap)])
         print(*rows[-1], file=sys.stderr, flush=True)
 
     df = spark.range(ids).selectExpr("concat('user-', hex(xxhash64(id))) AS user", "1.0D AS label")
@@ -52,10 +57,10 @@ def measure(spark: pyspark.sql.SparkSession, ids: int, folder: str) -> list[list
     with measured("A fit on 2% of the rows"):
         model = trainer.fit(some, features=users, batch_size=1024, verbose=False)
     with measured("`save`"):
-        model.save(f"{folder}/model")
+        model.save(folder / "model")
     del model, users
     with measured("`st.load`"):
-        model = st.load(f"{folder}/model")
+        model = st.load(folder / "model")
     with measured("`transform` of those rows"):
         trained = model.transform(some).where("prediction[0] > 0.9").count()
     assert trained == some.count()
@@ -65,16 +70,16 @@ def measure(spark: pyspark.sql.SparkSession, ids: int, folder: str) -> list[list
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ids", type=int, default=10_000_000)
-    ids, home = parser.parse_args().ids, Path(pyspark.__file__).parent
-    os.environ.update(SPARK_HOME=str(home), SPARK_SCALA_VERSION="2.13")
-    with (
-        harness.session("local-cluster[2,1,1024]", "1g") as spark,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        logs = home / "work" / spark.sparkContext.applicationId
-        rows = measure(spark, ids, folder)
-    shutil.rmtree(logs, ignore_errors=True)
-    harness.print_table(["", "seconds", "peak MiB of Python", "peak MiB of the JVM"], rows)
+    ids = parser.parse_args().ids
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for part in ("bin", "jars", "python"):  # executors work in a folder of Spark's home
+            (folder / part).symlink_to(Path(pyspark.__file__).with_name(part))
+        os.environ.update(SPARK_HOME=name, SPARK_SCALA_VERSION="2.13")
+        settings = {"spark.driver.extraJavaOptions": f"-Xlog:gc:file={folder / GC_LOG}"}
+        with harness.session("local-cluster[2,1,1024]", "1g", settings) as spark:
+            rows = measure(spark, ids, folder)
+    harness.print_table(["", "seconds", "Python, MiB", "the JVM's heap, MiB"], rows)
 
 
 if __name__ == "__main__":

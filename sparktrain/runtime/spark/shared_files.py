@@ -99,6 +99,7 @@ def _reduce_ids(known: KnownIds) -> tuple[Any, ...]:
 @functools.lru_cache(maxsize=128)  # so that a worker checks a file once, and not in each task
 def _map_ids(name: str, size: int, path: str | None, min_count: int, header: str) -> KnownIds:
     file = _open_shared(name, size, path, "A vocabulary has")
+    file.hold()  # the worker may outlast the session whose file it is
     return KnownIds.from_file(file, min_count, json.loads(header))
 
 

@@ -70,6 +70,7 @@ def check_large_vocabularies(spark, monkeypatch, folder):
     model = st.load(folder)
     scored = model.transform(df).collect()
     np.testing.assert_allclose([x.prediction[0] for x in scored], [x.label for x in scored], 1e-5)
+    assert model.evaluate(df)["loss"] < 1e-6
     later = spark.range(900, numPartitions=2).selectExpr("concat('\xfc', id * id % 1601) AS user")
     more = model.vocabularies["user"].extend(later)
     assert more.values == by_frequency((row.user for row in later.collect()), users.values)
