@@ -175,6 +175,7 @@ class Encoding(Described):
             name: ids.on(*(schema[column] for column in self.sources[name]))
             for name, ids in self.vocabularies.items()
         }
+        _require_same_collations(self.vocabularies, adapted)
         return self if adapted == self.vocabularies else self.with_vocabularies(adapted)
 
     def in_order_of(self, old: Encoding) -> Encoding:
@@ -260,9 +261,11 @@ class Encoding(Described):
         x = by_columns(x, self.names)
         if self.is_lone and self.vocabularies and not (is_table(x) or isinstance(x, Mapping)):
             x = self._as_lone_column(x)
-        if isinstance(x, Mapping) and self._input_keys <= x.keys():
-            return self._of_named_arrays(x, dtype)
         has_columns = isinstance(x, Mapping) and (self.is_lone or {*self.columns} <= {*x})
+        # A cross's column may have the name of an input that reads another.
+        is_of_columns = has_columns and any(map(self._is_cross, self.sources))
+        if isinstance(x, Mapping) and self._input_keys <= x.keys() and not is_of_columns:
+            return self._of_named_arrays(x, dtype)
         if is_table(x) or has_columns:
             return self.inputs(arrow_columns(x, self.columns), dtype)
         if not self.is_lone:
@@ -536,6 +539,26 @@ class Columns:
             values = pa.array(values.to_numpy(zero_copy_only=False), from_pandas=True)
         refuse_nulls(values, column)
         return self.label_vocabularies[name].numbered(values, column)
+
+
+def label_key(columns: Columns, name: Name) -> str:
+    """What `Model.vocabularies` calls a label's: its column, unless an input has that name."""
+    column, encoding = columns.labels[name], columns.encoding
+    taken = {x or lone_name(encoding.sources[x]) for x in encoding.vocabularies}
+    return f"label {column}" if column in taken else column
+
+
+def _require_same_collations(given: Mapping[Any, Numbering], adapted: Mapping[Any, Any]) -> None:
+    """Inputs that `Hashed.reading` has made of one another must give an id the same bucket."""
+    first_names: dict[int, Any] = {}
+    for name, ids in given.items():
+        first = first_names.setdefault(id(ids), name)
+        if isinstance(ids, HashedIds) and adapted[name].collations != adapted[first].collations:
+            raise DataError(
+                f"The inputs {first!r} and {name!r} are to be hashed alike, but their columns have "
+                f"the collations {adapted[first].collations} and {adapted[name].collations}. Give "
+                "them the same."
+            )
 
 
 def _as_it_is(column: pa.Array, name: str, dtype: np.dtype) -> Input:

@@ -36,19 +36,21 @@ def read_for_scoring(
         source = read(spark, given, [one.name for one in expected], _width(table))
         return source, conversion_for(expected, source, table.time_zone)
     columns = model.fitted.columns
-    # Raw values and ids stay as they are.
-    verbatim = {*columns.facts.raw}
-    verbatim.update(*(columns.encoding.sources[name] for name in columns.encoding.vocabularies))
-    names, classes = columns.encoding.columns, columns.facts.classes
-    expected = [(TextColumn if x in verbatim else NumberColumn)(name=x) for x in names]
-    for name, x in columns.label_columns.items() if labelled else ():
-        if name in columns.label_vocabularies:
-            expected.append(TextColumn(name=x))
-            continue
+    encoding, classes = columns.encoding, columns.facts.classes
+    labels = columns.label_columns if labelled else {}
+    ids = {x for name in encoding.vocabularies for x in encoding.sources[name]}
+    ids -= set(encoding.never_null)  # a whole number is the same id as its text
+    ids |= {x for name, x in labels.items() if name in columns.label_vocabularies}
+    raw = columns.facts.raw
+    expected = [(TextColumn if x in raw else NumberColumn)(name=x) for x in encoding.columns]
+    for x in labels.values():
         kind = CategoryColumn if classes.get(x) else NumberColumn
         expected.append(kind(name=x, values=classes.get(x) or ()))
     source = read(spark, given, [one.name for one in expected])
-    return source, conversion_for(expected, source, "UTC")
+    conversion = conversion_for([one for one in expected if one.name not in ids], source, "UTC")
+    # Ids pass as they are, and so a gap stays a null.
+    sources = {one.name: source.find(one.name) for one in expected}
+    return source, replace(conversion, sources=sources)
 
 
 def read_for_training(

@@ -9,7 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparktrain.data.columns import Columns, Encoding, RawEncoding, keeps_numbers, lone_name
+from sparktrain.data.columns import (
+    Columns,
+    Encoding,
+    RawEncoding,
+    keeps_numbers,
+    label_key,
+    lone_name,
+)
 from sparktrain.data.hashed import HashedIds
 from sparktrain.errors import ConfigurationError
 from sparktrain.fit.spec import TrainingSpec
@@ -140,8 +147,8 @@ def _label_growth(old: Columns, new: Columns) -> Iterator[Growth]:
         if after is None or not keeps_numbers(before, after):
             raise ConfigurationError(
                 f"The ids of the label {column!r} have other numbers than in initial=, so they "
-                f"would get each other's outputs. Use initial.vocabularies[{column!r}].extend(df) "
-                "in label=."
+                f"would get each other's outputs. In label=, use "
+                f"initial.vocabularies[{label_key(old, then)!r}].extend(df)."
             )
         yield len(before), len(after)
 

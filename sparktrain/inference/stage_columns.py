@@ -77,8 +77,10 @@ class StageOutputs:
                 select=select,
                 predict=label.predictions,
             )
-        output = _output_name(fitted, select)
-        name = column_named(fitted.columns.label_columns, output) or ""
+        output, labels = _output_name(fitted, select), fitted.columns.label_columns
+        if not output and len(labels) == 1:  # a lone output is that of the only label
+            output = next(iter(labels)) or ""
+        name = column_named(labels, output) or ""
         facts, known = fitted.columns.facts, fitted.columns.label_vocabularies
         ids = known.get(None, known.get(output)) if logits else None
         return cls(

@@ -12,6 +12,7 @@ from sparktrain.data.columns import (
     Numbering,
     by_name,
     keeps_numbers,
+    label_key,
     lone_name,
 )
 from sparktrain.data.hashed import Hashed, HashedIds
@@ -70,7 +71,7 @@ def vocabularies_of(columns: Columns) -> dict[str, Vocabulary | Hashed]:
         sources = columns.encoding.sources[name]
         found[name or lone_name(sources)] = _public(ids, sources)
     for name, known in columns.label_vocabularies.items():
-        found.setdefault(columns.labels[name], Vocabulary(columns.labels[name], known))
+        found[label_key(columns, name)] = Vocabulary(columns.labels[name], known)
     return found
 
 

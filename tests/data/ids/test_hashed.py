@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from typer.testing import CliRunner
 
 import sparktrain as st
 from sparktrain import nn, optim
+from sparktrain.cli.app import app
 from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Encoding
 from sparktrain.data.hashed import HashedColumn, HashedIds
@@ -269,6 +271,8 @@ def test_the_collation_of_the_fit_decides(spark, tmp_path):
         pytest.skip("Spark has had collations since version 4.")
     df = spark.range(8).selectExpr("collate(concat('Ab', id), 'UTF8_LCASE') AS name", "id AS label")
     names, network = st.Hashed("name", buckets=1000), nn.Embedding(1000, 1)
+    with pytest.raises(st.DataError, match="'a' and 'b' are to be hashed alike"):
+        fit(df, network, features={"a": names, "b": names.reading("label")})
     fit(df, network, features=names).save(tmp_path)
     model = st.load(tmp_path)
     assert model.predict(["Ab1"]) == model.predict(["aB1"]) != model.predict(["ab2"])
@@ -277,3 +281,22 @@ def test_the_collation_of_the_fit_decides(spark, tmp_path):
         fit(plain, network, features=names, initial=model)
     later = fit(plain, network, features=model.vocabularies["name"], initial=model)
     assert later.predict(["Ab1"]) == later.predict(["aB1"])
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_a_column_may_be_a_number_and_part_of_a_cross_and_an_id_may_be_missing(tmp_path, kind):
+    rows = pd.DataFrame({"hour": [13, 7, 13], "scaled": [0.5, 0.2, 0.9], "site": ["a", None, "b"]})
+    ids = {"pair": st.Hashed(["hour", "site"], buckets=99), "site": st.Hashed("site", buckets=99)}
+    layers = {x: nn.Embedding(99, 1) for x in ids} | dict.fromkeys(["hour", "raw"], nn.Identity())
+    features = ids | {"hour": "scaled", "raw": "hour"}
+    model = fit(rows.assign(label=1.0), nn.Branches(layers, join="sum"), features=features)
+    expected = np.stack(model.transform(rows).prediction)
+    np.testing.assert_allclose(model.predict(rows.iloc[0].to_dict()), expected[:1])
+    model.save(tmp_path / "model")
+    getattr(rows, f"to_{kind}")(tmp_path / f"rows.{kind}", index=False)
+    words = f"predict {tmp_path}/model {tmp_path}/rows.{kind} --out {tmp_path}/out.parquet"
+    result = CliRunner().invoke(app, words.split())
+    assert result.exit_code == 0, result.stderr
+    np.testing.assert_allclose(
+        np.vstack(pd.read_parquet(tmp_path / "out.parquet").prediction), expected
+    )

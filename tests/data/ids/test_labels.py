@@ -161,3 +161,15 @@ def test_mistakes_are_named():
         fit(label=ITEMS.reading("nxt"), collate=lambda batch: batch["seen"])
     with pytest.raises(st.ConfigurationError, match="takes amounts"):
         fit(loss=nn.MSELoss())
+
+
+def test_an_input_named_like_the_labels_column_does_not_hide_its_vocabulary():
+    tables = nn.Branches({"next": nn.Embedding(len(ITEMS), len(ITEMS))})
+    trainer = st.Trainer(tables, loss={"y": nn.CrossEntropyLoss()}, optimizer=optim.SGD(0.1))
+    columns = {"features": {"next": ITEMS}, "label": {"y": ITEMS.reading("next")}}
+    model = trainer.fit(ROWS, verbose=False, **columns)
+    assert {x: y.column for x, y in model.vocabularies.items()} == {
+        "next": "item",
+        "label next": "next",
+    }
+    assert "predictedLabel" in model.transform(ROWS, probabilities=True)
