@@ -59,7 +59,7 @@ class Engine:
         self.mesh = mesh
         self.rank, self.size = mesh.topology.rank, mesh.topology.size
         # Whoever formed the group sets this, if some pairs of ranks have no link yet.
-        self.link_remaining: Callable[[], None] | None = None
+        self.link_remaining: Callable[[float | None], None] | None = None
         self._defaults = OpConfig()
         self._by_placement = True  # whether "auto" may depend on which ranks share a host
         self._sequence = 0
@@ -173,11 +173,11 @@ class Engine:
         assert direct
         direct(nothing)
 
-    def _link_all(self, link: Callable[[], None], config: OpConfig) -> None:
+    def _link_all(self, link: Callable[[float | None], None], config: OpConfig) -> None:
         # Under this name, so that a rank that made another call is told the right one.
         self._meet("all_to_all", OpConfig(timeout=config.timeout))
         try:
-            link()
+            link(config.timeout)
         except BaseException as error:
             self.mesh.close(error)
             raise

@@ -199,12 +199,13 @@ def alone() -> Group:
     return Group(Mesh.alone())
 
 
-def all_gather_trees(group: Group, tree: Any) -> list[Any]:
+def all_gather_trees(group: Group, tree: Any, options: AllReduceOptions | None = None) -> list[Any]:
     """Each rank's tree of arrays and plain values, in rank order. Nothing is pickled."""
     if group.size == 1:
         return [tree]
     own = trees.to_bytes(tree)
-    data = group.all_gather(np.frombuffer(_LENGTH.pack(len(own)) + own, np.uint8)).data
+    framed = np.frombuffer(_LENGTH.pack(len(own)) + own, np.uint8)
+    data = group.all_gather(framed, options=options).data
     found, start = [], 0
     for _ in range(group.size):
         (length,) = _LENGTH.unpack_from(data, start)

@@ -22,6 +22,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.logging import swallowed
 from sparktrain.collective.algorithms import Topology
 from sparktrain.collective.group import Endpoint, Group, all_gather_trees
+from sparktrain.collective.options import AllReduceOptions
 from sparktrain.collective.rendezvous import addresses
 from sparktrain.collective.rendezvous.connections import Listener, dial
 from sparktrain.collective.rendezvous.security import Credentials
@@ -96,28 +97,29 @@ def _link_remaining(
     peers: list[PeerInfo],
     credentials: Credentials,
     settings: LinkSettings,
+    timeout: float | None,
 ) -> None:
     """Link every pair that has no link yet. All ranks call this together.
 
     Ranks listen anew, so that no port stays open in a group that never needs this. They wait for
     each other only in collective operations, which have the deadlines and the alarms.
     """
-    rank, mesh = group.rank, group.engine.mesh
+    rank, mesh, options = group.rank, group.engine.mesh, AllReduceOptions(timeout_seconds=timeout)
     remaining = set(range(group.size)) - {rank, *mesh.links}
     with _linking(peers[rank]["host"], credentials, settings) as (info, admitted, sockets):
         address = {key: info[key] for key in ("port", "local") if key in info}
-        peers = [
-            old | new for old, new in zip(peers, all_gather_trees(group, address), strict=True)
-        ]
+        news = all_gather_trees(group, address, options)
+        peers = [old | new for old, new in zip(peers, news, strict=True)]
         failure = None
         try:
             sockets.update(_dial_lower(rank, remaining, peers, credentials, settings))
         except UnreachableError as error:
             failure = error
-        group.barrier()  # a peer that has died refuses a call too, and then this says so
+        # A peer that has died refuses a call too, and then this says so.
+        group.barrier(options=options)
         if failure:
             raise failure
-        group.barrier()  # all callers have come, or this raises another rank's failure
+        group.barrier(options=options)  # all callers have come, or this raises another's failure
         _await_callers(rank, remaining, sockets, admitted, peers, settings.timeout)
         links = _links(rank, sockets, regions, settings)
         mesh.add_links(links, {peer: sockets[peer, _ALARM] for peer in links})

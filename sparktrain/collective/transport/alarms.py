@@ -67,7 +67,8 @@ class Alarms:
         return f"rank {rank} ({self._names[rank]})"
 
     def descriptors(self) -> dict[int, int]:
-        return {sock.fileno(): peer for peer, sock in self._sockets.copy().items()}
+        with self._lock:
+            return {sock.fileno(): peer for peer, sock in self._sockets.items()}
 
     def listen(self, peer: int) -> None:
         """Read what `peer` has said, and raise if it failed or vanished."""
@@ -78,9 +79,12 @@ class Alarms:
         """Why the link to `peer` broke. Its last note may still be on the way."""
         deadline = time.monotonic() + _LAST_WORDS_SECONDS
         try:
-            while peer in self._sockets and (left := deadline - time.monotonic()) > 0:
+            while (left := deadline - time.monotonic()) > 0:
                 poller = select.poll()
-                poller.register(self._sockets[peer], select.POLLIN)
+                with self._lock:
+                    if peer not in self._sockets:
+                        break
+                    poller.register(self._sockets[peer], select.POLLIN)
                 poller.poll(left * 1000)
                 self.listen(peer)
         except CollectiveError as error:
@@ -169,7 +173,8 @@ class Alarms:
             if note.rank != self._rank and note.text > self._work_heard.get(note.rank, ""):
                 self._work_heard[note.rank] = note.text
                 self.work_heard_at = time.monotonic()
-                self.tell(note)
+                if len(self._partial) < len(self._names) - 1:  # or all have heard it themselves
+                    self.tell(note)
         elif note.signal is not Signal.WAITING:
             raise _ERRORS[note.signal](note.text, rank=note.rank)
         elif 0 <= note.rank < len(self._names) and note.text.isdecimal():
