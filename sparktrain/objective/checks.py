@@ -58,7 +58,13 @@ def check_labels(objective: Objective, schema: Schema, columns: Columns) -> None
         _column_for(name, metrics[0], columns)
     for name, loss in objective.losses.items():
         loss = unwrap(loss)
-        if isinstance(loss, InBatchSoftmaxLoss) and loss.correct_popularity:
+        if isinstance(loss, InBatchSoftmaxLoss) and len(loss.label_names) > 1:
+            if name or not by_name(columns.label).keys() >= {*loss.label_names}:
+                raise ConfigurationError(
+                    f"{loss!r} takes two labels, but label= is {columns.label!r}. Make it the only "
+                    "loss, and pass label={'popularity': ..., 'matches': ...}."
+                )
+        elif isinstance(loss, InBatchSoftmaxLoss) and loss.label_names:
             _column_for(name, loss, columns)
         elif isinstance(loss, InBatchSoftmaxLoss):
             if columns.label is not None and not (objective.has_terms or objective.metrics):

@@ -1,10 +1,11 @@
 """`EmbeddingBag` and `InBatchSoftmaxLoss` take PyTorch's steps, on any number of workers."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import sparktrain as st
-from sparktrain import nn
+from sparktrain import nn, optim
 from sparktrain.data.vocabulary import padded
 from tests.data.ids.views import FEATURES, IDS, VIEWS, towers
 from tests.offline import model_offline
@@ -26,11 +27,15 @@ class Towers(torch.nn.Module):
         return self.user(user), self.movie.item(item) + self.movie.tags(tags)
 
 
-def loss_of(module):
+def loss_of(module, matches=None):
     inputs = FEATURES.inputs(VIEWS, np.dtype(float))
     inputs["tags"] = padded(inputs["tags"], 1)
     users, movies = module(**oracle.tensors(inputs))
     logits = users @ movies.T / 0.5 - torch.tensor(VIEWS["views"]).log()
+    if matches is not None:
+        is_hit = (matches[:, :, None] == matches[:, 0]).any(axis=1) & ~np.eye(30, dtype=bool)
+        assert 0 < is_hit.mean() < 0.9
+        logits = logits.masked_fill(torch.tensor(is_hit), -np.inf)
     each = torch.nn.functional.cross_entropy(logits, torch.arange(30), reduction="none")
     return each @ torch.tensor(VIEWS["weight"]) / VIEWS["weight"].sum()
 
@@ -56,6 +61,31 @@ def test_the_negatives_are_the_whole_global_batch(way):
 def test_each_mode_of_a_bag(mode, sparse, monkeypatch):
     monkeypatch.setattr("sparktrain.nn.in_batch._BLOCK_SCORES", 1)  # several blocks
     assert_takes_torchs_steps(towers(mode, sparse=sparse), Towers(mode))
+
+
+@pytest.mark.parametrize(("workers", "others"), [(1, 0), (3, 2)])
+def test_accidental_hits_are_no_negatives(workers, others, monkeypatch):
+    monkeypatch.setattr("sparktrain.nn.in_batch._BLOCK_SCORES", 1)  # several blocks
+    # Some are in no row, and all are too large for a float32 to tell apart.
+    matches = 2**40 + np.random.default_rng(0).integers(0, [9, *[14] * others], (30, 1 + others))
+    loss = nn.InBatchSoftmaxLoss(0.5, correct_popularity=True, remove_accidental_hits=True)
+    module, first = Towers(), oracle.spec_of(towers(), loss).first_snapshot().state.weights
+    module.load_state_dict(oracle.tensors(first))
+    rows = VIEWS | {"matches": matches if others else matches[:, 0]}
+    label = {"popularity": "views", "matches": "matches"}
+    options = {"features": FEATURES, "label": label, "weight": "weight", "workers": workers}
+    snapshot = oracle.ours(towers(), loss, rows, **options)
+    trained, _ = oracle.theirs(module, lambda module: loss_of(module, matches))
+    oracle.assert_same_weights(snapshot, trained)
+
+
+def test_wrong_matches_are_named():
+    rows = pa.table({"x": [1.0, 2.0], "label": [1.5, 2.5]})
+    network = nn.Branches({"a": nn.Linear(1, 2), "b": nn.Linear(1, 2)}, join=None)
+    for both, message in ((True, "takes two labels"), (False, "Cast the ids to long")):
+        loss = nn.InBatchSoftmaxLoss(correct_popularity=both, remove_accidental_hits=True)
+        with pytest.raises((st.ConfigurationError, st.DataError), match=message):
+            st.Trainer(network, loss=loss, optimizer=optim.SGD(0.1)).fit(rows, features="x")
 
 
 def test_a_torch_module_takes_vocabularies_and_the_loss():
