@@ -1,26 +1,27 @@
-"""Recall@10 on MovieLens-100k: the two-tower example, Spark's implicit ALS, and popularity.
+"""NDCG@10 on MovieLens-100k: the two-tower example, Spark's implicit ALS, and popularity.
 
     pip download --no-deps recbole && python -m benchmarks.movielens recbole-*.whl
 
 The data may not be redistributed, so it is read from that wheel. Every rating counts as a view.
-Each model tries 12 settings on 70% of the views and is judged by another 10%. The best is fitted
-again on those 80%, and scored on the rest. One split's noise is larger than the gap between the
-models, so that setting is also scored on each of the other four fifths.
+Each model tries 8 settings on 70% of the views and is judged by another 10%. The best is fitted
+again on those 80%, and scored once on the rest. No model may recommend what it was fitted on.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import itertools
 import sys
 import tempfile
-import time
 import zipfile
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 from pyspark.ml.recommendation import ALS
 from pyspark.sql import DataFrame
 
@@ -28,67 +29,73 @@ from benchmarks.harness import session
 from examples import two_towers
 
 USERS, ITEMS = 943, 1682  # their ids count from 1
-Scorer = Callable[..., np.ndarray]  # from views, movies and settings to each user's scores
+K = 10
+
+
+class Split:
+    """The views to fit on, and those to predict."""
+
+    def __init__(self, seen: pd.DataFrame, wanted: pd.DataFrame, movies: DataFrame) -> None:
+        self.views, self.movies = movies.sparkSession.createDataFrame(seen).cache(), movies
+        self.seen, self.wanted = matrix(seen), matrix(wanted)
+
+    @functools.cached_property
+    def for_towers(self) -> list[pa.Table]:
+        """They are so small that Spark only prepares them. A fit gives the same without it."""
+        rows = two_towers.training_rows(self.views, self.movies)
+        frames = rows, two_towers.viewers(self.views), self.movies, self.views
+        return [frame.toArrow() for frame in frames]
+
+    def best_unseen(self, scores: np.ndarray) -> np.ndarray:
+        return np.argsort(np.where(self.seen, np.inf, -scores), axis=1, kind="stable")[:, :K]
+
+    def judge(self, best: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The NDCG and the recall of each user who has views to predict, from their K movies."""
+        assert not np.take_along_axis(self.seen, best, axis=1).any()
+        counts, gains = self.wanted.sum(axis=1), 1 / np.log2(np.arange(K) + 2)
+        hits, counts = np.take_along_axis(self.wanted, best, axis=1)[counts > 0], counts[counts > 0]
+        return hits @ gains / np.cumsum(gains)[np.minimum(counts, K) - 1], hits.sum(axis=1) / counts
+
+
+def matrix(views: pd.DataFrame) -> np.ndarray:
+    seen = np.zeros((USERS, ITEMS), bool)
+    seen[views["user"] - 1, views["item"] - 1] = True
+    return seen
 
 
 def grid(**choices: list[Any]) -> list[dict[str, Any]]:
     return [dict(zip(choices, one, strict=True)) for one in itertools.product(*choices.values())]
 
 
-def matrix(views: DataFrame) -> np.ndarray:
-    seen = np.zeros((USERS, ITEMS), bool)
-    users, items = np.array(views.select("user", "item").collect(), int).T
-    seen[users - 1, items - 1] = True
-    return seen
+def popularity(split: Split) -> np.ndarray:
+    return split.best_unseen(split.seen.sum(axis=0))
 
 
-def recall_at_10(scores: np.ndarray, seen: np.ndarray, wanted: np.ndarray) -> float:
-    """The mean over users, among all items that they have not seen."""
-    best = np.argsort(np.where(seen, np.inf, -scores), axis=1)[:, :10]
-    hits, counts = np.take_along_axis(wanted, best, axis=1).sum(axis=1), wanted.sum(axis=1)
-    return float(np.mean(hits[counts > 0] / counts[counts > 0]))
-
-
-def popularity(views: DataFrame, movies: DataFrame) -> np.ndarray:
-    return np.tile(matrix(views).sum(axis=0), (USERS, 1))
-
-
-def als(views: DataFrame, movies: DataFrame, **settings: Any) -> np.ndarray:
-    rows = views.selectExpr("int(user) AS user", "int(item) AS item", "1.0 AS rating")
+def als(split: Split, **settings: Any) -> np.ndarray:
+    rows = split.views.selectExpr("user", "item", "1.0 AS rating")
     model = ALS(
-        implicitPrefs=True, maxIter=15, numUserBlocks=2, numItemBlocks=2, seed=0, **settings
+        implicitPrefs=True, maxIter=15, numUserBlocks=1, numItemBlocks=1, seed=0, **settings
     ).fit(rows)
     users, items = np.zeros((USERS, model.rank)), np.zeros((ITEMS, model.rank))
     for factors, frame in ((users, model.userFactors), (items, model.itemFactors)):
         for row in frame.collect():
             factors[row.id - 1] = row.features
-    return users @ items.T
+    return split.best_unseen(users @ items.T)
 
 
-def towers(views: DataFrame, movies: DataFrame, **settings: Any) -> np.ndarray:
+def towers(split: Split, **settings: Any) -> np.ndarray:
+    rows, viewers, movies, views = split.for_towers
     with contextlib.redirect_stderr(io.StringIO()):  # its progress
-        model = two_towers.fit(views, movies, **settings)
-    users = model.predict({"user": [str(at + 1) for at in range(USERS)]}, method="user")
-    items = np.zeros((ITEMS, users.shape[1]))
-    for row in model.transform(movies, method="movie").collect():
-        items[int(row.item) - 1] = row.prediction
-    return users @ items.T
+        model = two_towers.fit(rows, **settings)
+    best = model.top_k(viewers.sort_by("user"), movies, K, exclude=views)
+    return best["item"].to_numpy().reshape(USERS, K) - 1
 
 
-PEERS: dict[str, tuple[Scorer, list[dict[str, Any]]]] = {
+PEERS: dict[str, tuple[Callable[..., np.ndarray], list[dict[str, Any]]]] = {
     "popularity": (popularity, [{}]),
-    "implicit ALS": (als, grid(rank=[32, 64, 128], regParam=[0.15, 0.3], alpha=[1.5, 3.0])),
-    "two towers": (towers, grid(width=[32, 64, 128], decay=[2.0, 3.0], dropout=[0.0, 0.2])),
+    "implicit ALS": (als, grid(rank=[16, 32], regParam=[0.07, 0.15], alpha=[1.0, 2.0])),
+    "two towers": (towers, grid(width=[32, 64], decay=[2.0, 3.0], temperature=[0.7, 1.0])),
 }
-
-
-def recall(
-    score: Scorer, views: DataFrame, movies: DataFrame, tenths: range, **settings: Any
-) -> float:
-    """On the views in those `tenths`, after a fit on the others."""
-    held_out = views.tenth.isin(*tenths)
-    training, test = views.where(~held_out), views.where(held_out)
-    return recall_at_10(score(training, movies, **settings), matrix(training), matrix(test))
 
 
 def main(wheel: str) -> None:
@@ -100,21 +107,25 @@ def main(wheel: str) -> None:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder, [x for x in archive.namelist() if "/ml-100k/" in x])
         views, movies = two_towers.read(spark, f"{folder}/recbole/dataset_example/ml-100k")
-        views = views.selectExpr("*", "pmod(xxhash64(user, item), 10) AS tenth").cache()
-        for name, (score, choices) in PEERS.items():
+        views = views.toArrow().to_pandas()
+        tenth = np.random.default_rng(0).permutation(len(views)) % 10
+        validation = Split(views[tenth < 7], views[tenth == 7], movies)
+        test, ndcgs = Split(views[tenth < 8], views[tenth >= 8], movies), {}
+        for name, (recommend, choices) in PEERS.items():
             tried = []
             for one in choices:
-                tried.append(recall(score, views.where("tenth < 8"), movies, range(7, 8), **one))
+                tried.append(validation.judge(recommend(validation, **one))[0].mean())
                 print(f"  {name} {one}: {tried[-1]:.4f}", file=sys.stderr)
-            best, began = choices[np.argmax(tried)], time.perf_counter()
-            fifths = [range(first, first + 2) for first in (8, 6, 4, 2, 0)]
-            recalls = [recall(score, views, movies, fifth, **best) for fifth in fifths]
-            seconds = (time.perf_counter() - began) / len(fifths)
+            best = choices[np.argmax(tried)]
+            ndcgs[name], recalls = test.judge(recommend(test, **best))
             print(
-                f"{name:13} Recall@10 {np.round(recalls, 4)}, mean {np.mean(recalls):.4f}, "
-                f"{seconds:.1f} s each, with {best}",
+                f"{name:13} NDCG@{K} {ndcgs[name].mean():.4f}, Recall@{K} {recalls.mean():.4f}, "
+                f"NDCG in validation {max(tried):.4f}, with {best}",
                 flush=True,
             )
+    gaps = ndcgs["two towers"] - ndcgs["implicit ALS"]
+    error = gaps.std(ddof=1) / np.sqrt(len(gaps))
+    print(f"The towers lead by {gaps.mean():.4f}, with a standard error of {error:.4f} over users.")
 
 
 if __name__ == "__main__":

@@ -47,14 +47,17 @@ def test_a_convolutional_network_learns_digits_from_png_files(example, tmp_path)
     assert figure("images", example("images.py", tmp_path / "digits")) > 0.93
 
 
-def test_two_towers_recommend_a_users_own_genre(example, tmp_path):
-    views = [(user, item, 5, 0) for user in range(190, 210) for item in range(user % 2, 24, 2)]
-    movies = [
-        (item, f"Film {'AB'[item % 2]}", 1990, f"Drama Genre{item % 2}") for item in range(24)
+def test_two_towers_recommend_what_a_user_has_not_seen_of_their_genre(example, tmp_path):
+    views = [
+        (user, item, 5, 0)
+        for user in range(100, 300)
+        for item in np.random.default_rng(user).choice(range(user % 2, 40, 2), 10, replace=False)
     ]
+    movies = [(item, f"Film {item}", 1990, f"Drama Genre{item % 2}") for item in range(40)]
     for suffix, rows in (("inter", views), ("item", movies)):
         pd.DataFrame(rows).to_csv(tmp_path / f"ml-100k.{suffix}", sep="\t", index=False)
-    assert example("two_towers.py", tmp_path).splitlines() == ["Film A"] * 10
+    unseen = {*range(0, 40, 2)} - {item for user, item, _, _ in views if user == 196}
+    assert {*example("two_towers.py", tmp_path).splitlines()} == {f"Film {x}" for x in unseen}
 
 
 def test_one_network_learns_two_tasks(example):
