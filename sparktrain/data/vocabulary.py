@@ -141,6 +141,11 @@ class KnownIds:
         is_new = collation not in (None, self.collation, self.as_read) and not self.are_integers
         return replace(self, as_read=collation) if is_new else self
 
+    def with_header(self, header: Mapping[str, Any]) -> KnownIds:
+        """The same ids, as another input reads them."""
+        with reporting_damage():
+            return replace(self, **_from_json(**header["settings"]))
+
     def without_ids(self) -> KnownIds:
         return replace(self, table=IdTable.join([], self.schema))
 
@@ -164,11 +169,6 @@ class KnownIds:
 
     def keys(self, ids: pa.Array) -> pa.Array:
         return ids if self.are_integers else self.rule.keys(ids)
-
-    def extended(self, ids: pa.Array, counts: Array, column: str) -> KnownIds:
-        """Add the ids that are new, all in memory."""
-        new = self.sort_counts([self.unseen(ids, pa.array(counts), column)])
-        return replace(self, table=IdTable.join(self.pieces_with(new, column), self.schema))
 
     def unseen(self, ids: pa.Array, rows: pa.Array, column: str) -> pa.RecordBatch:
         """The counts of those of a column's values that are new, written as the known ids are."""

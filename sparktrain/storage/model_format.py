@@ -17,6 +17,7 @@ import numpy as np
 from sparktrain._util.arrays import Array
 from sparktrain._util.described import NotBuiltInError, as_it_is, from_json
 from sparktrain.data.columns import Columns
+from sparktrain.data.id_table import IdTable
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import StorageError
 from sparktrain.nn import ties
@@ -141,25 +142,30 @@ def _add_vocabularies(
     vocabularies: Mapping[Any, KnownIds], files: dict[str, bytes | Chunks]
 ) -> Entries:
     """Add a file for each distinct vocabulary, and return the entries for the manifest."""
-    distinct = dict.fromkeys(vocabularies.values())
-    names = {known: f"vocabulary-{at}.arrow" for at, known in enumerate(distinct)}
-    for known, name in names.items():
-        files[name] = known.table.file.chunks if known.table.file else known.to_bytes()
-    return [
-        {role: name, "file": names[known], "min_count": known.min_count, "header": known.header}
-        for (role, name), known in vocabularies.items()
-    ]
+    names: dict[IdTable, str] = {}
+    entries = []
+    for (role, name), known in vocabularies.items():
+        if (table := known.table) not in names:
+            names[table] = f"vocabulary-{len(names)}.arrow"
+            files[names[table]] = table.file.chunks if table.file else known.to_bytes()
+        entries.append(
+            {role: name, "file": names[table], "min_count": known.min_count, "header": known.header}
+        )
+    return entries
 
 
 def _open_vocabularies(folder: Folder, manifest: dict[str, Any]) -> dict[Any, KnownIds]:
-    entries = manifest.get("vocabularies", ())
-    by_file = {entry["file"]: entry for entry in entries}
-    known = {name: _open_vocabulary(folder, manifest, entry) for name, entry in by_file.items()}
-    return {
-        (role, entry[role]): known[entry["file"]]
-        for entry in entries
-        for role in entry.keys() & {"input", "label"}
-    }
+    """Inputs that share a file may read it under different collations."""
+    opened: dict[str, tuple[KnownIds, Any]] = {}
+    found = {}
+    for entry in manifest.get("vocabularies", ()):
+        file, header = entry["file"], entry.get("header")
+        if file not in opened:
+            opened[file] = _open_vocabulary(folder, manifest, entry), header
+        known, first_header = opened[file]
+        role = "input" if "input" in entry else "label"
+        found[role, entry[role]] = known if header == first_header else known.with_header(header)
+    return found
 
 
 def _open_vocabulary(

@@ -21,7 +21,7 @@ from sparktrain.export.onnx import layers
 from sparktrain.model import with_fitted
 from sparktrain.tabular.members import Members
 from tests.conftest import ROOT
-from tests.data.ids.views import FEATURES, VIEWS, towers
+from tests.data.ids.views import FEATURES, VIEWS, extended, towers
 from tests.export.orders import as_from_a_file, later_records, order_model, orders
 from tests.offline import model_offline
 from tests.tabular.tables import edited, model_of
@@ -235,7 +235,7 @@ def test_a_word_is_found_in_each_spelling_that_predict_finds(fold, reading, tmp_
 )
 def test_an_id_is_found_in_each_spelling_that_predict_finds(rule, ids, given, tmp_path):
     empty = KnownIds.empty(of_integers=False, rule=rule)
-    known = empty.extended(pa.array(ids), np.ones(len(ids)), "x")
+    known = extended(empty, pa.array(ids), [1] * len(ids))
     features = Encoding("x").with_vocabularies({None: known})
     model = fitted(nn.Embedding(len(known), 2), {"x": pa.array(ids)}, features)
     found = session_of(model, tmp_path).run(None, {"input": np.array(given, object)})[0]

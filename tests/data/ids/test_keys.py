@@ -19,7 +19,7 @@ from sparktrain import nn, optim
 from sparktrain.data import kinds
 from sparktrain.data.keys import KeyRule
 from sparktrain.data.vocabulary import KnownIds
-from tests.data.ids.views import FEATURES, IDS, VIEWS, known, towers
+from tests.data.ids.views import FEATURES, IDS, VIEWS, extended, known, towers
 from tests.offline import model_offline
 from tests.tabular.tables import encoding_of, model_of
 
@@ -45,7 +45,7 @@ AS_DAYS = [
 def vocabulary_of(column):
     kind = kinds.of_arrow(column.type)
     empty = KnownIds.empty(of_integers=kind in ("integer", "float", "double"), rule=KeyRule(kind))
-    ids = pickle.loads(pickle.dumps(empty.extended(column, np.array([2, 1]), "x")))
+    ids = pickle.loads(pickle.dumps(extended(empty, column, [2, 1])))
     return lambda values: ids.numbered(values, "x").tolist()
 
 

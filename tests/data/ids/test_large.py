@@ -20,6 +20,9 @@ from sparktrain.data.vocabulary import KnownIds
 from sparktrain.fingerprint.describer import Describer
 from sparktrain.runtime.frame import frame_of
 from sparktrain.runtime.id_files import extend_ids
+from sparktrain.runtime.spark.frames.id_counts import IdCounter
+from sparktrain.storage import model_format
+from sparktrain.storage.folder import Folder
 from tests.data.ids.large import (
     by_frequency,
     check_large_vocabularies,
@@ -100,6 +103,11 @@ def test_spark_sorts_the_spellings_of_one_id_into_one_range(spark, monkeypatch):
     users = st.Vocabulary.fit(df, "user", min_count=2)
     assert sorted(users.values) == sorted(f"e{at}" for at in range(400))
 
+    stream = IdCounter._stream
+    monkeypatch.setattr(IdCounter, "_stream", lambda *x: (y for y in stream(*x) if y["task"] != 1))
+    with pytest.raises(st.ClusterError, match="lost a part of its cache"):
+        st.Vocabulary.fit(df, "user")
+
 
 @pytest.mark.parametrize("spell", [int, "\xe9{}".format, lambda x: "x" * (x % 3)])
 def test_a_file_has_the_numbers_that_memory_has(spell, monkeypatch):
@@ -176,6 +184,17 @@ def test_a_model_opens_its_vocabulary_only_for_an_id(monkeypatch, tmp_path):
     for use in (lambda: damaged.predict(["u1"]), lambda: damaged.save(tmp_path / "copy")):
         with pytest.raises(st.StorageError, match=r"vocabulary-0.arrow is damaged"):
             use()
+
+
+def test_inputs_that_differ_in_collation_share_a_file(tmp_path):
+    plain = st.Vocabulary.fit(USERS, "user").known
+    given = {("input", "seen"): plain, ("label", None): plain.read_as(Collation(padded=True))}
+    folder, files = Folder(str(tmp_path)), {}
+    entries = model_format._add_vocabularies(given, files)
+    folder.write("model", 3, {"vocabularies": entries}, files)
+    found = model_format._open_vocabularies(folder, folder.manifest("model", 3))
+    assert list(files) == ["vocabulary-0.arrow"]
+    assert {x: y.as_read for x, y in found.items()} == {x: y.as_read for x, y in given.items()}
 
 
 def test_a_fit_resumes_and_goes_on_with_a_large_vocabulary(monkeypatch, tmp_path):

@@ -8,6 +8,8 @@ import pyarrow as pa
 from sparktrain import nn
 from sparktrain.data.columns import Encoding
 from sparktrain.data.vocabulary import KnownIds
+from sparktrain.runtime.id_files import extend_ids
+from sparktrain.runtime.local.runtime import LocalRuntime
 
 _TAGS = [[], ["a"], None, ["b", "a", "b"], ["c", None], ["a", "b", "c", "d"]]
 VIEWS = {
@@ -19,12 +21,17 @@ VIEWS = {
 }
 
 
+def extended(earlier, ids, rows):
+    counts = earlier.sort_counts([earlier.unseen(ids, pa.array(rows), "x")])
+    return extend_ids(earlier, counts, "x", LocalRuntime())
+
+
 def known(values, earlier=None, dropout=0.0):
     """By default no id is hidden in training, so that plain PyTorch takes the same steps."""
     counts = Counter(one for one in values if one is not None)
     of_integers = isinstance(next(iter(counts)), int)
     earlier = earlier or KnownIds.empty(of_integers=of_integers, dropout=dropout)
-    return earlier.extended(pa.array(counts), np.array(list(counts.values())), "ids")
+    return extended(earlier, pa.array(counts), list(counts.values()))
 
 
 IDS = {name: known(VIEWS[name].to_pylist()) for name in ("user", "item")}

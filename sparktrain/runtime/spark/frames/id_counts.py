@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from sparktrain.data.schema import Field
 from sparktrain.data.shards.spill import Space, SpillFile
 from sparktrain.data.vocabulary import KnownIds
+from sparktrain.errors import ClusterError
 from sparktrain.runtime.frame_batches import real_rows, slices
 from sparktrain.runtime.id_files import SpilledBatches, from_blob, to_blob
 from sparktrain.runtime.outbox import hold_back
@@ -74,9 +75,8 @@ class IdCounter:
             ids = ids.repartitionByRange(ranges, *_sort_order())
             blobs, sizes = self._cache(ids, partial(_pack_range, rules), stack)
             with runtime.scratch_folder() as folder:
-                file = SpillFile(Space(0, str(folder)))
-                rows = self._stream(blobs, sizes)
-                return runtime.run(self._what, lambda: self._spill(rows, file))
+                file = SpillFile(Space(0, str(folder), runtime.platform.encrypts_disks))
+                return runtime.run(self._what, lambda: self._spill(blobs, sizes, file))
 
     def _cache(
         self, frame: DataFrame, work: Any, stack: contextlib.ExitStack
@@ -96,20 +96,32 @@ class IdCounter:
     def _stream(self, blobs: Persisted, sizes: Sequence[int]) -> Iterator[Row]:
         """The rows in order, a few ranges at a time.
 
-        A Connect server computes all of a `toLocalIterator` at once, and buffers it. Without a
-        cache there is no other way, since each query would cut the ranges anew.
+        `toLocalIterator` can leave all of its results on the driver's heap. Without a cache there
+        is no other way, since each query would cut the ranges anew.
         """
-        if not (self._runtime.is_connect and blobs.is_cached):
+        if not blobs.is_cached:
             yield from blobs.frame.toLocalIterator()
             return
         ranges = max(self._most_bytes // max(*sizes, 1), _RANGES_PER_FETCH)
         for first in range(0, len(sizes), ranges):
-            yield from blobs.frame.where(f"task >= {first} AND task < {first + ranges}").collect()
+            tasks = list(range(len(sizes))[first : first + ranges])
+            if self._runtime.is_connect:
+                yield from blobs.frame.where(blobs.frame["task"].isin(tasks)).collect()
+            else:  # this reads only those partitions
+                yield from self._runtime.spark.sparkContext.runJob(blobs.frame.rdd, iter, tasks)
 
-    def _spill(self, rows: Iterable[Row], file: SpillFile) -> list[SpilledBatches]:
-        found = [SpilledBatches(file) for _ in self._known]
-        for row in _with_data(rows):
+    def _spill(
+        self, blobs: Persisted, sizes: Sequence[int], file: SpillFile
+    ) -> list[SpilledBatches]:
+        found, fetched = [SpilledBatches(file) for _ in self._known], 0
+        for row in _with_data(self._stream(blobs, sizes)):
             found[row["column"]].append(row["data"])
+            fetched += len(row["data"])
+        if blobs.is_cached and fetched != sum(sizes):
+            raise ClusterError(
+                f"Spark lost a part of its cache while {self._what}, and did not compute the same "
+                f"again: {fetched:,} bytes came in the place of {sum(sizes):,}. Try again."
+            )
         return found
 
 
