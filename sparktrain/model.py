@@ -165,6 +165,7 @@ class Model:
         k: int = 10,
         *,
         exclude: Any = None,
+        exclude_on: Sequence[str] | None = None,
         towers: Sequence[str] | None = None,
     ) -> Any:
         """Each query's best `k` candidates, by the dot product of two towers' vectors. It is exact.
@@ -176,7 +177,8 @@ class Model:
 
         Args:
             exclude: Pairs that are left out before the cut, such as what each user has seen. They
-                are matched by the columns that this frame shares with the result.
+                are matched by the two columns that this frame shares with the result.
+            exclude_on: The columns to match them by, if it shares more than two.
             towers: The methods or submodules that give a query's vector and a candidate's. By
                 default they are the two branches of a network that is `Branches(..., join=None)`.
         """
@@ -185,7 +187,7 @@ class Model:
             frame_to_score(candidates, "candidates", streams=False),
         ]
         pairs = None if exclude is None else frame_to_score(exclude, "exclude", streams=False)
-        first, second = sides_of(frames, towers_of(self.fitted, towers), pairs)
+        first, second = sides_of(frames, towers_of(self.fitted, towers), pairs, exclude_on)
         request = Request(first, second, pairs, whole("k", k), vector_bytes(self.fitted))
         if is_table(queries):
             return top_k_locally(request, queries, candidates)

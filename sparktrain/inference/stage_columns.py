@@ -213,6 +213,8 @@ def _label_indexer(frame: Frame, fitted: FittedNetwork, convert: StageOutputs) -
     field, classes = frame.schema[convert.label], convert.classes
     if convert.ids:
         return partial(_id_places, convert.ids.on(field))
+    if classes is None and field.kind == "boolean":
+        return _truths_as_numbers
     if classes is None or _count_from_zero(classes):
         return None
     rule = fitted.table.label.key_rule if fitted.table else KeyRule(collation=convert.collation)
@@ -222,6 +224,10 @@ def _label_indexer(frame: Frame, fitted: FittedNetwork, convert: StageOutputs) -
 
 def _count_from_zero(classes: pa.Array) -> bool:
     return classes.type == pa.float64() and np.array_equal(classes, np.arange(len(classes)))
+
+
+def _truths_as_numbers(table: Table) -> Iterator[pa.Array]:
+    return (labels.cast(pa.float64()) for labels in table.values())
 
 
 def _label_places(known: KnownKeys, table: Table) -> Iterator[pa.Array]:
@@ -263,6 +269,8 @@ def _require_classifier(fitted: FittedNetwork, select: str | None) -> None:
         problem = f"was fitted by {loss_name} to amounts"
     elif loss_name in _OF_BINARY_LABELS and math.prod(shape) > 1:
         problem = f"was fitted by {loss_name} to {math.prod(shape)} labels in each row"
+    elif fitted.squashed_by(select) == "sigmoid" and math.prod(shape) > 1:
+        problem = f"gives {math.prod(shape)} independent probabilities for each row"
     elif sum(length > 1 for length in shape) > 1:
         problem = f"gives outputs of shape {tuple(shape)} for each row"
     else:

@@ -16,6 +16,7 @@ from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.ranking.request import Tower
 
 _VECTOR = "sparktrain vector"
+_USUAL_WIDTH = 512  # of the towers of a network that gives only their score
 
 
 def towers_of(fitted: FittedNetwork, names: Sequence[str] | None) -> list[Tower]:
@@ -26,7 +27,8 @@ def towers_of(fitted: FittedNetwork, names: Sequence[str] | None) -> list[Tower]
 def vector_bytes(fitted: FittedNetwork) -> int:
     """About how large a tower's vector is, going by the network's outputs."""
     shapes = fitted.signature.shapes.values() if fitted.signature else ()
-    return max((math.prod(shape[1:]) for shape in shapes), default=1) * fitted.dtype.itemsize
+    width = max((math.prod(shape[1:]) for shape in shapes), default=1)
+    return (width if width > 1 else _USUAL_WIDTH) * fitted.dtype.itemsize
 
 
 def _with_vectors(fitted: FittedNetwork, tower: str, frame: Frame) -> Any:

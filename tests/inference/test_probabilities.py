@@ -110,12 +110,21 @@ def test_a_model_of_a_table_keeps_its_labels_and_its_thresholds(classes):
     assert scored["indexedLabel"].tolist() == ROWS["label"].tolist()
 
 
+def test_booleans_are_numbered(clicks):
+    scored = clicks.transform(ROWS.astype({"label": bool}), probabilities=True)
+    assert scored["indexedLabel"].tolist() == ROWS["label"].tolist()
+
+
 def test_what_has_no_classes_is_refused(clicks):
     with pytest.raises(st.ConfigurationError, match="fitted by MSELoss to amounts"):
         fitted(nn.Linear(1, 1), nn.MSELoss()).transform(ROWS, probabilities=True)
     tags = pa.table({"x": X, "label": [[0.0, 1.0]] * len(X)})
     trainer = st.Trainer(nn.Linear(1, 2), loss=nn.BCEWithLogitsLoss(), optimizer=optim.SGD(0.5))
     with pytest.raises(st.ConfigurationError, match="to 2 labels in each row"):
+        trainer.fit(tags, features="x", verbose=False).transform(tags, probabilities=True)
+    network = nn.Sequential(nn.Linear(1, 2), nn.Sigmoid())
+    trainer = st.Trainer(network, loss=nn.MSELoss(), optimizer=optim.SGD(0.5))
+    with pytest.raises(st.ConfigurationError, match="2 independent probabilities"):
         trainer.fit(tags, features="x", verbose=False).transform(tags, probabilities=True)
     with pytest.raises(st.ConfigurationError, match="method= is 'forward'"):
         clicks.transform(ROWS, probabilities=True, method="forward")

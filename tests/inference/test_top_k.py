@@ -133,7 +133,7 @@ def test_a_tower_runs_once_a_row_and_nothing_is_broadcast(spark, small_blocks, t
     )
     items = spark.range(40, numPartitions=1).selectExpr("id AS item", "id % 2 AS price")
     seen = items.selectExpr("explode(array('a', 'b')) AS user", "item", "price").where("item > 1")
-    best = model.top_k(users, items, 3, exclude=seen)
+    best = model.top_k(users, items, 3, exclude=seen, exclude_on=seen.columns)
     rows = best.collect()
     assert len({x.visit for x in rows}) == 12
     assert sorted(x.item for x in rows) == [0] * 12 + [1] * 12
@@ -156,6 +156,12 @@ def test_exclusions_follow_a_collation(spark, model):
     best = model.top_k(users, items, exclude=seen)
     assert [(x.user, x.code) for x in best.collect()] == [("a", "y")]
 
+    padded = {"__CHAR_VARCHAR_TYPE_STRING": "char(3)"}  # as a table's column has it
+    items = items.selectExpr("item", "price", "rpad(string(item), 3) AS code", "array(2, 1) AS all")
+    seen = seen.selectExpr("user", "'2' AS code")
+    best = model.top_k(users, items.withMetadata("code", padded), exclude=seen)
+    assert sorted(x.item for x in best.collect()) == [1, 3]
+
 
 @pytest.mark.parametrize("k", [1, 6, 100])
 def test_pandas_frames(model, small_blocks, k):
@@ -175,7 +181,7 @@ def test_arrow_keeps_its_kind(model, kind):
 def test_a_result_serves_as_the_exclusions_for_the_next_page(model):
     users, items = USERS.dropna().drop_duplicates(), ITEMS.dropna().drop_duplicates()
     first = model.top_k(users, items, 3).astype({"item": float})
-    second = model.top_k(users, items, 3, exclude=first[["user", "query_name", "item", "price"]])
+    second = model.top_k(users, items, 3, exclude=first, exclude_on=["user", "query_name", "item"])
     assert list(second["item"]) == list(model.top_k(users, items, 6).query("rank > 3")["item"])
 
 
@@ -238,7 +244,8 @@ def test_a_torch_module_names_its_towers(tmp_path):
         ({"queries": USERS.assign(query_name=1)}, "several columns 'query_name'"),
         ({"candidates": ITEMS.assign(price=1e30)}, "candidate's vector holds NaN or overflows"),
         ({"exclude": SEEN[["user"]]}, "which candidate a row is about"),
-        ({"exclude": SEEN.assign(price=5)}, "alike only in name"),
+        ({"exclude": SEEN.drop(columns="time").assign(price=5)}, "alike only in name"),
+        ({"exclude": SEEN, "exclude_on": list(SEEN)}, "exclude_on lists 'time'"),
         ({"exclude": SEEN.astype(str)}, "'item' is a .*string in exclude"),
     ],
 )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from sparktrain.data import kinds
-from sparktrain.data.schema import Field
+from sparktrain.data.schema import Field, Schema
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.runtime.frame import Frame
 
@@ -64,7 +64,9 @@ class Request:
     vector_bytes: int
 
 
-def sides_of(frames: Sequence[Frame], towers: Sequence[Tower], exclude: Frame | None) -> list[Side]:
+def sides_of(
+    frames: Sequence[Frame], towers: Sequence[Tower], exclude: Frame | None, on: Any
+) -> list[Side]:
     """`frames` and `towers` are the queries' and then the candidates'."""
     if len({one.is_local for one in (*frames, exclude) if one is not None}) > 1:
         raise ConfigurationError(
@@ -72,7 +74,7 @@ def sides_of(frames: Sequence[Frame], towers: Sequence[Tower], exclude: Frame | 
             "both kinds. Convert the others with spark.createDataFrame."
         )
     names = _result_names(frames)
-    keys = [[], []] if exclude is None else _exclusion_keys(frames, names, exclude)
+    keys = [[], []] if exclude is None else _exclusion_keys(frames, names, exclude, on)
     return list(map(Side, frames, towers, names, keys))
 
 
@@ -95,29 +97,38 @@ def _result_names(frames: Sequence[Frame]) -> list[list[str]]:
 
 
 def _exclusion_keys(
-    frames: Sequence[Frame], names: Sequence[Sequence[str]], exclude: Frame
+    frames: Sequence[Frame], names: Sequence[Sequence[str]], exclude: Frame, on: Any
 ) -> list[list[Key]]:
     """Each side's columns of single values that `exclude` has too, by their names in the result."""
+    if not (on is None or isinstance(on, list | tuple)):
+        raise ConfigurationError(
+            f"exclude_on must be a list of columns, such as ['user', 'item'], not {on!r}."
+        )
+    offered = exclude.schema if on is None else Schema({x: exclude.schema[x] for x in on}.values())
     sides = []
     for role, frame, own in zip(_ROLES, frames, names, strict=True):
         fields = list(frame.schema)
         single = [at for at, x in enumerate(fields) if _is_single(x) or x.kind == "null"]
-        keys = [Key(at, exclude.schema[own[at]].name) for at in single if own[at] in exclude.schema]
+        keys = [Key(at, offered[own[at]].name) for at in single if own[at] in offered]
         if not keys:
             raise DataError(
                 f"exclude must have a column that says which {role} a row is about, but it has "
-                f"{exclude.schema.names[:30]}. Give it one of {[own[at] for at in single][:30]}."
+                f"{offered.names[:30]}. Give it one of {[own[at] for at in single][:30]}."
             )
         if not (frame.is_local and 0 in (frame.count(), exclude.count())):  # which has any type
             for key in keys:
-                _require_comparable(fields[key.place], exclude.schema[key.excluded], role)
+                _require_comparable(fields[key.place], offered[key.excluded], role)
         sides.append(keys)
     shared = [key.excluded for keys in sides for key in keys]
-    if 2 < len(shared) < len(exclude.schema.names):
+    if on is None and len(shared) > 2:
         raise DataError(
-            f"exclude shares the columns {shared} with the queries and the candidates, and has "
-            "others too, so some may be alike only in name. Select just those that say which "
-            "query and which candidate a row is about."
+            f"exclude shares the columns {shared} with the queries and the candidates, and some "
+            "may be alike only in name. List those that a pair is matched by in exclude_on=."
+        )
+    if on is not None and (unused := [name for name in offered.names if name not in shared]):
+        raise DataError(
+            f"exclude_on lists {unused[0]!r}, but the result has no column of single values with "
+            "that name. Leave it out, or rename it."
         )
     return sides
 

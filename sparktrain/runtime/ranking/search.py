@@ -18,8 +18,8 @@ from sparktrain._util.arrays import Array, ragged_positions
 from sparktrain.data.ragged import lengths
 from sparktrain.errors import DataError
 
-BLOCK_ROWS = 2**16  # the most candidates that a block should have
-_TILE_SCORES = 2**22  # of one matrix product
+BLOCK_ROWS = 2**18  # the most candidates that a block should have
+_TILE_SCORES = 2**23  # of one matrix product
 _RESCORED_VALUES = 2**18
 _GROUPS_PER_RANK, _LEAST_GROUPS = 4, 256
 

@@ -4,8 +4,9 @@ Queries and candidates are each cut into blocks, and a *cell* of the grid is one
 task holds a cell's candidates, streams its queries past them, and emits each query's best k. A
 window then keeps the best k of all cells.
 
-The query reads each frame once, and the rows' columns travel with their vectors. Joining them back
-would take a cache, or a second reading, which need not give the same rows.
+The query reads each frame once (but for the spellings of a collated key), and the rows' columns
+travel with their vectors. Joining them back would take a cache, or a second reading, which need
+not give the same rows.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,6 +24,9 @@ import pyarrow as pa
 
 from sparktrain._util.arrays import Array
 from sparktrain._util.blas import blas_threads
+from sparktrain.data.collation import Collation
+from sparktrain.data.schema import Field
+from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.frame_batches import BATCH_BYTES, real_rows
 from sparktrain.runtime.outbox import hold_back
 from sparktrain.runtime.ranking import search
@@ -41,6 +46,7 @@ _BLOCK_BYTES = 64 * 2**20  # of the candidates that a task holds
 # Each block of queries gets a copy of all candidates, which pays only with enough queries.
 _FEWEST_QUERIES, _MOST_QUERIES = 1024, 2**18
 _MOST_TASKS = 4096
+_UNHASHABLE = re.compile(r"\b(map|variant|geometry|geography)\b")  # in the name of a type
 
 # The user's columns travel as q0, q1 and so on for a query, and as c0 and so on for a candidate.
 _QUERY, _CANDIDATE = "q", "c"
@@ -79,7 +85,7 @@ def top_k_on_spark(request: Request) -> DataFrame:
     queries = _identified(request.queries, _QUERY)
     candidates = _identified(request.candidates, _CANDIDATE)
     if request.exclude is not None:
-        queries, candidates = _with_exclusions(request, request.exclude.data, queries, candidates)
+        queries, candidates = _with_exclusions(request, request.exclude, queries, candidates)
     grid = _choose_grid(request, runtime)
     cells = _query_cells(queries, grid, _names(request.queries, _QUERY)).unionByName(
         _candidate_cells(candidates, grid), allowMissingColumns=True
@@ -122,24 +128,32 @@ def _identified(side: Side, prefix: str) -> DataFrame:
     from pyspark.sql import functions as F
 
     rows: DataFrame = side.with_vectors().toDF(*_names(side, prefix), "vector")
-    hashed = [f"{prefix}{at}" for at in side.sortable] or ["vector"]
-    copies = Window.partitionBy(f"{prefix}_hash").orderBy(F.xxhash64("vector"))
-    rows = rows.withColumn(f"{prefix}_hash", F.xxhash64(*hashed))
+    named = zip(_names(side, prefix), side.frame.schema, strict=True)
+    fields = {name: x for name, x in named if not _UNHASHABLE.search(x.type_name)}
+    # The order within an array, as from collect_list, may change when a task is repeated.
+    hashed = [F.sort_array(x) if _is_flat_array(one) else F.col(x) for x, one in fields.items()]
+    copies = Window.partitionBy(f"{prefix}_hash").orderBy(F.xxhash64(*fields, "vector"))
+    rows = rows.withColumn(f"{prefix}_hash", F.xxhash64(*hashed or [F.col("vector")]))
     return rows.withColumn(f"{prefix}_copy", F.row_number().over(copies))
 
 
+def _is_flat_array(field: Field) -> bool:
+    return field.depth == 1 and field.element_kind != "struct" and not field.is_vector
+
+
 def _with_exclusions(
-    request: Request, exclude: DataFrame, queries: DataFrame, candidates: DataFrame
+    request: Request, exclude: Frame, queries: DataFrame, candidates: DataFrame
 ) -> tuple[DataFrame, DataFrame]:
     """Give each candidate a "key", and each query the keys that are "excluded" for it."""
     from pyspark.sql import functions as F
 
     of_query = _key_columns(request.queries, _QUERY, exclude)
     of_candidate = _key_columns(request.candidates, _CANDIDATE, exclude)
-    pairs = exclude.select(*(one.excluded for one in (*of_query, *of_candidate)))
+    pairs = exclude.data.select(*(one.excluded for one in (*of_query, *of_candidate)))
     for one in of_candidate:
         if one.is_collated:
-            pairs = _respelled(pairs, one, candidates)
+            plain = request.candidates.frame.data.toDF(*_names(request.candidates, _CANDIDATE))
+            pairs = pairs.unionByName(_respelled(pairs, one, plain))
     excluded = F.collect_set(_joined_bytes([F.col(one.name) for one in of_candidate]))
     lists = pairs.groupBy(*(one.name for one in of_query)).agg(excluded.alias("excluded"))
     # Without the hint, Spark may broadcast the lists, which takes them through the driver.
@@ -150,7 +164,7 @@ def _with_exclusions(
     )
 
 
-def _key_columns(side: Side, prefix: str, exclude: DataFrame) -> list[_KeyColumn]:
+def _key_columns(side: Side, prefix: str, exclude: Frame) -> list[_KeyColumn]:
     """Strings take the side's collation. Numbers take the wider type, so 7 and 7.0 are alike."""
     from pyspark.sql import functions as F
 
@@ -158,10 +172,13 @@ def _key_columns(side: Side, prefix: str, exclude: DataFrame) -> list[_KeyColumn
     for key in side.keys:
         field, name, theirs = fields[key.place], f"{prefix}{key.place}", F.col(quoted(key.excluded))
         own = side.frame.data.select(quoted(field.name))
-        common = own if field.kind == "string" else own.union(exclude.select(theirs))
+        common = own if field.kind == "string" else own.union(exclude.data.select(theirs))
         kind, alias = common.schema[0].dataType, f"{name}_key"
-        both = F.col(name).cast(kind), theirs.cast(kind).alias(alias)
-        columns.append(_KeyColumn(alias, *both, kind, not field.collation.is_binary))
+        ours, theirs = F.col(name).cast(kind), theirs.cast(kind)
+        if field.collation.padded or exclude.schema[key.excluded].collation.padded:  # a char(n)
+            ours, theirs = F.rtrim(ours), F.rtrim(theirs)
+        is_collated = field.collation.name != Collation().name
+        columns.append(_KeyColumn(alias, ours, theirs.alias(alias), kind, is_collated))
     return columns
 
 
