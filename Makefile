@@ -88,7 +88,7 @@ soak-builds: $(VENV)/.cluster | java
 	$(BIN)/pytest -m soak tests/kernels tests/cluster/test_install.py tests/cluster/test_serving.py
 
 soak-sweeps: $(VENV)/.kernels | java
-	$(BIN)/pytest -m soak tests/data tests/ml tests/strategies
+	$(BIN)/pytest -m soak tests/data tests/inference tests/ml tests/strategies
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

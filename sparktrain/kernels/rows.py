@@ -49,6 +49,17 @@ def sum_bags(table: Array, ids: Array, counted: Array, sums: Array) -> None:
 
 
 @kernel(
+    table="out real[table_rows, width]",
+    ids="int64[count] < table_rows",
+    owners="int64[count] < bags",
+    rows="real[bags, width]",
+)
+def spread_bags(table: Array, ids: Array, owners: Array, rows: Array) -> None:
+    """The gradient of `sum_bags`: each id's row of the table gains that of the bag that owns it."""
+    add_rows.twin(table, ids, rows.take(owners, axis=0))
+
+
+@kernel(
     "int",
     ids="int64[count]",
     distinct="out int64[count]",

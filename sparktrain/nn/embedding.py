@@ -12,7 +12,14 @@ from sparktrain._util.arrays import Array, SparseRows, all_below
 from sparktrain._util.checks import number, one_of, whole
 from sparktrain._util.described import Described
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.kernels.rows import add_rows, as_bytes, gather_rows, sum_bags
+from sparktrain.kernels.rows import (
+    add_rows,
+    as_bytes,
+    distinct_ids,
+    gather_rows,
+    spread_bags,
+    sum_bags,
+)
 from sparktrain.nn.module import Parameter, describe_input
 from sparktrain.nn.plans import BuiltIn
 from sparktrain.nn.recorder import Backward, Recorder, as_matrix
@@ -59,7 +66,7 @@ class _Pass:
 
     places: Array  # of the ids that count, in the table that was read
     counts: Array  # of those, for each bag
-    shares: Array  # of its bag's gradient, for each of those
+    is_largest: Array  # in its bag, for each value of each of those
 
 
 class _Table(BuiltIn):
@@ -217,9 +224,7 @@ class EmbeddingBag(_Table):
             return
         sum_bags(table, places, counted.view(np.uint8), y)
         if self.mode == "mean":
-            shares = (1 / np.maximum(bags.counts, 1)).astype(y.dtype)[:, None]
-            y *= shares
-            bags.shares = shares.repeat(bags.counts, axis=0)
+            y *= _shares(bags.counts, y.dtype)
 
     def _pool_largest(self, rows: Array, bags: _Pass, y: Array) -> None:
         filled = bags.counts > 0
@@ -230,14 +235,25 @@ class EmbeddingBag(_Table):
         positions = np.arange(len(rows))[:, None]
         largest = np.where(rows == y.repeat(bags.counts, axis=0), positions, len(rows))
         firsts = np.minimum.reduceat(largest, starts)
-        bags.shares = positions == firsts.repeat(bags.counts[filled], axis=0)
+        bags.is_largest = positions == firsts.repeat(bags.counts[filled], axis=0)
 
     def _spread(self, bags: _Pass, grad: Array) -> None:
-        rows = grad.repeat(bags.counts, axis=0).astype(self.weight.value.dtype, copy=False)
-        if self.mode != "sum":
-            rows *= bags.shares
-        if self.weight.sparse:
-            self.weight.grad = SparseRows(bags.places, rows)
+        weight, dtype = self.weight, self.weight.value.dtype
+        rows, owners = np.ascontiguousarray(grad, dtype), np.arange(len(grad)).repeat(bags.counts)
+        if self.mode == "mean":
+            rows = rows * _shares(bags.counts, dtype)
+        elif self.mode == "max":
+            rows, owners = rows[owners] * bags.is_largest, np.arange(len(owners))
+        if weight.sparse:
+            distinct, places = distinct_ids(bags.places)
+            weight.grad = SparseRows(distinct, np.zeros((len(distinct), rows.shape[1]), dtype))
+            spread_bags(weight.grad.rows, places, owners, rows)
         else:
-            self.weight.grad.fill(0)
-            add_rows(self.weight.grad, bags.places, rows)
+            weight.grad.fill(0)
+            spread_bags(weight.grad, bags.places, owners, rows)
+
+
+def _shares(counts: Array, dtype: np.dtype) -> Array:
+    """Of each id in the mean of its bag."""
+    shares: Array = (1 / np.maximum(counts, 1)).astype(dtype)[:, None]
+    return shares

@@ -37,6 +37,12 @@ void REAL_KERNEL(sum_bags)(const real *table, const index_t *ids, const uint8_t 
     }
 }
 
+void REAL_KERNEL(spread_bags)(real *table, const index_t *ids, const index_t *owners,
+                              const real *rows, int64_t table_rows, int64_t width, int64_t count,
+                              int64_t bags) {
+    EACH(i, count) add_to(table + ids[i] * width, rows + owners[i] * width, width);
+}
+
 void REAL_KERNEL(add_rows)(real *table, const index_t *ids, const real *rows, int64_t table_rows,
                            int64_t width, int64_t count) {
     EACH(row, count) add_to(table + ids[row] * width, rows + row * width, width);
