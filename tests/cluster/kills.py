@@ -1,7 +1,8 @@
 """Seeded kills in the middle of writing a large state: `python -m tests.cluster.kills 100`.
 
 Each kill is a SIGKILL, of a worker or of the driver. The fit must then end with a calm fit's bits,
-and leave nothing but its checkpoints. With `--spark`, workers die on two real executors.
+and leave nothing but its checkpoints. In every third, a table is sharded. With `--spark`,
+workers die on two real executors.
 """
 
 import argparse
@@ -82,8 +83,8 @@ def kill_in_commit(folder, operations):
     sys.addaudithook(hear)
 
 
-def fit(data, validation, layer, checkpoint=None):
-    return trainer(network(layer, ids=IDS), workers=2).fit(
+def fit(data, validation, sharded, layer, checkpoint=None):
+    return trainer(network(layer, ids=IDS, sharded=sharded), workers=2).fit(
         data,
         validation=validation,
         validate=triggers.EverySteps(5),
@@ -133,11 +134,12 @@ def survive_all(seeds, spark=None):
     """Return how many kills each victim has had."""
     data = rows(ids=IDS), rows(64, ids=IDS, seed=1)
     data = [frame(spark, one) for one in data] if spark else data
-    calm, counts = bits(fit(*data, KillsInWrite("")).weights), collections.Counter()
+    calm = {x: bits(fit(*data, x, KillsInWrite("")).weights) for x in (False, True)}
+    victims, counts = [WORKER] if spark else [WORKER, DRIVER, WORKER, COMMIT], collections.Counter()
     for seed in seeds:
+        sharded = seed % 3 == 0
         with tempfile.TemporaryDirectory() as folder:
-            victims = [WORKER] if spark else [WORKER, DRIVER, WORKER, COMMIT]
-            victim, step = survive(seed, data, Path(folder), calm, victims)
+            victim, step = survive(seed, [*data, sharded], Path(folder), calm[sharded], victims)
         print(f"seed {seed}: killed {victim}, and went on from step {step}", flush=True)
         counts[victim] += 1
     return counts

@@ -70,16 +70,21 @@ class Script(Recorder):
                 self.hurry()
 
 
-def fit(spark, layer, *callbacks, workers=3):
-    df = frame(spark, classes(600))
-    fitting = trainer(mlp(nn.Dropout(0.2), layer), workers=workers, dtype="float64")
-    return fitting.fit(
-        df, epochs=50, batch_size=30, validation=df, callbacks=callbacks, verbose=False
-    )
+def fit(spark, layer, *callbacks, workers=3, has_table=False):
+    """A table is sharded, but for the calm fit's lone worker."""
+    df, network, features = frame(spark, classes(600)), mlp(nn.Dropout(0.2), layer), "features"
+    if has_table:
+        df = df.selectExpr("*", "int(weight * 1000) % 97 AS id")
+        table = nn.Embedding(97, 3, sharded=workers > 1)
+        network = nn.Branches({"x": network, "id": table}, join="sum")
+        features = {"x": "features", "id": "id"}
+    options = {"epochs": 50, "batch_size": 30, "callbacks": callbacks, "verbose": False}
+    fitting = trainer(network, workers=workers, dtype="float64")
+    return fitting.fit(df, features=features, validation=df, **options)
 
 
-def assert_like_a_calm_fit(spark, model):
-    calm = fit(spark, spies.Identity(), workers=1)
+def assert_like_a_calm_fit(spark, model, **options):
+    calm = fit(spark, spies.Identity(), workers=1, **options)
     assert calm.history.events == []
     assert_close(model.weights, calm.weights, 1e-9)
     for name in ("loss", "val_loss", "rows"):
@@ -100,10 +105,10 @@ def test_from_no_executor_to_three_to_two_and_back(spark, cluster, tmp_path):
         (2, cluster.start_worker),
         (3, lambda: None),
     )
-    model = fit(spark, script.layer, script)
+    model = fit(spark, script.layer, script, has_table=True)
     assert script.sizes in ([1, 3, 2, 3], [1, 2, 3, 2, 3])  # the two hosts may come far apart
     assert kinds(model) == ["resize"] * (len(script.sizes) - 2) + ["restart", "resize", "resize"]
-    assert_like_a_calm_fit(spark, model)
+    assert_like_a_calm_fit(spark, model, has_table=True)
 
 
 def test_a_speculated_rank_does_no_harm(spark, tmp_path):
