@@ -95,18 +95,21 @@ def test_large_vocabularies_on_spark(spark, monkeypatch, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not hasattr(F, "collate"), reason="Spark 4 has collations")
-def test_spark_sorts_the_spellings_of_one_id_into_one_range(spark, monkeypatch):
+def test_the_spellings_of_an_id_meet_in_one_range_and_a_lost_range_is_noticed(spark, monkeypatch):
     treat_as_large(monkeypatch)
     df = spark.range(1000, numPartitions=2).selectExpr(
         "collate(concat(if(id < 600, 'e', '\xc9'), id % 600), 'UNICODE_CI_AI') AS user"
     )
-    users = st.Vocabulary.fit(df, "user", min_count=2)
-    assert sorted(users.values) == sorted(f"e{at}" for at in range(400))
+    stream, lost = IdCounter._stream, [1]
 
-    stream = IdCounter._stream
-    monkeypatch.setattr(IdCounter, "_stream", lambda *x: (y for y in stream(*x) if y["task"] != 1))
-    with pytest.raises(st.ClusterError, match="lost a part of its cache"):
-        st.Vocabulary.fit(df, "user")
+    def with_a_gap_at_first(*arguments):
+        task = lost.pop() if lost else -1
+        return (row for row in stream(*arguments) if row["task"] != task)
+
+    monkeypatch.setattr(IdCounter, "_stream", with_a_gap_at_first)
+    with pytest.warns(UserWarning, match="Restarting.*lost a part of its cache"):
+        users = st.Vocabulary.fit(df, "user", min_count=2)
+    assert sorted(users.values) == sorted(f"e{at}" for at in range(400))
 
 
 @pytest.mark.parametrize("spell", [int, "\xe9{}".format, lambda x: "x" * (x % 3)])

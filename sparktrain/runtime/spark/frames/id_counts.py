@@ -119,8 +119,8 @@ class IdCounter:
             fetched += len(row["data"])
         if blobs.is_cached and fetched != sum(sizes):
             raise ClusterError(
-                f"Spark lost a part of its cache while {self._what}, and did not compute the same "
-                f"again: {fetched:,} bytes came in the place of {sum(sizes):,}. Try again."
+                f"Spark lost a part of its cache: {fetched:,} bytes of sorted ids came in the "
+                f"place of {sum(sizes):,}."
             )
         return found
 
