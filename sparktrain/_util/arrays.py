@@ -6,6 +6,7 @@ import enum
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
@@ -15,6 +16,8 @@ from numpy.typing import NDArray
 from sparktrain.errors import ConfigurationError
 
 Array: TypeAlias = NDArray[Any]
+
+_CACHE_LINE = 64
 
 
 class Choice(enum.IntEnum):
@@ -61,6 +64,18 @@ class SparseRows:
 
     def copy(self) -> SparseRows:
         return SparseRows(self.indices.copy(), self.rows.copy())
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> Array:
+    """It starts with a cache line, so a row of 16 float32 lies in one line and not in two."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    spacious = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    return spacious[-spacious.ctypes.data % _CACHE_LINE :][:nbytes].view(dtype).reshape(shape)
+
+
+def aligned_full(shape: Sequence[int], value: float, dtype: np.dtype) -> Array:
+    (array := aligned_empty(shape, dtype)).fill(value)
+    return array
 
 
 def all_below(ids: Array, length: int) -> bool:

@@ -26,8 +26,7 @@ class Route(NamedTuple):
             inputs = inputs.to_dense()
         if not isinstance(inputs, np.ndarray):
             return np.empty(0, np.int64)
-        with np.errstate(invalid="ignore"):  # the layer refuses a NaN
-            return np.ascontiguousarray(inputs, np.int64).reshape(-1)
+        return np.ascontiguousarray(inputs, np.int64).reshape(-1)
 
 
 def table_routes(network: Module) -> dict[str, list[Route]]:

@@ -9,7 +9,9 @@ from sparktrain.kernels import library
 from sparktrain.kernels.calls import kernel
 
 PANEL_VALUES = 64 * 1024  # of working memory, as in c/products.c
-_MOST_WEIGHTS = 2**19  # beyond that, BLAS gains more from packing than it costs
+# Beyond either, BLAS gains more from packing than it costs.
+_MOST_WEIGHTS, _MOST_ROWS = 2**19, 512
+_LEAST_PACKED = 2**14  # a layer with fewer weights stays here, whatever its rows
 _MOST_UNSHARED_TERMS = 2**24  # up to here, BLAS's threads mostly wait for each other
 
 _SHAPES = {
@@ -25,7 +27,8 @@ def beat_blas(weight: Array, rows: int, threads: int) -> bool:
     loaded = library.active()
     has_them = loaded and loaded.instruction_set != "portable" and weight.dtype == np.float32
     suits_one_thread = threads == 1 or rows * weight.size <= _MOST_UNSHARED_TERMS
-    return bool(has_them) and suits_one_thread and weight.size <= _MOST_WEIGHTS
+    is_small = weight.size <= _MOST_WEIGHTS and (rows <= _MOST_ROWS or weight.size < _LEAST_PACKED)
+    return bool(has_them) and suits_one_thread and is_small
 
 
 @kernel(**_SHAPES, y="out real[rows, outputs]")

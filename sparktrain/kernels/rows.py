@@ -34,6 +34,34 @@ def scatter_rows(table: Array, ids: Array, rows: Array) -> None:
     table[ids] = rows
 
 
+_COLUMNS = {"ids": "int64[inputs, count] < table_rows", "starts": "int64[inputs] < columns"}
+
+
+@kernel(**_COLUMNS, table="real[table_rows, width]", joined="out real[count, columns]")
+def gather_columns(table: Array, ids: Array, starts: Array, joined: Array) -> None:
+    """Put each input's rows into `joined`, from its start on, unless they would reach past it."""
+    for some, columns in _within(ids, starts, table.shape[1], joined):
+        columns[...] = table.take(some, axis=0)
+
+
+@kernel(
+    **_COLUMNS,
+    table="out real[table_rows, width]",
+    is_used="out uint8[table_rows]",
+    joined="real[count, columns]",
+)
+def add_columns(table: Array, is_used: Array, ids: Array, starts: Array, joined: Array) -> None:
+    """The gradient of `gather_columns`. It marks the rows that it adds to."""
+    for some, columns in _within(ids, starts, table.shape[1], joined):
+        add_rows.twin(table, some, columns)
+        is_used[some] = 1
+
+
+def _within(ids: Array, starts: Array, width: int, joined: Array) -> list[tuple[Array, Array]]:
+    pairs = zip(ids, starts.tolist(), strict=True)
+    return [(x, joined[:, at : at + width]) for x, at in pairs if at + width <= joined.shape[1]]
+
+
 @kernel(
     table="real[table_rows, width]",
     ids="int64[bags, length] < table_rows",

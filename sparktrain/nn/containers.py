@@ -14,6 +14,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.checks import instance, one_of
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.nn.activations import ActivationLayer, Identity, TakesActivation
+from sparktrain.nn.embedding import JoinedLookups
 from sparktrain.nn.module import Buffer, Module, Parameter, run_forward
 from sparktrain.nn.plans import BuiltIn, can_plan, is_as_built, is_trained
 from sparktrain.nn.recorder import Backward, Recorder
@@ -182,15 +183,20 @@ class Branches(Container):
 
     def record_passes(self, recorder: Recorder, x: Any) -> tuple[Any, Backward]:
         is_named = isinstance(x, dict)
-        outputs, backwards = {}, []
-        for name, child in self._children.items():
+        outputs, lookups = {}, JoinedLookups(recorder)
+        backwards: list[Backward] = []
+        for at, (name, child) in enumerate(self._children.items()):
             own = x.get(name, x) if is_named else x
+            if self.join == "concat" and (stand_in := lookups.take(at, child, own)) is not None:
+                outputs[name] = stand_in
+                backwards.append(lambda grad: None)
+                continue
             outputs[name], through = run_forward(child, own, partial(recorder.layer, child))
             backwards.append(through)
         if self.join is None:
             y, shares_of = outputs, lambda grad: [grad[name] for name in outputs]
         else:
-            y, shares_of = self._join(recorder, list(outputs.values()))
+            y, shares_of = self._join(recorder, list(outputs.values()), lookups)
 
         def backward(grad: Any) -> Array | None:
             shares = zip(backwards, shares_of(grad), strict=True)
@@ -201,7 +207,9 @@ class Branches(Container):
 
         return y, backward
 
-    def _join(self, recorder: Recorder, outputs: list[Array]) -> tuple[Any, Backward]:
+    def _join(
+        self, recorder: Recorder, outputs: list[Array], lookups: JoinedLookups
+    ) -> tuple[Any, Backward]:
         """The outputs as one, and what gives the gradient of each."""
         dtype, is_concat = self.replica_context.dtype, self.join == "concat"
         parts = [y[:, None] if y.ndim == 1 else y for y in outputs]
@@ -212,13 +220,19 @@ class Branches(Container):
         if is_concat:
             edges = list(itertools.accumulate((y.shape[-1] for y in parts), initial=0))
             joined = recorder.array((*parts[0].shape[:-1], edges[-1]), dtype)
-            recorder.call(np.concatenate, parts, -1, joined)
+            if lookups:
+                lookups.record_forward(joined, edges)
+                for at in (at for at in range(len(parts)) if at not in lookups):
+                    recorder.call(np.copyto, joined[:, edges[at] : edges[at + 1]], parts[at])
+            else:
+                recorder.call(np.concatenate, parts, -1, joined)
             recorder.call(setattr, self, "_edges", edges)
         else:
             joined = recorder.combined(np.add if self.join == "sum" else np.multiply, parts)
 
         def shares_of(grad: Array) -> list[Array]:
             if is_concat:
+                lookups.record_backward(grad)
                 shares = [grad[..., start:stop] for start, stop in itertools.pairwise(edges)]
             elif self.join == "sum":
                 shares = [*(recorder.lent(grad) for _ in parts[1:]), grad]

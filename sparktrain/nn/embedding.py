@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +15,11 @@ from sparktrain._util.checks import number, one_of, whole
 from sparktrain._util.described import Described
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.kernels.rows import (
+    add_columns,
     add_rows,
     as_bytes,
     distinct_ids,
+    gather_columns,
     gather_rows,
     spread_bags,
     sum_bags,
@@ -48,17 +52,30 @@ class Normal(Described):
         return values
 
 
+class RowGradient(NamedTuple):
+    """The gradient of a small table, and for each row whether it has one at all, as 0 or 1."""
+
+    total: Array
+    is_used: Array
+
+
 class RowSource(ABC):
-    """Takes the place of the `value` of a table that this process doesn't hold."""
+    """Takes the place of the `value` of a table that this process doesn't hold.
+
+    Attributes:
+        stack: If it has one, all sources with that stack give a batch the same small table.
+    """
 
     dtype: np.dtype
+    stack: object = None
 
     @abstractmethod
     def find(self, ids: Array) -> tuple[Array, Array]:
-        """A small table with the rows of these flat ids, and the place of each id in that.
+        """A small table with the rows of these flat ids, and the place of each id in that."""
 
-        A layer's gradient is then for those places.
-        """
+    def gradient(self) -> RowGradient:
+        """That of the small table, for layers to add to. Only a trained table has one."""
+        raise NotImplementedError
 
 
 class _Pass:
@@ -99,11 +116,25 @@ class _Table(BuiltIn):
         if not isinstance(x, np.ndarray):
             raise DataError(f"{self!r} takes ids, but got {describe_input(x)}. See nn.Branches.")
 
-    def _find(self, given: Array, ids: Array) -> tuple[Array, Array]:
+    def find_rows(self, given: Array, ids: Array) -> tuple[Array, Array]:
         """As `RowSource.find`. `ids` are the `given` ones as flat integers."""
         self._check_ids(given, ids)
         value = self.weight.value
         return value.find(ids) if isinstance(value, RowSource) else (value, ids)
+
+    def _give(self, places: Array, owners: Array, rows: Array) -> None:
+        """Give the table's row at each place the gradient in its owner's row."""
+        weight = self.weight
+        if isinstance(weight.value, RowSource):
+            total, is_used = weight.value.gradient()
+            is_used[places] = 1
+        elif weight.sparse:
+            distinct, places = distinct_ids(places)
+            total = np.zeros((len(distinct), rows.shape[1]), rows.dtype)
+            weight.grad = SparseRows(distinct, total)
+        else:
+            (total := weight.grad).fill(0)
+        spread_bags(total, places, owners, rows)
 
     def _check_ids(self, given: Array, ids: Array) -> None:
         count = self.weight.shape[0]
@@ -141,7 +172,6 @@ class Embedding(_Table):
         if isinstance(table, RowSource):
             recorder.call(self._gather, x, ids, found, as_matrix(y))
         else:  # a bound call, which counts where a model serves single rows
-            found.places = ids
             recorder.call(self._check_ids, x, ids)
             recorder.call(gather_rows, as_bytes(table), ids, as_bytes(as_matrix(y)))
 
@@ -149,8 +179,11 @@ class Embedding(_Table):
             if not self.weight.trainable:
                 return
             rows = recorder.packed(grad, table.dtype).reshape(len(ids), width)
+            if isinstance(table, RowSource):
+                recorder.call(self._give_borrowed, ids, found, rows)
+                return
             if self.weight.sparse:
-                recorder.call(self._give_touched, ids, found, rows)
+                recorder.call(self._give_touched, ids, rows)
                 return
             recorder.call(self.weight.grad.fill, 0)
             recorder.call(add_rows, self.weight.grad, ids, rows)
@@ -160,18 +193,22 @@ class Embedding(_Table):
         return y, backward
 
     def _gather(self, given: Array, ids: Array, found: _Pass, gathered: Array) -> None:
-        table, found.places = self._find(given, ids)
+        table, found.places = self.find_rows(given, ids)
         table.take(
             found.places, 0, gathered, "clip"
         )  # it is in the cache, so a kernel gains nothing
 
-    def _give_touched(self, ids: Array, found: _Pass, rows: Array) -> None:
+    def _give_borrowed(self, ids: Array, found: _Pass, rows: Array) -> None:
+        kept = np.flatnonzero(ids != (-1 if self.padding_idx is None else self.padding_idx))
+        self._give(found.places[kept], kept, rows)
+
+    def _give_touched(self, ids: Array, rows: Array) -> None:
         """They are copies, since the next micro-batch may fill the same arrays."""
         if self.padding_idx is None:
-            self.weight.grad = SparseRows(found.places.copy(), rows.copy())
+            self.weight.grad = SparseRows(ids.copy(), rows.copy())
         else:
             kept = ids != self.padding_idx
-            self.weight.grad = SparseRows(found.places[kept], rows[kept])
+            self.weight.grad = SparseRows(ids[kept], rows[kept])
 
 
 class EmbeddingBag(_Table):
@@ -215,7 +252,7 @@ class EmbeddingBag(_Table):
         return y, backward
 
     def _pool(self, given: Array, ids: Array, bags: _Pass, y: Array) -> None:
-        table, places = self._find(given, ids.ravel())
+        table, places = self.find_rows(given, ids.ravel())
         places = places.reshape(ids.shape)
         counted = ids != (-1 if self.padding_idx is None else self.padding_idx)
         bags.places, bags.counts = places[counted], counted.sum(axis=1)
@@ -238,19 +275,61 @@ class EmbeddingBag(_Table):
         bags.is_largest = positions == firsts.repeat(bags.counts[filled], axis=0)
 
     def _spread(self, bags: _Pass, grad: Array) -> None:
-        weight, dtype = self.weight, self.weight.value.dtype
+        dtype = self.weight.value.dtype
         rows, owners = np.ascontiguousarray(grad, dtype), np.arange(len(grad)).repeat(bags.counts)
         if self.mode == "mean":
             rows = rows * _shares(bags.counts, dtype)
         elif self.mode == "max":
             rows, owners = rows[owners] * bags.is_largest, np.arange(len(owners))
-        if weight.sparse:
-            distinct, places = distinct_ids(bags.places)
-            weight.grad = SparseRows(distinct, np.zeros((len(distinct), rows.shape[1]), dtype))
-            spread_bags(weight.grad.rows, places, owners, rows)
-        else:
-            weight.grad.fill(0)
-            spread_bags(weight.grad, bags.places, owners, rows)
+        self._give(bags.places, owners, rows)
+
+
+class JoinedLookups:
+    """Branches that look up one id for each row in one small table, and whose rows are joined.
+
+    A click model has dozens. One call writes all their rows where the concatenation has them, and
+    one takes their gradient from there, which spares each of them five copies and two calls.
+    """
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._branches: dict[int, tuple[Embedding, Array, Array]] = {}  # by their positions
+
+    def __contains__(self, position: int) -> bool:
+        return position in self._branches
+
+    def __bool__(self) -> bool:
+        return bool(self._branches)
+
+    def take(self, position: int, layer: object, x: Any) -> Array | None:
+        """If a branch is one of them, stand in for its passes, and return its outputs' shape."""
+        if not (isinstance(layer, Embedding) and isinstance(layer.weight.value, RowSource)):
+            return None
+        source = layer.weight.value
+        if layer.padding_idx is not None or not isinstance(x, np.ndarray) or x.ndim != 1:
+            return None
+        if source.stack is None or (self and source.stack is not self._weight.value.stack):
+            return None
+        self._weight: Any = layer.weight
+        self._branches[position] = layer, x, self._recorder.packed(x, np.dtype(np.int64))
+        return np.broadcast_to(source.dtype.type(0), (len(x), layer.weight.shape[1]))
+
+    def record_forward(self, joined: Array, edges: Sequence[int]) -> None:
+        self._starts = np.array([edges[position] for position in self._branches], np.int64)
+        self._places = self._recorder.array((len(self._starts), len(joined)), np.dtype(np.int64))
+        self._recorder.call(self._gather, joined)
+
+    def record_backward(self, grad: Array) -> None:
+        if self._branches and self._weight.trainable:
+            self._recorder.call(self._add, self._recorder.packed(grad, self._weight.value.dtype))
+
+    def _gather(self, joined: Array) -> None:
+        for places, (layer, given, ids) in zip(self._places, self._branches.values(), strict=True):
+            table, places[:] = layer.find_rows(given, ids)
+        gather_columns(table, self._places, self._starts, joined)
+
+    def _add(self, grad: Array) -> None:
+        add_columns(*self._weight.value.gradient(), self._places, self._starts, grad)
 
 
 def _shares(counts: Array, dtype: np.dtype) -> Array:

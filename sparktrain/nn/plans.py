@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain._util import trees
-from sparktrain._util.arrays import Array, SparseBatch
+from sparktrain._util.arrays import Array, SparseBatch, aligned_empty
 from sparktrain.kernels import products
 from sparktrain.kernels.calls import Call, Kernel, SignatureError
 from sparktrain.nn.module import Context, Module, Parameter
@@ -20,7 +20,6 @@ from sparktrain.nn.recorder import AT_ONCE, Backward, Recorder
 logger = logging.getLogger(__name__)
 
 _MOST_PLANS = 64  # of one module. They share their arrays
-_ALIGNMENT = 64
 
 
 class BuiltIn(Module):
@@ -182,9 +181,9 @@ class _Planner(Recorder):
         at, nbytes = self._arrays, math.prod(shape) * dtype.itemsize
         self._arrays += 1
         if at == len(self._memory):
-            self._memory.append(_aligned(nbytes))
+            self._memory.append(aligned_empty([nbytes], np.dtype(np.uint8)))
         elif len(self._memory[at]) < nbytes:
-            self._memory[at], self.has_outgrown = _aligned(nbytes), True
+            self._memory[at], self.has_outgrown = aligned_empty([nbytes], np.dtype(np.uint8)), True
         return self._memory[at][:nbytes].view(dtype).reshape(shape)
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
@@ -231,11 +230,6 @@ def _signature(x: Any) -> Hashable:
     if type(x) is np.ndarray:
         return x.shape, x.dtype
     return x.width if isinstance(x, SparseBatch) else None
-
-
-def _aligned(nbytes: int) -> Array:
-    spacious = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    return spacious[-spacious.ctypes.data % _ALIGNMENT :][:nbytes]
 
 
 def _copy_into(target: Any, source: Any) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparktrain._util.arrays import Array
+from sparktrain._util.arrays import Array, aligned_full
 from sparktrain._util.blas import scaled_sum
 from sparktrain._util.checks import instance, number
 from sparktrain._util.described import Described
@@ -100,10 +100,14 @@ def fresh_state(optimizer: Optimizer, weights: Array) -> Slots:
 
 
 def fresh_table_state(optimizer: Optimizer, table: Array) -> Slots:
-    def like(slot: str) -> Array:
-        return table.reshape(len(table), -1)[:, :1] if slot in optimizer.row_slots else table
+    def fresh(slot: str, first: float) -> Array:
+        like = table.reshape(len(table), -1)[:, :1] if slot in optimizer.row_slots else table
+        is_on_host = isinstance(like, np.ndarray)
+        return (
+            aligned_full(like.shape, first, like.dtype) if is_on_host else np.full_like(like, first)
+        )
 
-    return Slots({slot: np.full_like(like(slot), x) for slot, x in optimizer.slots().items()})
+    return Slots({slot: fresh(slot, first) for slot, first in optimizer.slots().items()})
 
 
 def add_scaled(target: Array, source: Array, factor: float, scratch: Array) -> None:

@@ -36,7 +36,8 @@ class Cache:
         group: The ranks.
         parameter_groups: All that the worker holds, `untrained` included, in the order of loading.
         devices: As `FitProgress` has them.
-        looks_ahead: Whether `fetch` should be told of the following step.
+        fetches: Whether `fetch` has anything to do.
+        looks_ahead: Whether it should be told of the following step.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Cache:
         self.untrained, self.buffers, self.edits = untrained, untrained.buffers, untrained.edits
         self.replicas, self.reducer = replicas, reducer
         self.looks_ahead = any(one.looks_ahead for one in parameter_groups)
+        self.fetches = any(one.fetches for one in parameter_groups)
         self._owned = [one for one in parameter_groups if one.is_owner]
         self._runs_users_code = any(one.runs_users_code for one in parameter_groups)
         self._shares: list[TableShare] = []

@@ -43,6 +43,10 @@ class TableShare:
         self.changed = np.zeros(len(rows), bool)
         self._saved: _SavedRows | None = None
 
+    @property
+    def is_pinned(self) -> bool:
+        return self._saved is not None
+
     def row_bytes(self, keys: Iterable[StateKey]) -> int:
         return sum(self.widths[key] * self.arrays[key].dtype.itemsize for key in keys)
 

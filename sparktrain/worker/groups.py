@@ -72,12 +72,13 @@ class ParameterGroup:
         is_owner: Whether this rank answers for what it holds, in snapshots and in the gradient's
             norm. Each element has exactly one owner.
         runs_users_code: Whether `update` may read and change buffers and frozen parameters too.
-        looks_ahead: Whether `fetch` can make use of the following step's batches.
+        fetches: Whether it has a `fetch` of its own.
+        looks_ahead: Whether that can make use of the following step's batches.
     """
 
     is_owner = True
     runs_users_code = False
-    looks_ahead = False
+    fetches = looks_ahead = False
 
     def weights(self) -> Iterable[StateSlice]:
         """Views of the weights that this rank keeps in full precision."""

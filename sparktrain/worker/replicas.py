@@ -66,6 +66,8 @@ class Replica:
         self._written = np.zeros_like(gradient) if spec.micro_batch_size else gradient
         self._views = spec.views(self._written)
         gradients = {**self._views, **dict.fromkeys(spec.tables)}
+        # A sharded table's layers add their gradient to its source.
+        self._tables = [name for name in spec.tables if not isinstance(values[name], RowSource)]
         self._network = TrainableNetwork(spec.root, context, values, gradients)
         self.scorer = Scorer(spec.objective, self._network.module, label_columns)
         self._held: ForwardPass | None = None  # of the first micro-batch, if it has gone forward
@@ -122,7 +124,7 @@ class Replica:
         self._watch(began + (math.inf if normalizers else self._options.patience), on_final)
         done, late = 0, False
         totals = self.scorer.zeros()
-        tables: dict[str, list[SparseRows]] = {name: [] for name in self._spec.tables}
+        tables: dict[str, list[SparseRows]] = {name: [] for name in self._tables}
         unused = frozenset(self._dense)
         for at, batch in enumerate(self._batches):
             try:
@@ -172,16 +174,15 @@ class Replica:
 
     def _take_sparse_gradients(self) -> dict[str, SparseRows]:
         taken = {}
-        for name in self._spec.tables:
+        for name in self._tables:
             parameter = self._network.parameters[name]
             if parameter.grad is not None:
                 taken[name] = touched = parameter.grad
                 # All ranks must send the same type, whatever a user's layer computed in.
                 touched.rows = touched.rows.astype(self._spec.dtype, copy=False)
                 # A user's layer may count from the end, and must never reach into the next table.
-                is_whole, rows = not isinstance(parameter.value, RowSource), parameter.shape[0]
-                if is_whole and not all_below(touched.indices, rows):
-                    touched.indices = np.arange(rows)[touched.indices]
+                if not all_below(touched.indices, len(parameter.value)):
+                    touched.indices = np.arange(len(parameter.value))[touched.indices]
                 parameter.grad = None
         return taken
 

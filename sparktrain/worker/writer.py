@@ -35,7 +35,7 @@ Arrays: TypeAlias = dict[StateKey, StoredArray]
 
 _PATCH_ROWS = 2**16  # a reader holds the numbers of so many at once
 _MOST_PATCHED_SHARE = 0.5  # of a base's bytes. With more, a new base is written.
-_BYTES_PER_SECOND = 2**30  # until a write has been timed
+_BYTES_PER_SECOND = 400e6  # copied, hashed and written, until a write has been timed
 
 
 class FileSink(Protocol):

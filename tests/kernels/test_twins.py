@@ -28,7 +28,7 @@ KERNELS = {
     if isinstance(one, Kernel)
 }
 EXACT = {"drop_out", "fill_bins", "from_bfloat16", "gather_rows", "hash_rows", "to_bfloat16"}
-EXACT |= {"find_distinct", "scatter_rows"}
+EXACT |= {"find_distinct", "gather_columns", "scatter_rows"}
 PRODUCTS = {name for name in KERNELS if name.startswith("linear_")}
 DTYPES = np.dtype("float32"), np.dtype("float64")
 LENGTHS = s.sampled_from([0, 1, 2, 3, 7, 8, 9, 15, 16, 17, 24, 31, 33, 67])

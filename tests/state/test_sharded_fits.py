@@ -75,14 +75,16 @@ def hands(folder):
     return {one["hands"] for one in arrays if one["key"][1].startswith("0.")}
 
 
-def test_three_workers_that_resume_on_two_agree_with_whole_tables(tmp_path):
+def test_three_workers_that_resume_on_two_agree_with_whole_tables(tmp_path, monkeypatch):
     options = OPTIONS | {
         "validation": clicks(70, seed=1),
         "until": triggers.EarlyStopping(patience=9),
     }
     whole = trainer(network(False)).fit(clicks(), epochs=4, **options)
     options |= {"checkpoint": st.Checkpoint(tmp_path / "run", every=triggers.EverySteps(3))}
-    trainer(network(True), 3, micro_batch_size=4).fit(clicks(), epochs=2, **options)
+    with monkeypatch.context() as over_tcp:  # where rows travel a step ahead
+        over_tcp.setenv("SPARKTRAIN_SETTINGS", "sharedMemory=false", prepend=" ")
+        trainer(network(True), 3, micro_batch_size=4).fit(clicks(), epochs=2, **options)
     assert hands(tmp_path / "run") == {3}
     assert any(one["patches"] for one in manifests(tmp_path / "run")[-1]["index"]["arrays"])
     model = trainer(network(True), 2).fit(clicks(), epochs=4, **options)
@@ -123,21 +125,22 @@ class DiesInAnExchange(Identity):
                 Path(self.path).write_text(str(outgoing[0].nbytes))
                 os.kill(os.getpid(), signal.SIGKILL)
 
-            def doomed(lookup, parts):
+            def doomed(lookup):
                 lookup._engine._take_turn()
                 Mesh.all_to_all = half_of_it
-                return sum_gradients(lookup, parts)
+                return sum_gradients(lookup)
 
             Lookup.sum_gradients = doomed
         return grad
 
 
 @pytest.mark.slow
-def test_a_kill_in_the_middle_of_an_exchange_changes_no_bit(spark, tmp_path):
+def test_a_kill_in_the_middle_of_an_exchange_changes_no_bit(spark, configured, tmp_path):
     df, fired = frame(spark), tmp_path / "fired"
     layers = network(True, DiesInAnExchange(fired), nn.Linear(10, 1))
     checkpoint = st.Checkpoint(tmp_path / "run", every=triggers.EverySteps(3))
-    model = trainer(layers, 3).fit(df, epochs=2, checkpoint=checkpoint, **OPTIONS)
+    with configured(sharedMemory="false"):
+        model = trainer(layers, 3).fit(df, epochs=2, checkpoint=checkpoint, **OPTIONS)
     assert int(fired.read_text()) > 0
     assert [one["kind"] for one in model.history.events] == ["restart"]
     assert "from step 0" not in model.history.events[0]["message"]

@@ -30,8 +30,10 @@ def network(mode="mean"):
     item, seen = nn.Embedding(IDS, 3), nn.EmbeddingBag(IDS, 3, mode=mode, padding_idx=0)
     seen.weight = item.weight
     by_item = nn.Branches({"deep": item, "wide": nn.Embedding(IDS, 1, padding_idx=4)})
-    tables = nn.Branches({"item": by_item, "seen": seen, "few": nn.Embedding(2, 3)})
-    return nn.Sequential(tables, nn.Linear(10, 3))
+    few = {"a": nn.Embedding(2, 3), "narrow": nn.Embedding(2, 2), "as it is": nn.Identity()}
+    few = nn.Branches(few | {"b": nn.Embedding(2, 3), "c": nn.Embedding(2, 3)})
+    tables = nn.Branches({"item": by_item, "seen": seen, "few": few})
+    return nn.Sequential(tables, nn.Linear(19, 3))
 
 
 def batch_of(rng, rows, ids=IDS):
@@ -52,7 +54,8 @@ def train(cache, steps, after_step=lambda: None):
     """`steps` has this rank's micro-batches of each."""
     rates = cache.spec.rates(cache.spec.first_snapshot().progress.position)
     for step, (own, following) in enumerate(zip(steps, [*steps[1:], None], strict=True)):
-        cache.fetch([own], None if following is None else [following])
+        looks_ahead = following is not None and step != 2  # so that both ways are tried
+        cache.fetch([own], [following] if looks_ahead else None)
         local = cache.compute([own], StepOptions(step, cache.group.rank, 1.0))
         cache.apply(local, cache.reduce(local), rates)
         after_step()
@@ -83,7 +86,11 @@ def whole_state(caches):
         ]
     ),
     options=some.sampled_from(
-        [{}, {"clip_norm": 0.3, "clip_value": 0.1}, {"frozen": ("0.item.wide", "0.few")}]
+        [
+            {},
+            {"clip_norm": 0.3, "clip_value": 0.1},
+            {"frozen": ("0.item.wide", "0.few.a", "0.few.c")},
+        ]
     ),
 )
 def test_any_steps_give_the_state_of_whole_tables(seed, size, ids, mode, optimizer, options):
@@ -193,7 +200,7 @@ def test_a_row_that_overflows_on_one_rank_undoes_the_step_on_all():
 
 def test_hooks_on_a_torch_modules_gradients_leave_the_tables_their_own():
     torch = pytest.importorskip("torch")
-    head = torch.nn.Linear(10, 3)
+    head = torch.nn.Linear(19, 3)
     head.weight.register_hook(lambda grad: grad.clamp(-0.05, 0.05))
     tables = network().named_layers["0"]
     spec = spec_of(

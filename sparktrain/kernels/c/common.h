@@ -138,12 +138,32 @@ INLINE real sum_of(const real *x, const real *factors, int64_t count) {
     return total;
 }
 
+/* A loop of unknown length is slow to start, so an embedding's short rows go in fixed pieces. */
+enum { PIECE = 8, MOST_PIECES = 8 };
+
+INLINE int64_t in_pieces_of(int64_t count) {
+    return count <= PIECE * MOST_PIECES ? count - count % PIECE : 0;
+}
+
 INLINE void add_to(real *total, const real *x, int64_t count) {
-    VECTORIZED EACH(i, count) total[i] += x[i];
+    int64_t at = 0;
+    for (; at < in_pieces_of(count); at += PIECE) {
+        VECTORIZED EACH(i, PIECE) total[at + i] += x[at + i];
+    }
+    if (at < count) VECTORIZED EACH(i, count - at) total[at + i] += x[at + i];
+}
+
+INLINE void copy_to(real *target, const real *x, int64_t count) {
+    int64_t at = 0;
+    for (; at < in_pieces_of(count); at += PIECE) {
+        VECTORIZED EACH(i, PIECE) target[at + i] = x[at + i];
+    }
+    if (at < count) memcpy(target + at, x + at, (count - at) * sizeof(real));
 }
 
 INLINE void clear(real *x, int64_t count) {
     if (x) memset(x, 0, count * sizeof(real));
 }
 
-enum { CACHE_LINE = 64 };
+/* Rows far apart in memory are each a cache miss, which need not wait for the one before. */
+enum { CACHE_LINE = 64, ROWS_AHEAD = 4, SHORT_ROWS_AHEAD = 16 };

@@ -68,14 +68,11 @@ INLINE int update_span(int64_t rule, int decays, Settings s, real *weights, real
     return spoiled;
 }
 
-/* A loop of unknown length is slow to start, so an embedding's short rows go in fixed pieces. */
-enum { PIECE = 8, MOST_PIECES = 8, SHORT_ROWS_AHEAD = 16 };
-
 INLINE int update_rows(int64_t rule, int decays, Settings s, real *weights, real *first,
                        real *second, real *gradient, const index_t *rows, int64_t width,
                        int64_t count) {
     int spoiled = 0;
-    int64_t in_pieces = width <= PIECE * MOST_PIECES ? width - width % PIECE : 0;
+    int64_t in_pieces = in_pieces_of(width);
     EACH(row, count) {
         if (row + SHORT_ROWS_AHEAD < count) {
             int64_t ahead = rows[row + SHORT_ROWS_AHEAD] * width;

@@ -1,16 +1,14 @@
 /* Gathering, merging, encoding and hashing rows. The twins are in rows.py. */
 
-/* Rows far apart in memory are each a cache miss, which need not wait for the one before. */
-enum { ROWS_AHEAD = 4 };
-
 #if BITS == 32
 void KERNEL(gather_rows)(const char *table, const index_t *ids, char *gathered, int64_t table_rows,
                          int64_t width, int64_t count) {
     /* The processor's own prefetcher takes over once it has seen the start of a long row. */
     int64_t prefetched = width < 8 * CACHE_LINE ? width : 8 * CACHE_LINE;
+    int64_t lead = width <= 4 * CACHE_LINE ? SHORT_ROWS_AHEAD : ROWS_AHEAD;
     EACH(row, count) {
-        if (row + ROWS_AHEAD < count) {
-            const char *ahead = table + ids[row + ROWS_AHEAD] * width;
+        if (row + lead < count) {
+            const char *ahead = table + ids[row + lead] * width;
             for (int64_t at = 0; at < prefetched; at += CACHE_LINE) __builtin_prefetch(ahead + at);
         }
         memcpy(gathered + row * width, table + ids[row] * width, width);
@@ -22,6 +20,29 @@ void KERNEL(scatter_rows)(char *table, const index_t *ids, const char *rows, int
     EACH(row, count) memcpy(table + ids[row] * width, rows + row * width, width);
 }
 #endif
+
+void REAL_KERNEL(gather_columns)(const real *table, const index_t *ids, const index_t *starts,
+                                 real *joined, int64_t table_rows, int64_t width, int64_t inputs,
+                                 int64_t count, int64_t columns) {
+    EACH(row, count) EACH(input, inputs) {
+        if (starts[input] + width > columns) continue;
+        const index_t *id = ids + input * count + row;
+        if (row + 1 < count) __builtin_prefetch(table + id[1] * width);
+        copy_to(joined + row * columns + starts[input], table + *id * width, width);
+    }
+}
+
+void REAL_KERNEL(add_columns)(real *table, uint8_t *is_used, const index_t *ids,
+                              const index_t *starts, const real *joined, int64_t table_rows,
+                              int64_t width, int64_t inputs, int64_t count, int64_t columns) {
+    EACH(row, count) EACH(input, inputs) {
+        if (starts[input] + width > columns) continue;
+        const index_t *id = ids + input * count + row;
+        if (row + 1 < count) __builtin_prefetch(table + id[1] * width);
+        add_to(table + *id * width, joined + row * columns + starts[input], width);
+        is_used[*id] = 1;
+    }
+}
 
 void REAL_KERNEL(sum_bags)(const real *table, const index_t *ids, const uint8_t *counted,
                            real *sums, int64_t table_rows, int64_t width, int64_t bags,
@@ -48,26 +69,47 @@ void REAL_KERNEL(add_rows)(real *table, const index_t *ids, const real *rows, in
     EACH(row, count) add_to(table + ids[row] * width, rows + row * width, width);
 }
 
-/* The positions of `ids` in rising order, equal ones as they came: a radix sort, byte by byte. */
+enum { DIGIT_BITS = 9, DIGITS = 1 << DIGIT_BITS };
+
+/* Sorts by the bits from `shift` up to `bits`, equal ones as they came. Returns where they are. */
+static bits64 *radix_sort(bits64 *values, bits64 *next, int64_t count, int shift, int bits) {
+    for (; shift < bits; shift += DIGIT_BITS) {
+        int64_t starts[DIGITS + 1] = {0};
+        EACH(i, count) starts[(values[i] >> shift & (DIGITS - 1)) + 1]++;
+        EACH(digit, DIGITS) starts[digit + 1] += starts[digit];
+        EACH(i, count) next[starts[values[i] >> shift & (DIGITS - 1)]++] = values[i];
+        bits64 *sorted = next;
+        next = values;
+        values = sorted;
+    }
+    return values;
+}
+
+INLINE int bit_length(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }
+
+/* The positions of `ids` in rising order, equal ones as they came.
+ *
+ * A position rides in the low bits of its id, so that a pass reads its memory in order. An id that
+ * leaves no room for that is sorted in parts, the lowest first.
+ */
 static const index_t *stable_order(const index_t *ids, index_t *scratch, int64_t count) {
     int64_t least = INT64_MAX, most = INT64_MIN;
-    index_t *order = scratch, *next = scratch + count;
+    bits64 *order = (bits64 *)scratch, *other = order + count;
     EACH(i, count) {
         least = ids[i] < least ? ids[i] : least;
         most = ids[i] > most ? ids[i] : most;
         order[i] = i;
     }
-    uint64_t base = least, range = (uint64_t)most - base;
-    for (int shift = 0; shift < 64 && range >> shift; shift += 8) {
-        int64_t starts[257] = {0};
-        EACH(i, count) starts[((ids[i] - base) >> shift & 255) + 1]++;
-        EACH(digit, 256) starts[digit + 1] += starts[digit];
-        EACH(i, count) next[starts[(ids[order[i]] - base) >> shift & 255]++] = order[i];
-        index_t *sorted = next;
-        next = order;
-        order = sorted;
+    uint64_t base = least;
+    int low = bit_length(count), bits = count ? bit_length(most - base) : 0;
+    for (int done = 0; done < bits; done += 64 - low) {
+        EACH(i, count) order[i] |= (ids[order[i]] - base) >> done << low;
+        int top = low + bits - done < 64 ? low + bits - done : 64;
+        bits64 *sorted = radix_sort(order, other, count, low, top);
+        if (sorted != order) other = order, order = sorted;
+        EACH(i, count) order[i] &= ((uint64_t)1 << low) - 1;
     }
-    return order;
+    return (const index_t *)order;
 }
 
 #if BITS == 32

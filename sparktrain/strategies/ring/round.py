@@ -206,7 +206,7 @@ class RingRound:
         rows, batches = self._collated or self._collate(0)
         self._collated = self._collate(1) if cache.looks_ahead else None
         cache.fetch(batches, self._collated and self._collated[1])
-        if cache.looks_ahead:
+        if cache.fetches:
             self._stopwatch.lap("communication")
 
         patience = self._deadline.seconds

@@ -7,14 +7,17 @@ hands that any rank asks for. Each stage is one all-to-all, which serves all tab
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparktrain._util.arrays import Array, SparseRows
+from sparktrain._util.arrays import Array, SparseRows, aligned_empty, aligned_full
 from sparktrain.collective.engine import Engine
+from sparktrain.errors import ConfigurationError
 from sparktrain.kernels.rows import add_rows, as_bytes, distinct_ids, gather_rows, scatter_rows
+from sparktrain.nn.embedding import RowGradient
 from sparktrain.worker.tables.stack import Stack
 
 # Each table's name with the flat ids of one pass through one of its layers.
@@ -37,7 +40,6 @@ class Loan:
 
     Attributes:
         rows: A small table of the borrowed rows.
-        places: By a table's name and the bytes of some ids, where their rows are in `rows`.
         lent: The places in the stack of the rows that any rank borrows, in rising order.
     """
 
@@ -46,40 +48,56 @@ class Loan:
         ids = [(name, some) for name, some in ids if name in stack.hands]
         keys, places = distinct_ids(stack.keys(ids))
         self.keys = _ByRank(keys, keys.searchsorted(np.arange(size + 1) * len(stack)).tolist())
-        self.rows = np.empty((len(keys), stack.rows.shape[1]), stack.rows.dtype)
+        self.rows = aligned_empty((len(keys), stack.rows.shape[1]), stack.rows.dtype)
         spans = itertools.pairwise(itertools.accumulate((len(x) for _, x in ids), initial=0))
-        self.places = {
-            (name, some.tobytes()): places[start:stop]
-            for (name, some), (start, stop) in zip(ids, spans, strict=True)
-        }
+        self._places: dict[str, list[tuple[bytes, Array]]] = {name: [] for name in stack.hands}
+        for (name, some), (start, stop) in zip(ids, spans, strict=True):
+            self._places[name].append((some.tobytes(), places[start:stop]))
+
+    def places_of(self, name: str, ids: Array) -> Array:
+        """Where in `rows` a table's ids are. They are those of one of the batch's passes."""
+        wanted = ids.tobytes()
+        for known, places in self._places[name]:
+            if known == wanted:
+                return places
+        raise ConfigurationError(
+            f"The layer of {name!r} got other ids than the network's input had. No layer may "
+            "change its input in place."
+        )
 
     def expect_requests(self, counts: Array) -> None:
         self.requests = _ByRank.empty([0, *np.cumsum(counts).tolist()], self.keys.array)
 
-    def note_requests(self, rank: int, changing: Array | None) -> None:
-        """The rows at the places `changing` are lent late. With None, all are."""
-        requests, edges = self.requests
+    def note_requests(self, rank: int) -> None:
+        requests = self.requests.array
         requests -= rank * len(self.stack)
         self.lent, self._among_lent = distinct_ids(requests)
-        is_late = np.ones(len(self.lent), bool)
-        if changing is not None:
-            is_late = _is_among(self.lent, changing)
-        self.is_lent_late = _ByRank(is_late[self._among_lent], edges)
-        self.is_borrowed_late = _ByRank(np.ones(len(self.rows), bool), self.keys.edges)
 
-    def rows_to_lend(self, *, late: bool) -> _ByRank:
-        chosen, edges = _select(self.is_lent_late, late)
+    def divide(self, changing: Array) -> None:
+        """The rows at the places `changing` are to be lent late, and the others early."""
+        is_late = _is_among(self.lent, changing)[self._among_lent]
+        self.is_lent_late = _ByRank(is_late, self.requests.edges)
+        self.is_borrowed_late = _ByRank(np.empty(len(self.rows), bool), self.keys.edges)
+
+    def rows_to_lend(self, chosen: _ByRank | None = None) -> _ByRank:
+        """Those of all requests, or of the requests at some positions."""
+        places, edges = self.requests
+        if chosen:
+            places, edges = places[chosen.array], chosen.edges
         rows = _ByRank.empty(edges, self.rows)
-        gather_rows(as_bytes(self.stack.rows), self.requests.array[chosen], as_bytes(rows.array))
+        gather_rows(as_bytes(self.stack.rows), places, as_bytes(rows.array))
         return rows
 
-    def own_gradient(self, parts: Iterable[SparseRows]) -> list[_ByRank]:
-        """The gradient of each borrowed row, and whether it has one at all."""
-        total, is_used = np.zeros_like(self.rows), np.zeros(len(self.rows), bool)
-        for part in parts:
-            add_rows(total, part.indices, part.rows)
-            is_used[part.indices] = True
-        return [_ByRank(total, self.keys.edges), _ByRank(is_used, self.keys.edges)]
+    @cached_property
+    def gradient(self) -> RowGradient:
+        total = aligned_full(self.rows.shape, 0, self.rows.dtype)
+        return RowGradient(total, np.zeros(len(total), np.uint8))
+
+    def take_gradient(self) -> list[_ByRank]:
+        """A step that is computed again then starts from zeros."""
+        taken = [_ByRank(array, self.keys.edges) for array in self.gradient]
+        del self.gradient
+        return taken
 
     def summed_gradient(self, terms: Array, is_used: Array) -> SparseRows:
         """Sum what the ranks have sent, in their order. A row that none used gets no update."""
@@ -88,7 +106,7 @@ class Loan:
         if is_used.all():
             return SparseRows(self.lent, total)
         has_gradient = np.zeros(len(self.lent), bool)
-        has_gradient[self._among_lent[is_used]] = True
+        has_gradient[self._among_lent[is_used != 0]] = True
         return SparseRows(self.lent[has_gradient], total[has_gradient])
 
 
@@ -114,27 +132,29 @@ class Lookup:
         self._engine = engine
         self.loans = [Loan(stack, ids or (), engine.size) for stack in stacks]
         self.is_idle = not self._swap_requests(has_batch=ids is not None)
-        for at, loan in enumerate(self.loans):
-            loan.note_requests(engine.rank, after.changing(at) if after else None)
+        for loan in self.loans:
+            loan.note_requests(engine.rank)
+        self._is_divided = after is not None
         if after:
+            for loan, earlier in zip(self.loans, after.loans, strict=True):
+                loan.divide(earlier.lent if earlier.stack.optimizer else earlier.lent[:0])
             lent = [loan.is_lent_late for loan in self.loans]
             self._exchange(lent, [loan.is_borrowed_late for loan in self.loans])
             self._swap_rows(late=False)
 
-    def changing(self, at: int) -> Array:
-        """The places in a stack that this batch's step may update."""
-        loan = self.loans[at]
-        return loan.lent if loan.stack.optimizer else loan.lent[:0]
-
     def finish(self) -> None:
-        self._swap_rows(late=True)
+        if self._is_divided:
+            self._swap_rows(late=True)
+            return
+        incoming = [_ByRank(loan.rows, loan.keys.edges) for loan in self.loans]
+        self._exchange([loan.rows_to_lend() for loan in self.loans], incoming)
 
-    def sum_gradients(self, parts: Sequence[Mapping[str, SparseRows]]) -> list[SparseRows]:
+    def sum_gradients(self) -> list[SparseRows]:
         """Give the owners the borrowed rows' gradients. Returns the sums, by trained stack."""
         trained = [loan for loan in self.loans if loan.stack.optimizer]
         outgoing, incoming = [], []
         for loan in trained:
-            own = loan.own_gradient(one[name] for one in parts for name in loan.stack.hands)
+            own = loan.take_gradient()
             outgoing += own
             incoming += [_ByRank.empty(loan.requests.edges, one.array) for one in own]
         self._exchange(outgoing, incoming)
@@ -155,7 +175,8 @@ class Lookup:
     def _swap_rows(self, *, late: bool) -> None:
         due = [_select(loan.is_borrowed_late, late) for loan in self.loans]
         incoming = [_ByRank.empty(x.edges, y.rows) for x, y in zip(due, self.loans, strict=True)]
-        self._exchange([loan.rows_to_lend(late=late) for loan in self.loans], incoming)
+        outgoing = [x.rows_to_lend(_select(x.is_lent_late, late)) for x in self.loans]
+        self._exchange(outgoing, incoming)
         for loan, places, arrived in zip(self.loans, due, incoming, strict=True):
             scatter_rows(as_bytes(loan.rows), places.array, as_bytes(arrived.array))
 

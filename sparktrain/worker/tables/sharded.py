@@ -11,7 +11,7 @@ from sparktrain._util.arrays import Array, SparseRows
 from sparktrain.collective import Group
 from sparktrain.data.columns import Batch
 from sparktrain.fit.spec import TrainingSpec
-from sparktrain.nn.embedding import RowSource
+from sparktrain.nn.embedding import RowGradient, RowSource
 from sparktrain.state.arrays import StoredArray, files_of
 from sparktrain.state.training import Fill, Section, StateArray, TrainingState
 from sparktrain.worker.changes import TableShare
@@ -29,11 +29,14 @@ class BorrowedRows(RowSource):
 
     loan: Loan
 
-    def __init__(self, name: str, dtype: np.dtype) -> None:
-        self._name, self.dtype = name, dtype
+    def __init__(self, name: str, stack: Stack) -> None:
+        self._name, self.stack, self.dtype = name, stack, stack.rows.dtype
 
     def find(self, ids: Array) -> tuple[Array, Array]:
-        return self.loan.rows, self.loan.places[self._name, ids.tobytes()]
+        return self.loan.rows, self.loan.places_of(self._name, ids)
+
+    def gradient(self) -> RowGradient:
+        return self.loan.gradient
 
 
 class ShardedTables(ParameterGroup):
@@ -49,6 +52,8 @@ class ShardedTables(ParameterGroup):
         sources: What the layers get in the place of each table.
     """
 
+    fetches = True
+
     def __init__(
         self,
         spec: TrainingSpec,
@@ -63,8 +68,9 @@ class ShardedTables(ParameterGroup):
         self._stacks = make_stacks(spec, names, ranks.rank, ranks.size)
         self._trained: list[tuple[Stack, RowOptimizer]]
         self._trained = [(stack, stack.optimizer) for stack in self._stacks if stack.optimizer]
-        self.sources = {name: BorrowedRows(name, spec.dtype) for name in names}
-        self.looks_ahead = ranks.size > 1
+        self.sources = {x: BorrowedRows(x, stack) for stack in self._stacks for x in stack.hands}
+        # Through shared memory, a row's travel is a copy, which takes the same core at any time.
+        self.looks_ahead = len(ranks.engine.mesh.topology.hosts) > 1
         self._await_next: Callable[[], Lookup] | None = None
         self._gradients: list[SparseRows] = []  # of each trained stack
         self._shares: dict[str, TableShare] = {}
@@ -73,7 +79,10 @@ class ShardedTables(ParameterGroup):
         for stack, _ in self._trained:
             for name, hand in stack.hands.items():
                 arrays, rows = stack.arrays(name), range(hand.length)
-                self._shares[name] = TableShare(name, arrays, rows, is_steady=True, hand=hand)
+                share = self._shares[name] = TableShare(
+                    name, arrays, rows, is_steady=True, hand=hand
+                )
+                share.changed = stack.changed[stack.span(name)]
         return list(self._shares.values())
 
     def load(self, fill: Fill) -> None:
@@ -111,7 +120,7 @@ class ShardedTables(ParameterGroup):
     def reduce(self, replicas: Sequence[ReplicaResult]) -> None:
         for _, optimizer in self._trained:
             optimizer.begin_step()
-        self._gradients = self._lookup.sum_gradients([one.tables for one in replicas])
+        self._gradients = self._lookup.sum_gradients()
 
     def squared_norm(self) -> float:
         return sum([float(np.vdot(x.rows, x.rows)) for x in self._gradients])
@@ -129,9 +138,10 @@ class ShardedTables(ParameterGroup):
     def update(self, update: Update) -> bool:
         finite = True
         for (stack, optimizer), gradient in zip(self._trained, self._gradients, strict=True):
-            for name, numbers in stack.by_table(gradient.indices).items():
-                if share := self._shares.get(name):
-                    share.note_change(numbers)
+            stack.changed[gradient.indices] = True
+            if any(share.is_pinned for share in self._shares.values()):
+                for name, numbers in stack.by_table(gradient.indices).items():
+                    self._shares[name].note_change(numbers)
             finite &= optimizer.update(gradient, update)
         return finite
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sparktrain._util.arrays import Array, all_below
+from sparktrain._util.arrays import Array, aligned_empty, all_below
 from sparktrain.fit.spec import TrainingSpec
 from sparktrain.state.arrays import Hand
 from sparktrain.state.training import Section, StateKey
@@ -22,6 +22,7 @@ class Stack:
 
     Attributes:
         hands: Which rows of each table this rank holds.
+        changed: For each row, as `TableShare.changed`.
         optimizer: None for frozen tables.
     """
 
@@ -31,16 +32,20 @@ class Stack:
         self._edges = np.array([0, *itertools.accumulate(longest)])
         self._starts = dict(zip(names, self._edges.tolist(), strict=False))
         self._size = size
-        self.rows = np.zeros((self._edges[-1], spec.parameters[names[0]].shape[1]), spec.dtype)
+        self.rows = aligned_empty((self._edges[-1], spec.parameters[names[0]].shape[1]), spec.dtype)
+        self.changed = np.full(len(self.rows), False)
         optimizer = spec.optimizers.get(names[0])
         self.optimizer = optimizer and RowOptimizer(optimizer, self.rows)
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    def span(self, name: str) -> slice:
+        return slice(self._starts[name], self._starts[name] + self.hands[name].length)
+
     def arrays(self, name: str) -> dict[StateKey, Array]:
         """Views of this rank's rows of a table, and of their optimizer's state."""
-        own = slice(self._starts[name], self._starts[name] + self.hands[name].length)
+        own = self.span(name)
         if not self.optimizer:
             return {StateKey(Section.FROZEN, name): self.rows[own]}
         slots = self.optimizer.slots.items()
