@@ -33,8 +33,9 @@ def test_164_megabytes_of_frozen_weights_are_sent_once(spark, shared, tmp_path, 
     assert_close(model.weights, calm.weights, 1e-10)
 
 
-def test_a_state_of_a_gigabyte_trains_and_is_scored(spark, shared, tmp_path):
-    ids = 10**9 // 2 // 64
+@pytest.mark.parametrize("megabytes", [110, pytest.param(1000, marks=pytest.mark.soak)])
+def test_a_large_sharded_state_trains_and_is_scored(spark, shared, tmp_path, megabytes):
+    ids = megabytes * 10**6 // 2 // 64
     table = rows(ids=ids)
     df, options = frame(spark, table), {"layers": network(ids=ids), "optimizer": optim.Adagrad(0.1)}
     tracemalloc.start()

@@ -106,6 +106,7 @@ def check_on_spark(spark, monkeypatch):
     assert {(x.user, x.query_name) for x in rows} == {tuple(x.values()) for x in records(USERS)}
 
 
+@pytest.mark.slow
 def test_on_spark(spark, monkeypatch):
     check_on_spark(spark, monkeypatch)
 
