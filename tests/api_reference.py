@@ -36,7 +36,7 @@ INTERNAL = """
     on_driver outline_titles plan_steps record_passes replace_member shed_first_value
     shed_first_values slot_count slots_for_weights spare_gradient state table_names takes_booleans
     takes_sparse tied_names trained_columns trained_module has_untrained_columns wrapped find_rows
-    row_slots
+    label_names row_slots
 """
 
 

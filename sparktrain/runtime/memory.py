@@ -113,27 +113,34 @@ class MemoryPlan:
 
     def most_workers(self, wanted: int) -> int:
         """The most that fit, up to `wanted`. If no number does, it is `wanted`."""
-        return self._first_that_fit(range(wanted, 0, -1), wanted)
+        return max((x for x, load in self._loads(wanted).items() if load <= 1), default=wanted)
 
     def fewest_workers(self, most: int, headroom: float = 1.0) -> int:
-        """The fewest that hold `headroom` times their need on the present machines, or else `most`.
+        """The fewest that have room for `headroom` times their need, or else the least crowded.
 
         Only sharded tables call for more than one.
         """
         if not (self.demand and self.demand.sharded):
             return 1
-        return self._first_that_fit(range(1, most + 1), most, headroom)
+        loads = self._loads(most)
+        roomy = (workers for workers, load in loads.items() if load * headroom <= 1)
+        return min(roomy, default=min(loads, key=lambda workers: round(loads[workers], 3)))
 
-    def _first_that_fit(self, counts: range, default: int, headroom: float = 1.0) -> int:
+    def holds_tables(self, most: int) -> bool:
+        """Whether up to `most` workers have room for the sharded tables."""
+        return not (self.demand and self.demand.sharded) or min(self._loads(most).values()) <= 1
+
+    def _loads(self, most: int) -> dict[int, float]:
+        """The share of the tightest limit that each worker count takes, on the present machines."""
         if not (demand := self.demand):
-            return default
+            return {}
         places = self._runtime.places()
 
-        def fit(workers: int) -> bool:
-            need = headroom * demand.of_one(workers)
-            return all(need * _sharers(x, workers, places) <= x.nbytes for x in self._limits)
+        def load(workers: int) -> float:
+            need = demand.of_one(workers)
+            return max(need * _sharers(x, workers, places) / x.nbytes for x in self._limits)
 
-        return next(filter(fit, counts), default)
+        return {workers: load(workers) for workers in range(1, most + 1)}
 
     @functools.cached_property
     def _limits(self) -> list[Limit]:

@@ -9,6 +9,7 @@ import sparktrain as st
 from sparktrain import optim
 from sparktrain.runtime import memory
 from sparktrain.runtime.base import Places
+from sparktrain.strategies.ring.membership import Membership
 from tests.runtime.fits import Recorder
 from tests.state.fits import COLUMNS, frame, network, rows, trainer
 
@@ -95,5 +96,27 @@ def test_sharded_tables_need_executors_and_not_slots():
     cluster.map = lambda *_: [[memory.Limit(3 * 2**30, "pod", "its pod", True)]]
     plan = memory.MemoryPlan(cluster, memory.Demand(0, 0, 0, 0, 10 * 2**30))
     assert (plan.fewest_workers(16), plan.most_workers(5)) == (4, 4)
+    assert (plan.holds_tables(16), plan.fewest_workers(16, headroom=1.5)) == (True, 4)
     cluster.places = lambda: Places(3, 3)
-    assert plan.fewest_workers(16) == 16
+    assert not plan.holds_tables(16)
+
+
+@pytest.mark.parametrize(("executors", "workers"), [([2, 2, 2, 3], 3), ([2], None)])
+def test_a_ring_waits_for_the_memory_of_lost_executors(executors, workers):
+    """Of four executors, the tables need three. Those that are left have slots enough."""
+    counts = [4]
+    cluster = SimpleNamespace(empty_partitions=range, slots=lambda: 8, most_slots=lambda: 8)
+    cluster.places = lambda: Places(*[counts.pop(0) if counts[1:] else counts[0]] * 2)
+    cluster.map = lambda *_: [[memory.Limit(2**32, "pod", "its pod", True)]]
+    cluster.settings = SimpleNamespace(slot_timeout=60 if workers else 0.3)
+    cluster.platform = SimpleNamespace(allocates_dynamically=False, is_spark=True)
+    plan = memory.MemoryPlan(cluster, memory.Demand(0, 0, 0, 0, 10 * 2**30))
+    membership = Membership(cluster, 4, 1, plan)
+    membership._expected = 4
+    assert membership.choose(None, linked=False) == 4
+    counts[:] = executors
+    if workers:
+        assert (membership.choose(None, linked=False), membership.lacks_workers) == (3, False)
+    else:
+        with pytest.raises(st.ClusterError, match="too little memory for the sharded tables"):
+            membership.choose(None, linked=False)

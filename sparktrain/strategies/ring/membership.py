@@ -21,6 +21,7 @@ from sparktrain.strategies.base import workers_for
 logger = logging.getLogger(__name__)
 
 _ARRIVAL_SECONDS = 10.0  # in which a new standby that has a slot will have dialled
+_POLL_SECONDS = 0.2
 _MOST_DOUBLINGS = 4
 _HEADROOM = 1.5  # over its sharded tables, for a worker's rows, snapshots and JVM
 
@@ -115,11 +116,12 @@ class Membership:
         if self._runtime.platform.allocates_dynamically:
             # Our own standbys bring executors, so a default that followed them would never stop.
             self._asked = target
+        self._await_memory(target)
         self._least = min(max(self._min_workers, self._memory.fewest_workers(target)), target)
         wanted = max(min(self._expected, target), self._least)
         workers = self._obtain(wanted, linked=linked)
-        if workers < target:  # on fewer machines, more workers may crowd one that fewer would not
-            workers = max(self._memory.most_workers(workers), min(workers, self._least))
+        # On fewer machines, so many workers may crowd one that fewer would not.
+        workers = max(self._memory.most_workers(workers), min(workers, self._least))
         self._chosen_at = self._looked_at = time.monotonic()
         if workers < wanted and self._workers:
             self._growth.note_loss(self._chosen_at)
@@ -204,7 +206,19 @@ class Membership:
         if most <= self._workers or self._runtime.platform.allocates_dynamically:
             return most
         slots = self._runtime.most_slots()
-        return most if slots is None else min(most, slots or self._workers)
+        most = most if slots is None else min(most, slots or self._workers)
+        return self._memory.most_workers(most)
+
+    def _await_memory(self, target: int) -> None:
+        """The executors that are left may have slots enough, but too little memory."""
+        deadline = time.monotonic() + self._runtime.settings.slot_timeout
+        while self._workers and not self._memory.holds_tables(target):
+            if time.monotonic() > deadline:
+                raise NoSlotsError(
+                    "The executors that are left have too little memory for the sharded tables, "
+                    "and no others came in time. Raise spark.sparktrain.slotTimeout."
+                )
+            time.sleep(_POLL_SECONDS)
 
     def _obtain(self, wanted: int, *, linked: bool) -> int:
         runtime, slots = self._runtime, self._runtime.slots()
@@ -225,8 +239,8 @@ class Membership:
             return self._obtain(wanted, linked=linked)
         if self._min_workers <= slots < self._least:
             raise NoSlotsError(
-                f"Only {slots} task slots came back in time, and their executors have too little "
-                "memory for the sharded tables. Raise spark.sparktrain.slotTimeout."
+                f"Only {slots} task slots came back in time, and the sharded tables need the "
+                f"memory of {self._least} workers. Raise spark.sparktrain.slotTimeout."
             )
         if slots < self._least:
             raise NoSlotsError(

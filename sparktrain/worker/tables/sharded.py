@@ -168,7 +168,8 @@ class ShardedTables(ParameterGroup):
             file.is_verified = True
 
     def _look_up(self, batches: Sequence[Batch] | None, after: Lookup | None = None) -> Lookup:
-        ids = None if batches is None else self._ids(batches)
+        with np.errstate(invalid="ignore"):  # the layer refuses a NaN, once its batch has its turn
+            ids = None if batches is None else self._ids(batches)
         return Lookup(self._engine, self._stacks, ids, after)
 
     def _ids(self, batches: Sequence[Batch]) -> BatchIds:
