@@ -112,11 +112,11 @@ class Membership:
     def choose(self, plan: BatchPlan, *, linked: bool) -> int:
         """Wait for the slots of the next attempt, and return how many there are."""
         self._plan = plan
+        self._await_memory()
         target = self._target(self._expected)
         if self._runtime.platform.allocates_dynamically:
             # Our own standbys bring executors, so a default that followed them would never stop.
             self._asked = target
-        self._await_memory(target)
         self._least = min(max(self._min_workers, self._memory.fewest_workers(target)), target)
         wanted = max(min(self._expected, target), self._least)
         workers = self._obtain(wanted, linked=linked)
@@ -209,10 +209,11 @@ class Membership:
         most = most if slots is None else min(most, slots or self._workers)
         return self._memory.most_workers(most)
 
-    def _await_memory(self, target: int) -> None:
+    def _await_memory(self) -> None:
         """The executors that are left may have slots enough, but too little memory."""
         deadline = time.monotonic() + self._runtime.settings.slot_timeout
-        while self._workers and not self._memory.holds_tables(target):
+        # A default target follows the executors, so it is asked for anew.
+        while self._workers and not self._memory.holds_tables(self._target(self._expected)):
             if time.monotonic() > deadline:
                 raise NoSlotsError(
                     "The executors that are left have too little memory for the sharded tables, "

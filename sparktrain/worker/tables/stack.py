@@ -35,7 +35,7 @@ class Stack:
         self.rows = aligned_empty((self._edges[-1], spec.parameters[names[0]].shape[1]), spec.dtype)
         self.changed = np.full(len(self.rows), False)
         optimizer = spec.optimizers.get(names[0])
-        self.optimizer = optimizer and RowOptimizer(optimizer, self.rows)
+        self.optimizer = RowOptimizer(optimizer, self.rows) if optimizer else None
 
     def __len__(self) -> int:
         return len(self.rows)
