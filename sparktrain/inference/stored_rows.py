@@ -11,6 +11,7 @@ import numpy as np
 
 from sparktrain._util.arrays import Array
 from sparktrain.fit.routes import table_routes
+from sparktrain.kernels.rows import distinct_ids
 from sparktrain.nn import Module, ties
 from sparktrain.nn.embedding import RowSource
 from sparktrain.runtime.memory import own_limits
@@ -32,7 +33,7 @@ class StoredRows(RowSource):
         self._file.verify()
 
     def find(self, ids: Array) -> tuple[Array, Array]:
-        distinct, places = np.unique(ids, return_inverse=True)
+        distinct, places = distinct_ids(ids)
         nbytes, descriptor = self._width * self.dtype.itemsize, self._file.hold().fileno()
         offsets = (self._offset + distinct * nbytes).tolist()
         data = b"".join(map(os.pread, *map(itertools.repeat, (descriptor, nbytes)), offsets))
@@ -52,7 +53,9 @@ def within_memory(network: Module, weights: Mapping[str, Array]) -> Mapping[str,
     if nbytes <= LARGE_BYTES or os.name != "posix":
         return weights
     tables = {x: y for x in table_routes(network) if (y := _in_one_piece(arrays[x]))}
-    most = _MOST_MAPPED_SHARE * min(limit.nbytes for limit in own_limits()) if tables else nbytes
+    if not tables:
+        return weights
+    most = _MOST_MAPPED_SHARE * min(limit.nbytes for limit in own_limits())
     # A file is mapped whole or not at all, so the other arrays are then this process's own copies.
     others = set(ties.owners(network).values()) - tables.keys()
     if nbytes <= most or sum(arrays[name].nbytes for name in others) > min(most, nbytes / 2):

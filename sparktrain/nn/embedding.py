@@ -122,6 +122,11 @@ class _Table(BuiltIn):
         value = self.weight.value
         return value.find(ids) if isinstance(value, RowSource) else (value, ids)
 
+    def _counted(self, ids: Array) -> Array:
+        """Which of the ids are no padding."""
+        counted: Array = ids != (-1 if self.padding_idx is None else self.padding_idx)
+        return counted
+
     def _give(self, places: Array, owners: Array, rows: Array) -> None:
         """Give the table's row at each place the gradient in its owner's row."""
         weight = self.weight
@@ -194,12 +199,11 @@ class Embedding(_Table):
 
     def _gather(self, given: Array, ids: Array, found: _Pass, gathered: Array) -> None:
         table, found.places = self.find_rows(given, ids)
-        table.take(
-            found.places, 0, gathered, "clip"
-        )  # it is in the cache, so a kernel gains nothing
+        # The small table is in the cache, so a kernel gains nothing.
+        table.take(found.places, 0, gathered, "clip")
 
     def _give_borrowed(self, ids: Array, found: _Pass, rows: Array) -> None:
-        kept = np.flatnonzero(ids != (-1 if self.padding_idx is None else self.padding_idx))
+        kept = np.flatnonzero(self._counted(ids))
         self._give(found.places[kept], kept, rows)
 
     def _give_touched(self, ids: Array, rows: Array) -> None:
@@ -254,7 +258,7 @@ class EmbeddingBag(_Table):
     def _pool(self, given: Array, ids: Array, bags: _Pass, y: Array) -> None:
         table, places = self.find_rows(given, ids.ravel())
         places = places.reshape(ids.shape)
-        counted = ids != (-1 if self.padding_idx is None else self.padding_idx)
+        counted = self._counted(ids)
         bags.places, bags.counts = places[counted], counted.sum(axis=1)
         if self.mode == "max":
             self._pool_largest(table.take(bags.places, axis=0), bags, y)
