@@ -56,6 +56,18 @@ class _Branch(NamedTuple):
     widths: dict[Run, int]
 
 
+_FOR_ANY_HEAD = Shape(hidden=(), dropout=0.0, bin_gain=0.7, word_width=16)
+
+
+def input_layer(encoding: TableEncoding) -> nn.Module:
+    """Turns the encoding's inputs into `input_width` values a row, for a network of the user's."""
+    return nn.Branches({one.name: one.layer for one in _branches(encoding, _FOR_ANY_HEAD)})
+
+
+def input_width(encoding: TableEncoding) -> int:
+    return sum(runs(encoding, _FOR_ANY_HEAD).values())
+
+
 def network(encoding: TableEncoding, shape: Shape) -> nn.Module:
     branches = list(_branches(encoding, shape))
     widths = [width for branch in branches for width in branch.widths.values()]
