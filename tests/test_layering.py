@@ -40,7 +40,14 @@ LAYERS = [
     ["__main__"],
 ]
 HEIGHTS = {part: height for height, parts in enumerate(LAYERS) for part in parts}
-MAY_IMPORT_PYSPARK = ("runtime.spark", "ml", "files", "cli", "strategies.distbelief.accumulator")
+MAY_IMPORT_PYSPARK = (
+    "runtime.spark",
+    "tabular.fitting.spark_rows",
+    "ml",
+    "files",
+    "cli",
+    "strategies.distbelief.accumulator",
+)
 MODULES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")

@@ -12,7 +12,6 @@ from sparktrain.data.schema import Field, Schema
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.ml.held_out import SEEN_ROWS, HoldOut, SeenRows, Split
 from sparktrain.ml.options import Options, build, option_names
-from sparktrain.ml.rows import KeyedRows, LocalRows, Rows
 from sparktrain.ml.trials import SharedRows, checkpoint_folder
 from sparktrain.model import Model, load
 from sparktrain.runtime.base import Runtime
@@ -23,6 +22,8 @@ from sparktrain.strategies.choice import choose_strategy
 from sparktrain.strategies.distbelief.strategy import DistBelief
 from sparktrain.strategies.ring.strategy import RingAllReduce
 from sparktrain.tabular.defaults import BATCH_ROWS_PER_WORKER, Defaults, defaults_for
+from sparktrain.tabular.fitting.features import rows_of
+from sparktrain.tabular.fitting.rows import KeyedRows
 from sparktrain.trainer import Trainer, rows_to_stage
 
 _STRATEGIES = {"ringallreduce": RingAllReduce, "ring": RingAllReduce, "distbelief": DistBelief}
@@ -71,7 +72,7 @@ class EstimatorFit:
             seen = SeenRows.none_yet(schema, features, ids, by_copy=by_copy)
         else:
             record = initial.fitted.parts.get(SEEN_ROWS, {}) if knows_rows else {}
-            seen = SeenRows(**record).for_rows_of(schema)
+            seen = SeenRows(**record).forrows_of(schema)
         given = self.options.validationFraction
         hold_out = HoldOut(
             keyed=self.keyed,
@@ -126,7 +127,7 @@ def read_rows(
     names = list(dict.fromkeys(one.name for one in frame.schema.readable([*features, *others])))
 
     def read(resources: contextlib.ExitStack) -> KeyedRows:
-        rows = _rows_of(frame).without_gaps(names) if skips else _rows_of(frame)
+        rows = rows_of(frame).without_gaps(names) if skips else rows_of(frame)
         return rows.with_keys(names, len(features), options.seed, resources)
 
     with frame.runtime.supervised():
@@ -155,14 +156,6 @@ def initial_model(frame: Frame, options: Options) -> Model | None:
     if isinstance(options.initial, str):
         return load(options.initial, trust=frame.runtime.settings.trust)
     return options.initial
-
-
-def _rows_of(frame: Frame) -> Rows:
-    if frame.is_local:
-        return LocalRows(frame)
-    from sparktrain.ml.spark_rows import SparkRows  # which imports pyspark
-
-    return SparkRows(frame.data)
 
 
 def strategy_for(runtime: Runtime, options: Options, batch_size: int, rows: int) -> Strategy:

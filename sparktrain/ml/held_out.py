@@ -20,8 +20,8 @@ from sparktrain.data import kinds
 from sparktrain.data.schema import Field, Schema
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.ml.options import Options
-from sparktrain.ml.rows import FEATURES_KEY, KEY, KeyedRows, Rows, Values, remainder
 from sparktrain.runtime.frame import Frame
+from sparktrain.tabular.fitting.rows import FEATURES_KEY, KEY, KeyedRows, Rows, Values, remainder
 from sparktrain.tabular.members import FOLD
 
 logger = logging.getLogger(__name__)

@@ -10,10 +10,10 @@ import pyarrow as pa
 from sparktrain.data.columns import Encoding
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.inference.stage_columns import StageOutputs, with_stage_columns
-from sparktrain.ml.rows import LocalRows
-from sparktrain.ml.spark_rows import SparkRows
 from sparktrain.model import frame_to_score
 from sparktrain.runtime.frame import frame_of, is_spark
+from sparktrain.tabular.fitting.rows import LocalRows
+from sparktrain.tabular.fitting.spark_rows import SparkRows
 
 
 def with_predictions(

@@ -24,18 +24,17 @@ from sparktrain.tabular.columns import (
     ClassLabel,
     Column,
     Feature,
-    IgnoredColumn,
     Label,
     Rules,
     TagsColumn,
-    feature_for,
     label_for,
 )
 from sparktrain.tabular.columns.base import Summary
 from sparktrain.tabular.defaults import Defaults, FirstDefaults
 from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.fitting.features import features_to_fit, require_some_use
+from sparktrain.tabular.fitting.summaries import MOST_CLASSES, Summarizer
 from sparktrain.tabular.members import Members, WithFolds, loss_for, members_of, metrics_for
-from sparktrain.tabular.summaries import MOST_CLASSES, Summarizer
 from sparktrain.trainer import Trainer
 
 _METRIC_ALIASES = {"auc": "roc_auc", "areaunderroc": "roc_auc", "areaunderpr": "pr_auc"}
@@ -64,12 +63,8 @@ def fit_table(data: Any, options: Options, *, classifies: bool) -> Model:
 
 
 def _columns_to_fit(schema: Schema, options: Options, *, classifies: bool) -> list[Any]:
-    ids = {schema[name].name for name in options.categoricalCols or ()}
-    texts = {schema[name].name for name in options.textCols or ()}
-    features = [
-        feature_for(field, categorical=field.name in ids, text=field.name in texts)
-        for field in feature_fields(schema, options)
-    ]
+    names = [field.name for field in feature_fields(schema, options)]
+    features = features_to_fit(schema, names, options.categoricalCols or (), options.textCols or ())
     return [*features, label_for(schema[options.labelCol], classifies=classifies)]
 
 
@@ -78,9 +73,7 @@ def _start(fit: EstimatorFit, columns: Sequence[Column]) -> Model:
     rules = Rules(fit.shared.frame.time_zone, not options.caseSensitive, exact=defaults.exact_keys)
     summaries = _summarize(fit, columns, rules, defaults)
     *features, label = (one.column for one in summaries)
-    if all(isinstance(one, IgnoredColumn) for one in features):
-        reasons = "; ".join(f"in {one.name!r}, {one.why}" for one in features[:5])
-        raise DataError(f"No column can be learned from: {reasons}.")
+    require_some_use(features)
     encoding = _encoding(fit, features, label, rules, summaries)
     shape = defaults.shape()
     shape = shape._replace(

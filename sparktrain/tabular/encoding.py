@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,10 +29,13 @@ from sparktrain.tabular.columns.vectors import ArrayColumn
 from sparktrain.tabular.spelling import Spelling
 from sparktrain.tabular.unknown import UnknownValues
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 _Role = TypeVar("_Role", bound=Feature)
 
 
-class TableEncoding(Encoding):
+class FeatureEncoding(Encoding):
     """Joins what its features give into up to five inputs.
 
     - "quantiles": each number's place among its bins.
@@ -41,14 +44,13 @@ class TableEncoding(Encoding):
     - "categories": the slots of categories and of numbers' levels, in one table for all of them.
     - "words": the hashed words of texts, and tags.
 
-    Its arguments are what a model stores: the columns' JSON, and their `Rules`. `of` takes columns.
-    A fit's fingerprint covers plain attributes, so what is derived from them is a cached property.
+    Its arguments are what a model stores: the columns' JSON, and their `Rules`. A fit's fingerprint
+    covers plain attributes, so what is derived from them is a cached property.
     """
 
     def __init__(
         self,
         features: list[Json],
-        label: Json,
         *,
         time_zone: str = "UTC",
         fold: bool = False,
@@ -57,12 +59,11 @@ class TableEncoding(Encoding):
     ) -> None:
         super().__init__([x["name"] for x in features if Column.from_json(x, Rules()).sizes])
         self.time_zone, self.fold, self.strict, self.exact = time_zone, fold, strict, exact
-        self._stored_features, self._stored_label = features, label
+        self._stored_features = features
 
-    @classmethod
-    def of(cls, features: Sequence[Column], label: Column, rules: Rules) -> TableEncoding:
-        stored = {name: x for name, x in rules._asdict().items() if name != "fold_widths"}
-        encoding = cls([one.to_json() for one in features], label.to_json(), **stored)
+    @staticmethod
+    def of_features(features: Sequence[Column], rules: Rules) -> FeatureEncoding:
+        encoding = FeatureEncoding([one.to_json() for one in features], **_stored(rules))
         encoding.rules = rules
         return encoding
 
@@ -76,17 +77,9 @@ class TableEncoding(Encoding):
         return [Column.from_json(one, self.rules) for one in self._stored_features]
 
     @cached_property
-    def label(self) -> Label:
-        return Column.from_json(self._stored_label, self.rules)
-
-    @cached_property
     def used(self) -> list[Feature]:
         """The features that are not ignored."""
         return [one for one in self.all_features if one.sizes]
-
-    @property
-    def classes(self) -> pa.Array | None:
-        return self.label.classes
 
     @property
     def never_null(self) -> list[str]:
@@ -108,34 +101,26 @@ class TableEncoding(Encoding):
         pairs = [(x, one.gap_place(x)) for one in self.of_role(QuantileColumn) for x in one.edges]
         return Bins([edges for edges, _ in pairs], [place for _, place in pairs])
 
-    def with_label(self, label: Label) -> TableEncoding:
-        return self.of(self.all_features, label, self.rules)
+    def with_spellings(self, spellings: Mapping[str, Spelling]) -> Self:
+        return self._changed(lambda x: replace(x, spelling=spellings.get(x.name, x.spelling)))
 
-    def with_spellings(self, spellings: Mapping[str, Spelling]) -> TableEncoding:
-        columns = *self.all_features, self.label
-        *features, label = (replace(x, spelling=spellings.get(x.name, x.spelling)) for x in columns)
-        return self.of(features, label, self.rules)
-
-    def reading(self, column: str) -> TableEncoding:
+    def reading(self, column: str) -> Self:
         (feature,) = self.all_features
-        return self.of([replace(feature, name=column)], self.label, self.rules)
+        return self._changed(lambda x: replace(x, name=column) if x is feature else x)
 
-    def read_as(self, collations: Mapping[str, Collation]) -> TableEncoding:
+    def read_as(self, collations: Mapping[str, Collation]) -> Self:
         def adapt(column: Column) -> Column:
             today = collations.get(column.name, column.collation)
             has_changed = isinstance(column, KeyedColumn) and today != column.collation
             return replace(column, read_as=today) if has_changed else column
 
-        *features, label = adapted = list(map(adapt, columns := [*self.all_features, self.label]))
-        return self if adapted == columns else self.of(features, label, self.rules)
+        return self._changed(adapt)
 
-    def on(self, schema: Schema, label: str | None = None) -> TableEncoding:
+    def on(self, schema: Schema) -> Self:
         """The encoding for these columns' collations. It checks their types before any job."""
-        readers = [*self.used, self.label] if label else self.used
-        names = [*self.columns, label] if label else self.columns
-        for reader, field in zip(readers, schema.readable(names), strict=True):
-            reader.check_kind(field.kind)
-        return self.read_as(schema.collations(names))
+        for feature, field in zip(self.used, schema.readable(self.columns), strict=True):
+            feature.check_kind(field.kind)
+        return self.read_as(schema.collations(self.columns))
 
     def id_dropouts(self, *, has_label: bool) -> dict[Any, IdDropout]:
         """Rare values have trained a category's slot for unknown ones already, if there are any."""
@@ -178,9 +163,6 @@ class TableEncoding(Encoding):
     def own_dtypes(self, table: Table, label: Any) -> dict[FieldName, np.dtype]:
         return {}
 
-    def labels(self, column: pa.Array, name: str, dtype: np.dtype) -> Array:
-        return self.label.encode(column, name, dtype)
-
     def in_memory(self, x: Any, dtype: np.dtype) -> Parts:
         x = by_columns(x, self.columns)
         if not (isinstance(x, Mapping | pa.Table | pa.RecordBatch) or hasattr(x, "columns")):
@@ -196,3 +178,64 @@ class TableEncoding(Encoding):
         for message in (messages := unknown.messages(self.columns)):
             warnings.warn(message, stacklevel=7)
         return bool(messages)
+
+    def _changed(self, change: Callable[[Column], Column]) -> Any:
+        """A copy with each column changed, or itself if none is."""
+        features = list(map(change, self.all_features))
+        return self if features == self.all_features else self.of_features(features, self.rules)
+
+
+class TableEncoding(FeatureEncoding):
+    """An estimator's encoding: that of the features, and the `label` that it has fitted too.
+
+    Released models and checkpoints hold its name and its arguments.
+    """
+
+    def __init__(
+        self,
+        features: list[Json],
+        label: Json,
+        *,
+        time_zone: str = "UTC",
+        fold: bool = False,
+        strict: bool = False,
+        exact: bool = False,
+    ) -> None:
+        super().__init__(features, time_zone=time_zone, fold=fold, strict=strict, exact=exact)
+        self._stored_label = label
+
+    @classmethod
+    def of(cls, features: Sequence[Column], label: Column, rules: Rules) -> TableEncoding:
+        encoding = cls([one.to_json() for one in features], label.to_json(), **_stored(rules))
+        encoding.rules = rules
+        return encoding
+
+    @cached_property
+    def label(self) -> Label:
+        return Column.from_json(self._stored_label, self.rules)
+
+    @property
+    def classes(self) -> pa.Array | None:
+        return self.label.classes
+
+    def with_label(self, label: Label) -> TableEncoding:
+        return self.of(self.all_features, label, self.rules)
+
+    def on(self, schema: Schema, label: str | None = None) -> Self:
+        """`label` is the label's column, if that is to be read too."""
+        encoding = super().on(schema)
+        if not label:
+            return encoding
+        self.label.check_kind(schema.readable([label])[0].kind)
+        return encoding.read_as(schema.collations([label]))
+
+    def labels(self, column: pa.Array, name: str, dtype: np.dtype) -> Array:
+        return self.label.encode(column, name, dtype)
+
+    def _changed(self, change: Callable[[Column], Column]) -> Any:
+        *features, label = changed = list(map(change, columns := [*self.all_features, self.label]))
+        return self if changed == columns else self.of(features, label, self.rules)
+
+
+def _stored(rules: Rules) -> dict[str, Any]:
+    return {name: x for name, x in rules._asdict().items() if name != "fold_widths"}

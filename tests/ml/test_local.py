@@ -20,11 +20,11 @@ from sparktrain.ml import (
     NeuralClassifier,
     NeuralRegressor,
 )
-from sparktrain.ml.rows import FEATURES_KEY, KEY, LocalRows
-from sparktrain.ml.spark_rows import SparkRows
 from sparktrain.ml.trials import SharedRows
 from sparktrain.runtime.frame import frame_of
 from sparktrain.tabular.defaults import Defaults
+from sparktrain.tabular.fitting.rows import FEATURES_KEY, KEY, LocalRows
+from sparktrain.tabular.fitting.spark_rows import SparkRows
 from tests.conftest import ROOT
 from tests.problems import assert_close, bits
 
@@ -136,8 +136,8 @@ def test_a_fit_and_a_warm_start_give_the_weights_that_spark_gives(spark, name):
 
 @pytest.mark.slow
 def test_a_large_table_is_sampled_as_on_spark(spark, monkeypatch):
-    monkeypatch.setattr("sparktrain.ml.rows._SAMPLE_ROWS", 200)
-    monkeypatch.setattr("sparktrain.ml.rows._COUNTED_ROWS", 300)
+    monkeypatch.setattr("sparktrain.tabular.fitting.rows._SAMPLE_ROWS", 200)
+    monkeypatch.setattr("sparktrain.tabular.fitting.rows._COUNTED_ROWS", 300)
     table, estimator = shops(900), NeuralClassifier(**RAW, epochs=1, members=1)
     df = spark.createDataFrame(table)
     assert_same(estimator.fit(pa.Table.from_pandas(table)), estimator.fit(df))
@@ -145,7 +145,7 @@ def test_a_large_table_is_sampled_as_on_spark(spark, monkeypatch):
 
 @pytest.mark.parametrize("kinds", [3, 59, 60, 5000, 20_000])
 def test_a_large_tables_distinct_rows_are_estimated_and_few_are_counted(kinds, monkeypatch):
-    monkeypatch.setattr("sparktrain.ml.rows._COUNTED_ROWS", 2000)
+    monkeypatch.setattr("sparktrain.tabular.fitting.rows._COUNTED_ROWS", 2000)
     rows = LocalRows(frame_of(pa.table({"x": np.arange(20_000) % kinds, "y": range(20_000)})))
     keyed = rows.with_keys(["x", "y"], 1, 0, None)
     prepared = keyed.prepare(Defaults(20_000), None)

@@ -89,7 +89,7 @@ def test_a_changed_type_is_converted_or_refused_on_the_driver(tickets, fitted):
 
 @pytest.mark.slow
 def test_the_passes_for_a_large_table_fit_the_same_encoding(tickets, fitted, monkeypatch):
-    monkeypatch.setattr("sparktrain.ml.rows.KeyedRows.is_small", lambda *_: False)
+    monkeypatch.setattr("sparktrain.tabular.fitting.rows.KeyedRows.is_small", lambda *_: False)
     estimator = NeuralClassifier(**COLUMNS, epochs=6, metric="f1", members=2, numWorkers=2)
     other = estimator.setStrategy("DistBelief").fit(tickets)
     assert other.model.fitted.table.all_features == fitted.model.fitted.table.all_features

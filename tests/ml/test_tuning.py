@@ -8,9 +8,9 @@ from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
 
 import sparktrain as st
 from sparktrain.ml import NeuralRegressor
-from sparktrain.ml.rows import LocalRows
-from sparktrain.ml.spark_rows import SparkRows
 from sparktrain.runtime.staging.store import FileStore
+from sparktrain.tabular.fitting.rows import LocalRows
+from sparktrain.tabular.fitting.spark_rows import SparkRows
 from tests.ml.test_local import RAW, shops
 from tests.problems import bits
 

@@ -11,10 +11,11 @@ from pyspark.sql.functions import udf
 import sparktrain as st
 from sparktrain import nn
 from sparktrain.inference.predictor import _ROWS as ROWS_AT_ONCE
-from sparktrain.ml import NeuralClassifier, spark_rows
+from sparktrain.ml import NeuralClassifier
 from sparktrain.runtime.link.driver_client import HEARTBEAT_CREDENTIALS, DriverClient
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import TaskRunner
+from sparktrain.tabular.fitting import spark_rows
 from tests.problems import bits, classes, mlp
 from tests.runtime.fits import Recorder, another_job, arrow_table, frame, trainer
 from tests.spies import Freezes, Identity, Paced, signal_once

@@ -14,7 +14,7 @@ from sparktrain.tabular import members, networks
 from sparktrain.tabular.columns import Column, Rules
 from sparktrain.tabular.defaults import Defaults
 from sparktrain.tabular.encoding import TableEncoding
-from sparktrain.tabular.summaries import Summarizer
+from sparktrain.tabular.fitting.summaries import Summarizer
 from tests.offline import fit_offline
 
 ROLES = {"string": "category", "boolean": "category", "array": "tags", "timestamp": "timestamp"}

@@ -15,8 +15,8 @@ from sparktrain.tabular.columns import Column, Rules, feature_for, label_for
 from sparktrain.tabular.columns.base import Count
 from sparktrain.tabular.defaults import Defaults
 from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.fitting.summaries import Summarizer
 from sparktrain.tabular.records import RecordEncoder
-from sparktrain.tabular.summaries import Summarizer
 from tests.conftest import ROOT
 from tests.export.orders import orders
 from tests.tabular.tables import edited, encoding_of, summaries_of

@@ -11,7 +11,7 @@ from sparktrain.ml.initial import Initial
 from sparktrain.tabular.columns import Column
 from sparktrain.tabular.defaults import Defaults
 from sparktrain.tabular.encoding import TableEncoding
-from sparktrain.tabular.summaries import Summarizer
+from sparktrain.tabular.fitting.summaries import Summarizer
 from tests.export.orders import later_records, order_model, orders
 from tests.tabular.tables import arrow, model_of
 

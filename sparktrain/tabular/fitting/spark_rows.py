@@ -14,7 +14,6 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from sparktrain.data.columns import Table
-from sparktrain.ml.rows import DRAWS, FEATURES_KEY, KEY, KeyedRows, Rows, Values
 from sparktrain.runtime.frame import Frame, frame_of
 from sparktrain.runtime.frame_batches import real_rows
 from sparktrain.runtime.outbox import hold_back
@@ -29,7 +28,8 @@ from sparktrain.runtime.spark.frames.dataframes import (
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task, read_reports
 from sparktrain.tabular.columns.base import ColumnTotals, Count, Summary
-from sparktrain.tabular.summaries import Summarizer
+from sparktrain.tabular.fitting.rows import DRAWS, FEATURES_KEY, KEY, KeyedRows, Rows, Values
+from sparktrain.tabular.fitting.summaries import Summarizer
 
 _HAS_GAP, _VALUES = "sparktrain gap", "sparktrain values"
 _MOST_PUSHED_COLUMNS = 50
@@ -240,7 +240,7 @@ def _most_frequent(summarizer: Summarizer, counts: DataFrame) -> DataFrame:
     counts = counts.withColumn("key", F.coalesce("key", F.hex("report")))
     counts = counts.fillna({"at": _REPORT, "rows": 1})
     is_report = F.col("at") == _REPORT
-    is_label = F.col("at") == len(summarizer.columns) - 1
+    is_label = F.col("at").isin(summarizer.label_places)
     limits = zip(summarizer.limits(label=True), summarizer.limits(label=False), strict=True)
     least, most = (F.when(is_label, of_label).otherwise(other) for of_label, other in limits)
     spelled = counts.groupBy("at", "key", "spelling").agg(F.sum("rows").alias("rows"))

@@ -1,4 +1,4 @@
-"""The operations on rows by which an estimator samples and splits them, and their local form.
+"""The operations on rows by which a table is sampled and split, and their local form.
 
 Each row is drawn by a hash of its values, so the result doesn't depend on the rows' order or
 partitioning. `spark_rows.py` has the same operations in Spark SQL, with the same results.
@@ -25,7 +25,7 @@ from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.local.frame import LocalFrame
 from sparktrain.tabular.columns.base import Summary
 from sparktrain.tabular.defaults import LEAST_ROWS_TO_VALIDATE, Defaults
-from sparktrain.tabular.summaries import Summarizer
+from sparktrain.tabular.fitting.summaries import Summarizer
 
 # One value for each row: a Spark Column or a numpy array. Both have Python's operators.
 Values: TypeAlias = Any

@@ -17,6 +17,7 @@ from sparktrain.tabular.columns.base import (
     Column,
     ColumnTotals,
     Count,
+    Feature,
     Observed,
     Rules,
     Summary,
@@ -30,7 +31,7 @@ MOST_CLASSES = 10_000
 
 
 class Summarizer:
-    """Fits `columns`, the last of which is the label. Its methods take an array for each."""
+    """Fits `columns`, which are features or labels. Its methods take an array for each."""
 
     def __init__(
         self, columns: Sequence[Column], rules: Rules, defaults: Defaults, most_categories: int
@@ -60,6 +61,10 @@ class Summarizer:
         for at, (column, values) in enumerate(zip(self.columns, arrays, strict=True)):
             if isinstance(column, KeyedColumn):
                 yield at, *column.count(values)
+
+    @property
+    def label_places(self) -> list[int]:
+        return [at for at, one in enumerate(self.columns) if not isinstance(one, Feature)]
 
     def limits(self, *, label: bool) -> tuple[int, int]:
         """The fewest rows that a value must have, and the most values that a column keeps."""
@@ -98,7 +103,7 @@ class Summarizer:
         for rows, (spelling, key) in sorted(zip(spelled.values(), spelled, strict=True)):
             totals[key] += rows
             usual[key] = spelling
-        least, most = self.limits(label=at == len(self.columns) - 1)
+        least, most = self.limits(label=at in self.label_places)
         counts = (Count(at, key, usual[key], rows) for key, rows in totals.items() if rows >= least)
         return sorted(counts, key=_by_frequency)[:most]
 

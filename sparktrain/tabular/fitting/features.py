@@ -1,0 +1,37 @@
+"""The steps that `TableEncoder.fit` and the estimators take alike to fit a table's features."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sparktrain.data.schema import Schema
+from sparktrain.errors import DataError
+from sparktrain.runtime.frame import Frame
+from sparktrain.tabular.columns import Feature, IgnoredColumn, feature_for
+from sparktrain.tabular.fitting.rows import LocalRows, Rows
+
+
+def features_to_fit(
+    schema: Schema, names: Sequence[str], categorical: Sequence[str], text: Sequence[str]
+) -> list[Feature]:
+    """Give each column its role. Ids and texts are features even if `names` lacks them."""
+    ids, texts = ({schema[name].name for name in some} for some in (categorical, text))
+    fields = {schema[name].name: schema[name] for name in (*names, *categorical, *text)}
+    return [
+        feature_for(x, categorical=name in ids, text=name in texts) for name, x in fields.items()
+    ]
+
+
+def rows_of(frame: Frame) -> Rows:
+    if frame.is_local:
+        return LocalRows(frame)
+    from sparktrain.tabular.fitting.spark_rows import SparkRows  # which imports pyspark
+
+    return SparkRows(frame.data)
+
+
+def require_some_use(features: Sequence[Feature]) -> None:
+    ignored = [one for one in features if isinstance(one, IgnoredColumn)]
+    if len(ignored) == len(features):
+        reasons = "; ".join(f"in {one.name!r}, {one.why}" for one in ignored[:5])
+        raise DataError(f"No column can be learned from: {reasons}.")
