@@ -149,7 +149,8 @@ class EarlyStopping(Trigger, HistoryFolder):
     """Once `monitor` has been measured `patience` times without improving by over `min_delta`.
 
     Args:
-        mode: "min" or "max". By default, names that end in loss, mae, mse or error are minimized.
+        mode: "min" or "max". By default, names that end in loss, mae, mse, error, deviance or
+            pinball are minimized.
         restore_best: Whether the fitted model has the weights of the best measurement, however
             the fit ends.
     """
@@ -166,7 +167,8 @@ class EarlyStopping(Trigger, HistoryFolder):
         self._monitor = instance("monitor", monitor, str, "'val_loss'")
         self.patience = whole("patience", patience)
         self.min_delta = number("min_delta", min_delta)
-        usual = "min" if monitor.endswith(("loss", "mae", "mse", "error")) else "max"
+        falling = "loss", "mae", "mse", "error", "deviance", "pinball"
+        usual = "min" if monitor.endswith(falling) else "max"
         self.mode = one_of("mode", mode or usual, ("min", "max"))
         self.restore_best = restore_best
 

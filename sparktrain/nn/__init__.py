@@ -15,6 +15,9 @@ from sparktrain.nn.losses import (
     L1Loss,
     Loss,
     MSELoss,
+    PinballLoss,
+    PoissonNLLLoss,
+    TweedieLoss,
 )
 from sparktrain.nn.module import Buffer, Module, Parameter
 from sparktrain.nn.normalization import BatchNorm1d, BatchNorm2d, LayerNorm
@@ -48,12 +51,15 @@ __all__ = [
     "Module",
     "Normal",
     "Parameter",
+    "PinballLoss",
+    "PoissonNLLLoss",
     "ReLU",
     "Residual",
     "Sequential",
     "SiLU",
     "Sigmoid",
     "Tanh",
+    "TweedieLoss",
     "Unflatten",
     "check_gradient",
 ]

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from sparktrain._util.arrays import Array
-from sparktrain._util.checks import number
+from sparktrain._util.checks import number, one_of
 from sparktrain._util.described import Described
-from sparktrain.errors import DataError
+from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.kernels.losses import ErrorLoss, binary_cross_entropy, cross_entropy, error_loss
+
+_MOST_EXPONENT = 30.0  # its power is 1e13, whose square a float32 still holds
 
 
 class Loss(Described):
@@ -145,6 +149,122 @@ class HuberLoss(_OfError):
 
     def __init__(self, *, delta: float = 1.0) -> None:
         self.delta = number("delta", delta)
+
+
+class PinballLoss(Loss):
+    """The loss whose least is at a quantile: one label a row, and an output for each quantile.
+
+    It is the mean over the outputs of `max(q * error, (q - 1) * error)`, where `error` is
+    `label - output`.
+    """
+
+    def __init__(self, quantiles: float | Sequence[float] = 0.5) -> None:
+        self.quantiles = checked_quantiles(quantiles)
+
+    def __call__(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
+        given = _packed_floats(outputs).reshape(len(outputs), -1)
+        excess = given - labels.reshape(-1, 1).astype(given.dtype, copy=False)
+        gradient = ((excess > 0) - np.array(self.quantiles, given.dtype)) / len(self.quantiles)
+        return np.einsum("ij,ij->i", excess, gradient), gradient.reshape(outputs.shape)
+
+    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
+        if (labels[0].size, math.prod(output_shape)) != (1, len(self.quantiles)):
+            raise DataError(
+                f"the quantiles {self.quantiles} need one label a row and an output each, but a "
+                f"row has {labels[0].size} labels and {math.prod(output_shape)} outputs. Resize "
+                "the last layer."
+            )
+
+
+class PoissonNLLLoss(_ElementWise):
+    """`exp(output) - label * output`, for counts. Beyond 30, `exp` goes on along its tangent.
+
+    Args:
+        log_input: If false, the outputs are the means themselves, and the loss is
+            `output - label * log(output + eps)`.
+        full: Whether to add Stirling's approximation of `log(label!)`.
+    """
+
+    def __init__(self, log_input: bool = True, full: bool = False, *, eps: float = 1e-8) -> None:
+        self.log_input = one_of("log_input", log_input, (True, False))
+        self.full, self.eps = one_of("full", full, (True, False)), number("eps", eps)
+
+    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
+        super().check(labels, output_shape)
+        check_tweedie_labels(labels, 1, self)
+
+    def _each(self, outputs: Array, wanted: Array) -> tuple[Array, Array]:
+        given, labels = outputs.reshape(len(outputs), -1), wanted.reshape(len(outputs), -1)
+        if self.log_input:
+            means, slopes = _tamed_exp(given, _MOST_EXPONENT)
+            losses, gradient = means - labels * given, slopes - labels
+        else:
+            losses = given - labels * np.log(given + self.eps)
+            gradient = 1 - labels / (given + self.eps)
+        if self.full:
+            large = np.maximum(labels, 1)
+            losses += (labels > 1) * (large * np.log(large) - large + np.log(2 * np.pi * large) / 2)
+        return losses, gradient
+
+
+class TweedieLoss(_ElementWise):
+    """The Tweedie deviance, for outputs that are the logarithms of the means.
+
+    Beyond an exponent of 30, `exp` goes on along its tangent, so that nothing overflows.
+
+    Args:
+        power: The variance grows with this power of the mean. 1 is Poisson's distribution and 2
+            the gamma distribution. Those in between have many zeros, and a long tail.
+    """
+
+    def __init__(self, power: float = 1.5) -> None:
+        self.power = number("power", power, 1, most=2)
+
+    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
+        super().check(labels, output_shape)
+        check_tweedie_labels(labels, self.power, self)
+
+    def _each(self, outputs: Array, wanted: Array) -> tuple[Array, Array]:
+        losses, gradient = tweedie_deviance(outputs, wanted, self.power, _MOST_EXPONENT)
+        return losses, gradient.astype(outputs.dtype)
+
+
+def tweedie_deviance(
+    log_means: Array, labels: Array, power: float, most_exponent: float
+) -> tuple[Array, Array]:
+    """Each deviance and its gradient, as matrices of float64, since their terms nearly cancel."""
+    z, y = (one.reshape(len(one), -1).astype(np.float64) for one in (log_means, labels))
+    if power == 1:
+        means, slopes = _tamed_exp(z, most_exponent)
+        return 2 * (y * (np.log(y + (y == 0)) - z - 1) + means), 2 * (slopes - y)
+    falling, falling_slopes = _tamed_exp((1 - power) * z, most_exponent)
+    if power == 2:
+        return 2 * (z - np.log(y) + y * falling - 1), 2 * (1 - y * falling_slopes)
+    rising, rising_slopes = _tamed_exp((2 - power) * z, most_exponent)
+    least = y ** (2 - power) / ((power - 1) * (2 - power))
+    halves = y * falling / (power - 1) + rising / (2 - power) - least
+    return 2 * halves, 2 * (rising_slopes - y * falling_slopes)
+
+
+def _tamed_exp(x: Array, most: float) -> tuple[Array, Array]:
+    """`exp`, which follows its tangent beyond `most`, and its derivative."""
+    slopes = np.exp(np.minimum(x, most))
+    return slopes * (1 + np.maximum(x - most, 0)), slopes
+
+
+def check_tweedie_labels(labels: Array, power: float, user: object) -> None:
+    if (wrong := labels[labels <= 0 if power == 2 else labels < 0]).size:
+        needed = "labels above 0" if power == 2 else "labels from 0 up"
+        raise DataError(f"the label {wrong[0]:g} is out of range: {user!r} needs {needed}.")
+
+
+def checked_quantiles(quantiles: Any) -> list[float]:
+    levels = [number("Each of quantiles", x, below=1) for x in np.ravel(quantiles).tolist()]
+    if not levels or 0 in levels or levels != sorted(set(levels)):
+        raise ConfigurationError(
+            f"quantiles must rise, between 0 and 1, as [0.1, 0.5, 0.9] do, not {quantiles!r}."
+        )
+    return levels
 
 
 def class_numbers(labels: Array) -> Array:

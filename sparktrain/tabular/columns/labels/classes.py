@@ -1,13 +1,12 @@
-"""The label of a table: its classes or its units, and the loss and the metrics that suit it."""
+"""A classifier's label: its classes, and the loss and the metrics that suit them."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +16,12 @@ from numpy.typing import ArrayLike
 from sparktrain import metrics, nn
 from sparktrain._util.arrays import Array
 from sparktrain._util.checks import number
-from sparktrain.data.arrow import to_numpy
 from sparktrain.data.keys import UNKNOWN
 from sparktrain.data.kinds import changed_kind
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.tabular.columns.base import Column, ColumnTotals, Graph, Json, Observed, Summary
+from sparktrain.tabular.columns.base import Graph, Observed, Summary
 from sparktrain.tabular.columns.keys import KeyedColumn
-from sparktrain.tabular.columns.vectors import as_matrix
+from sparktrain.tabular.columns.labels.base import BaseLabel
 
 _IMBALANCED_SHARE = 0.75
 _NUMBERS = "number", "integer", "decimal"  # the kinds of labels, by the longest that they hold
@@ -39,86 +37,7 @@ _ONNX_TYPES = {"number": np.float64, "integer": np.int64, "boolean": np.bool_}
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Label(Column):
-    """What the network learns to predict. Its `metric`, one of `METRICS`, picks the best weights.
-
-    In the methods of both kinds, `name` is that of the column which the values came from.
-    """
-
-    def measure(self, values: pa.Array) -> ColumnTotals:
-        self._read_present(values, self.name)
-        return ColumnTotals()
-
-    def _read_present(self, values: pa.Array, name: str) -> pa.Array:
-        values = self.read(values)
-        if pc.any(values.is_null(nan_is_null=True)).as_py():
-            advice = 'Drop such rows, or set handleInvalid to "skip".'
-            raise DataError(f"Column {name!r} has a missing label. {advice}")
-        return values
-
-    def _for_new_fit(self, name: str, **changes: Any) -> Any:
-        """Each fit has its own Params, so a warm start's label has none of the old ones."""
-        params: Json = {key: None for key in ("thresholds", "metric") if key in vars(self)}
-        keys = [key for key in self.stored_keys if key not in params]
-        return replace(self, name=name, stored_keys=keys, **params, **changes)
-
-
-@dataclass(frozen=True, kw_only=True)
-class AmountLabel(_Label):
-    """A regressor's label, which the network learns less its `center` and over its `scale`."""
-
-    role, text_kind = "target", "number"
-    METRICS, default_metric = ("loss", "rmse", "mae", "r2"), "rmse"
-    _FIRST_KEYS = ("name", "role", "type", "missing", "center", "scale")
-    arrow_type, output_count = pa.float64(), 1
-    classes, thresholds, is_imbalanced = None, None, False
-
-    center: float = 0.0
-    scale: float = 1.0
-    metric: str | None = None
-
-    def is_new(self, values: pa.Array, name: str) -> Array:
-        return np.zeros(len(values), bool)
-
-    def encode(self, values: pa.Array, name: str, dtype: np.dtype) -> Array:
-        values = self._read_present(values, name)
-        amounts = np.asarray(to_numpy(values, name, np.dtype(float), keep_integers=False))
-        return ((amounts - self.center) / self.scale).astype(dtype)
-
-    def predictions(self, outputs: Array) -> pa.Array:
-        return pa.array(outputs[:, 0].astype(np.float64) * self.scale + self.center)
-
-    def to_onnx(self, graph: Graph, outputs: str) -> None:
-        scaled = graph.op("Mul", graph.cast(outputs, np.float64), self.scale)
-        amounts = graph.op("Squeeze", graph.op("Add", scaled, self.center), [1])
-        graph.output("prediction", amounts, np.float64, [])
-
-    def loss(self, class_weight: Any = None) -> nn.Loss:
-        return nn.MSELoss()
-
-    def metrics(self, most_auc_classes: int) -> list[Any]:
-        errors = [LabelUnitsRMSE, *[LabelUnitsMAE] * (self.metric == "mae")]
-        pairs = (kind(self.scale, baseline=one) for kind in errors for one in (False, True))
-        return [*pairs, metrics.R2()]
-
-    def fit(self, observed: Observed) -> AmountLabel:
-        values = np.sort(as_matrix(self.read(observed.sample), self.name)[:, 0])
-        return replace(self, center=float(values.mean()), scale=float(values.std()) or 1.0)
-
-    def grow(self, summary: Summary) -> Any:
-        new = summary.fitted
-        # Both the old answers and the new labels must stay within a few units of the center.
-        scale = max(self.scale, new.scale, abs(new.center - self.center) / 2)
-        return self._for_new_fit(new.name, center=new.center, scale=scale)
-
-    def carry_over(self, array: Array, grown: Any) -> Array:
-        """The weight or the bias with which an output layer gives its old answers for `grown`."""
-        shift = self.center - grown.center if array.ndim == 1 else 0
-        return (array * self.scale + shift) / grown.scale
-
-
-@dataclass(frozen=True, kw_only=True)
-class ClassLabel(KeyedColumn, _Label):
+class ClassLabel(KeyedColumn, BaseLabel):
     """A classifier's label. Its `values` are sorted, so that 0, 1 and 2 are their own numbers.
 
     With `thresholds`, the class with the greatest probability over its threshold is predicted.
@@ -178,6 +97,9 @@ class ClassLabel(KeyedColumn, _Label):
 
     def predictions(self, outputs: Array) -> pa.Array:
         return self.classes.take(apply_thresholds(outputs, self.thresholds).argmax(axis=1))
+
+    def scores(self, outputs: Array) -> Array:
+        return outputs.astype(np.float64)
 
     def to_onnx(self, graph: Graph, outputs: str) -> None:
         dtype: Any = _ONNX_TYPES.get(self.kind or "", object)
@@ -271,9 +193,6 @@ class ClassLabel(KeyedColumn, _Label):
         return weights
 
 
-Label: TypeAlias = AmountLabel | ClassLabel
-
-
 class CommonestClassAccuracy(metrics.Metric):
     """The accuracy of always predicting the commonest class: the baseline to beat."""
 
@@ -286,38 +205,7 @@ class CommonestClassAccuracy(metrics.Metric):
         return weights @ (labels == self.commonest), weights.sum()
 
 
-class LabelUnitsRMSE(metrics.Metric):
-    """For labels that were divided by `scale`. The `baseline` always predicts their mean."""
-
-    def __init__(self, scale: float, *, baseline: bool = False) -> None:
-        self.scale, self.baseline = scale, baseline
-
-    @cached_property
-    def name(self) -> str:
-        return "baseline_rmse" if self.baseline else "rmse"
-
-    def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
-        return weights @ np.square(labels - (0 if self.baseline else outputs[:, 0])), weights.sum()
-
-    def result(self, totals: Array) -> float:
-        return self.scale * math.sqrt(totals[0] / totals[1])
-
-
-class LabelUnitsMAE(LabelUnitsRMSE):
-    """The mean absolute error, in the same way."""
-
-    @cached_property
-    def name(self) -> str:
-        return "baseline_mae" if self.baseline else "mae"
-
-    def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
-        return weights @ np.abs(labels - (0 if self.baseline else outputs[:, 0])), weights.sum()
-
-    def result(self, totals: Array) -> float:
-        return self.scale * float(totals[0] / totals[1])
-
-
-def unknown_labels(label: Label, name: str, found: list[Any]) -> DataError:
+def unknown_labels(label: BaseLabel, name: str, found: list[Any]) -> DataError:
     return DataError(
         f"Column {name!r} has the labels {found[:5]}, but the model knows only "
         f"{label.values[:20]}. Spell them as in training."
