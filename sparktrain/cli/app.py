@@ -32,8 +32,8 @@ _READING = "format columns encoding delimiter decimal date_order missing master"
 # The fields of `JobConfig` that each command has flags for, beside --json and --verbose.
 _FLAGS: dict[Command, str] = {
     commands.train: "data label out config task features ignore categorical numeric text "
-    "case_sensitive weight class_weight metric thresholds validation_fraction epochs batch_size "
-    f"workers seed checkpoint initial tensorboard skip_unlabelled overwrite {_READING}",
+    "case_sensitive weight time class_weight metric thresholds validation_fraction epochs "
+    f"batch_size workers seed checkpoint initial tensorboard skip_unlabelled overwrite {_READING}",
     commands.evaluate: f"model data skip_unlabelled trust {_READING}",
     commands.importances: f"model data skip_unlabelled trust {_READING}",
     commands.predict: f"model data out overwrite trust {_READING}",
@@ -52,6 +52,7 @@ _FLAG_WORDS = {
     "featuresCols": "--features",
     "categoricalCols": "--categorical",
     "textCols": "--text",
+    "timeCol": "--time",
     "caseSensitive": "--case-sensitive",
     "classWeight": "--class-weight",
 }

@@ -22,7 +22,7 @@ from sparktrain.files.conversion import labelled_rows
 from sparktrain.files.options import say
 from sparktrain.files.output import LocalOutput, SparkOutput
 from sparktrain.files.predictions import with_predictions
-from sparktrain.files.roles import Roles, choose_roles
+from sparktrain.files.roles import Roles, choose_roles, with_time
 from sparktrain.files.source import Rows, read
 from sparktrain.ml.options import Options
 from sparktrain.ml.summary import Summary
@@ -58,6 +58,7 @@ def train(spark: LazySpark, job: JobConfig) -> Result:
         source = read(spark.reader, job, [job.label, *job.features])
         zone = frame_of(spark.session.range(0) if spark.reader.is_wanted else source.rows).time_zone
         roles = choose_roles(source, zone)
+    roles = with_time(source, roles) if job.time else roles
     params = _params(roles, job) | {"callbacks": callbacks, "verbose": False, "initial": initial}
     rows, _ = labelled_rows(source, roles.conversion, [roles.label])
 
@@ -97,6 +98,7 @@ def _params(roles: Roles, job: JobConfig) -> dict[str, Any]:
         "textCols": roles.text,
         "labelCol": roles.label,
         "weightCol": roles.weight or None,
+        "timeCol": roles.time or None,
     }
 
 

@@ -80,6 +80,7 @@ def read_for_training(
     ]
     conversion = conversion_for([*retried, *expected], source, table.time_zone)
     new = [x for x in source.kinds if name_key(x) in offered and x not in conversion.columns]
+    new = [name for name in new if name_key(name) != name_key(given.time)]
     if new and not given.features:
         say(f"The initial model lacks {some_columns(new)}, so nothing is learned from that.")
     features = [*table.columns, *(one.name for one in retried)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -31,6 +32,7 @@ class Roles(NamedTuple):
     categorical: list[str]
     text: list[str]
     conversion: Conversion
+    time: str = ""
 
 
 def choose_roles(source: Source, time_zone: str) -> Roles:
@@ -64,6 +66,26 @@ def choose_roles(source: Source, time_zone: str) -> Roles:
     text = [name for name in features if found.get(name) == "text"]
     conversion = Conversion({name: name for name in names}, spellings, time_zone)
     return Roles(label, weight, task, features, categorical, text, conversion)
+
+
+def with_time(source: Source, roles: Roles) -> Roles:
+    """Add the column of --time. One that is no feature is read as if it were."""
+    name, conversion = source.find(source.options.time), roles.conversion
+    if known := [own for own, in_file in conversion.sources.items() if in_file == name]:
+        return roles._replace(time=known[0])
+    spellings = {}
+    if source.kinds[name] == "string":
+        missing = [*MISSING, *source.options.missing]
+        profiles = profiles_of(source.rows, {name: [*missing, *NO_AMOUNT]})
+        if (kind := _guess_kind(profiles[name])) != "category":  # which the fit refuses
+            require_kind(name, kind, profiles[name])
+            spellings = complete_spellings(
+                source, {name: Spelling(kind, missing=missing)}, profiles
+            )
+    sources, spellings = conversion.sources | {name: name}, conversion.spellings | spellings
+    return roles._replace(
+        time=name, conversion=replace(conversion, sources=sources, spellings=spellings)
+    )
 
 
 def _told_kinds(source: Source) -> dict[str, str]:

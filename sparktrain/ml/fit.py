@@ -10,7 +10,9 @@ from typing import Any
 from sparktrain._util.checks import one_of
 from sparktrain.data.schema import Field, Schema
 from sparktrain.errors import ConfigurationError, DataError
-from sparktrain.ml.held_out import SEEN_ROWS, HoldOut, SeenRows, Split
+from sparktrain.ml.held_out.seen import SEEN_ROWS, SeenRows
+from sparktrain.ml.held_out.split import HoldOut, Split
+from sparktrain.ml.held_out.times import check_time_column
 from sparktrain.ml.options import Options, build, option_names
 from sparktrain.ml.trials import SharedRows, checkpoint_folder
 from sparktrain.model import Model, load
@@ -64,15 +66,21 @@ class EstimatorFit:
         ids: Sequence[str] = (),
         usual_fraction: float = 0.0,
         members: int = 1,
+        group: str | None = None,
     ) -> Split:
-        """Hold rows out. Each feature has so many `choices`, and the `ids` are no amounts."""
-        by_copy = self.keyed.repeats_by_nature(choices)
+        """Hold rows out. Each feature has so many `choices`, and the `ids` are no amounts.
+
+        Rows with the same value in the column `group` stay together, and are known by that value.
+        """
+        by_copy = not group and self.keyed.repeats_by_nature(choices)
+        if group:
+            features = ids = [group]
         schema, knows_rows = self.shared.frame.schema, self.defaults.knows_seen_rows
         if initial is None:
             seen = SeenRows.none_yet(schema, features, ids, by_copy=by_copy)
         else:
             record = initial.fitted.parts.get(SEEN_ROWS, {}) if knows_rows else {}
-            seen = SeenRows(**record).forrows_of(schema)
+            seen = SeenRows(**record).for_rows_of(schema)
         given = self.options.validationFraction
         hold_out = HoldOut(
             keyed=self.keyed,
@@ -83,6 +91,7 @@ class EstimatorFit:
             fraction=usual_fraction if given is None else given,
             members=members,
             fold_share=self.defaults.fold_share(members),
+            group=group,
         )
         key = "split", self.rows_key, self.options.rows_key(), members
         return self.shared.once(key, lambda _: hold_out.split())
@@ -105,10 +114,9 @@ class EstimatorFit:
         return trainer.fit(
             self.shared.once(("staged", id(split), trainer.spec.seed), stage),
             batch_size=self.batch_size,
-            checkpoint=self.checkpoint,
             callbacks=options.callbacks or (),
             verbose=options.verbose is not False,
-            **schedule,
+            **{"checkpoint": self.checkpoint} | schedule,
         )
 
 
@@ -123,7 +131,9 @@ def read_rows(
     frame, skips = shared.frame, options.handleInvalid == "skip"
     options.check()
     strategy_for(frame.runtime, options, 1, 1)
-    others = filter(None, (options.labelCol, options.weightCol, options.validationIndicatorCol))
+    check_time_column(frame.schema, options)
+    splits_by = options.validationIndicatorCol or options.timeCol
+    others = filter(None, (options.labelCol, options.weightCol, splits_by))
     names = list(dict.fromkeys(one.name for one in frame.schema.readable([*features, *others])))
 
     def read(resources: contextlib.ExitStack) -> KeyedRows:

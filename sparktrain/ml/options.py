@@ -48,6 +48,7 @@ class Options:
     caseSensitive: bool = True
     validationFraction: float | None = None
     validationIndicatorCol: str | None = None
+    timeCol: str | None = None
     metric: str | None = None
     thresholds: Sequence[float] | None = None
     classWeight: str | Mapping[Any, float] | None = None

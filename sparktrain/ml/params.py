@@ -174,6 +174,11 @@ class TableParams(FitParams):
     textCols, getTextCols, setTextCols = _param(
         "textCols", "columns of free text", TypeConverters.toListString
     )
+    timeCol, getTimeCol, setTimeCol = _param(
+        "timeCol",
+        "the rows' time; the latest are held out, and learned from at the end",
+        TypeConverters.toString,
+    )
     metric, getMetric, setMetric = _param(
         "metric", "the held-out score to stop on; by default, the loss", TypeConverters.toString
     )

@@ -11,6 +11,7 @@ from sparktrain.model import Model
 from sparktrain.report.history import charts
 from sparktrain.triggers import EarlyStopping
 
+ALL_ROWS = "all_rows"  # the event after which a fit has trained on its held-out rows too
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_LINES = 12  # more columns than that are listed by role
 _MOST_NAMES = 160  # in characters, for one role
@@ -24,10 +25,11 @@ class Summary:
     Attributes:
         columns: What each feature column was taken for.
         history: The curves.
-        entry: The entry of the history at which the model's weights were taken.
+        entry: The entry of the history at which the model's weights were taken. With `timeCol`,
+            they went on from there with all rows.
         metric: The estimator's `metric`. By default "accuracy", "rmse", or for a network of your
             own "loss".
-        score: That metric for the model's weights: on the held-out rows, if there were any.
+        score: That metric for those weights: on the held-out rows, if there were any.
         baseline: The same for always answering with the commonest class, or the mean.
         scores: Those that are printed, by name. For imbalanced labels the first is "roc_auc".
     """
@@ -73,10 +75,11 @@ class Summary:
     def _conclusion(self) -> list[str]:
         where = "Held-out" if self._checks else "Training"
         scores = " and ".join(map(self._beside_baseline, self.scores))
-        epochs = f"epoch {self.entry['epoch']} of {self.history[-1]['epoch']}"
+        epochs = f"epoch {self.entry['epoch']} of {(self._checks or self.history)[-1]['epoch']}"
         return [
             *[self._timeline.summary] * bool(self._timeline.ranks),
             f"{where} {scores}, at {epochs}.",
+            *(event["message"] for event in self.history.events if event["kind"] == ALL_ROWS),
         ]
 
     def _beside_baseline(self, metric: str) -> str:

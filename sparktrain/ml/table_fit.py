@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sparktrain import nn, optim, triggers
@@ -12,6 +13,7 @@ from sparktrain._util.checks import one_of
 from sparktrain.data.schema import Schema
 from sparktrain.errors import DataError
 from sparktrain.ml.fit import EstimatorFit, feature_fields, initial_model, read_rows
+from sparktrain.ml.held_out.phases import train_in_two_phases
 from sparktrain.ml.initial import Initial
 from sparktrain.ml.options import Options, build
 from sparktrain.ml.trials import SharedRows
@@ -164,14 +166,16 @@ def _train(
         members=members,
     )
     patience = None if split.validation is None else options.given_or("patience", defaults.patience)
-    trainer = Trainer(
+    categories = encoding.of_role(CategoryColumn)
+    trainer_with = partial(
+        Trainer,
         network,
         loss=loss_for(encoding.label, members, options.classWeight),
         metrics=metrics_for(encoding.label, defaults.most_auc_classes),
-        optimizer=_optimizer(options, defaults, encoding.of_role(CategoryColumn), patience),
         strategy=fit.strategy,
         seed=options.seed,
     )
+    trainer = trainer_with(optimizer=_optimizer(options, defaults, categories, patience))
     share = 1 - defaults.held_out_fraction() if members == 1 else 1
     validate, steps = usual.steps_a_check(round(fit.keyed.count * share), fit.batch_size)
     if split.gave_up:  # the weights are nearly right already
@@ -180,7 +184,13 @@ def _train(
     if patience:
         until |= triggers.EarlyStopping(f"val_{encoding.label.metric or 'loss'}", patience=patience)
     features = WithFolds(encoding) if members > 1 else encoding
-    return fit.train(trainer, split, features, until=until, validate=validate, initial=initial)
+    schedule = {"until": until, "validate": validate, "initial": initial}
+    if split.all_rows is None:
+        return fit.train(trainer, split, features, **schedule)
+    going_on = trainer_with(
+        optimizer=_optimizer(options, defaults, categories, is_second_phase=True)
+    )
+    return train_in_two_phases(fit, (trainer, going_on), split, features, **schedule)
 
 
 def _optimizer(
@@ -188,10 +198,15 @@ def _optimizer(
     defaults: Defaults,
     categories: Sequence[CategoryColumn],
     patience: int | None = None,
+    *,
+    is_second_phase: bool = False,
 ) -> optim.Optimizer | dict[str, optim.Optimizer]:
     kind = options.optimizer_kind(defaults)
-    chosen = usual.optimizer_options(kind, patience, goes_on=options.initial is not None)
+    goes_on = is_second_phase or options.initial is not None
+    chosen = usual.optimizer_options(kind, patience, goes_on=goes_on)
     given = dict(options.optimizerOptions or {})
+    if is_second_phase:  # a schedule has run its course, or watches the held-out rows
+        given.pop("schedule", None)
     if options.learningRate is not None:
         given["lr"] = options.learningRate
     for_most = build(kind, chosen | given)

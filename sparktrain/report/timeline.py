@@ -99,6 +99,14 @@ class Timeline:
                 self._stretches.append((times.rank, times.host, times.spans))
                 self._room -= len(times.spans)
 
+    def followed_by(self, later: Timeline) -> Timeline:
+        """The time of this fit and of one that went on from it."""
+        both = Timeline()
+        both.add([*self._totals.values(), *later._totals.values()])
+        both._stretches = [*self._stretches, *later._stretches]
+        both._began, both._ended = self._began, later._ended
+        return both
+
     @contextlib.contextmanager
     def on_driver(self, name: str) -> Iterator[None]:
         began = time.time()

@@ -70,12 +70,17 @@ class Checkpoint:
         return f"Checkpoint({redact(self.path)!r}, {', '.join(options)})"
 
 
+class InterimCheckpoint(Checkpoint):
+    """That of a fit which another follows. To find it finished is no cause for a warning."""
+
+
 class CheckpointStore:
     """The checkpoints of one fit, which reads and writes them inside `locked`."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._folder = Folder(checkpoint.path, checkpoint.storage_options)
         self._keep, self.strict = checkpoint.keep, checkpoint.strict
+        self.is_interim = isinstance(checkpoint, InterimCheckpoint)
         self._pages = HistoryPages(self._folder.child("history"))
         self.slices = SliceFolder(self._folder.child("slices"))
         self._stores_frozen = checkpoint.frozen

@@ -95,7 +95,7 @@ class FitCheckpoints:
         if not comparison:
             return []
         comparison.check_rows(self.fingerprint)
-        if self._schedule.finished(progress):
+        if self._schedule.finished(progress) and not self.store.is_interim:
             warnings.warn(
                 f"Nothing was trained: {self.store.location} holds this fit at step "
                 f"{progress.step}, where it is finished already. To go on, raise epochs= or change "

@@ -372,3 +372,20 @@ def test_a_model_of_raw_text_gets_the_text_as_it_is_in_the_file(command, folder)
     assert command("predict {0}/notes {0}/notes.csv --trust --out {0}/noted").exit_code == 0
     outputs = [json.loads(dict(row)["prediction"]) for row in predictions(folder / "noted")]
     assert outputs == pytest.approx(model.predict({"note": texts}))
+
+
+@pytest.mark.parametrize("ignored", ["", "--ignore day"])
+def test_time_holds_out_the_latest_spelled_dates(command, tmp_path, ignored):
+    def train(days, more):
+        lines = [f"{x:%d.%m.%Y},{n},{n % 7}" for x in days for n in range(5)]
+        (tmp_path / "days.csv").write_text("\n".join(["Day,x,y", *lines]))
+        flags = f"--label y --task regression --time day --epochs 1 {ignored} {more}"
+        result = command(f"train {tmp_path}/days.csv {flags}")
+        assert result.exit_code == 0, result.stderr
+        return result.stdout
+
+    days = pd.date_range("2024-01-20", periods=23)
+    assert "the latest 15 rows by 'Day'" in train(days[:20], f"--out {tmp_path}/a")
+    (tmp_path / "job.toml").write_text('time = "x"')
+    again = f"--initial {tmp_path}/a --out {tmp_path}/b --config {tmp_path}/job.toml"
+    assert "the latest 10 rows by 'Day'" in train(days[:22], again)

@@ -82,7 +82,8 @@ def test_marked_rows_score_only_if_they_are_new(fits):
 
 
 def test_a_large_table_is_known_by_a_sample(fits, monkeypatch):
-    monkeypatch.setattr("sparktrain.ml.held_out._SAMPLED_ROWS", 300)
+    for module in ("seen", "split"):
+        monkeypatch.setattr(f"sparktrain.ml.held_out.{module}.SAMPLED_ROWS", 300)
     model = NeuralRegressor(featuresCols=["x"], members=1).fit(rows(1500))
     for seed, stop in ((1, 2500), (2, 3000)):
         model = NeuralRegressor(initial=model, seed=seed).fit(rows(stop))

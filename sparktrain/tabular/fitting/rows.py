@@ -32,6 +32,7 @@ Values: TypeAlias = Any
 
 KEY, FEATURES_KEY = "sparktrain row key", "sparktrain features key"
 DRAWS = 2**30
+NO_TIME = -(2**63 - 1)
 _SAMPLE_ROWS, _SAMPLE_VALUES = 50_000, 4_000_000
 _COUNTED_ROWS = 100_000  # in a larger table, distinct keys are counted in a sample of this size
 # What Spark casts to a double, in lower case.
@@ -75,6 +76,18 @@ class Rows(ABC):
     def lowest(self, values: Values, most: int) -> list[int]: ...
 
     @abstractmethod
+    def tally(self, name: str, *, near: float) -> dict[Any, int]:
+        """Count the rows of each value, in a column of numbers with no gaps.
+
+        Values far below the quantile `near` may count as the least, and those far above it as the
+        greatest, so that the result is small.
+        """
+
+    @abstractmethod
+    def greatest_in_group(self, values: Values, key: str) -> Values:
+        """For each row, the greatest value among the rows with its `key`. Put it in a column."""
+
+    @abstractmethod
     def where(self, condition: Values) -> Rows: ...
 
     @abstractmethod
@@ -90,6 +103,13 @@ class Rows(ABC):
 
         A "number" or "numbers" are rounded to float32, and "codes" become strings. An "id" is the
         number that its text means, or else that text in lower case. Others are hashed as they are.
+        """
+
+    @abstractmethod
+    def with_times(self, name: str, source: str) -> Rows:
+        """Add a column's dates as days, its timestamps as microseconds, or its numbers.
+
+        Whole numbers stay exact. What is missing or not finite becomes `NO_TIME`.
         """
 
     @abstractmethod
@@ -215,6 +235,19 @@ class LocalRows(Rows):
     def lowest(self, values: Values, most: int) -> list[int]:
         return list(np.sort(values)[:most].tolist())
 
+    def tally(self, name: str, *, near: float) -> dict[Any, int]:
+        values = np.sort(self[name])
+        at = int(near * len(values))
+        around = values[max(at - 2, 0) : at + 3]
+        if len(values):
+            values[values < around[0]], values[values > around[-1]] = values[0], values[-1]
+        distinct, counts = np.unique(values, return_counts=True)
+        return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
+
+    def greatest_in_group(self, values: Values, key: str) -> Values:
+        order = np.lexsort((values, keys := self[key]))
+        return values[order][np.searchsorted(keys[order], keys, side="right") - 1]
+
     def where(self, condition: Values) -> LocalRows:
         return LocalRows(self._origin, self._table.filter(pa.array(condition)))
 
@@ -233,6 +266,17 @@ class LocalRows(Rows):
     def with_hashes(self, name: str, readings: Mapping[str, str]) -> Rows:
         columns = map(_read_as, readings.values(), self.arrays(list(readings)))
         return self.with_column(name, xxhash64(columns))
+
+    def with_times(self, name: str, source: str) -> Rows:
+        (times,), kind = self.arrays([source]), self.frame.schema[source].kind
+        if kind == "date":
+            times = times.cast(pa.date32()).cast(pa.int32())
+        if kind in ("date", "timestamp", "integer"):
+            return self.with_column(name, times.cast(pa.int64()).fill_null(NO_TIME).to_numpy())
+        if kind == "decimal":  # Arrow's own cast may miss the nearest double, which Spark's finds
+            times = times.cast(pa.string())
+        numbers = times.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return self.with_column(name, np.where(np.isfinite(numbers), numbers, NO_TIME))
 
     def with_copies_apart(self, key: str, order: Values) -> Rows:
         keys, places = self[key], np.empty(self.count(), np.int32)

@@ -28,7 +28,15 @@ from sparktrain.runtime.spark.frames.dataframes import (
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task, read_reports
 from sparktrain.tabular.columns.base import ColumnTotals, Count, Summary
-from sparktrain.tabular.fitting.rows import DRAWS, FEATURES_KEY, KEY, KeyedRows, Rows, Values
+from sparktrain.tabular.fitting.rows import (
+    DRAWS,
+    FEATURES_KEY,
+    KEY,
+    NO_TIME,
+    KeyedRows,
+    Rows,
+    Values,
+)
 from sparktrain.tabular.fitting.summaries import Summarizer
 
 _HAS_GAP, _VALUES = "sparktrain gap", "sparktrain values"
@@ -44,6 +52,16 @@ _READINGS = {
     "numbers": "cast({0} AS array<float>)",
     "codes": "cast({0} AS array<string>)",
 }
+_TIMES = {
+    "date": "bigint(unix_date({0}))",
+    "timestamp": "unix_micros({0})",
+    # By its parts, since a cast would move the hour that the session's time zone skips.
+    "timestamp_ntz": "(unix_date(date({0})) * 1440L + hour({0}) * 60 + minute({0})) * 60000000L"
+    " + bigint(extract(SECOND FROM {0}) * 1000000)",
+    "integer": "bigint({0})",
+}
+_FINITE = "if(abs(double({0})) < double('inf'), double({0}), null)"
+_QUANTILE_ACCURACY = 10_000  # Spark's estimate is off by at most one in so many rows
 _SUMMARIZING = "fitting the columns' encoding"
 _COUNTS = pa.schema(
     {"at": pa.int32(), "key": pa.string(), "spelling": pa.string(), "rows": pa.int64()}
@@ -87,6 +105,23 @@ class SparkRows(Rows):
         listed = lowest.agg(F.collect_list("x"))
         return list(self._runtime.collect("noting which rows are trained on", listed)[0][0])
 
+    def tally(self, name: str, *, near: float) -> dict[Any, int]:
+        """An estimate brackets the quantile, and the few values in the bracket are counted."""
+        value, rounded, about = self[name], self[name].cast("double"), "finding the latest rows"
+        count, least, most = self._aggregate(about, F.count("*"), F.min(value), F.max(value))
+        if not count:
+            return {}
+        margin = 2 / _QUANTILE_ACCURACY + 2 / count
+        ends = [max(near - margin, 0.0), min(near + margin, 1.0)]
+        ((low, high),) = self._aggregate(
+            about, F.percentile_approx(rounded, ends, _QUANTILE_ACCURACY)
+        )
+        merged = F.when(rounded < low, least).when(rounded > high, most).otherwise(value)
+        return dict(self._runtime.collect(about, self.data.groupBy(merged).count()))
+
+    def greatest_in_group(self, values: Values, key: str) -> Values:
+        return F.max(values).over(Window.partitionBy(key))
+
     def where(self, condition: Values) -> SparkRows:
         return SparkRows(self.data.where(condition))
 
@@ -117,6 +152,13 @@ class SparkRows(Rows):
         data = self.data.withColumn(_VALUES, plain_struct(self.data, list(readings)))
         data = data.withColumn(name, F.expr(f"xxhash64({', '.join(values)})"))
         return SparkRows(data.drop(_VALUES))
+
+    def with_times(self, name: str, source: str) -> Rows:
+        field = self.frame.schema[source]
+        kind = "timestamp_ntz" if field.kind == "timestamp" and not field.is_zoned else field.kind
+        times = F.expr(_TIMES.get(kind, _FINITE).format(quoted(name)))
+        copied = self.with_column(name, self[field.name])  # whose own name may not suit SQL
+        return copied.with_column(name, F.coalesce(times, F.lit(NO_TIME)))
 
     def with_copies_apart(self, key: str, order: Values) -> SparkRows:
         place = F.row_number().over(Window.partitionBy(key).orderBy(order))

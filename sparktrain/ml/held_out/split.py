@@ -1,24 +1,25 @@
-"""Which rows a fit holds out, and its model's record of that.
-
-A fit that goes on from a model may validate only on rows that no model before it was trained on. So
-a model keeps a hash of the features of each row that was left out of its training, and of each row
-whose hash is below a bound. That takes little room, and for a sample of any later rows it is
-certain whether they are new.
-"""
+"""Which rows a fit trains on, and which it validates on."""
 
 from __future__ import annotations
 
-import base64
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from sparktrain.data import kinds
-from sparktrain.data.schema import Field, Schema
 from sparktrain.errors import ConfigurationError, DataError
+from sparktrain.ml.held_out.seen import (
+    HASHES,
+    HELD_OUT,
+    NO_ENTRY,
+    SAMPLED_ROWS,
+    SEEN_ROWS,
+    TRAINED,
+    USES,
+    SeenRows,
+    hash_reading,
+)
+from sparktrain.ml.held_out.times import LEAST_ROWS, Times
 from sparktrain.ml.options import Options
 from sparktrain.runtime.frame import Frame
 from sparktrain.tabular.fitting.rows import FEATURES_KEY, KEY, KeyedRows, Rows, Values, remainder
@@ -26,64 +27,8 @@ from sparktrain.tabular.members import FOLD
 
 logger = logging.getLogger(__name__)
 
-SEEN_ROWS = "seen_rows"  # the name of a model's part
 _HASH, _USE = "sparktrain hash", "sparktrain use"
-_HASHES, _USES = 2**55, 256  # an entry is a hash and its use, as one integer
-# Any other use is the number of the one member that left the row out.
-_HELD_OUT, _TRAINED, _NO_ENTRY = 254, 255, 256
-_SAMPLED_ROWS = 50_000
-_LEAST_ROWS = 10  # fewer can't say when to stop
-
-
-@dataclass(frozen=True)
-class SeenRows:
-    """What a model, and all that it went on from, made of their rows. By default none is known.
-
-    Attributes:
-        columns: Those that are hashed, each with how it is read, as `Rows.with_hashes` takes them.
-        by_copy: Whether rows repeat by nature, and so differ by their label and their number.
-        bound: Every row that was trained on has an entry, if its hash is below this.
-        held_share: The share of the last fit's rows that were to be held out of all members.
-        entries: As base64 of little-endian integers.
-    """
-
-    columns: Mapping[str, str] = field(default_factory=dict)
-    by_copy: bool = False
-    bound: int = 0
-    held_share: float = 0.0
-    entries: str = ""
-
-    @classmethod
-    def none_yet(
-        cls, schema: Schema, features: Sequence[str], ids: Sequence[str], *, by_copy: bool
-    ) -> SeenRows:
-        """Begin a fresh fit's record. `ids` are the features whose numbers must not be rounded."""
-        return cls({x: _reading(schema[x], is_id=x in ids) for x in features}, by_copy, _HASHES)
-
-    def for_rows_of(self, schema: Schema) -> SeenRows:
-        """Return itself if these columns hash as its own did. If not, no row is known as new."""
-        are_alike = (
-            name in schema and _reading(schema[name], is_id=reading in ("id", "codes")) == reading
-            for name, reading in self.columns.items()
-        )
-        return self if all(are_alike) else SeenRows()
-
-    @property
-    def uses(self) -> dict[int, int]:
-        entries = np.frombuffer(base64.b64decode(self.entries), "<i8")
-        return dict(divmod(entry, _USES) for entry in entries.tolist())
-
-    def with_uses(self, new: Mapping[int, int], bound: int) -> SeenRows:
-        """Add one more fit, whose rows below `bound` are all among the `new`."""
-        uses = self.uses
-        for key, use in new.items():
-            both = {use, uses.get(key, _HELD_OUT)} - {_HELD_OUT} or {_HELD_OUT}
-            uses[key] = both.pop() if len(both) == 1 else _TRAINED
-        sampled = sorted(key for key in uses if key < bound)
-        bound = sampled[_SAMPLED_ROWS] if len(sampled) > _SAMPLED_ROWS else bound
-        kept = (x for x in sorted(uses) if x < bound or (x in new and uses[x] != _TRAINED))
-        entries = np.array([key * _USES + uses[key] for key in kept], "<i8")
-        return replace(self, bound=bound, entries=base64.b64encode(entries.tobytes()).decode())
+_GROUP, _MARK = "sparktrain group", "sparktrain mark"
 
 
 class Split(NamedTuple):
@@ -92,12 +37,16 @@ class Split(NamedTuple):
     Attributes:
         parts: What the model keeps of this split.
         gave_up: Whether rows were to be held out, but none is surely unseen.
+        all_rows: What to go on with afterwards, if the model must learn from the held-out rows too.
+        held_out: In that case, which rows those are, in words.
     """
 
     train: Frame
     validation: Frame | None
     parts: dict[str, Any]
     gave_up: bool
+    all_rows: Split | None = None
+    held_out: str = ""
 
 
 class _Choice(NamedTuple):
@@ -117,6 +66,7 @@ class HoldOut:
         copies_alike: Whether rows with the same features stay on one side of a fresh split.
         fraction: The share to hold out, unless a column marks the rows.
         fold_share: The share that each of several members leaves out in its place.
+        group: A column whose rows with the same value stay on one side of every split.
     """
 
     keyed: KeyedRows
@@ -127,26 +77,77 @@ class HoldOut:
     fraction: float
     members: int
     fold_share: float
+    group: str | None = None
 
     def split(self) -> Split:
         rows = self.keyed.rows.with_column(FOLD, -1)
+        if self.group:
+            rows = rows.with_hashes(_GROUP, {self.group: "id"})
+        if self.options.timeCol:
+            return self._split_by_time(rows, self.options.timeCol)
         if indicator := self.options.validationIndicatorCol:
             choice = self._by_indicator(rows, indicator)
         elif not self.fraction:
             choice = _Choice(rows)
         else:
             choice = self._among_unseen(rows) if self.goes_on else self._at_random(rows)
+        return self._split(choice, self._record(choice, 0 if indicator else self.fraction))
+
+    def _split(self, choice: _Choice, seen: SeenRows) -> Split:
         rows, validates, is_held_out = choice
         return Split(
             train=(rows if is_held_out is None else rows.where(~is_held_out)).frame,
             validation=None if validates is None else rows.where(validates).frame,
-            parts={SEEN_ROWS: asdict(self._record(choice))} if self.seen.bound else {},
+            parts={SEEN_ROWS: asdict(seen)} if seen.bound or seen.time_column else {},
             gave_up=validates is None and self.fraction > 0,
         )
 
+    def _split_by_time(self, rows: Rows, column: str) -> Split:
+        """No member leaves out a fold, and in the end all have been trained on all rows."""
+        times = Times.of(rows, column, self.fraction, self.group and _GROUP)
+        if self.options.handleInvalid == "error":
+            times.require_all()
+        choice = self._latest(times) if self.fraction else _Choice(rows)
+        seen = self._record(_Choice(rows), 0)
+        if times.last is not None:
+            before = self.seen.last_time_in(times.column)
+            last = times.last if before is None else max(before, times.last)
+            seen = seen.with_last_time(times.column, last)
+        split = self._split(choice, seen)
+        if choice.validates is None:
+            return split
+        count, name = choice.rows.where(choice.validates).count(), times.column.name
+        which = f"the latest {count:,} rows by {name!r}"
+        if times.is_late is None:
+            which = f"{count:,} rows drawn at random (all have the same {name!r})"
+        return split._replace(all_rows=Split(rows.frame, None, split.parts, False), held_out=which)
+
+    def _latest(self, times: Times) -> _Choice:
+        rows, is_late = times.rows, times.is_late
+        if is_late is None:
+            if times.last is None or not self.goes_on:
+                raise times.no_cut()
+            is_late = self._draw(rows) < self.fraction  # a daily fit may be given just one day
+        if not self.goes_on:
+            return _Choice(rows, is_late, is_late)
+        return self._first_with_enough(rows, self._unseen_and_late(times, is_late))
+
+    def _unseen_and_late(self, times: Times, is_late: Values) -> Iterator[_Choice]:
+        """The time tells of all rows whether they are new, and the hashes only of a sample."""
+        if (last := self.seen.last_time_in(times.column)) is not None:
+            yield _Choice(times.rows, is_new := is_late & times.is_after(last), is_new)
+        if self.seen.bound:
+            known = self._with_uses(times.rows)
+            yield _Choice(known, is_late & self._is_unseen(known), is_late)
+
+    def _draw(self, rows: Rows) -> Values:
+        if self.group:
+            return rows.draw(_GROUP, str(self.options.seed))
+        return rows.draw(FEATURES_KEY if self.copies_alike else KEY, 1)
+
     def _at_random(self, rows: Rows) -> _Choice:
         """Unless an option holds rows out of the whole fit, each member leaves out a fold."""
-        draw = rows.draw(FEATURES_KEY if self.copies_alike else KEY, 1)
+        draw = self._draw(rows)
         if self.members > 1 and self.options.validationFraction is None:
             return self._in_folds(rows, rows.floor(draw / self.fold_share))
         return _Choice(rows, is_held_out := draw < self.fraction, is_held_out)
@@ -164,9 +165,12 @@ class HoldOut:
         if marker.kind != "boolean":
             raise DataError(f"Column {marker.name!r} must be a boolean, true for held-out rows.")
         is_marked = rows.choose(rows[marker.name], True, False)
+        if self.group:  # one marked row marks its group
+            rows = rows.with_column(_MARK, rows.greatest_in_group(is_marked, _GROUP))
+            is_marked = rows[_MARK]
         if self.goes_on and self.seen.bound and not self.seen.by_copy:  # copies can't be told apart
             known = self._with_uses(rows)
-            was_trained_on = (known[_USE] != _HELD_OUT) & (known[_USE] != _NO_ENTRY)
+            was_trained_on = (known[_USE] != HELD_OUT) & (known[_USE] != NO_ENTRY)
             if known.where(is_marked & was_trained_on).count():
                 choice = _Choice(known, is_marked & self._is_unseen(known), is_marked)
                 if not _has_enough(choice, rows.where(is_marked).count()):
@@ -176,10 +180,14 @@ class HoldOut:
 
     def _among_unseen(self, rows: Rows) -> _Choice:
         is_asked_for = self.options.validationFraction is not None
-        for choice in self._unseen_choices(rows)[:: -1 if is_asked_for else 1]:
+        choices = self._unseen_choices(rows)[:: -1 if is_asked_for else 1]
+        return self._first_with_enough(rows, choices)
+
+    def _first_with_enough(self, rows: Rows, choices: Iterable[_Choice]) -> _Choice:
+        for choice in choices:
             if _has_enough(choice, self.fraction * self.keyed.count):
                 return choice
-        if is_asked_for:
+        if self.options.validationFraction is not None:
             raise _all_seen("validationFraction")
         logger.warning("No rows are held out, since the initial model may have seen them all.")
         return _Choice(rows)
@@ -192,66 +200,59 @@ class HoldOut:
         use, is_unseen = rows[_USE], self._is_unseen(rows)
         draw = rows.draw(_HASH, str(self.options.seed))
         # The record knows only this share of such rows, so each stands for several.
-        known_share = rows.choose(use == _HELD_OUT, self.seen.held_share, self.seen.bound / _HASHES)
+        known_share = rows.choose(use == HELD_OUT, self.seen.held_share, self.seen.bound / HASHES)
         is_held_out = is_unseen & (draw * known_share < self.fraction)
         in_two = _Choice(rows, is_held_out, is_held_out)
         if self.members == 1:
             return [in_two]
         count = known_share / self.fold_share
         drawn = rows.floor(draw * rows.choose(count > self.members, count, self.members))
-        keeps_its_fold = use < min(self.members, _HELD_OUT)
+        keeps_its_fold = use < min(self.members, HELD_OUT)
         folds = rows.choose(keeps_its_fold, use, rows.choose(is_unseen, drawn, -1))
         return [self._in_folds(rows, folds), in_two]
 
     def _is_unseen(self, rows: Rows) -> Values:
-        is_new = (rows[_USE] == _NO_ENTRY) & (rows[_HASH] < self.seen.bound)
-        return is_new | (rows[_USE] == _HELD_OUT)
+        is_new = (rows[_USE] == NO_ENTRY) & (rows[_HASH] < self.seen.bound)
+        return is_new | (rows[_USE] == HELD_OUT)
 
-    def _record(self, choice: _Choice) -> SeenRows:
-        """Add this fit's rows to those that have been seen. Marked rows get no entry."""
+    def _record(self, choice: _Choice, held_share: float) -> SeenRows:
+        """Add this fit's rows to those that have been seen. Marked rows get no entry.
+
+        The last time is dropped, since these rows may have been later.
+        """
+        if not self.seen.bound:
+            return SeenRows()
         rows, _, is_held_out = choice
-        use = rows.choose(self._is_in_a_fold(rows) & (rows[FOLD] < _HELD_OUT), rows[FOLD], _TRAINED)
+        use = rows.choose(self._is_in_a_fold(rows) & (rows[FOLD] < HELD_OUT), rows[FOLD], TRAINED)
         if is_held_out is not None:
-            use = rows.choose(is_held_out, _HELD_OUT, use)
+            use = rows.choose(is_held_out, HELD_OUT, use)
         rows = rows.with_column(_USE, use)
-        if indicator := self.options.validationIndicatorCol:
-            rows = rows.where(rows[_USE] != _HELD_OUT)
+        if self.options.validationIndicatorCol:
+            rows = rows.where(rows[_USE] != HELD_OUT)
         rows = rows if _HASH in rows.frame.schema else self._with_hashes(rows)
-        bound = min(self.seen.bound, _HASHES * _SAMPLED_ROWS // self.keyed.count)
-        uses = rows.merge_copies(_HASH, _USE, otherwise=_TRAINED)
-        kept = uses.where((uses[_HASH] < bound) | (uses[_USE] != _TRAINED))
-        entries = kept.lowest(kept[_HASH] * _USES + kept[_USE], 2 * _SAMPLED_ROWS)
-        seen = self.seen.with_uses(dict(divmod(entry, _USES) for entry in entries), bound)
-        return replace(seen, held_share=0 if indicator else self.fraction)
+        bound = min(self.seen.bound, HASHES * SAMPLED_ROWS // self.keyed.count)
+        uses = rows.merge_copies(_HASH, _USE, otherwise=TRAINED)
+        kept = uses.where((uses[_HASH] < bound) | (uses[_USE] != TRAINED))
+        entries = kept.lowest(kept[_HASH] * USES + kept[_USE], 2 * SAMPLED_ROWS)
+        seen = self.seen.with_uses(dict(divmod(entry, USES) for entry in entries), bound)
+        return replace(seen, held_share=held_share, time_column="", last_time=0)
 
     def _with_hashes(self, rows: Rows) -> Rows:
         readings = dict(self.seen.columns)
         if self.seen.by_copy:
             label = rows.frame.schema[self.options.labelCol]
-            readings[label.name] = _reading(label, is_id=True)
+            readings[label.name] = hash_reading(label, is_id=True)
         rows = rows.with_hashes(_HASH, readings)
         if self.seen.by_copy:
             rows = rows.with_copies_apart(_HASH, rows.draw(KEY, 2))
-        return rows.with_column(_HASH, remainder(rows[_HASH], _HASHES))
+        return rows.with_column(_HASH, remainder(rows[_HASH], HASHES))
 
     def _with_uses(self, rows: Rows) -> Rows:
-        return self._with_hashes(rows).with_entries(_USE, _HASH, self.seen.uses, _NO_ENTRY)
+        return self._with_hashes(rows).with_entries(_USE, _HASH, self.seen.uses, NO_ENTRY)
 
 
 def _has_enough(choice: _Choice, wanted: float) -> bool:
-    return choice.rows.where(choice.validates).count() >= min(wanted / 2, _LEAST_ROWS)
-
-
-def _reading(field: Field, *, is_id: bool) -> str:
-    """A value's hash must not change with its column's type, as far as a model takes another."""
-    if field.is_vector or field.depth > 1:
-        return "vectorudt" if field.is_vector else "array"
-    if field.kind == "timestamp":
-        return "timestamp" if field.is_zoned else "timestamp_ntz"
-    is_amount = field.element_kind in (*kinds.NUMBERS, "boolean", "null") and not is_id
-    if field.depth:
-        return "numbers" if is_amount else "codes"
-    return "number" if is_amount else "id"
+    return choice.rows.where(choice.validates).count() >= min(wanted / 2, LEAST_ROWS)
 
 
 def _all_seen(asked_by: str) -> ConfigurationError:
