@@ -266,10 +266,16 @@ def rows_to_stage(
     weight: str | None = None,
     collate: Callable[[RawBatch], Any] | None = None,
     validation: Any = None,
+    group: str | None = None,
 ) -> StagedRows:
-    """`Trainer.stage`, but the first fit reads the rows, and the caller closes them."""
+    """`Trainer.stage`, but the first fit reads the rows, and the caller closes them.
+
+    With a `group`, the rows that have the same value in that column are staged as one.
+    """
     frames = [frame_of(df), *([] if validation is None else [frame_of(validation, "validation")])]
     columns = checked_columns(frames[0].schema, features, label, weight, collates=bool(collate))
+    if group:
+        frames, columns = [one.grouped(group) for one in frames], replace(columns, group=group)
     return StagedRows(frames, columns, trainer.spec.seed, trainer.spec.dtype, collate)
 
 

@@ -22,7 +22,15 @@ from sparktrain.data.columns import Batch, Columns, Input, Labels, Name, Named, 
 from sparktrain.data.facts import class_numbers, known_classes
 from sparktrain.data.id_dropout import IdDropout
 from sparktrain.data.keys import KnownKeys
-from sparktrain.data.ragged import common_shape, holds_numbers, is_list, is_text, lengths
+from sparktrain.data.ragged import (
+    MOST_GROUP_ROWS,
+    Groups,
+    common_shape,
+    holds_numbers,
+    is_list,
+    is_text,
+    lengths,
+)
 from sparktrain.data.time_zones import Clock, with_arrow_zone
 from sparktrain.data.vocabulary import PADDING, UNKNOWN, KnownIds, padded
 from sparktrain.errors import DataError
@@ -99,6 +107,8 @@ class Collator:
 
         In training it ends with the place of the batch's first row among all rows of the step.
         """
+        if isinstance(batch.labels, Groups):
+            return self._of_groups(batch, stream, training)
         has_types = training or not self._dtypes
         if has_types and self._changes_nothing and not isinstance(batch.labels, pa.Array | dict):
             return batch
@@ -117,7 +127,7 @@ class Collator:
 
         if not (training and self._id_dropouts):
             return finish(inputs)
-        hidden = finish(self._hide_ids(inputs, stream))
+        hidden = finish(self._hide_ids(inputs, stream[:-1], stream[-1]))
         given = by_name(hidden.labels)
         replaces_ids = any(given[x] is not labels[x] for x in self.columns.label_vocabularies)
         if not (self.columns.made or replaces_ids):
@@ -209,10 +219,22 @@ class Collator:
             f"{'arrays of ids' if width else 'single ids'} in training. Give it those."
         )
 
-    def _hide_ids(self, inputs: Named, stream: tuple[int, ...]) -> Named:
-        *step, first_place = stream
+    def _of_groups(self, batch: Batch, stream: tuple[int, ...], training: bool) -> Batch:
+        """The network takes the groups' rows one after another. A label has a row for a group."""
+        labels = batch.labels
+        inputs = {name: one.rows for name, one in by_name(batch.inputs).items()}
+        if training:
+            of_groups = (stream[-1] + np.arange(len(labels))) * MOST_GROUP_ROWS
+            places = of_groups.repeat(labels.sizes) + labels.places()
+            inputs = self._hide_ids(inputs, stream[:-1], places)
+            # Layers plan their work for each shape, so the last row is repeated up to a usual one.
+            filled = np.minimum(np.arange(_rounded_up(len(places))), len(places) - 1)
+            inputs = {name: one[filled] for name, one in inputs.items()}
+        return Batch(from_names(inputs), labels.padded(), batch.weights, len(labels), labels.sizes)
+
+    def _hide_ids(self, inputs: Named, step: tuple[int, ...], places: int | Array) -> Named:
         return inputs | {
-            name: dropout(inputs[name], (*step, zlib.crc32(str(name).encode())), first_place)
+            name: dropout(inputs[name], (*step, zlib.crc32(str(name).encode())), places)
             for name, dropout in self._id_dropouts.items()
         }
 
@@ -337,3 +359,9 @@ def _seeded(seeds: np.random.SeedSequence) -> Iterator[None]:
             stack.callback(torch.set_rng_state, torch.get_rng_state())
             torch.default_generator.manual_seed(for_torch)
         yield
+
+
+def _rounded_up(rows: int) -> int:
+    """It grows by less than an eighth, to one of eight numbers between two powers of two."""
+    unit = 2 ** max(rows.bit_length() - 4, 0)
+    return -(-rows // unit) * unit

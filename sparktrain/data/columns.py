@@ -50,6 +50,7 @@ class Batch(NamedTuple):
     labels: Labels
     weights: Array | None = None
     collated_rows: int | None = None  # what `collate` makes need not have a first axis of rows
+    group_sizes: Array | None = None  # if each row is a group, whose rows the inputs list in turn
 
     @property
     def size(self) -> int:
@@ -410,6 +411,7 @@ class Columns:
         made: The labels that are no columns, since `collate` makes them.
         collations: Those that its labels have in the DataFrame, where not the binary one.
         label_vocabularies: For the labels that are ids, by name.
+        group: A column whose rows with the same value are staged, weighed and judged as one.
     """
 
     encoding: Encoding
@@ -419,6 +421,7 @@ class Columns:
     facts: ColumnFacts = ColumnFacts()
     collations: Mapping[str, Collation] | None = None
     label_vocabularies: Mapping[Name, KnownIds] = field(default_factory=dict)
+    group: str | None = None
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Columns:
@@ -426,19 +429,21 @@ class Columns:
         if hashed := {name: HashedIds.from_json(**x) for name, x in data.get("hashed", ())}:
             encoding = encoding.with_vocabularies(hashed)
         facts = ColumnFacts.from_json(data.get("facts", {}))
-        return cls(encoding, data["label"], data["weight"], data.get("made", ()), facts)
+        made, group = data.get("made", ()), data.get("group")
+        return cls(encoding, data["label"], data["weight"], made, facts, group=group)
 
     def to_json(self) -> dict[str, Any]:
         """All that a model keeps but its `known_ids`, which have files."""
         numberings = self.encoding.vocabularies.items()
         hashed = [[name, asdict(x)] for name, x in numberings if isinstance(x, HashedIds)]
+        optional = {"hashed": hashed, "group": self.group}
         return {
             "encoding": to_json(self.encoding),
             "label": self.label,
             "weight": self.weight,
             "made": self.made,
             "facts": asdict(self.facts),
-        } | ({"hashed": hashed} if hashed else {})
+        } | {key: x for key, x in optional.items() if x}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"label_vocabularies": {}} | state)  # which earlier releases lack
@@ -484,8 +489,8 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        weight = [] if self.weight is None else [self.weight]
-        return list(dict.fromkeys([*self.encoding.columns, *self.label_columns.values(), *weight]))
+        others = [name for name in (self.weight, self.group) if name is not None]
+        return list(dict.fromkeys([*self.encoding.columns, *self.label_columns.values(), *others]))
 
     def sources(self, role: str, name: Name) -> list[str]:
         """The columns of one input or label."""

@@ -36,11 +36,15 @@ class IdDropout(NamedTuple):
     unknown: Sequence[int]
     padding: int | None = None
 
-    def __call__(self, ids: Array, stream: Sequence[int], first_place: int) -> Array:
-        """A row's draws depend on `stream` and on its place in the step's whole batch alone."""
+    def __call__(self, ids: Array, stream: Sequence[int], places: int | Array) -> Array:
+        """A row's draws depend on `stream` and on its place in the step's whole batch alone.
+
+        `places` has each row's, or that of the first of consecutive rows.
+        """
         rows, rates = ids.reshape(len(ids), -1), np.array(self.rates)
-        places = (first_place + np.arange(len(rows)))[:, None] * _DRAWS_A_ROW
-        draws = random_bits(stream, places + np.arange(1 + rows.shape[1])) / 2.0**64
+        each = places if isinstance(places, np.ndarray) else places + np.arange(len(rows))
+        counters = each[:, None] * _DRAWS_A_ROW + np.arange(1 + rows.shape[1])
+        draws = random_bits(stream, counters) / 2.0**64
         if self.padding is not None and ids.ndim > 1:  # all of an array may be new, or only some
             is_hidden = np.minimum(draws[:, :1], draws[:, 1:]) < rates / 2
             is_hidden &= rows != self.padding

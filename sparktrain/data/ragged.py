@@ -2,13 +2,48 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparktrain._util.arrays import Array, SparseBatch
+from sparktrain._util.arrays import Array, SparseBatch, ragged_positions
 
 NOMINAL_BYTES = 4  # of any number, where a size must not depend on types
+MOST_GROUP_ROWS = 10_000
+
+
+@dataclass
+class Groups:
+    """An input or a label of some groups: group `i` has the next `sizes[i]` of the `rows`."""
+
+    sizes: Array
+    rows: Any  # an array, or a `SparseBatch`
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, groups: slice) -> Groups:
+        sizes, start = self.sizes[groups], self.sizes[: groups.start or 0].sum()
+        return Groups(sizes, self.rows[start : start + sizes.sum()])
+
+    def places(self) -> Array:
+        """Each row's place in its group."""
+        return ragged_positions(np.zeros_like(self.sizes), self.sizes)
+
+    def padded(self) -> Array:
+        """A matrix of numbers with a row for each group, filled up with -1."""
+        is_real = real_places(self.sizes)
+        matrix = np.full(is_real.shape, -1, np.result_type(self.rows, np.int8))
+        matrix[is_real] = self.rows
+        return matrix
+
+
+def real_places(sizes: Array) -> Array:
+    """Where a matrix with a row for each group has no padding."""
+    return np.asarray(np.arange(sizes.max()) < sizes[:, None])
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -75,3 +110,20 @@ def from_sparse(batch: SparseBatch) -> pa.Array:
 def to_sparse(column: pa.Array, width: int) -> SparseBatch:
     columns, values = (part.to_numpy() for part in column.flatten().flatten())
     return SparseBatch(np.diff(column.offsets.to_numpy()), columns, values, width)
+
+
+def from_groups(groups: Groups) -> pa.Array:
+    """A list for each group: of its sparse rows, or of its dense rows' values end to end."""
+    ends, rows = np.append(0, np.cumsum(groups.sizes)), groups.rows
+    if isinstance(rows, SparseBatch):
+        return pa.LargeListArray.from_arrays(ends, from_sparse(rows))
+    return pa.LargeListArray.from_arrays(ends * rows[0].size, rows.reshape(-1))
+
+
+def to_groups(column: pa.Array, shape: tuple[int, ...]) -> Groups:
+    """The inverse of `from_groups`, for rows of this shape."""
+    counts, values = np.diff(column.offsets.to_numpy()), column.flatten()
+    if is_list(values.type):
+        return Groups(counts, to_sparse(values, *shape))
+    rows = values.to_numpy(zero_copy_only=False).reshape(-1, *shape)
+    return Groups(counts // rows[0].size, rows)

@@ -5,16 +5,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from sparktrain.data.columns import Batch, Columns, RawEncoding, Table
+from sparktrain.data.shards.groups import as_groups, whole_groups
 from sparktrain.errors import DataError
 from sparktrain.inference.predictor import Predictor
 from sparktrain.objective.gathering import chunk_count
 from sparktrain.objective.objective import Objective
 from sparktrain.objective.totals import Totals
 from sparktrain.runtime.frame import Frame, frame_of
+from sparktrain.runtime.frame_batches import Work
 from sparktrain.runtime.task import current_resources
 
 _MOST_TASKS = 1024
@@ -34,7 +38,13 @@ class Evaluation:
             # A task gives the loss only its own rows, so none may have just a few.
             chunks = chunk_count(frame.count(), signature, self.predictor.dtype)
             frame = frame_of(frame.data.repartition(min(chunks, _MOST_TASKS)))
-        return self.scores(frame.map(self.columns.names, self._read, "evaluating"))
+        return self.scores(self.map(frame, self._read))
+
+    def map(self, frame: Frame, work: Work) -> list[Any]:
+        """Run `work` on each partition. No group is cut by one of the tables that it gets."""
+        if group := self.columns.group:
+            frame, work = frame.grouped(group), partial(_on_whole_groups, work, group)
+        return frame.map(self.columns.names, work, "evaluating")
 
     def totals(self, rows: Iterator[Batch], tick: Callable[[], None]) -> Totals | None:
         if (first := next(rows, None)) is None:
@@ -55,4 +65,12 @@ class Evaluation:
         # The metrics get labels that aren't rounded, unless a collate must see them as in training.
         dtype, collates = self.predictor.dtype, isinstance(self.columns.encoding, RawEncoding)
         of_labels = dtype if collates else np.dtype(np.float64)
-        return self.totals((self.columns.read(x, dtype, of_labels) for x in tables), tick)
+        columns = self.columns
+        batches = (as_groups(columns.read(x, dtype, of_labels), x, columns) for x in tables)
+        return self.totals(batches, tick)
+
+
+def _on_whole_groups(
+    work: Work, group: str, tables: Iterator[Table], tick: Callable[[], None]
+) -> Any:
+    return work(whole_groups(tables, group), tick)

@@ -94,11 +94,19 @@ class NDCG(_Ranking):
     _prefix = "ndcg"
 
     def _each(self, scores: Array, relevance: Array) -> Array:
-        discounts = 1 / np.log2(np.arange(self.k) + 2)
-        rows, places = np.nonzero(relevance)
-        ahead, tied = _places(scores[rows], scores[rows, places])
-        earned = np.concatenate([[0], np.cumsum(discounts)])
-        first, last = np.minimum(ahead, self.k), np.minimum(ahead + tied, self.k)
-        gains = relevance[rows, places] * (earned[last] - earned[first]) / tied
-        ideal = -np.sort(-relevance, axis=1)[:, : self.k] @ discounts[: scores.shape[1]]
-        return np.asarray(np.bincount(rows, gains, len(scores)) / np.where(ideal, ideal, 1))
+        return ndcg(scores, relevance, self.k)
+
+
+def ndcg(scores: Array, gains: Array, k: int) -> Array:
+    """Each row's NDCG at `k`, or 0 if it has no gain. A score that is NaN takes no place."""
+    order = np.argsort(-scores, axis=1)  # which puts NaN last
+    ranked = np.take_along_axis(scores, order, axis=1)
+    begins_a_tie = np.ones(ranked.shape, bool)
+    begins_a_tie[:, 1:] = ranked[:, 1:] != ranked[:, :-1]
+    ties = np.cumsum(begins_a_tie).reshape(ranked.shape) - 1
+    sums = np.bincount(ties.ravel(), np.take_along_axis(gains, order, axis=1).ravel())
+    # Tied candidates come in any order, so each of their places has their mean gain.
+    expected = (sums / np.bincount(ties.ravel()))[ties[:, :k]]
+    discounts = 1 / np.log2(np.arange(expected.shape[1]) + 2)
+    ideal = -np.sort(-gains, axis=1)[:, :k] @ discounts
+    return np.asarray(expected @ discounts / np.where(ideal, ideal, 1))

@@ -105,6 +105,7 @@ class Context:
         step_stream: The numbers that name the current step, alike on all replicas.
         stream: Those, and the numbers that name this replica.
         places: Of the current rows, in the step's whole batch.
+        group_sizes: If those are groups, how many of the network's rows each of them has.
         serves: Whether it only predicts, on inputs of one shape, for which plans pay too.
     """
 
@@ -115,6 +116,7 @@ class Context:
         self.between_layers: Callable[[Iterable[Parameter]], None] | None = None
         self.step_stream: tuple[int, ...] = (0,)
         self.places = range(1)
+        self.group_sizes: Array | None = None
         self.edits: Edits | None = None
         self.dropouts = 0  # the layers that have taken a number
         self.reseed(0)

@@ -9,6 +9,7 @@ import numpy as np
 
 from sparktrain._util import trees
 from sparktrain._util.arrays import Array
+from sparktrain.data.ragged import real_places
 
 
 class ForwardPass:
@@ -71,3 +72,29 @@ class ForwardPass:
     def may_be_of_the_batch(self, number: Any) -> bool:
         """Whether an output with no axis, from a single row, may be a mean or a sum over rows."""
         return False
+
+
+class GroupedPass(ForwardPass):
+    """A pass over the rows of some groups, whose outputs have a row for each group.
+
+    That row has the first output of each of the group's rows, padded with zeros to the longest
+    group, then the second output of each, and so on. Rows beyond the groups' are left out.
+    """
+
+    def __init__(self, of_rows: ForwardPass, sizes: Array) -> None:
+        self._of_rows, self._is_real = of_rows, real_places(sizes)
+        self._flat = of_rows.array(of_rows.outputs)
+        shape = len(sizes), self._flat.shape[1], self._is_real.shape[1]
+        super().__init__(np.zeros(shape, self._flat.dtype).reshape(len(sizes), -1), of_rows.device)
+        self._by_row(self.outputs)[self._is_real] = self._flat[: sizes.sum()]
+
+    def backward(self, through: Callable[[Any], object]) -> None:
+        real = self._by_row(self.gradients(of_parameters=True))[self._is_real]
+        gradient = np.zeros_like(self._flat)
+        gradient[: len(real)] = real
+        self._of_rows.add_gradient(self._of_rows.outputs, gradient)
+        self._of_rows.backward(through)
+
+    def _by_row(self, by_group: Array) -> Array:
+        groups, longest = self._is_real.shape
+        return by_group.reshape(groups, -1, longest).transpose(0, 2, 1)

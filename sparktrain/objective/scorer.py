@@ -30,7 +30,7 @@ from sparktrain.objective.outputs import (
     required_main_output,
     with_row_axis,
 )
-from sparktrain.objective.passes import ForwardPass
+from sparktrain.objective.passes import ForwardPass, GroupedPass
 from sparktrain.objective.runner import runner_for
 from sparktrain.objective.terms import NOTHING, InBatchTerm, LossInputs, Term, TermLoss, Value
 from sparktrain.objective.totals import MetricGroup, MetricTotals, Totals
@@ -89,6 +89,8 @@ class Scorer:
             self._device = prepare()
         forward = self._runner.forward(batch.inputs, self._device)
         self._device = forward.device
+        if batch.group_sizes is not None:
+            forward = GroupedPass(forward, batch.group_sizes)
         return self.with_row_axis(forward, batch)
 
     def with_row_axis(self, forward: ForwardPass, batch: Batch) -> ForwardPass:

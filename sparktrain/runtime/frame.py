@@ -43,6 +43,9 @@ class Frame(Protocol):
     def sample(self, columns: Sequence[str], rows: int) -> Frame:
         """One partition of at least so many rows, if it has them, drawn by these columns."""
 
+    def grouped(self, column: str) -> Frame:
+        """The rows with the same value in this column, one after another in one partition."""
+
     def partitions(self, columns: Sequence[str]) -> Partitions:
         """The named columns as the input of `Runtime.map`, whose tasks read it by `as_tables`."""
 

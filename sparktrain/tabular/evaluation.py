@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from sparktrain.data.columns import Batch, Table, row_weights
+from sparktrain.data.shards.groups import as_groups
 from sparktrain.inference.evaluation import Evaluation
 from sparktrain.objective.totals import Totals
 from sparktrain.runtime.frame import Frame
@@ -34,7 +35,7 @@ class _Report(NamedTuple):
 
 def evaluate(frame: Frame, evaluation: Evaluation, encoding: TableEncoding) -> dict[str, float]:
     name, work = evaluation.columns.label_columns[None], partial(_report, evaluation, encoding)
-    reports = frame.map(evaluation.columns.names, work, "evaluating")
+    reports = evaluation.map(frame, work)
     sums: Counter[str] = sum((one.sums for one in reports), Counter())
     labels = sorted({label for one in reports for label in one.labels})
     misses, rows = sums["misses"], sums["rows"]
@@ -79,6 +80,7 @@ def _report(
             if misses < len(is_new):
                 inputs = encoding.inputs(table, dtype, unknown)
                 known = encoding.labels(table[name], name, dtype)
-                yield Batch(inputs, known, weights[~is_new] if weight else None)
+                batch = Batch(inputs, known, weights[~is_new] if weight else None)
+                yield as_groups(batch, table, evaluation.columns)
 
     return _Report(evaluation.totals(batches(), tick), unknown, sums, labels)

@@ -159,6 +159,7 @@ class Replica:
             return self.scorer.with_row_axis(held, self._batches[at])
         first_place = self._options.first_place + rows_before
         self._context.places = range(first_place, first_place + self._batches[at].size)
+        self._context.group_sizes = self._batches[at].group_sizes
         return self.scorer.forward(self._batches[at])
 
     def _pass(self, at: int, rows_before: int, normalizers: Normalizers | None) -> Totals:

@@ -8,22 +8,22 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Iterable
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from sparktrain._util.arrays import Array, SparseBatch, ragged_positions
-from sparktrain.data.ragged import is_bytes, is_list, lengths
+from sparktrain.data.ragged import Groups, is_bytes, is_list, lengths
 from sparktrain.kernels.rows import GOLDEN, folded_bits, hash_rows, mix
 
+Field: TypeAlias = Array | SparseBatch | Groups | pa.Array
 
-def row_keys(fields: Iterable[Array | SparseBatch | pa.Array], rows: int, seed: int) -> Array:
+
+def row_keys(fields: Iterable[Field], rows: int, seed: int) -> Array:
     keys = mix(np.full(rows, seed % 2**64, np.uint64) + GOLDEN)
     for field in fields:
-        if isinstance(field, SparseBatch):
-            keys = mix(keys + _sparse(field))
-        else:
-            keys = mix(keys + (_dense(field) if isinstance(field, np.ndarray) else _raw(field)))
+        keys = mix(keys + _hashes(field))
     return keys
 
 
@@ -33,6 +33,14 @@ def random_bits(stream: Iterable[int], counters: Array) -> Array:
     for number in stream:
         state = mix(state + np.uint64(number % 2**64) + GOLDEN)
     return mix(counters.astype(np.uint64) * GOLDEN + state)
+
+
+def _hashes(field: Field) -> Array:
+    if isinstance(field, Groups):
+        return _sums_by_row(mix(_hashes(field.rows) + _factors(field.places())), field.sizes)
+    if isinstance(field, SparseBatch):
+        return _sparse(field)
+    return _dense(field) if isinstance(field, np.ndarray) else _raw(field)
 
 
 def _dense(field: Array) -> Array:

@@ -25,7 +25,7 @@ class RowField(NamedTuple):
 
     role: Literal["input", "label", "weight"]
     name: Name
-    kind: Literal["dense", "sparse", "raw"]
+    kind: Literal["dense", "sparse", "groups", "raw"]
     dtype: str = ""  # as a batch has it
     stored_dtype: str = ""  # the column's own type, if that is smaller
     shape: tuple[int, ...] = ()
@@ -100,6 +100,9 @@ class Rows:
             if isinstance(value, SparseBatch):
                 fields.append(RowField(*name, "sparse", shape=(value.width,)))
                 ragged[str(at)] = ragged_columns.from_sparse(value)
+            elif isinstance(value, ragged_columns.Groups):
+                fields.append(RowField(*name, "groups", shape=value.rows.shape[1:]))
+                ragged[str(at)] = ragged_columns.from_groups(value)
             elif isinstance(value, np.ndarray):
                 own = own_dtypes.get(name, value.dtype)
                 stored = own if own.itemsize < value.itemsize else value.dtype
@@ -185,10 +188,11 @@ class Rows:
                 continue
             column = self.ragged[self.format.ragged.get_field_index(key)]
             column = column if self.order is None else column.take(self.order)
-            is_sparse = field.kind == "sparse"
-            values[field.name] = (
-                ragged_columns.to_sparse(column, *field.shape) if is_sparse else column
-            )
+            if field.kind == "sparse":
+                column = ragged_columns.to_sparse(column, *field.shape)
+            elif field.kind == "groups":
+                column = ragged_columns.to_groups(column, field.shape)
+            values[field.name] = column
         return values
 
 

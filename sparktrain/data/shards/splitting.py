@@ -12,6 +12,7 @@ from sparktrain._util.arrays import Array
 from sparktrain.data.arrow import rounded_integers
 from sparktrain.data.columns import Columns, Fields, Table, row_count
 from sparktrain.data.ragged import common_shape, is_text, lengths, nominal_bytes
+from sparktrain.data.shards.groups import as_groups, whole_groups
 from sparktrain.data.shards.hashing import row_keys
 from sparktrain.data.shards.rows import Rows
 from sparktrain.data.shards.sorting import grouped
@@ -47,7 +48,7 @@ class Splitter:
     def pieces(self, tables: Iterable[Table]) -> Iterator[tuple[int, Rows]]:
         """Yield each piece with its bucket."""
         waiting, nbytes = [], 0
-        for table in tables:
+        for table in whole_groups(tables, self._columns.group):
             waiting.append(self._rows(table))
             nbytes += waiting[-1].nbytes
             if nbytes >= self._enough_bytes:
@@ -58,7 +59,7 @@ class Splitter:
 
     def _rows(self, table: Table) -> Rows:
         columns = self._columns
-        fields = columns.read(table, self._dtype).fields()
+        fields = as_groups(columns.read(table, self._dtype), table, columns).fields()
         keys, fingerprint = self._keys(fields)
         rows = Rows.from_fields(fields, keys, columns.own_dtypes(table))
         self.stats.include(self._describe(fields, rows, fingerprint), columns)

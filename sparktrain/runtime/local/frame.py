@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -60,6 +61,12 @@ class LocalFrame:
 
     def sample(self, columns: Sequence[str], rows: int) -> LocalFrame:
         return self
+
+    def grouped(self, column: str) -> LocalFrame:
+        ids, other = self.data[self.schema[column].name], copy.copy(self)
+        if ids.null_count < len(ids):
+            other.data = self.data.take(pc.sort_indices(ids))
+        return other
 
     def partitions(self, columns: Sequence[str]) -> Partitions:
         """There is one, which the calling thread reads, in batches of the size of Spark's."""

@@ -12,7 +12,7 @@ from sparktrain.data.schema import Field
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.runtime.frame_batches import Work, on_tables
 from sparktrain.runtime.spark.frames.batches import in_bounded_batches
-from sparktrain.runtime.spark.frames.dataframes import plain_frame, plain_struct, schema_of
+from sparktrain.runtime.spark.frames.dataframes import plain_frame, plain_struct, quoted, schema_of
 from sparktrain.runtime.spark.frames.id_counts import IdCounter
 from sparktrain.runtime.spark.runtime import SparkRuntime
 
@@ -41,6 +41,14 @@ class SparkFrame:
 
         shuffled = self.data.orderBy(F.xxhash64(plain_struct(self.data, columns)))
         return SparkFrame(shuffled.limit(rows).coalesce(1))
+
+    def grouped(self, column: str) -> SparkFrame:
+        from pyspark.sql import functions as F
+
+        field = self.schema[column]
+        ids = F.col(quoted(field.name))
+        exact = ids.cast("binary") if field.kind == "string" else ids  # whatever the collation
+        return SparkFrame(self.data.repartition(exact).sortWithinPartitions(exact))
 
     def partitions(self, columns: Sequence[str]) -> DataFrame:
         return in_bounded_batches(self.runtime, plain_frame(self.data, columns))
