@@ -63,6 +63,7 @@ from sparktrain.storage.checkpoints import Checkpoint
 from sparktrain.strategies.distbelief.strategy import DistBelief
 from sparktrain.strategies.ring.strategy import RingAllReduce
 from sparktrain.strategies.stragglers import DropStragglers
+from sparktrain.tabular.encoder import TableEncoder
 from sparktrain.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ __all__ = [
     "SparkTrainError",
     "SparseRows",
     "StorageError",
+    "TableEncoder",
     "TensorBoard",
     "Timeline",
     "TorchLoss",

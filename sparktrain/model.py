@@ -43,7 +43,7 @@ from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import Location
 from sparktrain.storage.model_format import ModelContents, read_model, write_model
 from sparktrain.tabular import layers as _layers  # noqa: F401 (a stored model names them)
-from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.encoder import TableEncoder, encoders_of
 from sparktrain.tabular.fitted import FittedTable
 
 _AS_FITTED: Any = object()
@@ -75,7 +75,7 @@ class Model:
     ) -> None:
         self.weights = model_weights(weights)
         self.history, self.timeline = history, timeline or Timeline()
-        kind = FittedTable if isinstance(columns.encoding, TableEncoding) else FittedNetwork
+        kind = FittedTable if columns.encoding.tables else FittedNetwork
         self.fitted = kind(parts, self.weights, dtype, columns, signature, rows_at_once)
 
     @property
@@ -89,8 +89,8 @@ class Model:
 
         `x` is an array with one row per example, or a mapping of them for named inputs. One
         record, a list of records, a pandas frame or an Arrow table with the feature columns will
-        do too. One record gives one row. A model with a `collate` takes raw rows. One from
-        `NeuralClassifier` or `NeuralRegressor` gives labels.
+        do too. One record gives one row. A model with a `collate` or a `TableEncoder` takes raw
+        rows. One from `NeuralClassifier` or `NeuralRegressor` gives labels.
 
         Args:
             method: Another method of the network, or a submodule, to call in its place.
@@ -122,6 +122,11 @@ class Model:
         A lone input and a label have their column's name.
         """
         return vocabularies_of(self.fitted.columns)
+
+    @property
+    def encoders(self) -> dict[str, TableEncoder]:
+        """Each `TableEncoder` of the fit, by its input's name. A lone one is named "table"."""
+        return encoders_of(self.fitted.columns.encoding)
 
     def transform(
         self,

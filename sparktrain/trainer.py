@@ -58,6 +58,7 @@ from sparktrain.storage.state_store import StateStore
 from sparktrain.strategies.base import FitContext, Strategy
 from sparktrain.strategies.choice import choose_strategy
 from sparktrain.strategies.loop import Fit, FitCheckpoints
+from sparktrain.tabular.encoder import TableEncoder, require_own_layers, split_tables
 from sparktrain.triggers import EveryEpoch, MaxEpochs, Trigger
 from sparktrain.worker.buffers import buffer_rules
 
@@ -141,7 +142,7 @@ class Trainer:
         self,
         df: Any,
         *,
-        features: Features | Vocabulary | Hashed | Mapping[str, Any] = _FEATURES,
+        features: Features | Vocabulary | Hashed | TableEncoder | Mapping[str, Any] = _FEATURES,
         label: Label | Vocabulary | Mapping[str, Any] = _LABEL,
         weight: str | None = None,
         collate: Callable[[RawBatch], Any] | None = None,
@@ -162,12 +163,13 @@ class Trainer:
             df: A Spark DataFrame; a pandas frame or an Arrow table, for which no JVM starts; or
                 the rows of `stage`, which bring their columns and their validation rows along.
             features: A column, a list of columns joined into one input, or a mapping of named
-                inputs, whose integers stay integers. A `Vocabulary` or a `Hashed` stands for ids.
+                inputs, whose integers stay integers. A `Vocabulary` or a `Hashed` stands for ids,
+                and a `TableEncoder` for its raw columns.
             label: A column, a mapping from outputs' names to columns, or None. Strings are classes,
                 and so are the ids of a `Vocabulary`.
             weight: A column of row weights.
             collate: Makes the network's input of a batch of the raw `features`, on the workers.
-                It is saved with the model.
+                It is saved with the model. A `TableEncoder`'s columns bypass it.
             epochs: Stop after this many. With `until`, whichever comes first; with neither, 1.
             until: A trigger that stops the fit.
             batch_size: The rows of one step, over all workers.
@@ -197,7 +199,7 @@ class Trainer:
         self,
         df: Any,
         *,
-        features: Features | Vocabulary | Hashed | Mapping[str, Any] = "features",
+        features: Features | Vocabulary | Hashed | TableEncoder | Mapping[str, Any] = "features",
         label: Label | Vocabulary | Mapping[str, Any] = "label",
         weight: str | None = None,
         collate: Callable[[RawBatch], Any] | None = None,
@@ -225,6 +227,7 @@ class Trainer:
         frame, columns = rows.frames[0], rows.columns
         check_labels(self.spec.objective, frame.schema, columns)
         require_padding_left_out(self.spec.network, frame.schema, columns.encoding)
+        require_own_layers(self.spec.network, columns.encoding)
         metrics = with_unknown_labels_missed(self.spec.metrics, columns)
         spec, collate = _own_copies(replace(self.spec, metrics=metrics), rows.collate)
         scores = _checked_scores(spec, schedule, validated=rows.has_validation)
@@ -272,8 +275,13 @@ def rows_to_stage(
 
     With a `group`, the rows that have the same value in that column are staged as one.
     """
-    frames = [frame_of(df), *([] if validation is None else [frame_of(validation, "validation")])]
-    columns = checked_columns(frames[0].schema, features, label, weight, collates=bool(collate))
+    features, tables = split_tables(features)
+    # A timestamp without a zone is on the clock of its encoder, as it will be in `predict`.
+    zone = next((one.time_zone for one in tables.values() if one.clocks()), None)
+    frames = [frame_of(df, time_zone=zone)]
+    frames += [] if validation is None else [frame_of(validation, "validation", time_zone=zone)]
+    schema, collates = frames[0].schema, bool(collate)
+    columns = checked_columns(schema, features, label, weight, collates=collates, tables=tables)
     if group:
         frames, columns = [one.grouped(group) for one in frames], replace(columns, group=group)
     return StagedRows(frames, columns, trainer.spec.seed, trainer.spec.dtype, collate)

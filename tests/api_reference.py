@@ -26,7 +26,7 @@ without arguments is made by sparktrain, or is a base to recognize or to subclas
 `help(name)` tells more.
 """
 NOT_BUILT_BY_USERS = {"CrossTowerOps", "Group", "Handle", "History", "Mirrored", "Model"}
-NOT_BUILT_BY_USERS |= {"Summary", "Timeline", "TrainingPosition", "Vocabulary"}
+NOT_BUILT_BY_USERS |= {"Summary", "TableEncoder", "Timeline", "TrainingPosition", "Vocabulary"}
 
 # Methods that one part of sparktrain calls on another. They are no promise to users.
 INTERNAL = """
@@ -36,7 +36,7 @@ INTERNAL = """
     on_driver outline_titles plan_steps record_passes replace_member shed_first_value
     shed_first_values slot_count slots_for_weights spare_gradient state table_names takes_booleans
     takes_sparse tied_names trained_columns trained_module has_untrained_columns wrapped find_rows
-    label_names row_slots
+    label_names row_slots encoding
 """
 
 

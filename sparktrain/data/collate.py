@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain._util.forks import renew_in_children
+from sparktrain._util.groups import group_of, grouped
 from sparktrain.data.columns import Batch, Columns, Input, Labels, Name, Named, by_name, from_names
 from sparktrain.data.facts import class_numbers, known_classes
 from sparktrain.data.id_dropout import IdDropout
@@ -121,8 +122,11 @@ class Collator:
         def finish(inputs: Named) -> Batch:
             if not self.function:
                 return Batch(from_names(inputs), from_names(labels), batch.weights)
-            made = self._collate(self.function, inputs, labels, stream, training)
-            inputs, own_labels = self._split(made, labels)
+            tables = self.columns.encoding.tables
+            encoded = {name: x for name, x in inputs.items() if group_of(name) in tables}
+            raw = {name: x for name, x in inputs.items() if name not in encoded}
+            made = self._collate(self.function, raw, labels, stream, training)
+            inputs, own_labels = self._split(self._beside(encoded, made, list(raw)), labels)
             return Batch(from_names(inputs), from_names(own_labels), batch.weights, batch.size)
 
         if not (training and self._id_dropouts):
@@ -256,9 +260,28 @@ class Collator:
             made = function(batch)
         if not had_torch and "torch" in sys.modules:  # it came too late to be seeded
             return self._collate(function, inputs, labels, stream, training)
-        if not (named := by_name(made)):
+        named: Named = {}
+        for name, value in by_name(made).items():
+            named |= grouped(name, value) if isinstance(value, Mapping) else {name: value}
+        if not named:
             raise DataError("collate returned nothing. It must return the network's input.")
         return {name: self._array(value, name) for name, value in named.items()}
+
+    def _beside(self, encoded: Named, made: Named, raw: list[Name]) -> Named:
+        """Add the tables' inputs, which bypass `collate`. Beside them, each input needs a name."""
+        if not encoded:
+            return made
+        if None in made and len(raw) > 1:
+            raise DataError(
+                f"collate made one array of {raw}, and beside a TableEncoder it needs a name. "
+                "Return a dict, with the name of the branch that takes it."
+            )
+        for name in {group_of(x) or x for x in made} & self.columns.encoding.tables.keys():
+            raise DataError(
+                f"collate returned {name!r}, which is the name of a TableEncoder in features=. "
+                "Give it another name."
+            )
+        return encoded | {raw[0] if name is None else name: x for name, x in made.items()}
 
     def _plain(self, values: Input, column: str) -> Any:
         facts = self.columns.facts

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain._util.described import Described, from_json, to_json
+from sparktrain._util.groups import grouped
 from sparktrain.data.arrow import integer_dtype, numpy_dtype, refuse_nulls, to_numpy
 from sparktrain.data.collation import Collation
 from sparktrain.data.hashed import HashedIds, stored_dtype
@@ -41,6 +42,9 @@ Fields: TypeAlias = dict[FieldName, Any]
 # What gives ids the numbers of a table's rows. Both have `len`, `on`, `numbered`, `begins_with`,
 # `are_integers` and `dropout`.
 Numbering: TypeAlias = KnownIds | HashedIds
+# These are of the package `tabular`, which lies above this one.
+TableFeatures: TypeAlias = Any  # a `FeatureEncoding`
+Unknown: TypeAlias = Any  # an `UnknownValues`, which counts what a table's training never saw
 
 
 class Batch(NamedTuple):
@@ -115,9 +119,11 @@ class Encoding(Described):
 
     Attributes:
         vocabularies: The numberings of the inputs that are made of ids, by name.
+        tables: The encodings of raw tables, by name. Each makes a group of inputs.
     """
 
     vocabularies: Mapping[Any, Numbering] = {}
+    tables: Mapping[Any, TableFeatures] = {}
 
     def __init__(self, features: Features) -> None:
         named = by_name(features)
@@ -129,8 +135,8 @@ class Encoding(Described):
         names = [*self.columns, *(features if isinstance(features, Mapping) else ())]
         if not (named and all(self.sources.values()) and all(isinstance(x, str) for x in names)):
             raise ConfigurationError(
-                "features must be a column's name, a list of names, or a mapping from input names "
-                f"to either, to a Vocabulary or to a Hashed, not {features!r}."
+                "features must be a column's name, a list of names, a Vocabulary, a Hashed or a "
+                f"TableEncoder, or a mapping from input names to those, not {features!r}."
             )
         if type(self) is Encoding:  # what is saved must not follow changes to the user's list
             self._arguments = (self.features,), {}
@@ -154,8 +160,30 @@ class Encoding(Described):
     @property
     def never_null(self) -> list[str]:
         """The columns in which a null is an error."""
-        plain = (name for name in self.sources if name not in self.vocabularies)
+        return [*self.numeric, *(x for table in self.tables.values() for x in table.never_null)]
+
+    @property
+    def numeric(self) -> list[str]:
+        """The columns that must hold numbers, since they reach the network as they are."""
+        plain = (x for x in self.sources if x not in self.vocabularies and x not in self.tables)
         return [column for name in plain for column in self.sources[name]]
+
+    def with_tables(self, tables: Mapping[Any, TableFeatures]) -> Encoding:
+        """A copy with those that are for its inputs, which then read its columns."""
+        if not tables:  # even an empty mapping would show in the fingerprint
+            return self
+        other, sources = copy.copy(self), self.sources
+        other.tables = {x: one.renamed(sources[x]) for x, one in tables.items() if x in sources}
+        return other
+
+    def without_tables(self) -> Encoding | None:
+        """The encoding of its other inputs, if it has any."""
+        if not self.tables:
+            return self
+        if self.tables.keys() == self.sources.keys():
+            return None
+        others = {name: x for name, x in self.features.items() if name not in self.tables}
+        return type(self)(others).with_vocabularies(self.vocabularies)
 
     def with_vocabularies(self, vocabularies: Mapping[Any, Numbering]) -> Encoding:
         """A copy with those that are for its inputs, and no others."""
@@ -177,7 +205,8 @@ class Encoding(Described):
             for name, ids in self.vocabularies.items()
         }
         _require_same_collations(self.vocabularies, adapted)
-        return self if adapted == self.vocabularies else self.with_vocabularies(adapted)
+        encoding = self if adapted == self.vocabularies else self.with_vocabularies(adapted)
+        return encoding.with_tables({name: x.on(schema) for name, x in self.tables.items()})
 
     def in_order_of(self, old: Encoding) -> Encoding:
         """A torch module or a collate may take named inputs in the order in which they come."""
@@ -190,15 +219,18 @@ class Encoding(Described):
     def id_dropouts(self, *, has_label: bool) -> dict[Any, IdDropout]:
         """How training hides some ids, for each input that has any."""
         known = {name: x for name, x in self.vocabularies.items() if isinstance(x, KnownIds)}
-        return {
+        dropouts = {
             name: ids.id_dropout(len(known), may_be_label=not has_label)
             for name, ids in known.items()
             if ids.dropout != 0
         }
+        for name, table in self.tables.items():
+            dropouts |= grouped(name, table.id_dropouts(has_label=has_label))
+        return dropouts
 
     def clocks(self) -> dict[str, Clock]:
         """The clock of each column whose time of day it reads."""
-        return {}
+        return {x: one for table in self.tables.values() for x, one in table.clocks().items()}
 
     def only(self, names: Collection[str]) -> Encoding:
         """The encoding of some of its named inputs."""
@@ -211,19 +243,26 @@ class Encoding(Described):
     def reading_from(self, features: Features) -> Encoding:
         """An encoding that makes a fitted model's inputs of other columns."""
         other = Encoding(features).with_vocabularies(self.vocabularies)
-        if self.vocabularies and not other.sources.keys() <= self.sources.keys():
+        if (self.vocabularies or self.tables) and not other.sources.keys() <= self.sources.keys():
             raise ConfigurationError(
-                f"This model has vocabularies, so features= must have the form and the names that "
-                f"it had in the fit: {self.features!r}."
+                f"This model has {'vocabularies' if self.vocabularies else 'a TableEncoder'}, so "
+                "features= must have the form and the names that it had in the fit: "
+                f"{self.features!r}."
             )
-        return other
+        return other.with_tables(self.tables)
 
     def for_scoring(self) -> Encoding:
         """What the fitted model keeps, for an encoding that reads more columns in training."""
         return self
 
-    def inputs(self, table: Table, dtype: np.dtype) -> Inputs:
-        return from_names({name: self._make_input(name, table, dtype) for name in self.sources})
+    def inputs(self, table: Table, dtype: np.dtype, unknown: Unknown = None) -> Inputs:
+        inputs: Named = {}
+        for name in self.sources:
+            if name in self.tables:
+                inputs |= grouped(name, self.tables[name].inputs(table, dtype, unknown))
+            else:
+                inputs[name] = self._make_input(name, table, dtype)
+        return cast(Inputs, from_names(inputs))
 
     def _make_input(self, name: Name, table: Table, dtype: np.dtype) -> Input:
         if name not in self.vocabularies:
@@ -244,7 +283,7 @@ class Encoding(Described):
         """The type of each field that is only a cast of integers, and so can be stored as those."""
         sources: dict[FieldName, list[str]] = {}
         sources |= {("label", name): [column] for name, column in by_name(label).items()}
-        sources |= {("input", name): columns for name, columns in self.sources.items()}
+        sources |= {("input", x): own for x, own in self.sources.items() if x not in self.tables}
         found = {name: _common_integer_dtype(table, columns) for name, columns in sources.items()}
         found |= {("input", name): stored_dtype(len(x)) for name, x in self.vocabularies.items()}
         return {name: dtype for name, dtype in found.items() if dtype is not None}
@@ -260,6 +299,18 @@ class Encoding(Described):
     def in_memory(self, x: Any, dtype: np.dtype) -> Inputs:
         """Inputs from arrays in the form of `features`, or from records or a table."""
         x = by_columns(x, self.names)
+        of_tables = {name: table.in_memory(x, dtype) for name, table in self.tables.items()}
+        return self.beside_tables(of_tables, x, dtype) if of_tables else self._in_memory(x, dtype)
+
+    def beside_tables(self, of_tables: Mapping[Name, Named], x: Any, dtype: np.dtype) -> Inputs:
+        """All inputs, given those of each table. The others are made of `x`, as by `in_memory`."""
+        others = self.without_tables()
+        inputs = by_name(others and others.in_memory(x, dtype))
+        for name, group in of_tables.items():
+            inputs |= grouped(name, group)
+        return _of_one_length(inputs)
+
+    def _in_memory(self, x: Any, dtype: np.dtype) -> Inputs:
         if self.is_lone and self.vocabularies and not (is_table(x) or isinstance(x, Mapping)):
             x = self._as_lone_column(x)
         has_columns = isinstance(x, Mapping) and (self.is_lone or {*self.columns} <= {*x})
@@ -301,10 +352,7 @@ class Encoding(Described):
                 named[name] = self.vocabularies[name].numbered(arrow_column(x[name], name), name)
             else:
                 named[name] = as_input(x[name], name, dtype, keep_integers=True)
-        if len({len(value) for value in named.values()}) > 1:
-            lengths = {name: len(value) for name, value in named.items()}
-            raise DataError(f"The inputs have different numbers of rows: {lengths}.")
-        return cast(Inputs, from_names(named))
+        return _of_one_length(named)
 
 
 class RawEncoding(Encoding):
@@ -318,7 +366,7 @@ class RawEncoding(Encoding):
         self._arguments = (self.features,), {}
 
     def on(self, schema: Schema) -> Encoding:
-        for name in self._joined - self.vocabularies.keys():
+        for name in self._joined - self.vocabularies.keys() - self.tables.keys():
             raise ConfigurationError(
                 f"collate gets each column by itself, but the input {name!r} joins "
                 f"{self.sources[name]}. List them in features=, and join them in collate."
@@ -329,7 +377,7 @@ class RawEncoding(Encoding):
         """`collate` knows the columns by their old names, so a list takes those in order."""
         other = RawEncoding(features)
         if set(other.sources) == set(self.sources):
-            return other.with_vocabularies(self.vocabularies)
+            return other.with_vocabularies(self.vocabularies).with_tables(self.tables)
         if len(self.sources) == 1 and self._joined and not isinstance(features, Mapping):
             return self.reading_from(dict.fromkeys(self.sources, features))  # a lone cross
         if isinstance(features, Mapping) or len(other.sources) != len(self.sources):
@@ -339,7 +387,7 @@ class RawEncoding(Encoding):
         return self.reading_from(dict(zip(self.sources, other.columns, strict=True)))
 
     @property
-    def never_null(self) -> list[str]:
+    def numeric(self) -> list[str]:
         return []  # that depends on their types, and on collate
 
     def _input(self, name: Name, table: Table, dtype: np.dtype) -> Input:
@@ -351,9 +399,8 @@ class RawEncoding(Encoding):
             return _as_it_is(column, name, dtype)
         return super().labels(column, name, dtype)
 
-    def in_memory(self, x: Any, dtype: np.dtype) -> Inputs:
+    def _in_memory(self, x: Any, dtype: np.dtype) -> Inputs:
         """It also takes the plain values of a lone feature, such as a list of texts."""
-        x = by_columns(x, self.names)
         if not (is_table(x) or isinstance(x, Mapping)):
             x = self._as_lone_column(x)
         if isinstance(x, Mapping):
@@ -428,6 +475,7 @@ class Columns:
         encoding = from_json(data["encoding"])
         if hashed := {name: HashedIds.from_json(**x) for name, x in data.get("hashed", ())}:
             encoding = encoding.with_vocabularies(hashed)
+        encoding = encoding.with_tables({name: from_json(x) for name, x in data.get("tables", ())})
         facts = ColumnFacts.from_json(data.get("facts", {}))
         made, group = data.get("made", ()), data.get("group")
         return cls(encoding, data["label"], data["weight"], made, facts, group=group)
@@ -436,7 +484,9 @@ class Columns:
         """All that a model keeps but its `known_ids`, which have files."""
         numberings = self.encoding.vocabularies.items()
         hashed = [[name, asdict(x)] for name, x in numberings if isinstance(x, HashedIds)]
-        optional = {"hashed": hashed, "group": self.group}
+        own = self.encoding.tables.items()
+        tables = [[name, to_json(x)] for name, x in own if x is not self.encoding]
+        optional = {"hashed": hashed, "tables": tables, "group": self.group}
         return {
             "encoding": to_json(self.encoding),
             "label": self.label,
@@ -518,12 +568,18 @@ class Columns:
             return x
         clocks |= {column: Clock(zone) for column, zone in zones.items()}
         sources = self.encoding.sources.items()
-        clocks |= {name: clocks[own[0]] for name, own in sources if name and own[0] in clocks}
+        clocks |= {name: clocks[own[0]] for name, own in sources if name and own[0] in zones}
         return on_clocks(x, clocks)
 
-    def read(self, table: Table, dtype: np.dtype, label_dtype: np.dtype | None = None) -> Batch:
+    def read(
+        self,
+        table: Table,
+        dtype: np.dtype,
+        label_dtype: np.dtype | None = None,
+        unknown: Unknown = None,
+    ) -> Batch:
         label_dtype = dtype if label_dtype is None else label_dtype
-        inputs = self.encoding.inputs(table, dtype)
+        inputs = self.encoding.inputs(table, dtype, unknown)
         labels = {
             name: self._label(name, table[column], column, label_dtype)
             for name, column in self.label_columns.items()
@@ -564,6 +620,13 @@ def _require_same_collations(given: Mapping[Any, Numbering], adapted: Mapping[An
                 f"the collations {adapted[first].collations} and {adapted[name].collations}. Give "
                 "them the same."
             )
+
+
+def _of_one_length(inputs: Named) -> Inputs:
+    if len({len(value) for value in inputs.values()}) > 1:
+        lengths = {name: len(value) for name, value in inputs.items()}
+        raise DataError(f"The inputs have different numbers of rows: {lengths}.")
+    return cast(Inputs, from_names(inputs))
 
 
 def _as_it_is(column: pa.Array, name: str, dtype: np.dtype) -> Input:

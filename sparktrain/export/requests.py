@@ -23,7 +23,6 @@ from sparktrain.data.time_zones import arrow_zone
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.errors import DataError
 from sparktrain.tabular.columns import Feature
-from sparktrain.tabular.encoding import TableEncoding
 
 
 class RequestColumn(NamedTuple):
@@ -43,11 +42,13 @@ class RequestColumn(NamedTuple):
 
 def request_columns(columns: Columns) -> dict[str, RequestColumn]:
     encoding = columns.encoding
-    if isinstance(encoding, TableEncoding):
-        return {feature.name: _of_feature(feature) for feature in encoding.used}
     facts = {one.name: one for one in columns.facts.inputs}
     found: dict[str, RequestColumn] = {}
     for name, sources in encoding.sources.items():
+        if name in encoding.tables:
+            for feature in encoding.tables[name].used:
+                found.setdefault(feature.name, _of_feature(feature))
+            continue
         if isinstance(ids := encoding.vocabularies.get(name), HashedIds):
             for source, one in zip(sources, ids.columns, strict=True):
                 as_ids = RequestColumn(may_be_array=True) if one.is_array else _of_keys(one.kind)

@@ -65,6 +65,7 @@ def carry_over(
         new = columns.encoding.in_order_of(old)
         columns = replace(columns, encoding=new)
         for then, now in _paired_inputs(old, new):
+            _require_same_table(old.tables.get(then), new.tables.get(now), then)
             vocabularies += _vocabulary_growth(old, then, new, now)
             _require_same_columns(old.sources[then], new.sources[now], now, rows)
     facts = old_columns.facts_for(columns)
@@ -107,6 +108,20 @@ def _paired_inputs(old: Encoding, new: Encoding) -> list[tuple[Any, Any]]:
 
 def _inputs(encoding: Encoding) -> list[str]:
     return encoding.sources.get(None) or list(encoding.sources)
+
+
+def _require_same_table(before: Any, after: Any, name: str | None) -> None:
+    """Weights learned for one encoder's bins and categories mean nothing for another's."""
+    if before is None and after is not None:
+        raise ConfigurationError(
+            "initial= took these columns as they are, and features= has a TableEncoder for them. "
+            "Name the columns themselves, or fit without initial."
+        )
+    if before is not None and not (after is not None and after.encodes_like(before)):
+        raise ConfigurationError(
+            "initial= encoded its table otherwise, so its weights would misread the columns. Use "
+            f"initial.encoders[{name or 'table'!r}] in features=, or fit without initial."
+        )
 
 
 def _vocabulary_growth(old: Encoding, then: Any, new: Encoding, now: Any) -> list[Growth]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparktrain._util.arrays import Array, SparseBatch
+from sparktrain._util.groups import input_of_part
 from sparktrain.nn import Branches, Embedding, EmbeddingBag, Module, Sequential, ties
 from sparktrain.nn.plans import BuiltIn, is_as_built
 from sparktrain.objective.objective import NetworkAndLosses
@@ -20,8 +21,7 @@ class Route(NamedTuple):
 
     def ids(self, inputs: Any) -> Array:
         """The layer's ids, flat. There are none if it is going to refuse its input."""
-        for name in self.branches:
-            inputs = inputs.get(name, inputs) if isinstance(inputs, dict) else inputs
+        inputs = input_of_part(inputs, self.branches)
         if isinstance(inputs, SparseBatch):
             inputs = inputs.to_dense()
         if not isinstance(inputs, np.ndarray):

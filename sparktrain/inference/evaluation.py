@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sparktrain.data.columns import Batch, Columns, RawEncoding, Table
+from sparktrain.data.columns import Batch, Columns, RawEncoding, Table, Unknown
 from sparktrain.data.shards.groups import as_groups, whole_groups
 from sparktrain.errors import DataError
 from sparktrain.inference.predictor import Predictor
@@ -33,15 +33,15 @@ class Evaluation:
     objective: Objective
 
     def run(self, frame: Frame) -> dict[str, float]:
+        return self.scores(self.map(frame, self.totals_of_tables))
+
+    def map(self, frame: Frame, work: Work) -> list[Any]:
+        """Run `work` on partitions that suit the loss. No table that it gets cuts a group."""
         signature = self.predictor.signature
         if self.objective.couples_rows(signature) and not frame.is_local:
             # A task gives the loss only its own rows, so none may have just a few.
             chunks = chunk_count(frame.count(), signature, self.predictor.dtype)
             frame = frame_of(frame.data.repartition(min(chunks, _MOST_TASKS)))
-        return self.scores(self.map(frame, self._read))
-
-    def map(self, frame: Frame, work: Work) -> list[Any]:
-        """Run `work` on each partition. No group is cut by one of the tables that it gets."""
         if group := self.columns.group:
             frame, work = frame.grouped(group), partial(_on_whole_groups, work, group)
         return frame.map(self.columns.names, work, "evaluating")
@@ -61,12 +61,16 @@ class Evaluation:
             )
         return self.objective.results(sum(some, Totals()))
 
-    def _read(self, tables: Iterator[Table], tick: Callable[[], None]) -> Totals | None:
+    def totals_of_tables(
+        self, tables: Iterator[Table], tick: Callable[[], None], unknown: Unknown = None
+    ) -> Totals | None:
         # The metrics get labels that aren't rounded, unless a collate must see them as in training.
         dtype, collates = self.predictor.dtype, isinstance(self.columns.encoding, RawEncoding)
         of_labels = dtype if collates else np.dtype(np.float64)
         columns = self.columns
-        batches = (as_groups(columns.read(x, dtype, of_labels), x, columns) for x in tables)
+        batches = (
+            as_groups(columns.read(x, dtype, of_labels, unknown), x, columns) for x in tables
+        )
         return self.totals(batches, tick)
 
 

@@ -48,7 +48,7 @@ class FittedNetwork(ModelContents):
 
     @property
     def table(self) -> Any:
-        """The `TableEncoding` of a model of a raw table, and None for any other."""
+        """The `TableEncoding` of an estimator's model of a raw table, and None for any other."""
         return None
 
     @property
@@ -172,8 +172,7 @@ class FittedNetwork(ModelContents):
         predictor = self.new_predictor(columns, method) if features or method else self.predictor
         encoding, names = columns.encoding, predictor.output_names
         if on_invalid == "null":  # or these mistakes would make every result null
-            if encoding is not self.table:  # which checks its own columns' types
-                _require_numbers(frame.schema, encoding.never_null)
+            _require_numbers(frame.schema, encoding.numeric)
             if select:
                 select_output(dict.fromkeys(names or [select], np.zeros(0)), select)
         return predictor, encoding
@@ -189,7 +188,7 @@ class FittedNetwork(ModelContents):
         on_invalid: str = "error",
     ) -> Any:
         """The frame's `data`, with the column that `convert` makes of the network's outputs."""
-        read = self.reader(encoding, _schema_to_check(frame) if self.table else frame.schema)
+        read = self.reader(encoding, schema_to_check(frame, encoding))
         compute: Compute = functools.partial(predict_column, predictor, read, convert)
         if on_invalid == "null":
             zeros = self._zeros(encoding)
@@ -209,7 +208,8 @@ class FittedNetwork(ModelContents):
 
     def importances(self, frame: Frame, columns: Columns) -> dict[str, float]:
         raise ConfigurationError(
-            "importances needs a model of a NeuralClassifier or a NeuralRegressor."
+            "importances needs a model of a NeuralClassifier or a NeuralRegressor, or one that has "
+            "a TableEncoder among its features."
         )
 
     def _zeros(self, encoding: Encoding) -> Inputs | None:
@@ -239,9 +239,9 @@ def _predict(predictor: Predictor, inputs: Inputs) -> list[Any]:
     return list(predict_in_task(predictor, inputs))
 
 
-def _schema_to_check(frame: Frame) -> Schema:
+def schema_to_check(frame: Frame, encoding: Encoding) -> Schema:
     """A local column that has only gaps has no type, though pandas makes it one of doubles."""
-    if not frame.is_local:
+    if not (frame.is_local and encoding.tables):
         return frame.schema
     return Schema(
         replace(field, kind="null") if field.kind == "double" and is_all_missing(column) else field

@@ -38,10 +38,11 @@ def _with_vectors(fitted: FittedNetwork, tower: str, frame: Frame) -> Any:
 def _tower_names(fitted: FittedNetwork, given: Sequence[str] | None) -> Sequence[str]:
     """Only built-in layers show which of their parts makes an output, so others must be named."""
     encoding = fitted.columns.encoding
-    if fitted.table or (isinstance(encoding, RawEncoding) and len(encoding.sources) > 1):
+    if None in encoding.tables or (isinstance(encoding, RawEncoding) and len(encoding.sources) > 1):
         raise ConfigurationError(
             "top_k runs each tower on its own columns, but this model encodes or collates "
-            f"{encoding.columns[:10]} together. Fit two towers on vocabularies or on numbers."
+            f"{encoding.columns[:10]} together. Fit two towers on named inputs, such as a "
+            "Vocabulary or a TableEncoder for each."
         )
     if given is not None:
         if not (isinstance(given, list | tuple) and [*map(type, given)] == [str, str]):

@@ -12,6 +12,7 @@ import numpy as np
 
 from sparktrain._util.arrays import Array
 from sparktrain._util.checks import instance, one_of
+from sparktrain._util.groups import input_of_branch
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.nn.activations import ActivationLayer, Identity, TakesActivation
 from sparktrain.nn.embedding import JoinedLookups
@@ -168,7 +169,8 @@ class Residual(Container):
 class Branches(Container):
     """Runs named branches side by side, and joins their outputs.
 
-    A branch gets the input that has its name or, if there is none, all of the input.
+    A branch gets the input that has its name or, if there is none, all of the input. A group of
+    inputs, such as a `TableEncoder` gives, that has the name of a branch goes to that one alone.
 
     Args:
         join: "concat" along the last axis, or the element-wise "product" or "sum". With None,
@@ -186,7 +188,7 @@ class Branches(Container):
         outputs, lookups = {}, JoinedLookups(recorder)
         backwards: list[Backward] = []
         for at, (name, child) in enumerate(self._children.items()):
-            own = x.get(name, x) if is_named else x
+            own = input_of_branch(x, name, self._children)
             if self.join == "concat" and (stand_in := lookups.take(at, child, own)) is not None:
                 outputs[name] = stand_in
                 backwards.append(lambda grad: None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from sparktrain._util.groups import input_of_part
 from sparktrain.nn import Sequential, Sigmoid
 from sparktrain.nn.containers import Branches
 from sparktrain.nn.losses import Loss
@@ -27,9 +28,7 @@ class Runner:
         """Run another method of the network, or a submodule."""
         if (part := dict(self.network.named_modules()).get(method)) is None:
             return ForwardPass(run_forward(self.network, inputs, getattr(self.network, method)))
-        if isinstance(inputs, dict):  # a branch takes the input that has its name
-            inputs = next((inputs[x] for x in method.split(".") if x in inputs), inputs)
-        return ForwardPass(run_forward(part, inputs))
+        return ForwardPass(run_forward(part, input_of_part(inputs, method.split("."))))
 
     def term(self, loss: Loss) -> Term:
         """Make the term of a loss that is no `TermLoss`."""

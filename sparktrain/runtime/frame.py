@@ -64,8 +64,11 @@ class Frame(Protocol):
         """
 
 
-def frame_of(data: Any, argument: str = "The data") -> Frame:
-    """`data` is a Spark DataFrame, a pandas frame, an Arrow table, or a `Frame` already."""
+def frame_of(data: Any, argument: str = "The data", *, time_zone: str | None = None) -> Frame:
+    """`data` is a Spark DataFrame, a pandas frame, an Arrow table, or a `Frame` already.
+
+    `time_zone` is as `LocalFrame` takes it. A DataFrame has that of its session.
+    """
     if isinstance(data, SparkFrame | LocalFrame):
         return data
     if is_spark(data):
@@ -73,7 +76,7 @@ def frame_of(data: Any, argument: str = "The data") -> Frame:
             raise ConfigurationError(f"{argument} is a stream. Use spark.read, not readStream.")
         return SparkFrame(data)
     if is_table(data):
-        return LocalFrame(data)
+        return LocalFrame(data, time_zone)
     raise ConfigurationError(
         f"{argument} must be a Spark DataFrame, a pandas frame or an Arrow table, not "
         f"{type(data).__name__}."

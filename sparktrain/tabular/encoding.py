@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,12 +12,12 @@ import pyarrow as pa
 
 from sparktrain._util.arrays import Array
 from sparktrain.data.collation import Collation
-from sparktrain.data.columns import Encoding, FieldName, Input, Table, side_by_side
+from sparktrain.data.columns import Encoding, Features, FieldName, Input, Table, side_by_side
 from sparktrain.data.id_dropout import IdDropout, usual_rate
 from sparktrain.data.in_memory import arrow_columns, by_columns
 from sparktrain.data.schema import Schema
 from sparktrain.data.time_zones import Clock
-from sparktrain.errors import DataError
+from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.tabular.columns.base import INPUTS, Column, Feature, Json, Parts, Rules
 from sparktrain.tabular.columns.bins import Bins
 from sparktrain.tabular.columns.categories import CategoryColumn
@@ -82,6 +81,11 @@ class FeatureEncoding(Encoding):
         return [one for one in self.all_features if one.sizes]
 
     @property
+    def tables(self) -> Mapping[Any, FeatureEncoding]:  # type: ignore[override]
+        """As an estimator's encoding, it is its own lone table."""
+        return {None: self}
+
+    @property
     def never_null(self) -> list[str]:
         return self.columns if self.strict else [one.name for one in self.of_role(ArrayColumn)]
 
@@ -107,6 +111,29 @@ class FeatureEncoding(Encoding):
     def reading(self, column: str) -> Self:
         (feature,) = self.all_features
         return self._changed(lambda x: replace(x, name=column) if x is feature else x)
+
+    def reading_from(self, features: Features) -> Encoding:
+        """Other features of an estimator's model are its network's own inputs."""
+        return Encoding(features)
+
+    def renamed(self, columns: Sequence[str]) -> Self:
+        """The encoding of other columns, which take the places of its own in order."""
+        if list(columns) == self.columns:
+            return self
+        if not len(columns) == len(set(columns)) == len(self.columns):
+            raise ConfigurationError(
+                f"This model's TableEncoder reads {self.columns[:30]}, but features= has "
+                f"{list(columns)[:30]}. List a column for each, in that order."
+            )
+        names = dict(zip(self.columns, columns, strict=True))
+        return self._changed(lambda x: replace(x, name=names.get(x.name, x.name)))
+
+    def encodes_like(self, other: FeatureEncoding) -> bool:
+        """Whether both make the same inputs, whichever frames they have been adapted to."""
+        ours, theirs = (
+            [replace(x, read_as=None).to_json() for x in one.used] for one in (self, other)
+        )
+        return (ours, self.time_zone, self.fold) == (theirs, other.time_zone, other.fold)
 
     def read_as(self, collations: Mapping[str, Collation]) -> Self:
         def adapt(column: Column) -> Column:
@@ -175,9 +202,7 @@ class FeatureEncoding(Encoding):
 
     def warn_of(self, unknown: UnknownValues) -> bool:
         """Warn of what training never saw, and return whether there was anything to say."""
-        for message in (messages := unknown.messages(self.columns)):
-            warnings.warn(message, stacklevel=7)
-        return bool(messages)
+        return unknown.warn(self.columns)
 
     def _changed(self, change: Callable[[Column], Column]) -> Any:
         """A copy with each column changed, or itself if none is."""

@@ -33,6 +33,21 @@ class _Report(NamedTuple):
     labels: list[str]
 
 
+def evaluate_features(frame: Frame, evaluation: Evaluation) -> dict[str, float]:
+    """For a `Trainer`'s model, which reads its labels as any other does."""
+    reports = evaluation.map(frame, partial(_with_unknown, evaluation))
+    scores = evaluation.scores(totals for totals, _ in reports)
+    UnknownValues.total(unknown for _, unknown in reports).warn(evaluation.columns.encoding.columns)
+    return scores
+
+
+def _with_unknown(
+    evaluation: Evaluation, tables: Iterator[Table], tick: Callable[[], None]
+) -> tuple[Totals | None, UnknownValues]:
+    unknown = UnknownValues()
+    return evaluation.totals_of_tables(tables, tick, unknown), unknown
+
+
 def evaluate(frame: Frame, evaluation: Evaluation, encoding: TableEncoding) -> dict[str, float]:
     name, work = evaluation.columns.label_columns[None], partial(_report, evaluation, encoding)
     reports = evaluation.map(frame, work)

@@ -1,4 +1,4 @@
-"""What a model of a raw table holds. It takes raw columns, and predicts labels."""
+"""What a model of a raw table holds. It takes raw columns, and warns of unknown values."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from sparktrain.data.columns import Columns, Encoding, Features, Inputs, Table
 from sparktrain.data.in_memory import as_records
 from sparktrain.data.schema import Schema
 from sparktrain.errors import ConfigurationError
-from sparktrain.inference.fitted import FittedNetwork
+from sparktrain.inference.fitted import FittedNetwork, schema_to_check
 from sparktrain.inference.predictor import Predictor
+from sparktrain.pytorch.module import torch_modules
 from sparktrain.runtime.frame import Frame
 from sparktrain.runtime.spark.frames.new_columns import like_label
 from sparktrain.tabular import evaluation, importances
 from sparktrain.tabular.columns import ClassLabel
+from sparktrain.tabular.encoder import split_tables
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.members import as_predicted
 from sparktrain.tabular.records import RecordEncoder
@@ -27,15 +29,20 @@ from sparktrain.tabular.unknown import UnknownValues
 
 
 class FittedTable(FittedNetwork):
-    """A fitted network behind a `TableEncoding`."""
+    """A fitted network that reads raw tables: a `Trainer`'s encoders, or an estimator's `table`.
+
+    Only the latter has fitted its label too, and so predicts labels in the place of outputs.
+    """
 
     @property
-    def table(self) -> TableEncoding:
-        assert isinstance(self.columns.encoding, TableEncoding)
-        return self.columns.encoding
+    def table(self) -> Any:
+        encoding = self.columns.encoding
+        return encoding if isinstance(encoding, TableEncoding) else None
 
     @property
     def classes(self) -> Any:
+        if not self.table:
+            return super().classes
         return None if self.table.classes is None else self.table.classes.to_pylist()
 
     def with_table(self, table: TableEncoding, **parts: Any) -> FittedTable:
@@ -52,18 +59,32 @@ class FittedTable(FittedNetwork):
         table = self.table.with_label(label.with_thresholds(thresholds))
         return self.with_table(table, metrics=as_predicted(self.part("metrics"), table.label))
 
+    def reading(self, features: Features | None, label: Any = None) -> Columns:
+        features, given = split_tables(features)
+        own = self.columns.encoding.tables
+        if not all(name in own and one.encodes_like(own[name]) for name, one in given.items()):
+            raise ConfigurationError(
+                "A model encodes a table with the TableEncoder of its fit, and features= has "
+                "another. Name only the columns."
+            )
+        return super().reading(features, label)
+
     def outputs(self, x: Any) -> Any:
-        x = self.columns.on_clocks(x)
-        if (records := as_records(x, self.table.columns)) and len(records) == 1:
-            encoder, predictor = self._for_records
-            return predictor(encoder.inputs(records[0]))
-        return self.predictor(self.table.in_memory(x, self.dtype))
+        x, encoding = self.columns.on_clocks(x), self.columns.encoding
+        if not ((records := as_records(x, self._names)) and len(records) == 1):
+            return self.predictor(encoding.in_memory(x, self.dtype))
+        of_tables = {name: one.inputs(records[0]) for name, one in self._record_encoders.items()}
+        if None in of_tables:
+            return self._record_predictor(of_tables[None])
+        return self.predictor(encoding.beside_tables(of_tables, records, self.dtype))
 
     def predict(self, x: Any) -> Any:
+        if not self.table:
+            return self.outputs(x)
         return self.table.label.predictions(self.outputs(x)).to_numpy(zero_copy_only=False)
 
     def probabilities(self, x: Any, select: str | None) -> Array:
-        if self.table.classes is None:
+        if self.table and self.table.classes is None:
             raise ConfigurationError("A regressor has no probabilities. Use predict.")
         return super().probabilities(x, select)
 
@@ -76,7 +97,7 @@ class FittedTable(FittedNetwork):
         select: str | None,
         on_invalid: str,
     ) -> Any:
-        if features is not None or method is not None:
+        if not self.table or features is not None or method is not None:
             return super().transform(frame, features, output, method, select, on_invalid)
         table, label = self.table, self.table.label
         scored = self.with_predictions(
@@ -86,40 +107,56 @@ class FittedTable(FittedNetwork):
         return scored if is_comparable else like_label(scored, output, label.name, label.collation)
 
     def reader(self, encoding: Encoding, schema: Schema) -> Callable[[Table], Inputs]:
-        if not isinstance(encoding, TableEncoding):
-            return super().reader(encoding, schema)
         return _Reader(encoding.on(schema), self.dtype)
 
     def evaluate(self, frame: Frame, columns: Columns) -> dict[str, float]:
-        if not isinstance(columns.encoding, TableEncoding):  # the user has named other features
-            return super().evaluate(frame, columns)
-        return evaluation.evaluate(frame, self.evaluation(columns), self._on(frame, columns))
+        columns = _on(frame, columns)
+        if isinstance(columns.encoding, TableEncoding):
+            return evaluation.evaluate(frame, self.evaluation(columns), columns.encoding)
+        return evaluation.evaluate_features(frame, self.evaluation(columns))
 
     def importances(self, frame: Frame, columns: Columns) -> dict[str, float]:
-        return importances.importances(frame, self.evaluation(columns), self._on(frame, columns))
-
-    def _on(self, frame: Frame, columns: Columns) -> TableEncoding:
-        """Local rows are checked as they are read, since pandas gives an empty column any type."""
-        label = columns.label_columns[None]
-        return self.table if frame.is_local else self.table.on(frame.schema, label)
+        return importances.importances(frame, self.evaluation(_on(frame, columns)))
 
     @functools.cached_property
-    def _for_records(self) -> tuple[RecordEncoder, Predictor]:
+    def _names(self) -> list[str]:
+        return self.columns.encoding.names
+
+    @functools.cached_property
+    def _record_encoders(self) -> dict[Any, RecordEncoder]:
+        tables = self.columns.encoding.tables
+        return {name: RecordEncoder(one, self.dtype) for name, one in tables.items()}
+
+    @functools.cached_property
+    def _record_predictor(self) -> Predictor:
+        """One that plans its passes. For torch it would only be a second copy of the weights."""
+        if torch_modules(self.network):
+            return self.predictor
         predictor = self.new_predictor(self.columns)
         predictor.serves = True
-        return RecordEncoder(self.table, self.dtype), predictor
+        return predictor
+
+
+def _on(frame: Frame, columns: Columns) -> Columns:
+    """Adapt the columns to a frame that has labels."""
+    encoding = columns.encoding
+    if not isinstance(encoding, TableEncoding):
+        return columns.on(schema_to_check(frame, encoding))
+    if frame.is_local:  # its rows are checked as they are read
+        return columns
+    return replace(columns, encoding=encoding.on(frame.schema, columns.label_columns[None]))
 
 
 @dataclass
 class _Reader:
     """A worker warns of one batch's unknown values only, since the counts always differ."""
 
-    encoding: TableEncoding
+    encoding: Encoding
     dtype: np.dtype
     has_warned: bool = False
 
     def __call__(self, table: Table) -> Inputs:
         unknown = None if self.has_warned else UnknownValues()
         inputs = self.encoding.inputs(table, self.dtype, unknown)
-        self.has_warned = unknown is None or self.encoding.warn_of(unknown)
+        self.has_warned = unknown is None or unknown.warn(self.encoding.columns)
         return inputs

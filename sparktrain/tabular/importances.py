@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from sparktrain.data.columns import Batch, Table, row_weights
+from sparktrain._util.arrays import Array
+from sparktrain._util.groups import grouped
+from sparktrain.data.columns import Columns, Encoding, Named, Table, by_name, row_count
 from sparktrain.errors import DataError
 from sparktrain.inference.evaluation import Evaluation
 from sparktrain.runtime.frame import Frame
@@ -18,10 +21,10 @@ from sparktrain.tabular.encoding import TableEncoding
 MOST_ROWS = 5000
 
 
-def importances(frame: Frame, evaluation: Evaluation, encoding: TableEncoding) -> dict[str, float]:
-    names = evaluation.columns.names
-    found = dict.fromkeys((feature.name for feature in encoding.all_features), 0.0)
-    work = partial(_rises, evaluation, encoding)
+def importances(frame: Frame, evaluation: Evaluation) -> dict[str, float]:
+    names, tables = evaluation.columns.names, evaluation.columns.encoding.tables.values()
+    found = dict.fromkeys((x.name for table in tables for x in table.all_features), 0.0)
+    work = partial(_rises, evaluation)
     rises = frame.sample(names, MOST_ROWS).map(names, work, "measuring importances")
     if not any(rises):
         raise DataError(
@@ -32,36 +35,53 @@ def importances(frame: Frame, evaluation: Evaluation, encoding: TableEncoding) -
 
 
 def _rises(
-    evaluation: Evaluation,
-    encoding: TableEncoding,
-    tables: Iterator[Table],
-    tick: Callable[[], None],
+    evaluation: Evaluation, tables: Iterator[Table], tick: Callable[[], None]
 ) -> dict[str, float]:
     """Return the loss's rise for each column whose values are shuffled among the rows."""
-    rng, label = np.random.default_rng(0), evaluation.columns.label_columns[None]
-    if not (table := _sample(list(tables), encoding, label, rng)):
+    rng, columns, dtype = np.random.default_rng(0), evaluation.columns, evaluation.predictor.dtype
+    if not (table := _sample(list(tables), columns, rng)):
         return {}
-    dtype, weight = evaluation.predictor.dtype, evaluation.columns.weight
-    parts, labels = encoding.parts(table, dtype), encoding.labels(table[label], label, dtype)
-    weights = row_weights(table[weight], weight) if weight else None
+    batch, encoding = columns.read(table, dtype), columns.encoding
+    parts = {name: one.parts(table, dtype) for name, one in encoding.tables.items()}
+    order = rng.permutation(batch.size)
 
-    def loss(given: list[Parts]) -> float:
-        batch = Batch(encoding.join(given, dtype), labels, weights)
-        return evaluation.scores([evaluation.totals(iter([batch]), tick)])["loss"]
+    def loss(changed: Named) -> float:
+        rows = batch._replace(inputs=by_name(batch.inputs) | changed)
+        return evaluation.scores([evaluation.totals(iter([rows]), tick)])["loss"]
 
-    unshuffled, order, rises = loss(parts), rng.permutation(len(labels)), {}
-    for at, name in enumerate(encoding.columns):
-        shuffled = {key: part[order] for key, part in parts[at].items()}
-        rises[name] = loss([*parts[:at], shuffled, *parts[at + 1 :]]) - unshuffled
-    return rises
+    unshuffled = loss({})
+    return {
+        column: loss(_shuffled(encoding, table, parts, column, order, dtype)) - unshuffled
+        for column in encoding.columns
+    }
 
 
-def _sample(
-    tables: list[Table], encoding: TableEncoding, label: str, rng: np.random.Generator
-) -> Table:
+def _shuffled(
+    encoding: Encoding,
+    table: Table,
+    parts: Mapping[Any, list[Parts]],
+    column: str,
+    order: Array,
+    dtype: np.dtype,
+) -> Named:
+    """The inputs that change if `column` has this order. No table is encoded a second time."""
+    changed: Named = {}
+    for name, features in encoding.tables.items():
+        if column in features.columns:
+            at, own = features.columns.index(column), list(parts[name])
+            own[at] = {key: part[order] for key, part in own[at].items()}
+            changed |= grouped(name, features.join(own, dtype))
+    if (others := encoding.without_tables()) and column in others.columns:
+        changed |= by_name(others.inputs({**table, column: table[column].take(order)}, dtype))
+    return changed
+
+
+def _sample(tables: list[Table], columns: Columns, rng: np.random.Generator) -> Table:
     if not tables:
         return {}
     whole = {name: pa.concat_arrays([x[name] for x in tables]) for name in tables[0]}
-    kept = rng.permutation(len(whole[label]))
-    kept = kept[~encoding.label.is_new(whole[label], label)[kept]]
+    kept = rng.permutation(row_count(whole))
+    if isinstance(encoding := columns.encoding, TableEncoding):
+        label = columns.label_columns[None]
+        kept = kept[~encoding.label.is_new(whole[label], label)[kept]]
     return {name: x.take(kept[:MOST_ROWS]) for name, x in whole.items() if len(kept)}

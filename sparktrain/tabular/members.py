@@ -109,8 +109,8 @@ class WithFolds(Encoding):
     def for_scoring(self) -> Encoding:
         return self._table
 
-    def inputs(self, table: Table, dtype: np.dtype) -> Inputs:
-        inputs = self._table.inputs(table, dtype)
+    def inputs(self, table: Table, dtype: np.dtype, unknown: Any = None) -> Inputs:
+        inputs = self._table.inputs(table, dtype, unknown)
         return inputs | {"fold": table[FOLD].to_numpy().astype(np.int64)}
 
     def own_dtypes(self, table: Table, label: Any) -> dict[FieldName, np.dtype]:

@@ -14,7 +14,7 @@ from sparktrain.data.in_memory import arrow_column, require_columns
 from sparktrain.tabular.columns.base import Feature, Parts
 from sparktrain.tabular.columns.categories import CategoryColumn
 from sparktrain.tabular.columns.numbers import NumberColumn, QuantileColumn, scale_softly
-from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.encoding import FeatureEncoding
 from sparktrain.tabular.unknown import UnknownValues
 
 _MOST_REMEMBERED, _MOST_BYTES = 100_000, 200  # values, and the size of one
@@ -23,14 +23,14 @@ _PLAIN_VALUES = str, int, float, bool, type(None)
 
 
 class RecordEncoder:
-    """Gives what `TableEncoding.inputs` gives for one row.
+    """Gives what `FeatureEncoding.inputs` gives for one row.
 
     It places and scales all numbers at once, and remembers the categories' slots. It examines only
     a column's first unknown or missing values for something to warn of, since that takes longer
     than all else.
     """
 
-    def __init__(self, encoding: TableEncoding, dtype: np.dtype) -> None:
+    def __init__(self, encoding: FeatureEncoding, dtype: np.dtype) -> None:
         self._encoding, self._dtype, self._names = encoding, dtype, encoding.columns
         self._numbers, self._bins = encoding.of_role(QuantileColumn), encoding.bins()
         owners = [one.name for one in self._numbers for _ in one.edges]

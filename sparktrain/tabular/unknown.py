@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -45,6 +46,12 @@ class UnknownValues:
             for name, example in part.examples.items():
                 whole.offer_example(name, example)
         return whole
+
+    def warn(self, names: Sequence[str]) -> bool:
+        """Warn of these columns, and return whether there was anything to say."""
+        for message in (messages := self.messages(names)):
+            warnings.warn(message, stacklevel=8)
+        return bool(messages)
 
     def messages(self, names: Sequence[str]) -> list[str]:
         found = [message for name in names for message in self._of_column(name)]

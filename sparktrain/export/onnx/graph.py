@@ -17,6 +17,7 @@ from sparktrain.errors import ConfigurationError
 OPSET = 20  # the first with Gelu and RegexFullMatch
 FLOAT = np.dtype(np.float32)  # onnxruntime lacks many operators for doubles
 ROWS = "rows"
+SAMPLE_ROWS = 3  # of a `Value`. torch would take a length of 0 or 1 for a constant
 _ML = "ai.onnx.ml"
 _IR_VERSION = 9
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for all but the arrays

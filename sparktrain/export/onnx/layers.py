@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain import nn
+from sparktrain._util.groups import input_of_branch
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import FLOAT, Bag, Graph, Value, floats, integers
 from sparktrain.export.onnx.torch_modules import torch_module
@@ -77,7 +78,7 @@ def _cross_network(graph: Graph, layer: nn.CrossNetwork, x: Value) -> Value:
 
 def _branches(graph: Graph, layer: nn.Branches, x: Any) -> Any:
     outputs = {
-        name: convert(graph, child, x.get(name, x) if isinstance(x, dict) else x)
+        name: convert(graph, child, input_of_branch(x, name, layer.named_layers))
         for name, child in layer.named_layers.items()
     }
     if layer.join is None:

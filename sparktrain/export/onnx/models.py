@@ -13,12 +13,13 @@ import pyarrow as pa
 from sparktrain import nn
 from sparktrain._util import trees
 from sparktrain._util.arrays import Array, SparseBatch
+from sparktrain._util.groups import grouped, input_of_part
 from sparktrain.data.columns import Batch, Columns, Encoding, RawEncoding, by_name, from_names
 from sparktrain.data.facts import needs_doubles
 from sparktrain.data.hashed import HashedIds
 from sparktrain.data.vocabulary import PADDING, UNKNOWN, KnownIds
 from sparktrain.errors import ConfigurationError, StorageError
-from sparktrain.export.onnx.graph import FLOAT, Graph, Value, floats
+from sparktrain.export.onnx.graph import FLOAT, SAMPLE_ROWS, Graph, Value, floats
 from sparktrain.export.onnx.hashed import hashed_input
 from sparktrain.export.onnx.keys import KnownTexts
 from sparktrain.export.onnx.layers import convert
@@ -33,7 +34,6 @@ from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import Location
 from sparktrain.storage.lock import in_turn
 
-_SAMPLE_ROWS = 3  # torch would take a length of 0 or 1 for a constant
 _CONSTANT = 1e-5  # a variance that small is lost in a batch normalization's eps
 _MOST_IDS = 50_000_000  # each is a Python object here, and an entry of a hash table when served
 _LONE_INPUT = "input"
@@ -56,8 +56,7 @@ def export_onnx(
 
 
 def _graph(fitted: FittedNetwork, method: str | None, example: Any) -> Graph:
-    graph: Any = TableGraph() if fitted.table else Graph()
-    encoding = fitted.columns.encoding
+    graph, encoding = TableGraph(), fitted.columns.encoding
     if isinstance(encoding, RawEncoding):
         raise ConfigurationError(
             "ONNX can't express collate, which is Python code. Serve the model with predict or "
@@ -73,11 +72,13 @@ def _graph(fitted: FittedNetwork, method: str | None, example: Any) -> Graph:
     predictor = fitted.new_predictor(columns, method)
     weights = {x: floats(w) if w.dtype.kind == "f" else w for x, w in fitted.weights.items()}
     network = bind(fitted.network, Context(FLOAT), weights)
-    if fitted.table:
-        inputs = graph.table_inputs(fitted.table)
-    else:
-        inputs = _plain_inputs(graph, encoding, _samples(predictor, columns, example))
-    outputs = _add_network(graph, network, inputs, method)
+    inputs: dict[Any, Any] = {}
+    for name, table in encoding.tables.items():
+        inputs |= grouped(name, graph.table_inputs(table))
+    if others := encoding.without_tables():
+        samples = _samples(predictor, replace(columns, encoding=others), example)
+        inputs |= _plain_inputs(graph, others, samples)
+    outputs = _add_network(graph, network, from_names(inputs), method)
     if fitted.table and method is None:
         fitted.table.label.to_onnx(graph, outputs.name)
     else:
@@ -98,7 +99,9 @@ def _values_beyond_float32(weights: Mapping[str, Array], columns: Columns) -> It
             yield f"some values in {sources}"
 
 
-def _plain_inputs(graph: Graph, encoding: Encoding, samples: Mapping[Any, Array]) -> Any:
+def _plain_inputs(
+    graph: Graph, encoding: Encoding, samples: Mapping[Any, Array]
+) -> dict[Any, Value]:
     """They are the network's own, under its names for them."""
     values = {}
     for name, sample in samples.items():
@@ -112,7 +115,7 @@ def _plain_inputs(graph: Graph, encoding: Encoding, samples: Mapping[Any, Array]
             about = f"The column{'s' * (len(columns) > 1)} {', '.join(columns)}."
             value = graph.input(title, sample.dtype, sample.shape[1:], about)
         values[name] = Value(value, sample)
-    return from_names(values)
+    return values
 
 
 def _ids(graph: Graph, name: str, known: KnownIds, *, are_arrays: bool) -> str:
@@ -150,7 +153,7 @@ def _samples(predictor: Predictor, columns: Columns, example: Any) -> Mapping[An
         assert predictor.collator
         batch = predictor.collator(Batch(encoding.in_memory(example, FLOAT), None), (0,))
         first_rows = {
-            name: x[np.zeros(_SAMPLE_ROWS, int)] for name, x in by_name(batch.inputs).items()
+            name: x[np.zeros(SAMPLE_ROWS, int)] for name, x in by_name(batch.inputs).items()
         }
         return {
             name: x.to_dense() if isinstance(x, SparseBatch) else x
@@ -160,7 +163,7 @@ def _samples(predictor: Predictor, columns: Columns, example: Any) -> Mapping[An
     if facts:
         return {
             name: np.zeros(
-                (_SAMPLE_ROWS, *facts[name].shape),
+                (SAMPLE_ROWS, *facts[name].shape),
                 bool if name in columns.facts.booleans else facts[name].dtype,
             )
             for name in encoding.sources
@@ -169,7 +172,7 @@ def _samples(predictor: Predictor, columns: Columns, example: Any) -> Mapping[An
     while isinstance(first, nn.Sequential):
         first = next(iter(first.named_layers.values()))
     if encoding.is_lone and isinstance(first, nn.Linear):
-        return {None: np.zeros((_SAMPLE_ROWS, first.in_features), FLOAT)}
+        return {None: np.zeros((SAMPLE_ROWS, first.in_features), FLOAT)}
     raise ConfigurationError(
         "This model was saved without the shapes of its inputs. Call to_onnx with example=, a row "
         "or more as predict takes them."
@@ -185,9 +188,7 @@ def _add_network(graph: Graph, network: Module, inputs: Any, method: str | None)
         raise ConfigurationError(
             f"ONNX can't express the method {method!r}, which is Python code. Name a submodule."
         )
-    if isinstance(inputs, dict):
-        inputs = next((inputs[x] for x in method.split(".") if x in inputs), inputs)
-    return convert(graph, part, inputs)
+    return convert(graph, part, input_of_part(inputs, method.split(".")))
 
 
 def _plain_outputs(graph: Graph, outputs: Any, predictor: Predictor) -> None:

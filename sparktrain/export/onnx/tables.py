@@ -10,11 +10,11 @@ import numpy as np
 
 from sparktrain._util.arrays import SparseBatch
 from sparktrain.data.keys import KeyRule
-from sparktrain.export.onnx.graph import FLOAT, Bag, Graph, Value, floats, integers
+from sparktrain.export.onnx.graph import FLOAT, SAMPLE_ROWS, Bag, Graph, Value, floats
 from sparktrain.export.onnx.keys import KnownTexts, spellings
 from sparktrain.tabular.columns.base import FIRST_KNOWN, INPUTS, UNKNOWN_SLOT
 from sparktrain.tabular.columns.keys import KeyedColumn
-from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.encoding import FeatureEncoding
 
 
 class TableGraph(Graph):
@@ -36,8 +36,8 @@ class TableGraph(Graph):
         folded = spellings(KeyRule(fold=True), trims=True, decomposes=False)
         return folded.found(self, text, folded.patterns(dict.fromkeys(words, number)), otherwise)
 
-    def table_inputs(self, encoding: TableEncoding) -> dict[str, Any]:
-        """Add the network's inputs, as `TableEncoding.inputs` makes them."""
+    def table_inputs(self, encoding: FeatureEncoding) -> dict[str, Any]:
+        """Add the network's inputs, as `FeatureEncoding.inputs` makes them."""
         in_order = sorted(encoding.used, key=lambda one: min(map(INPUTS.index, one.sizes)))
         tensors = {one.name: one.to_onnx(self) for one in in_order}
         parts = defaultdict(list)
@@ -46,17 +46,18 @@ class TableGraph(Graph):
                 parts[name].append(tensor)
         return {name: self._input(encoding, name, parts[name]) for name in INPUTS if name in parts}
 
-    def _input(self, encoding: TableEncoding, name: str, parts: list[Any]) -> Value | Bag:
+    def _input(self, encoding: FeatureEncoding, name: str, parts: list[Any]) -> Value | Bag:
         sizes = list(encoding.sizes(name).values())
         if name == "words":
             slots, factors = zip(*parts, strict=True)
             rows = [self.op("Add", one, sum(sizes[:at])) for at, one in enumerate(slots)]
-            sample = SparseBatch(integers(1), integers(0), floats([1]), sum(sizes))
+            ones = np.ones(SAMPLE_ROWS, np.int64)
+            sample = SparseBatch(ones, 0 * ones, floats(ones), sum(sizes))
             return Bag(self.joined(rows), self.joined(factors), sample)
         joined = self.joined(parts)
         if name == "categories":
             joined = self.op("Add", joined, encoding.first_slots)
-            return Value(joined, np.zeros((1, len(sizes)), np.int64))
+            return Value(joined, np.zeros((SAMPLE_ROWS, len(sizes)), np.int64))
         if name == "quantiles":
             joined = encoding.bins().to_onnx(self, joined)
-        return Value(joined, np.zeros((1, sum(sizes)), FLOAT))
+        return Value(joined, np.zeros((SAMPLE_ROWS, sum(sizes)), FLOAT))

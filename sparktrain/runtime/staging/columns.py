@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from sparktrain import nn
 from sparktrain._util.checks import instance
-from sparktrain.data.columns import Columns, Encoding, RawEncoding, by_name, lone_name
+from sparktrain.data.columns import (
+    Columns,
+    Encoding,
+    RawEncoding,
+    TableFeatures,
+    by_name,
+    lone_name,
+)
 from sparktrain.data.schema import Schema
 from sparktrain.data.vocabulary import PADDING
 from sparktrain.errors import ConfigurationError
@@ -15,8 +23,20 @@ from sparktrain.runtime.staging.ids import split_label, split_vocabularies
 
 
 def checked_columns(
-    schema: Schema, features: Any, label: Any, weight: str | None, *, collates: bool
+    schema: Schema,
+    features: Any,
+    label: Any,
+    weight: str | None,
+    *,
+    collates: bool,
+    tables: Mapping[Any, TableFeatures] | None = None,
 ) -> Columns:
+    """`tables` encode some of the `features`."""
+    if collates and tables and len(tables) == len(by_name(features)):
+        raise ConfigurationError(
+            "A TableEncoder's columns bypass collate, and features= has no others. List those "
+            "that collate reads too, as in features={'table': table, 'note': 'note'}."
+        )
     label, known = split_label(label)
     labels = by_name(label).values()
     if not all(isinstance(name, str) for name in labels) or label == {}:
@@ -28,7 +48,7 @@ def checked_columns(
         instance("weight", weight, str, "'trust'")
     plain = (column for name, column in by_name(label).items() if name not in known)
     made = [column for column in plain if collates and column not in schema]
-    encoding = _encoding(features, collates=collates)
+    encoding = _encoding(features, collates=collates).with_tables(tables or {})
     columns = Columns(encoding, label, weight, made, label_vocabularies=known)
     if type(columns.encoding) not in (Encoding, RawEncoding):  # a table's reads in its own way
         return columns

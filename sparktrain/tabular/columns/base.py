@@ -234,7 +234,7 @@ class Feature(Column):
         if gaps and self.rules.strict:
             raise DataError(
                 f"Column {self.name!r} has a missing value. Fill it, or set handleInvalid to "
-                '"keep" or "skip".'
+                '"keep" or "skip". A TableEncoder takes handle_invalid="keep".'
             )
         if unknown and gaps and not self.missing:
             unknown.missing[self.name] += gaps
