@@ -72,11 +72,15 @@ def train(spark: LazySpark, job: JobConfig) -> Result:
 
     summary, classes, written = Summary(model), model.classes, resolve(job.out).location
     task = f"{roles.task} into {len(classes)} classes" if classes else roles.task
+    objective = inner.table.label.params
+    task += f" by the {objective['loss']} loss" if objective.get("loss", "mse") != "mse" else ""
     return {
         "text": f"{summary}\nSaved the model of {roles.label!r} ({task}) to {written}",
         "task": roles.task,
         "label": roles.label,
         "classes": classes,
+        "loss": objective.get("loss"),
+        "quantiles": objective.get("quantiles"),
         "columns": summary.columns,
         "metric": summary.metric,
         "score": summary.score,
@@ -98,6 +102,7 @@ def _params(roles: Roles, job: JobConfig) -> dict[str, Any]:
         "textCols": roles.text,
         "labelCol": roles.label,
         "weightCol": roles.weight or None,
+        "offsetCol": roles.offset or None,
         "timeCol": roles.time or None,
     }
 

@@ -15,11 +15,14 @@ from sparktrain._util.checks import number, one_of, whole
 from sparktrain.errors import ConfigurationError
 from sparktrain.files.options import FORMATS, TableOptions, flag
 from sparktrain.storage.locations import has_scheme
+from sparktrain.tabular.columns.labels import OBJECTIVES
 
 _ONLY_FLAGS = {"config", "model", "method", "trust", "json", "verbose", "beside_job"}
 _PATHS = "data", "out", "checkpoint", "initial", "tensorboard"
+_OF_REGRESSION = "loss", "quantiles", "epsilon", "variance_power", "offset"
 _CHOICES = {
     "task": ("classification", "regression"),
+    "loss": tuple(OBJECTIVES),
     "format": FORMATS,
     "decimal": (".", ","),
     "date_order": ("dmy", "mdy"),
@@ -51,6 +54,10 @@ class JobConfig(TableOptions):
     master: str = flag("", "Spark's master, or sc://host for Spark Connect.")
     case_sensitive: bool = flag(False, "Keep Aa and aa apart.")
     class_weight: Any = flag("", "balanced, or by label: yes=5,no=1.")
+    loss: str = flag("", f"For an amount: {', '.join(OBJECTIVES)}.")
+    quantiles: list[float] = flag([], "For --loss quantile. By default 0.1,0.5,0.9.")
+    epsilon: float = flag(0.0, "For --loss huber: where it turns linear, in deviations.")
+    variance_power: float = flag(0.0, "For --loss tweedie: from 1 to 2.")
     metric: str = flag("", "What picks the best epoch: roc_auc, mae, ...")
     thresholds: list[float] = flag([], "One for each class, in order: 0.8,0.2.")
     validation_fraction: float = flag(-1.0, "The share held out.")
@@ -90,6 +97,9 @@ class JobConfig(TableOptions):
         _check_keys(values.get("network", {}), _NETWORK_PARAMS, f"[network] of {config}")
         if not isinstance(layers := values.get("network", {}).get("hidden_layers", []), list):
             raise ConfigurationError(f"hidden_layers must be a list such as [64], not {layers!r}.")
+        told = [f"--{name.replace('_', '-')}" for name in _OF_REGRESSION if values.get(name)]
+        if told and values.setdefault("task", "regression") != "regression":
+            raise ConfigurationError(f"{told[0]} is for amounts. Leave it out, or else --task.")
         return cls(**values, beside_job=frozenset(beside_job))
 
     def require(self, *names: str) -> None:
@@ -124,6 +134,10 @@ class JobConfig(TableOptions):
             "seed": self.seed,
             "checkpoint": self.checkpoint,
             "classWeight": self.class_weight,
+            "loss": self.loss,
+            "quantiles": self.quantiles,
+            "epsilon": self.epsilon,
+            "variancePower": self.variance_power,
             "metric": self.metric,
             "thresholds": self.thresholds,
         }
@@ -152,6 +166,8 @@ def _normalize(name: str, value: Any) -> Any:
         whole(name, value)
     if name == "validation_fraction":
         number(name, value, below=1)
+    if name in ("epsilon", "variance_power") and not value:  # which would mean "not given"
+        raise ConfigurationError(f"{name} must be above 0.")
     return list(map(str, value)) if isinstance(value, list) else value
 
 
@@ -195,6 +211,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "delimiter": _delimiter,
     "encoding": _encoding,
     "missing": lambda words: [str(word).strip().lower() for word in words],
+    "quantiles": lambda given: [_amount("Each of quantiles", one) for one in given],
     "thresholds": lambda given: [_amount("Each of thresholds", one) for one in given],
 }
 

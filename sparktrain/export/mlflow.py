@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from sparktrain.export.requests import RequestColumn, request_columns
 from sparktrain.inference.fitted import FittedNetwork
 
@@ -36,7 +38,11 @@ def signature_of(fitted: FittedNetwork) -> Any:
 
 def _output_types(fitted: FittedNetwork) -> dict[str, Any]:
     """These are one row's, since `spark_udf` would take an axis of rows for a part of each."""
+    from mlflow.types.schema import Array, DataType
+
     if table := fitted.table:
+        if pa.types.is_list(table.label.arrow_type):
+            return {"prediction": Array(DataType.double)}
         return {"prediction": _OF_LABELS.get(table.label.kind or "number", "string")}
     shapes = fitted.signature.shapes if fitted.signature else {}
     if names := fitted.predictor.output_names:

@@ -84,7 +84,9 @@ def read_for_training(
     if new and not given.features:
         say(f"The initial model lacks {some_columns(new)}, so nothing is learned from that.")
     features = [*table.columns, *(one.name for one in retried)]
-    return source, Roles(label.name, weight, task, features, [], [], conversion)
+    own = {in_file: name for name, in_file in conversion.sources.items()}
+    offset = given.offset and own.get(source.find(given.offset), given.offset)
+    return source, Roles(label.name, weight, task, features, [], [], conversion, offset=offset)
 
 
 def conversion_for(expected: list[Column], source: Source, time_zone: str) -> Conversion:
@@ -138,7 +140,7 @@ def _check_flags(source: Source, table: TableEncoding, label: str) -> None:
         "features": set(roles.values()),
         "ignore": {None},
         "categorical": {"category", "tags"},
-        "numeric": {"number"},
+        "numeric": {"number", "offset"},
         "text": {"text"},
     }
     for flag, fitting in allowed.items():

@@ -41,6 +41,7 @@ class TableOptions:
     numeric: list[str] = flag([], "Columns of amounts that look like codes.")
     text: list[str] = flag([], "Columns of free text, to learn from the words.")
     weight: str = flag("", "A column of row weights.")
+    offset: str = flag("", "For poisson and tweedie, a column with the exposure's logarithm.")
     time: str = flag("", "A column of dates or numbers. The latest rows are held out.")
     skip_unlabelled: bool = flag(False, "Leave out rows with no label.")
 

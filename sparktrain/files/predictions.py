@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Table
 from sparktrain.data.in_memory import arrow_columns
 from sparktrain.errors import DataError
@@ -23,6 +24,7 @@ from sparktrain.runtime.frame import frame_of, is_spark
 from sparktrain.runtime.frame_batches import BATCH_BYTES, slices
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.frames.new_columns import with_column
+from sparktrain.tabular.columns.labels import AmountLabel
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
 
@@ -58,8 +60,9 @@ class _TableScorer:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        if (classes := self.encoding.classes) is None:
-            return pa.schema({"prediction": pa.float64()})
+        if isinstance(label := self.encoding.label, AmountLabel):
+            return pa.schema(dict.fromkeys(label.column_names, pa.float64()))
+        classes = label.classes
         listed = classes.to_pylist()
         if all(isinstance(x, float) and x.is_integer() and abs(x) < 2**53 for x in listed):
             classes = classes.cast(pa.int64())
@@ -99,7 +102,10 @@ class _TableScorer:
             self.conversion.of_batch(table), self.predictor.dtype, unknown
         )
         for outputs in predict_in_task(self.predictor, inputs):
-            columns = [self.encoding.label.predictions(outputs).cast(self.schema[0].type)]
-            if self.encoding.classes is not None:
-                columns += map(pa.array, softmax(centered(outputs)).T[:_MOST_PROBABILITIES])
-            yield as_struct(columns)
+            yield as_struct(self._columns(outputs))
+
+    def _columns(self, outputs: Array) -> list[pa.Array]:
+        if isinstance(label := self.encoding.label, AmountLabel):
+            return label.columns(outputs)
+        shares = softmax(centered(outputs)).T[:_MOST_PROBABILITIES]
+        return [label.predictions(outputs).cast(self.schema[0].type), *map(pa.array, shares)]

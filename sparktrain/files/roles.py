@@ -33,6 +33,7 @@ class Roles(NamedTuple):
     text: list[str]
     conversion: Conversion
     time: str = ""
+    offset: str = ""
 
 
 def choose_roles(source: Source, time_zone: str) -> Roles:
@@ -44,8 +45,10 @@ def choose_roles(source: Source, time_zone: str) -> Roles:
     features += (x for x in (told if features else source.kinds) if x not in left_out)
     features = list(dict.fromkeys(features))
     told |= {weight: "number"} if weight else {}
+    offset = given.offset and source.find(given.offset)
+    told |= {offset: "number"} if offset else {}
     told |= {label: "number"} if given.task == "regression" else {}
-    names = [name for name in (*features, label, weight) if name]
+    names = list(dict.fromkeys(filter(None, (*features, label, weight, offset))))
     texts = [name for name in names if source.kinds[name] == "string"]
 
     looked_at = [x for x in texts if told.get(x, "" if source.has_types else "number") == "number"]
@@ -65,7 +68,7 @@ def choose_roles(source: Source, time_zone: str) -> Roles:
     categorical = [name for name in coded if found[name] == "category"]
     text = [name for name in features if found.get(name) == "text"]
     conversion = Conversion({name: name for name in names}, spellings, time_zone)
-    return Roles(label, weight, task, features, categorical, text, conversion)
+    return Roles(label, weight, task, features, categorical, text, conversion, offset=offset)
 
 
 def with_time(source: Source, roles: Roles) -> Roles:

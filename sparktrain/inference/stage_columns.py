@@ -21,6 +21,7 @@ from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.inference.dataframes import add_column, append_column, as_lists
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.inference.predictor import Predictor
+from sparktrain.objective.checks import LOSSES_OF_AMOUNTS
 from sparktrain.objective.outputs import (
     as_logits,
     centered,
@@ -35,9 +36,9 @@ from sparktrain.runtime.spark.frames.frame import SparkFrame
 from sparktrain.runtime.spark.frames.new_columns import Compute, like_label, with_fields
 
 _ALL = "sparktrain predictions"
-_VECTORS = "raw", "probability"
+_OF_CLASSES = "raw", "probability"
+_VECTORS = *_OF_CLASSES, "quantiles"
 _PREDICTED_LABEL, _INDEXED_LABEL = "predictedLabel", "indexedLabel"  # as Spark's guide names them
-_OF_AMOUNTS = "MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss", "PoissonNLLLoss"
 _OF_BINARY_LABELS = "BCEWithLogitsLoss", "BCELoss"
 
 
@@ -52,6 +53,7 @@ class StageOutputs:
         label: The label's column in the fit, or "".
         classes: The labels in the order of the outputs, or None if they count from 0.
         predict: Makes labels of the outputs. By default they are numbers, or the `classes`.
+        quantiles: Makes an array for each row of them, if several quantiles are predicted.
         ids: The label's vocabulary, which takes the place of `classes`.
     """
 
@@ -62,6 +64,7 @@ class StageOutputs:
     squashed_by: str | None = None
     select: str | None = None
     predict: Callable[[Array], pa.Array] | None = None
+    quantiles: Callable[[Array], pa.Array] | None = None
     ids: KnownIds | None = None
 
     @classmethod
@@ -75,7 +78,8 @@ class StageOutputs:
                 collation=label.collation,
                 classes=label.classes,
                 select=select,
-                predict=label.predictions,
+                predict=label.point_predictions,
+                quantiles=label.predictions if pa.types.is_list(label.arrow_type) else None,
             )
         output, labels = _output_name(fitted, select), fitted.columns.label_columns
         if not output and len(labels) == 1:  # a lone output is that of the only label
@@ -101,8 +105,10 @@ class StageOutputs:
 
     @property
     def kind(self) -> pa.DataType:
-        more = dict.fromkeys(_VECTORS, pa.list_(pa.float64())) | {"number": pa.float64()}
-        return pa.struct({"prediction": self.label_type} | (more if self.classifies else {}))
+        fields, array = {"prediction": self.label_type}, pa.list_(pa.float64())
+        if self.classifies:
+            fields |= dict.fromkeys(_OF_CLASSES, array) | {"number": pa.float64()}
+        return pa.struct(fields | ({"quantiles": array} if self.quantiles else {}))
 
     def __call__(self, outputs: Any) -> pa.Array:
         if self.select is not None:
@@ -115,6 +121,8 @@ class StageOutputs:
         if self.classifies:
             arrays = as_lists(outputs, float), as_lists(softmax(outputs), float)
             fields += [*arrays, number.cast(pa.float64())]
+        if self.quantiles:
+            fields.append(self.quantiles(outputs))
         return pa.StructArray.from_arrays(fields, fields=list(self.kind))
 
     def _best(self, outputs: Array) -> tuple[pa.Array, pa.Array]:
@@ -265,7 +273,7 @@ def _require_classifier(fitted: FittedNetwork, select: str | None) -> None:
         problem = "is a regressor" if fitted.classes is None else None
     elif loss_name == "InBatchSoftmaxLoss":
         problem = "gives the vectors of two towers"
-    elif loss_name in _OF_AMOUNTS and not fitted.squashed_by(select):
+    elif loss_name in LOSSES_OF_AMOUNTS and not fitted.squashed_by(select):
         problem = f"was fitted by {loss_name} to amounts"
     elif loss_name in _OF_BINARY_LABELS and math.prod(shape) > 1:
         problem = f"was fitted by {loss_name} to {math.prod(shape)} labels in each row"

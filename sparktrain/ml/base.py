@@ -23,6 +23,11 @@ from sparktrain.pyfunc import MLflow
 from sparktrain.report.progress import in_notebook
 from sparktrain.storage.locations import Location
 
+# Unless they are set, they don't name a trial's folder, so that a tuner resumes in those it has.
+_LATER_PARAMS = {
+    *("loss", "quantiles", "quantilesCol", "epsilon", "variancePower", "offsetCol", "timeCol"),
+}
+
 
 class BaseEstimator(Estimator, Persistent):
     """An estimator whose `fit` takes a Spark DataFrame, a pandas frame or an Arrow table."""
@@ -64,11 +69,12 @@ class BaseEstimator(Estimator, Persistent):
         chosen = {name: value for name, value in values.items() if value is not None}
         logged = {name: value for name, value in chosen.items() if name != "initial"}
         logged["estimator"] = type(self).__name__
+        left_out = {"checkpoint", *(x for x in _LATER_PARAMS & values.keys() if not self.isSet(x))}
         needs_folder = trials.is_trial() and not self.tuning.has_own_folder
         return Options(
             **{name: value for name, value in chosen.items() if hasattr(Options, name)},
             given=frozenset(filter(self.isSet, chosen)),
-            trial={x: values[x] for x in values if x != "checkpoint"} if needs_folder else None,
+            trial={x: values[x] for x in values if x not in left_out} if needs_folder else None,
             verbose=_is_watched() if verbose is None else verbose,
             callbacks=[
                 EstimatorRun(one, logged, self.tuning.run_id) if isinstance(one, MLflow) else one
@@ -109,8 +115,16 @@ class BaseModel(SparkModel, Persistent):
             encoding = encoding.reading(self.getFeaturesCol())
         if self.getHandleInvalid() == "skip":
             dataset = without_gaps(dataset, encoding.columns)
-        names = self.getPredictionCol(), self.getProbabilityCol(), self.getRawPredictionCol()
-        return with_predictions(dataset, fitted, encoding, *names, logits=self._has_logits())
+        names = self._output_names()
+        return with_predictions(dataset, fitted, encoding, names, logits=self._has_logits())
+
+    def _output_names(self) -> dict[str, str]:
+        """The column for each field of `StageOutputs`."""
+        return {
+            "raw": self.getRawPredictionCol(),
+            "probability": self.getProbabilityCol(),
+            "prediction": self.getPredictionCol(),
+        }
 
     def _has_logits(self) -> bool:
         return False

@@ -17,7 +17,7 @@ from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.ml.base import BaseEstimator, BaseModel
 from sparktrain.ml.fit import feature_fields, initial_model, read_rows
 from sparktrain.ml.options import Options
-from sparktrain.ml.params import ClassParams, TableParams
+from sparktrain.ml.params import ClassParams, RegressionParams, TableParams
 from sparktrain.ml.table_fit import fit_table
 from sparktrain.ml.trials import SharedRows
 from sparktrain.model import Model, with_fitted
@@ -69,8 +69,11 @@ class NeuralClassificationModel(_TableModel, ClassParams):
         return self.model.predict_proba(x)
 
 
-class NeuralRegressionModel(_TableModel):
-    """Adds `prediction`, in the label's units."""
+class NeuralRegressionModel(_TableModel, RegressionParams):
+    """Adds `prediction`, in the label's units. Several `quantiles` have their median there."""
+
+    def _output_names(self) -> dict[str, str]:
+        return super()._output_names() | {"quantiles": self.getQuantilesCol()}
 
 
 class _TableEstimator(BaseEstimator, TableParams):
@@ -88,7 +91,7 @@ class _TableEstimator(BaseEstimator, TableParams):
         stage.model = fit_table(rows, options, classifies=classifies)
         if options.initial is not None:  # it has said which columns these are
             table = stage.model.fitted.table
-            stage.setLabelCol(table.label.name)
+            stage.setParams(labelCol=table.label.name, **table.label.params)
             if not (options.featuresCols or "featuresCol" in options.given):
                 stage.setFeaturesCols([one.name for one in table.all_features])
         return stage
@@ -98,7 +101,7 @@ class NeuralClassifier(_TableEstimator, ClassParams):
     """Learns labels of any type from raw columns. `explainParams()` lists the keywords."""
 
 
-class NeuralRegressor(_TableEstimator):
+class NeuralRegressor(_TableEstimator, RegressionParams):
     """Learns a number from raw columns. `explainParams()` lists the keywords."""
 
 

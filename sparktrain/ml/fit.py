@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,6 +38,7 @@ class EstimatorFit:
     Attributes:
         checkpoint: Its own folder.
         rows_key: It is equal for fits that have the same `keyed` rows.
+        finish: As `StagedRows` has it.
     """
 
     shared: SharedRows
@@ -46,6 +47,7 @@ class EstimatorFit:
     defaults: Defaults
     checkpoint: str | None
     rows_key: Hashable
+    finish: Callable[[Model], Model] | None = None
 
     @property
     def batch_size(self) -> int:
@@ -111,8 +113,9 @@ class EstimatorFit:
             resources.callback(rows.close)
             return replace(rows, model_parts=split.parts)
 
+        staged = self.shared.once(("staged", id(split), trainer.spec.seed), stage)
         return trainer.fit(
-            self.shared.once(("staged", id(split), trainer.spec.seed), stage),
+            replace(staged, finish=self.finish),
             batch_size=self.batch_size,
             callbacks=options.callbacks or (),
             verbose=options.verbose is not False,
@@ -151,8 +154,9 @@ def read_rows(
 
 
 def feature_fields(schema: Schema, options: Options) -> list[Field]:
-    """Ids and texts are features even if `featuresCols` lacks them."""
+    """Ids, texts and an offset are features even if `featuresCols` lacks them."""
     more = [*(options.categoricalCols or ()), *(options.textCols or ())]
+    more += [options.offsetCol] if options.offsetCol else []
     names = options.featuresCols or [options.featuresCol]
     if more and not options.featuresCols and "featuresCol" not in options.given:
         names = [name for name in names if name in schema]

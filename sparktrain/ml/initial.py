@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sparktrain.data.columns import ColumnFacts, Columns
@@ -25,9 +26,7 @@ from sparktrain.tabular.columns import (
 )
 from sparktrain.tabular.columns.base import Summary
 from sparktrain.tabular.encoding import TableEncoding
-from sparktrain.tabular.members import members_of
-
-_HOPELESS = 10  # an error of so many deviations is more than a fit can make up for
+from sparktrain.tabular.members import SCORE, beside_offset, members_of, without_offset
 
 
 class Initial:
@@ -45,11 +44,13 @@ class Initial:
         self.model, self.table, self._classifies = model, table, classifies
 
     def complete(self, options: Options, schema: Schema) -> Options:
-        """Name the model's columns, where the options name none."""
+        """Name the model's columns and its objective, where the options name none."""
         if not (options.featuresCols or "featuresCol" in options.given):
             present = [x.name for x in self.table.of_role(IgnoredColumn) if x.name in schema]
             options = options.set(featuresCols=[*self.table.columns, *present])
-        return options.set(labelCol=options.given_or("labelCol", self.table.label.name))
+        label = self.table.label
+        unset = {x: own for x, own in label.params.items() if own and x not in options.given}
+        return options.set(labelCol=options.given_or("labelCol", label.name), **unset)
 
     def columns_to_fit(self, schema: Schema, options: Options) -> list[Any]:
         """Check the options and the types. A column that the model ignores gets another chance."""
@@ -80,12 +81,10 @@ class Initial:
         Its answers then are so far from the labels that only their order is worth keeping.
         """
         old, new = self.table.label, summary.fitted
-        if self._classifies or old.grow(summary).scale <= _HOPELESS * new.scale:
+        evaluate = partial(self.model.evaluate, rows.data, label=new.name, weight=None)
+        if not old.is_in_other_units(summary, evaluate):
             return self
-        scores = self.model.evaluate(rows.data, label=new.name, weight=None)
-        if scores["rmse"] <= _HOPELESS * new.scale:
-            return self
-        table = self.table.with_label(replace(old, center=new.center, scale=new.scale))
+        table = self.table.with_label(old.in_units_of(new))
         fitted: Any = self.model.fitted
         return Initial(with_fitted(self.model, fitted.with_table(table)), classifies=False)
 
@@ -99,10 +98,13 @@ class Initial:
     def grown(self, encoding: TableEncoding, *, sparse: bool = False) -> Model:
         """The model with room for all that `encoding` has, and with its record of seen rows."""
         model = self.model
+        prefix = f"{SCORE}." * encoding.label.has_offset
+        weights: Any = {name.removeprefix(prefix): x for name, x in model.weights.items()}
         network, weights = warm_start.grow(
-            model.network, model.weights, self.table, encoding, sparse=sparse
+            without_offset(model.network), weights, self.table, encoding, sparse=sparse
         )
-        parts = model.fitted.parts | {"network": network}
+        weights = {prefix + name: x for name, x in weights.items()}
+        parts = model.fitted.parts | {"network": beside_offset(network, encoding.label)}
         facts = ColumnFacts(element_names=model.fitted.columns.facts.element_names)
         columns = Columns(encoding, encoding.label.name, facts=facts)
         return with_fitted(
@@ -134,7 +136,7 @@ class Initial:
 
         members = members_of(self.model.network)
         shape = networks.shape_of(members[0])
-        settled = {
+        settled = self.table.label.params | {
             "members": len(members),
             "hiddenLayers": shape.hidden,
             "dropout": shape.dropout,

@@ -12,6 +12,7 @@ from sparktrain import optim
 from sparktrain._util.checks import number, one_of, optional_whole, whole
 from sparktrain.errors import ConfigurationError
 from sparktrain.model import Model
+from sparktrain.tabular.columns.labels import HuberLabel, TweedieLabel
 from sparktrain.tabular.defaults import Defaults
 
 # Fits that differ only in these options train on the same encoded rows.
@@ -49,6 +50,11 @@ class Options:
     validationFraction: float | None = None
     validationIndicatorCol: str | None = None
     timeCol: str | None = None
+    loss: str = "mse"
+    quantiles: Sequence[float] | None = None
+    epsilon: float = HuberLabel.epsilon
+    variancePower: float = TweedieLabel.power
+    offsetCol: str | None = None
     metric: str | None = None
     thresholds: Sequence[float] | None = None
     classWeight: str | Mapping[Any, float] | None = None

@@ -209,6 +209,41 @@ class TableParams(FitParams):
     )
 
 
+class RegressionParams(TableParams):
+    """What `NeuralRegressor` adds to those. The names are those of Spark's own regressors."""
+
+    loss, getLoss, setLoss = _param(
+        "loss",
+        "'mse', 'mae', 'huber', 'quantile', 'poisson' or 'tweedie'",
+        TypeConverters.toString,
+    )
+    quantiles, getQuantiles, setQuantiles = _param(
+        "quantiles",
+        "the rising levels of the loss 'quantile'; by default [0.1, 0.5, 0.9]",
+        TypeConverters.toListFloat,
+    )
+    quantilesCol, getQuantilesCol, setQuantilesCol = _param(
+        "quantilesCol", "the column of several quantiles, or '' for none", TypeConverters.toString
+    )
+    epsilon, getEpsilon, setEpsilon = _param(
+        "epsilon",
+        "the error from which the loss 'huber' is linear, in robust deviations of the label",
+        TypeConverters.toFloat,
+    )
+    variancePower, getVariancePower, setVariancePower = _param(
+        "variancePower", "the power of the loss 'tweedie', from 1 to 2", TypeConverters.toFloat
+    )
+    offsetCol, getOffsetCol, setOffsetCol = _param(
+        "offsetCol",
+        "for the losses 'poisson' and 'tweedie', a column with the logarithm of the exposure",
+        TypeConverters.toString,
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(quantilesCol="quantiles")
+
+
 class ClassParams(TableParams):
     """What `NeuralClassifier` adds to those."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -20,19 +20,16 @@ def with_predictions(
     data: Any,
     fitted: FittedNetwork,
     encoding: Encoding,
-    prediction: str,
-    probability: str,
-    raw: str,
+    names: Mapping[str, str],
     *,
     logits: bool,
 ) -> Any:
-    """Add the columns that have a name. Without classes, there is only a prediction.
+    """Add a column for each field of `StageOutputs` that the model has, and `names` names.
 
     A DataFrame gets them lazily, with Vectors. A pandas frame or an Arrow table gets arrays.
     `logits` says that a plain network's outputs are those of classes numbered from 0.
     """
     convert = StageOutputs.of(fitted, logits=logits)
-    names = {"raw": raw, "probability": probability, "prediction": prediction}
     frame = frame_to_score(data)
     return with_stage_columns(data, frame, fitted, fitted.predictor, encoding, convert, names)
 

@@ -27,10 +27,10 @@ class Summary:
         history: The curves.
         entry: The entry of the history at which the model's weights were taken. With `timeCol`,
             they went on from there with all rows.
-        metric: The estimator's `metric`. By default "accuracy", "rmse", or for a network of your
-            own "loss".
+        metric: The estimator's `metric`. By default "accuracy", that of a regressor's objective,
+            or for a network of your own "loss".
         score: That metric for those weights: on the held-out rows, if there were any.
-        baseline: The same for always answering with the commonest class, or the mean.
+        baseline: The same for always answering with the commonest class, or the best constant.
         scores: Those that are printed, by name. For imbalanced labels the first is "roc_auc".
     """
 

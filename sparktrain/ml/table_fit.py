@@ -12,10 +12,12 @@ from sparktrain import nn, optim, triggers
 from sparktrain._util.checks import one_of
 from sparktrain.data.schema import Schema
 from sparktrain.errors import DataError
+from sparktrain.ml.calibration import calibration_for
 from sparktrain.ml.fit import EstimatorFit, feature_fields, initial_model, read_rows
 from sparktrain.ml.held_out.phases import train_in_two_phases
 from sparktrain.ml.initial import Initial
 from sparktrain.ml.options import Options, build
+from sparktrain.ml.regression import objective_of, survey, with_objective
 from sparktrain.ml.trials import SharedRows
 from sparktrain.model import Model
 from sparktrain.optim.layerwise import LayerwiseOptimizer
@@ -27,6 +29,7 @@ from sparktrain.tabular.columns import (
     Column,
     Feature,
     Label,
+    OffsetColumn,
     Rules,
     TagsColumn,
     label_for,
@@ -36,7 +39,14 @@ from sparktrain.tabular.defaults import Defaults, FirstDefaults
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.fitting.features import features_to_fit, require_some_use
 from sparktrain.tabular.fitting.summaries import MOST_CLASSES, Summarizer
-from sparktrain.tabular.members import Members, WithFolds, loss_for, members_of, metrics_for
+from sparktrain.tabular.members import (
+    Members,
+    WithFolds,
+    beside_offset,
+    loss_for,
+    members_of,
+    metrics_for,
+)
 from sparktrain.trainer import Trainer
 
 _METRIC_ALIASES = {"auc": "roc_auc", "areaunderroc": "roc_auc", "areaunderpr": "pr_auc"}
@@ -55,19 +65,23 @@ def fit_table(data: Any, options: Options, *, classifies: bool) -> Model:
     schema, model = data.frame.schema, initial_model(data.frame, options)
     if initial := model and Initial(model, classifies=classifies):
         options = initial.complete(options, schema)
+        objective_of(options)  # which refuses the Params of another
         columns = initial.columns_to_fit(schema, options)
     else:
         columns = _columns_to_fit(schema, options, classifies=classifies)
     _optimizer(options, Defaults(1), [])  # which raises before any row is read
     _metric(options, columns[-1])
     with read_rows(data, options, [one.name for one in columns[:-1]], builds=not initial) as fit:
+        columns[-1] = survey(fit, columns)
         return _go_on(fit, columns, initial) if initial else _start(fit, columns)
 
 
 def _columns_to_fit(schema: Schema, options: Options, *, classifies: bool) -> list[Any]:
     names = [field.name for field in feature_fields(schema, options)]
     features = features_to_fit(schema, names, options.categoricalCols or (), options.textCols or ())
-    return [*features, label_for(schema[options.labelCol], classifies=classifies)]
+    if not classifies:
+        return with_objective(features, schema, options)
+    return [*features, label_for(schema[options.labelCol], classifies=True)]
 
 
 def _start(fit: EstimatorFit, columns: Sequence[Column]) -> Model:
@@ -75,7 +89,7 @@ def _start(fit: EstimatorFit, columns: Sequence[Column]) -> Model:
     rules = Rules(fit.shared.frame.time_zone, not options.caseSensitive, exact=defaults.exact_keys)
     summaries = _summarize(fit, columns, rules, defaults)
     *features, label = (one.column for one in summaries)
-    require_some_use(features)
+    require_some_use([one for one in features if not isinstance(one, OffsetColumn)])
     encoding = _encoding(fit, features, label, rules, summaries)
     shape = defaults.shape()
     shape = shape._replace(
@@ -84,7 +98,8 @@ def _start(fit: EstimatorFit, columns: Sequence[Column]) -> Model:
     )
     count = options.members or defaults.members(networks.size(encoding, shape))
     members = [networks.network(encoding, shape) for _ in range(count)]
-    return _train(fit, Members(members) if count > 1 else members[0], encoding)
+    network = Members(members) if count > 1 else members[0]
+    return _train(fit, beside_offset(network, encoding.label), encoding)
 
 
 def _go_on(fit: EstimatorFit, columns: Sequence[Column], initial: Initial) -> Model:
@@ -184,6 +199,7 @@ def _train(
     if patience:
         until |= triggers.EarlyStopping(f"val_{encoding.label.metric or 'loss'}", patience=patience)
     features = WithFolds(encoding) if members > 1 else encoding
+    fit = replace(fit, finish=calibration_for(encoding.label, split.validation, features))
     schedule = {"until": until, "validate": validate, "initial": initial}
     if split.all_rows is None:
         return fit.train(trainer, split, features, **schedule)

@@ -19,7 +19,10 @@ from sparktrain.objective.terms import unwrap
 
 HISTORY_KEYS = ("epoch", "step", "rows", "loss", "seconds", "rows_per_second")
 _STANDARD = (Loss.__module__, "torch.nn.modules.loss")  # whose losses all take a label
-_OF_NUMBERS = ("MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss", "PoissonNLLLoss")
+LOSSES_OF_AMOUNTS = (
+    *("MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss"),
+    *("PinballLoss", "PoissonNLLLoss", "TweedieLoss"),
+)
 
 
 def checked_loss_weights(weights: Any, loss: Losses) -> dict[str, float] | None:
@@ -73,7 +76,7 @@ def check_labels(objective: Objective, schema: Schema, columns: Columns) -> None
                     "that match, and pass label=None."
                 )
         elif type(loss).__module__ in _STANDARD:
-            if type(loss).__name__ in _OF_NUMBERS and _has_ids(name, columns):
+            if type(loss).__name__ in LOSSES_OF_AMOUNTS and _has_ids(name, columns):
                 raise ConfigurationError(
                     f"A vocabulary's numbers are classes, but {loss!r} takes amounts. Use a "
                     "cross-entropy, or name the column itself in label=."
@@ -102,7 +105,7 @@ def _has_ids(name: str, columns: Columns) -> bool:
 def _check_kind(loss: object, column: str, schema: Schema, columns: Columns) -> None:
     # A table's encoding reads its label in its own way, and `collate` may make one.
     is_as_given = type(columns.encoding) in (Encoding, RawEncoding) and column not in columns.made
-    if type(loss).__name__ in _OF_NUMBERS and is_as_given and schema[column].kind == "string":
+    if type(loss).__name__ in LOSSES_OF_AMOUNTS and is_as_given and schema[column].kind == "string":
         raise DataError(
             f"Column {column!r} has strings, which are classes, but {loss!r} takes numbers. Cast "
             "the column, or use a cross-entropy."

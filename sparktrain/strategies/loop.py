@@ -158,7 +158,8 @@ class Fit:
                 self._train(most_workers)
                 store.wait()
                 store.hold(self._snapshot.final_weights.values())
-            model = self._model()
+            finish = self._rows.staged.finish
+            model = finish(self._model()) if finish else self._model()
             return model
         except BaseException as error:
             self._attach_model(error)

@@ -35,13 +35,14 @@ _Role = TypeVar("_Role", bound=Feature)
 
 
 class FeatureEncoding(Encoding):
-    """Joins what its features give into up to five inputs.
+    """Joins what its features give into up to six inputs.
 
     - "quantiles": each number's place among its bins.
     - "scaled": vectors and numbers, standardized.
     - "sparse": wide vectors, as they are.
     - "categories": the slots of categories and of numbers' levels, in one table for all of them.
     - "words": the hashed words of texts, and tags.
+    - "offset": what a regressor adds to its score.
 
     Its arguments are what a model stores: the columns' JSON, and their `Rules`. A fit's fingerprint
     covers plain attributes, so what is derived from them is a cached property.
@@ -109,7 +110,7 @@ class FeatureEncoding(Encoding):
         return self._changed(lambda x: replace(x, spelling=spellings.get(x.name, x.spelling)))
 
     def reading(self, column: str) -> Self:
-        (feature,) = self.all_features
+        feature = self.all_features[0]  # any others are ids, texts or an offset
         return self._changed(lambda x: replace(x, name=column) if x is feature else x)
 
     def reading_from(self, features: Features) -> Encoding:

@@ -79,9 +79,8 @@ class FittedTable(FittedNetwork):
         return self.predictor(encoding.beside_tables(of_tables, records, self.dtype))
 
     def predict(self, x: Any) -> Any:
-        if not self.table:
-            return self.outputs(x)
-        return self.table.label.predictions(self.outputs(x)).to_numpy(zero_copy_only=False)
+        outputs = self.outputs(x)
+        return self.table.label.predict(outputs) if self.table else outputs
 
     def probabilities(self, x: Any, select: str | None) -> Array:
         if self.table and self.table.classes is None:

@@ -21,6 +21,7 @@ from sparktrain.tabular.columns.labels import Label, apply_thresholds
 from sparktrain.tabular.encoding import TableEncoding
 
 FOLD = "sparktrain fold"  # the column: the number of the member that leaves the row out, if any
+SCORE = "score"  # the name of the members' part of a network that has an offset
 
 
 class Members(nn.Module):
@@ -122,11 +123,13 @@ class WithFolds(Encoding):
 
 def loss_for(label: Label, members: int, class_weight: Any = None) -> nn.Loss:
     loss = label.loss(class_weight)
-    return loss if members == 1 else EachMember(loss, label.output_count)
+    return label.with_offset(loss if members == 1 else EachMember(loss, label.output_count))
 
 
 def metrics_for(label: Label, most_auc_classes: int) -> list[Metric]:
-    return as_predicted(label.metrics(most_auc_classes), label)
+    """Beside an offset, the label takes the members' mean itself."""
+    own = label.metrics(most_auc_classes)
+    return own if label.has_offset else as_predicted(own, label)
 
 
 def as_predicted(metrics: Sequence[Metric], label: Label) -> list[Metric]:
@@ -136,7 +139,21 @@ def as_predicted(metrics: Sequence[Metric], label: Label) -> list[Metric]:
     return [AsPredicted(one, label.output_count, thresholds.get(one.name)) for one in plain]
 
 
+def beside_offset(network: nn.Module, label: Label) -> nn.Module:
+    """Pass a label's offset on as one more output, so that its baseline can be scored too."""
+    if not label.has_offset:
+        return network
+    return nn.Branches({SCORE: network, "offset": nn.Identity()})
+
+
+def without_offset(network: nn.Module) -> nn.Module:
+    """The inverse of `beside_offset`."""
+    layers = network.named_layers if isinstance(network, nn.Branches) else {}
+    return layers.get(SCORE, network)
+
+
 def members_of(network: nn.Module) -> list[nn.Module]:
+    network = without_offset(network)
     return (
         list(network.members.named_layers.values()) if isinstance(network, Members) else [network]
     )

@@ -44,6 +44,7 @@ class StagedRows:
         frames: The training rows, and the validation rows if there are any.
         seed: It orders the rows, as part of their keys.
         model_parts: What a model that is fitted on these rows keeps, beside its network.
+        finish: Makes the result of a fit that has ended well, before its callbacks see it.
     """
 
     frames: Sequence[Frame]
@@ -52,6 +53,7 @@ class StagedRows:
     dtype: np.dtype
     collate: Callable[[RawBatch], Any] | None = None
     model_parts: Mapping[str, Any] = field(default_factory=dict)
+    finish: Callable[[Any], Any] | None = None
     _shared: _Shared = field(default_factory=_Shared, repr=False)
 
     def __post_init__(self) -> None:

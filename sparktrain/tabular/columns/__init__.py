@@ -9,6 +9,7 @@ from sparktrain.tabular.columns.numbers import (
     QuantileColumn,
     TimestampColumn,
 )
+from sparktrain.tabular.columns.offset import OffsetColumn
 from sparktrain.tabular.columns.roles import feature_for, label_for
 from sparktrain.tabular.columns.text import TextColumn
 from sparktrain.tabular.columns.vectors import VectorColumn
@@ -22,6 +23,7 @@ __all__ = [
     "IgnoredColumn",
     "Label",
     "NumberColumn",
+    "OffsetColumn",
     "QuantileColumn",
     "Rules",
     "TagsColumn",

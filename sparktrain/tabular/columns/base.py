@@ -27,7 +27,7 @@ Json: TypeAlias = dict[str, Any]
 Parts: TypeAlias = dict[str, Input]  # one feature's share of each of the network's inputs
 Graph: TypeAlias = Any  # a `TableGraph` of the ONNX export, which lies above this package
 
-INPUTS = "quantiles", "scaled", "sparse", "categories", "words"
+INPUTS = "quantiles", "scaled", "sparse", "categories", "words", "offset"
 UNKNOWN_SLOT, MISSING_SLOT, FIRST_KNOWN = range(3)  # a column's first rows in an embedding table
 _BY_ROLE: dict[str, type[Column]] = {}  # each class that names a role enters itself
 

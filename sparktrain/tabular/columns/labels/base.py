@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparktrain import nn
+from sparktrain._util.arrays import Array
 from sparktrain.errors import DataError
-from sparktrain.tabular.columns.base import Column, ColumnTotals, Json
+from sparktrain.tabular.columns.base import Column, ColumnTotals, Json, Summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +21,43 @@ class BaseLabel(Column):
     """What the network learns to predict. Its `metric`, one of `METRICS`, picks the best weights.
 
     In its methods, `name` is that of the column which the values came from.
+
+    Attributes:
+        surveys_rows: Whether it is fitted by `fit_to`, after all rows are checked for its range.
     """
+
+    surveys_rows: ClassVar[bool] = False
+
+    @property
+    def params(self) -> Json:
+        """The estimator's Params that make such a label, and that a warm start must keep."""
+        return {}
+
+    @property
+    def has_offset(self) -> bool:
+        """Whether the network's outputs are those of all its members, and then an offset."""
+        return False
+
+    def predictions(self, outputs: Array) -> pa.Array:
+        raise NotImplementedError
+
+    def predict(self, outputs: Array) -> Array:
+        return np.asarray(self.predictions(outputs).to_numpy(zero_copy_only=False))
+
+    def point_predictions(self, outputs: Array) -> pa.Array:
+        """One value a row, as Spark's evaluators need it."""
+        return self.predictions(outputs)
+
+    def with_offset(self, loss: nn.Loss) -> nn.Loss:
+        """The loss of the whole network, given that of its members."""
+        return loss
+
+    def is_in_other_units(self, summary: Summary, evaluate: Callable[[], Json]) -> bool:
+        """Whether its model's answers are so far from new labels that only their order is of use.
+
+        `evaluate` gives that model's scores on the new rows.
+        """
+        return False
 
     def measure(self, values: pa.Array) -> ColumnTotals:
         self._read_present(values, self.name)
