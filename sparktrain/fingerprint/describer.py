@@ -48,8 +48,9 @@ _CACHED_FUNCTION = type(functools.cache(len))
 _SPARK = ("py4j", "pyspark")
 _SPARKS_VALUES = ("pyspark.ml.linalg", "pyspark.sql.types")
 _KNOWN_BY_TYPE = (random.Random, np.random.Generator, np.random.RandomState, logging.Logger)
-# `sharded` only says where a table's rows lie, and the outline has `rowwise`.
-_OPTIONS_LEFT_OUT = "sharded", "rowwise"
+# `sharded` only says where a table's rows lie, and the outline has `rowwise`. An encoding's
+# `typical` values serve only contributions.
+_OPTIONS_LEFT_OUT = "sharded", "rowwise", "typical"
 _BOOKKEEPING = {
     *("_abc_impl", "_arguments", "replica_context", "_folded"),
     *("_compiled_call_impl", "dynamo_ctx"),  # of torch.compile

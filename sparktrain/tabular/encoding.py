@@ -45,8 +45,11 @@ class FeatureEncoding(Encoding):
     - "offset": what a regressor adds to its score.
 
     Its arguments are what a model stores: the columns' JSON, and their `Rules`. A fit's fingerprint
-    covers plain attributes, so what is derived from them is a cached property.
+    covers plain attributes, so what is derived from them is a cached property. The features'
+    `typical` values shape no fit, so they are an argument of their own, which it leaves out.
     """
+
+    _typical: Mapping[str, Any] = {}  # as in the pickles of earlier releases
 
     def __init__(
         self,
@@ -56,14 +59,15 @@ class FeatureEncoding(Encoding):
         fold: bool = False,
         strict: bool = False,
         exact: bool = False,
+        typical: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__([x["name"] for x in features if Column.from_json(x, Rules()).sizes])
         self.time_zone, self.fold, self.strict, self.exact = time_zone, fold, strict, exact
-        self._stored_features = features
+        self._stored_features, self._typical = features, typical or {}
 
     @staticmethod
     def of_features(features: Sequence[Column], rules: Rules) -> FeatureEncoding:
-        encoding = FeatureEncoding([one.to_json() for one in features], **_stored(rules))
+        encoding = FeatureEncoding([one.to_json() for one in features], **_stored(features, rules))
         encoding.rules = rules
         return encoding
 
@@ -74,7 +78,8 @@ class FeatureEncoding(Encoding):
     @cached_property
     def all_features(self) -> list[Feature]:
         """With those that are ignored."""
-        return [Column.from_json(one, self.rules) for one in self._stored_features]
+        features = (Column.from_json(one, self.rules) for one in self._stored_features)
+        return [replace(one, typical=self._typical.get(one.name, ())) for one in features]
 
     @cached_property
     def used(self) -> list[Feature]:
@@ -226,13 +231,18 @@ class TableEncoding(FeatureEncoding):
         fold: bool = False,
         strict: bool = False,
         exact: bool = False,
+        typical: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(features, time_zone=time_zone, fold=fold, strict=strict, exact=exact)
+        super().__init__(
+            features, time_zone=time_zone, fold=fold, strict=strict, exact=exact, typical=typical
+        )
         self._stored_label = label
 
     @classmethod
     def of(cls, features: Sequence[Column], label: Column, rules: Rules) -> TableEncoding:
-        encoding = cls([one.to_json() for one in features], label.to_json(), **_stored(rules))
+        encoding = cls(
+            [one.to_json() for one in features], label.to_json(), **_stored(features, rules)
+        )
         encoding.rules = rules
         return encoding
 
@@ -263,5 +273,7 @@ class TableEncoding(FeatureEncoding):
         return self if changed == columns else self.of(features, label, self.rules)
 
 
-def _stored(rules: Rules) -> dict[str, Any]:
-    return {name: x for name, x in rules._asdict().items() if name != "fold_widths"}
+def _stored(features: Sequence[Any], rules: Rules) -> dict[str, Any]:
+    stored = {name: x for name, x in rules._asdict().items() if name != "fold_widths"}
+    typical = {one.name: one.typical for one in features if one.typical}
+    return stored | ({"typical": typical} if typical else {})

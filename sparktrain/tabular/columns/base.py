@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparktrain._util.arrays import Array
 from sparktrain.data import kinds
 from sparktrain.data.collation import Collation
 from sparktrain.data.columns import Input
@@ -29,6 +30,7 @@ Graph: TypeAlias = Any  # a `TableGraph` of the ONNX export, which lies above th
 
 INPUTS = "quantiles", "scaled", "sparse", "categories", "words", "offset"
 UNKNOWN_SLOT, MISSING_SLOT, FIRST_KNOWN = range(3)  # a column's first rows in an embedding table
+TYPICAL_ROWS = 16  # so many values stand for a column's distribution
 _BY_ROLE: dict[str, type[Column]] = {}  # each class that names a role enters itself
 
 
@@ -156,7 +158,8 @@ class Column:
             "spelling": self.spelling and asdict(self.spelling),
             "read_as": self.read_as and list(self.read_as),
         }
-        del entries["rules"], entries["stored_keys"]
+        for apart in ("rules", "stored_keys", "typical"):
+            entries.pop(apart, None)
         order = *self.stored_keys, *self._FIRST_KEYS, *entries
         return {key: entries[key] for key in order if entries.get(key) not in (None, ())}
 
@@ -199,7 +202,14 @@ class Column:
 
 @dataclass(frozen=True, kw_only=True)
 class Feature(Column):
-    """A column that the network reads."""
+    """A column that the network reads.
+
+    Attributes:
+        typical: Evenly spaced quantiles of its values, in its role's own form, for contributions
+            to be measured against. Models of earlier releases have none.
+    """
+
+    typical: Sequence[Any] = field(default=(), compare=False)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -217,6 +227,11 @@ class Feature(Column):
     def encode(self, values: pa.Array, dtype: np.dtype, unknown: UnknownValues | None) -> Parts:
         """What training never saw is added to `unknown`."""
         raise NotImplementedError
+
+    def typical_parts(self, dtype: np.dtype) -> Parts:
+        """What `encode` gives for the typical values. By default zeros, and no words at all."""
+        dense = (name for name in self.sizes if name not in ("sparse", "words"))
+        return {name: np.zeros((TYPICAL_ROWS, self.sizes[name]), dtype) for name in dense}
 
     def to_onnx(self, graph: Graph) -> dict[str, Any]:
         """Add its input to the graph, and return the tensors of what `encode` gives."""
@@ -259,3 +274,8 @@ class IgnoredColumn(Feature):
 def least_count(rows: int) -> int:
     """Rarer values share a slot, which so learns what to make of values never seen."""
     return 2 if rows < 2000 else 5
+
+
+def typical_places(rows: int) -> Array:
+    """Where the typical values lie among so many sorted ones."""
+    return (2 * np.arange(TYPICAL_ROWS) + 1) * rows // (2 * TYPICAL_ROWS)

@@ -19,6 +19,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.tabular.columns.base import (
     FIRST_KNOWN,
     MISSING_SLOT,
+    TYPICAL_ROWS,
     UNKNOWN_SLOT,
     ColumnTotals,
     Feature,
@@ -26,6 +27,7 @@ from sparktrain.tabular.columns.base import (
     Observed,
     Parts,
     Summary,
+    typical_places,
 )
 from sparktrain.tabular.columns.keys import KeyedColumn
 from sparktrain.tabular.columns.text import as_sets
@@ -113,6 +115,22 @@ class CategoryColumn(EmbeddedColumn):
         if not self.missing:
             found[is_gap] = UNKNOWN
         return {"categories": (found + FIRST_KNOWN)[:, None]}
+
+    def typical_parts(self, dtype: np.dtype) -> Parts:
+        """`typical` has slots. Without it, the commonest value stands for all."""
+        slots = self.typical or [FIRST_KNOWN] * TYPICAL_ROWS
+        return {"categories": np.array(slots, np.int64)[:, None]}
+
+    def fit(self, observed: Observed) -> EmbeddedColumn:
+        known, gaps = [count.rows for count in observed.counts], observed.totals.gaps
+        ends = np.cumsum([observed.rows - gaps - sum(known), gaps, *known])  # of each slot's rows
+        slots = np.searchsorted(ends, typical_places(observed.rows), side="right")
+        return replace(super().fit(observed), typical=slots.tolist())
+
+    def grow(self, new: Summary, most_categories: int) -> Feature:
+        grown: Any = super().grow(new, most_categories)
+        slots = np.array([UNKNOWN_SLOT, MISSING_SLOT, *(grown._places_of(new) + FIRST_KNOWN)])
+        return replace(grown, typical=slots[new.fitted.typical].tolist())
 
     def warning(self, observed: Observed) -> str | None:
         if not is_text(observed.sample.type):

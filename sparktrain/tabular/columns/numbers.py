@@ -21,6 +21,7 @@ from sparktrain.data.time_zones import parse_wall_clock, wall_clock
 from sparktrain.errors import DataError
 from sparktrain.tabular.columns.base import (
     FIRST_KNOWN,
+    TYPICAL_ROWS,
     UNKNOWN_SLOT,
     ColumnTotals,
     Feature,
@@ -29,6 +30,7 @@ from sparktrain.tabular.columns.base import (
     Parts,
     Summary,
     least_count,
+    typical_places,
 )
 from sparktrain.tabular.columns.bins import quantile_edges, with_edges
 from sparktrain.tabular.unknown import UnknownValues
@@ -91,6 +93,10 @@ class QuantileColumn(Feature):
     def encode(self, values: pa.Array, dtype: np.dtype, unknown: UnknownValues | None) -> Parts:
         return self._parts(self.checked_numbers(values, unknown), dtype)
 
+    def typical_parts(self, dtype: np.dtype) -> Parts:
+        typical = self.typical or [[median] * TYPICAL_ROWS for median in self._medians]
+        return self._parts(np.array(typical, float).T, dtype)
+
     def measure(self, values: pa.Array) -> ColumnTotals:
         numbers = self.numbers(values)
         finite = np.isfinite(numbers)
@@ -105,7 +111,10 @@ class QuantileColumn(Feature):
         ranges = zip(sample, totals.least, totals.most, strict=True)
         edges = [quantile_edges(*one, observed.bins) for one in ranges]
         distinct = len(np.unique(sample[0]))
-        return replace(self, missing=totals.gaps > 0, edges=edges, distinct=distinct)
+        typical = list(map(_typical, sample, edges))
+        return replace(
+            self, missing=totals.gaps > 0, edges=edges, distinct=distinct, typical=typical
+        )
 
     def or_ignored(self) -> Feature:
         is_constant = len(self.edges[0]) == 1 and not self.missing
@@ -119,7 +128,12 @@ class QuantileColumn(Feature):
             edges=list(map(with_edges, self.edges, wanted)),
             missing=self.missing or new.fitted.missing,
             distinct=self.distinct and max(self.distinct, new.fitted.distinct),
+            typical=new.fitted.typical,
         )
+
+    @property
+    def _medians(self) -> Sequence[float]:
+        return [edges[(len(edges) - 1) // 2] for edges in self.edges]
 
     def _numbers(self, values: pa.Array) -> Array:
         raise NotImplementedError
@@ -238,6 +252,10 @@ class NumberColumn(QuantileColumn):
             parts["categories"] = np.where(levels[at] == given, at + FIRST_KNOWN, UNKNOWN_SLOT)
         return parts
 
+    @property
+    def _medians(self) -> Sequence[float]:
+        return self.center or super()._medians
+
     @cached_property
     def _codes(self) -> list[float]:
         """The numbers, such as -999, that stood for a missing value in the training file."""
@@ -306,6 +324,12 @@ def scale_softly(values: Array, center: Any, scale: Any, least: Any, most: Any) 
     scaled = (np.minimum(np.maximum(values, least), most) - center) / scale
     scaled[np.isnan(scaled)] = 0
     return scaled / np.hypot(1, scaled / _SOFT_LIMIT)
+
+
+def _typical(sample: Array, edges: Sequence[float]) -> list[float | None]:
+    """Gaps come last. Each number of a date has its own, so that all weekdays are among them."""
+    values = np.clip(np.sort(sample)[typical_places(len(sample))], edges[0], edges[-1])
+    return [None if math.isnan(one) else one for one in values.tolist()]
 
 
 def _levels(sample: Array, fewest: int) -> Sequence[float]:
