@@ -32,7 +32,7 @@ _READING = "format columns encoding delimiter decimal date_order missing master"
 # The fields of `JobConfig` that each command has flags for, beside --json and --verbose.
 _FLAGS: dict[Command, str] = {
     commands.train: "data label out config task features ignore categorical numeric text "
-    "loss quantiles epsilon variance_power offset "
+    "loss quantiles epsilon variance_power offset group k "
     "case_sensitive weight time class_weight metric thresholds validation_fraction epochs "
     f"batch_size workers seed checkpoint initial tensorboard skip_unlabelled overwrite {_READING}",
     commands.evaluate: f"model data skip_unlabelled trust {_READING}",
@@ -54,6 +54,7 @@ _FLAG_WORDS = {
     "categoricalCols": "--categorical",
     "textCols": "--text",
     "timeCol": "--time",
+    "groupCol and labelCol": "--group and --label",
     "offsetCol": "--offset",
     "variancePower": "--variance-power",
     "caseSensitive": "--case-sensitive",

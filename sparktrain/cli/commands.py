@@ -22,7 +22,7 @@ from sparktrain.files.conversion import labelled_rows
 from sparktrain.files.options import say
 from sparktrain.files.output import LocalOutput, SparkOutput
 from sparktrain.files.predictions import with_predictions
-from sparktrain.files.roles import Roles, choose_roles, with_time
+from sparktrain.files.roles import Roles, choose_roles, with_group, with_time
 from sparktrain.files.source import Rows, read
 from sparktrain.ml.options import Options
 from sparktrain.ml.summary import Summary
@@ -58,6 +58,10 @@ def train(spark: LazySpark, job: JobConfig) -> Result:
         source = read(spark.reader, job, [job.label, *job.features])
         zone = frame_of(spark.session.range(0) if spark.reader.is_wanted else source.rows).time_zone
         roles = choose_roles(source, zone)
+    if group := job.group or (initial and initial.fitted.columns.group):
+        roles = with_group(source, roles, group)
+    elif job.k:
+        raise ConfigurationError("--k is for a ranker. Give --group, or leave it out.")
     roles = with_time(source, roles) if job.time else roles
     params = _params(roles, job) | {"callbacks": callbacks, "verbose": False, "initial": initial}
     rows, _ = labelled_rows(source, roles.conversion, [roles.label])
@@ -91,7 +95,7 @@ def train(spark: LazySpark, job: JobConfig) -> Result:
 
 
 def _params(roles: Roles, job: JobConfig) -> dict[str, Any]:
-    if roles.task == "regression" and (job.class_weight or job.thresholds):
+    if roles.task != "classification" and (job.class_weight or job.thresholds):
         raise ConfigurationError(
             f"--class-weight and --thresholds are for classes, but {roles.label!r} is taken for an "
             "amount. Leave them out, or give --task classification."
@@ -103,6 +107,7 @@ def _params(roles: Roles, job: JobConfig) -> dict[str, Any]:
         "labelCol": roles.label,
         "weightCol": roles.weight or None,
         "offsetCol": roles.offset or None,
+        "groupCol": roles.group or None,
         "timeCol": roles.time or None,
     }
 

@@ -58,6 +58,7 @@ class JobConfig(TableOptions):
     quantiles: list[float] = flag([], "For --loss quantile. By default 0.1,0.5,0.9.")
     epsilon: float = flag(0.0, "For --loss huber: where it turns linear, in deviations.")
     variance_power: float = flag(0.0, "For --loss tweedie: from 1 to 2.")
+    k: int = flag(0, "With --group, the places that count for NDCG. By default 10.")
     metric: str = flag("", "What picks the best epoch: roc_auc, mae, ...")
     thresholds: list[float] = flag([], "One for each class, in order: 0.8,0.2.")
     validation_fraction: float = flag(-1.0, "The share held out.")
@@ -98,6 +99,10 @@ class JobConfig(TableOptions):
         if not isinstance(layers := values.get("network", {}).get("hidden_layers", []), list):
             raise ConfigurationError(f"hidden_layers must be a list such as [64], not {layers!r}.")
         told = [f"--{name.replace('_', '-')}" for name in _OF_REGRESSION if values.get(name)]
+        if values.get("group"):
+            if others := told + ["--task"] * ("task" in values):
+                raise ConfigurationError(f"--group makes a ranker, so leave out {others[0]}.")
+            values["task"] = "regression"  # a relevance is read as an amount is
         if told and values.setdefault("task", "regression") != "regression":
             raise ConfigurationError(f"{told[0]} is for amounts. Leave it out, or else --task.")
         return cls(**values, beside_job=frozenset(beside_job))
@@ -138,6 +143,7 @@ class JobConfig(TableOptions):
             "quantiles": self.quantiles,
             "epsilon": self.epsilon,
             "variancePower": self.variance_power,
+            "k": self.k,
             "metric": self.metric,
             "thresholds": self.thresholds,
         }

@@ -34,7 +34,9 @@ def read_for_scoring(
     if table := model.fitted.table:
         expected: list[Column] = [*table.used, table.label] if labelled else [*table.used]
         source = read(spark, given, [one.name for one in expected], _width(table))
-        return source, conversion_for(expected, source, table.time_zone)
+        conversion = conversion_for(expected, source, table.time_zone)
+        group = labelled and model.fitted.columns.group
+        return source, conversion.with_ids(group, source) if group else conversion
     columns = model.fitted.columns
     encoding, classes = columns.encoding, columns.facts.classes
     labels = columns.label_columns if labelled else {}
@@ -80,7 +82,8 @@ def read_for_training(
     ]
     conversion = conversion_for([*retried, *expected], source, table.time_zone)
     new = [x for x in source.kinds if name_key(x) in offered and x not in conversion.columns]
-    new = [name for name in new if name_key(name) != name_key(given.time)]
+    others = given.time, given.group or initial.fitted.columns.group or ""
+    new = [name for name in new if name_key(name) not in map(name_key, others)]
     if new and not given.features:
         say(f"The initial model lacks {some_columns(new)}, so nothing is learned from that.")
     features = [*table.columns, *(one.name for one in retried)]

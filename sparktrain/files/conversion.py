@@ -49,6 +49,15 @@ class Conversion:
         spellings = {name: self.spellings[name] for name in names if name in self.spellings}
         return Conversion({name: self.sources[name] for name in names}, spellings, self.time_zone)
 
+    def with_ids(self, name: str, source: Source) -> Conversion:
+        """Also pass on a column of ids. Only a blank or a word of --missing is none."""
+        if name in self.sources:
+            return self
+        sources, spellings = self.sources | {name: source.find(name)}, dict(self.spellings)
+        if source.kinds[sources[name]] == "string":
+            spellings[name] = Spelling("category", missing=source.options.missing)
+        return Conversion(sources, spellings, self.time_zone)
+
     def of_batch(self, table: Table) -> dict[str, pa.Array]:
         given = {name: table[source] for name, source in self.sources.items()}
         spelled = self.spellings.items()

@@ -42,6 +42,7 @@ class TableOptions:
     text: list[str] = flag([], "Columns of free text, to learn from the words.")
     weight: str = flag("", "A column of row weights.")
     offset: str = flag("", "For poisson and tweedie, a column with the exposure's logarithm.")
+    group: str = flag("", "A column of queries or users. Learn to rank the rows of each.")
     time: str = flag("", "A column of dates or numbers. The latest rows are held out.")
     skip_unlabelled: bool = flag(False, "Leave out rows with no label.")
 

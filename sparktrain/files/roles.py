@@ -34,12 +34,14 @@ class Roles(NamedTuple):
     conversion: Conversion
     time: str = ""
     offset: str = ""
+    group: str = ""
 
 
 def choose_roles(source: Source, time_zone: str) -> Roles:
     given = source.options
     label, weight = source.find(given.label), given.weight and source.find(given.weight)
     told, left_out = _told_kinds(source), {label, weight, *map(source.find, given.ignore)}
+    left_out |= {source.find(given.group)} if given.group else set()
     features = list(map(source.find, given.features))
     # A column that is given a role is a feature, also if --features leaves it out.
     features += (x for x in (told if features else source.kinds) if x not in left_out)
@@ -88,6 +90,14 @@ def with_time(source: Source, roles: Roles) -> Roles:
     sources, spellings = conversion.sources | {name: name}, conversion.spellings | spellings
     return roles._replace(
         time=name, conversion=replace(conversion, sources=sources, spellings=spellings)
+    )
+
+
+def with_group(source: Source, roles: Roles, column: str) -> Roles:
+    """Make the fit a ranker's, whose rows are grouped by this column."""
+    name = source.find(column)
+    return roles._replace(
+        task="ranking", group=name, conversion=roles.conversion.with_ids(name, source)
     )
 
 

@@ -16,15 +16,21 @@ if TYPE_CHECKING:
         NetworkModel,
         NeuralClassificationModel,
         NeuralClassifier,
+        NeuralRanker,
+        NeuralRankingModel,
         NeuralRegressionModel,
         NeuralRegressor,
     )
+    from sparktrain.ml.evaluator import NDCGEvaluator
 
 __all__ = [
+    "NDCGEvaluator",
     "NetworkEstimator",
     "NetworkModel",
     "NeuralClassificationModel",
     "NeuralClassifier",
+    "NeuralRanker",
+    "NeuralRankingModel",
     "NeuralRegressionModel",
     "NeuralRegressor",
     "Summary",
@@ -36,7 +42,8 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         require_pyspark(f"{name}, as a stage of Spark ML,")
-        return getattr(importlib.import_module(f"{__name__}.estimators"), name)
+        module = "evaluator" if name == "NDCGEvaluator" else "estimators"
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
 
     def __dir__() -> list[str]:
         return __all__

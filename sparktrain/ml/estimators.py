@@ -1,4 +1,4 @@
-"""The estimators and their fitted stages: two for raw tables, and one for a `Trainer`."""
+"""The estimators and their fitted stages: three for raw tables, and one for a `Trainer`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from sparktrain.errors import ConfigurationError, StorageError
 from sparktrain.ml.base import BaseEstimator, BaseModel
 from sparktrain.ml.fit import feature_fields, initial_model, read_rows
 from sparktrain.ml.options import Options
-from sparktrain.ml.params import ClassParams, RegressionParams, TableParams
+from sparktrain.ml.params import ClassParams, RankingParams, RegressionParams, TableParams
 from sparktrain.ml.table_fit import fit_table
 from sparktrain.ml.trials import SharedRows
 from sparktrain.model import Model, with_fitted
@@ -76,19 +76,27 @@ class NeuralRegressionModel(_TableModel, RegressionParams):
         return super()._output_names() | {"quantiles": self.getQuantilesCol()}
 
 
+class NeuralRankingModel(_TableModel, RankingParams):
+    """Adds `prediction`, a score: the higher, the earlier the row should come in its group."""
+
+    def evaluate(self, df: Any) -> dict[str, float]:
+        """`Model.evaluate`: the loss and the NDCG over the groups of `df`."""
+        return self.model.evaluate(df)
+
+
 class _TableEstimator(BaseEstimator, TableParams):
     """An estimator that encodes raw columns, and builds its own network."""
 
     _has_files = False
+    _stage_kind: type[_TableModel]
 
     def __init__(self, **params: Any) -> None:
         super().__init__()
         self.setParams(**params)
 
     def _fit_stage(self, rows: SharedRows, options: Options) -> BaseModel:
-        classifies = isinstance(self, ClassParams)
-        stage = NeuralClassificationModel() if classifies else NeuralRegressionModel()
-        stage.model = fit_table(rows, options, classifies=classifies)
+        stage = self._stage_kind()
+        stage.model = fit_table(rows, options, classifies=isinstance(self, ClassParams))
         if options.initial is not None:  # it has said which columns these are
             table = stage.model.fitted.table
             stage.setParams(labelCol=table.label.name, **table.label.params)
@@ -100,9 +108,25 @@ class _TableEstimator(BaseEstimator, TableParams):
 class NeuralClassifier(_TableEstimator, ClassParams):
     """Learns labels of any type from raw columns. `explainParams()` lists the keywords."""
 
+    _stage_kind = NeuralClassificationModel
+
 
 class NeuralRegressor(_TableEstimator, RegressionParams):
     """Learns a number from raw columns. `explainParams()` lists the keywords."""
+
+    _stage_kind = NeuralRegressionModel
+
+
+class NeuralRanker(_TableEstimator, RankingParams):
+    """Learns to order the rows of each group by relevance. `explainParams()` lists the keywords."""
+
+    _stage_kind = NeuralRankingModel
+
+    def _fit_stage(self, rows: SharedRows, options: Options) -> BaseModel:
+        if not options.groupCol:
+            raise ConfigurationError("A ranker needs groupCol. Name the column of a row's query.")
+        stage = super()._fit_stage(rows, options)
+        return stage.setParams(groupCol=stage.model.fitted.columns.group)
 
 
 class NetworkModel(BaseModel):

@@ -26,6 +26,7 @@ from sparktrain.strategies.ring.strategy import RingAllReduce
 from sparktrain.tabular.defaults import BATCH_ROWS_PER_WORKER, Defaults, defaults_for
 from sparktrain.tabular.fitting.features import rows_of
 from sparktrain.tabular.fitting.rows import KeyedRows
+from sparktrain.tabular.groups import GroupDefaults
 from sparktrain.trainer import Trainer, rows_to_stage
 
 _STRATEGIES = {"ringallreduce": RingAllReduce, "ring": RingAllReduce, "distbelief": DistBelief}
@@ -55,9 +56,22 @@ class EstimatorFit:
 
     @property
     def strategy(self) -> Strategy:
-        return strategy_for(
-            self.shared.frame.runtime, self.options, self.batch_size, self.keyed.count
-        )
+        # A worker needs enough rows and, if those come in groups, two of them.
+        rows = self.batch_size * self.keyed.count // self.examples
+        rows = min(rows, self.batch_size * BATCH_ROWS_PER_WORKER // 2)
+        return strategy_for(self.shared.frame.runtime, self.options, rows, self.keyed.count)
+
+    @property
+    def group(self) -> str | None:
+        """The column by which a ranker's rows stay together."""
+        name = self.options.groupCol
+        return self.shared.frame.schema[name].name if name else None
+
+    @property
+    def examples(self) -> int:
+        """What a batch is made of: the rows, or a ranker's groups."""
+        defaults = self.defaults
+        return defaults.groups if isinstance(defaults, GroupDefaults) else self.keyed.count
 
     def split(
         self,
@@ -68,12 +82,12 @@ class EstimatorFit:
         ids: Sequence[str] = (),
         usual_fraction: float = 0.0,
         members: int = 1,
-        group: str | None = None,
     ) -> Split:
         """Hold rows out. Each feature has so many `choices`, and the `ids` are no amounts.
 
         Rows with the same value in the column `group` stay together, and are known by that value.
         """
+        group = self.group
         by_copy = not group and self.keyed.repeats_by_nature(choices)
         if group:
             features = ids = [group]
@@ -109,6 +123,7 @@ class EstimatorFit:
                 label=schema[options.labelCol].name,
                 weight=schema[options.weightCol].name if options.weightCol else None,
                 validation=split.validation,
+                group=self.group,
             )
             resources.callback(rows.close)
             return replace(rows, model_parts=split.parts)
@@ -136,7 +151,7 @@ def read_rows(
     strategy_for(frame.runtime, options, 1, 1)
     check_time_column(frame.schema, options)
     splits_by = options.validationIndicatorCol or options.timeCol
-    others = filter(None, (options.labelCol, options.weightCol, splits_by))
+    others = filter(None, (options.labelCol, options.weightCol, options.groupCol, splits_by))
     names = list(dict.fromkeys(one.name for one in frame.schema.readable([*features, *others])))
 
     def read(resources: contextlib.ExitStack) -> KeyedRows:

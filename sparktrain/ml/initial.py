@@ -32,11 +32,13 @@ from sparktrain.tabular.members import SCORE, beside_offset, members_of, without
 class Initial:
     """It settles the columns, their roles and the network's shape. An option may repeat them."""
 
-    def __init__(self, model: Model, *, classifies: bool) -> None:
-        table = model.fitted.table
-        if table is None or (table.classes is not None) != classifies:
-            kind = "NeuralClassifier" if classifies else "NeuralRegressor"
-            found = "a model of a Trainer" if table is None else "one of the other kind"
+    def __init__(self, model: Model, *, classifies: bool, ranks: bool = False) -> None:
+        table, group = model.fitted.table, model.fitted.columns.group
+        if table is None or (table.classes is not None, bool(group)) != (classifies, ranks):
+            kind = (
+                "NeuralClassifier" if classifies else "NeuralRanker" if ranks else "NeuralRegressor"
+            )
+            found = "a model of a Trainer" if table is None else "one of another kind"
             raise ConfigurationError(
                 f"initial must be a model of a {kind}, but it is {found}. Go on from it with "
                 "what fitted it, or fit without initial."
@@ -48,6 +50,8 @@ class Initial:
         if not (options.featuresCols or "featuresCol" in options.given):
             present = [x.name for x in self.table.of_role(IgnoredColumn) if x.name in schema]
             options = options.set(featuresCols=[*self.table.columns, *present])
+        if group := self.model.fitted.columns.group:
+            options = options.set(groupCol=options.given_or("groupCol", group))
         label = self.table.label
         unset = {x: own for x, own in label.params.items() if own and x not in options.given}
         return options.set(labelCol=options.given_or("labelCol", label.name), **unset)

@@ -55,6 +55,8 @@ class Options:
     epsilon: float = HuberLabel.epsilon
     variancePower: float = TweedieLabel.power
     offsetCol: str | None = None
+    groupCol: str | None = None
+    k: int = 10
     metric: str | None = None
     thresholds: Sequence[float] | None = None
     classWeight: str | Mapping[Any, float] | None = None
@@ -92,6 +94,7 @@ class Options:
         for name in ("epochs", "batchSize", "numWorkers", "patience", "members"):
             optional_whole(name, getattr(self, name))
         whole("seed", self.seed, 0)
+        whole("k", self.k)
         whole("maxCategories", self.maxCategories)
         number("validationFraction", self.validationFraction or 0, below=1)
         number("dropout", self.dropout or 0, below=1)

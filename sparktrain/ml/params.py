@@ -109,7 +109,9 @@ class FitParams(Params):
         "patience", "validations without improvement before the fit stops", TypeConverters.toInt
     )
     batchSize, getBatchSize, setBatchSize = _param(
-        "batchSize", "the rows of one step, over all workers", TypeConverters.toInt
+        "batchSize",
+        "the rows (a ranker's groups) of one step, over all workers",
+        TypeConverters.toInt,
     )
     learningRate, getLearningRate, setLearningRate = _param(
         "learningRate", "the optimizer's rate", TypeConverters.toFloat
@@ -242,6 +244,21 @@ class RegressionParams(TableParams):
     def __init__(self) -> None:
         super().__init__()
         self._setDefault(quantilesCol="quantiles")
+
+
+class RankingParams(TableParams):
+    """What `NeuralRanker` adds to those."""
+
+    groupCol, getGroupCol, setGroupCol = _param(
+        "groupCol",
+        "the column that names a row's group, such as its query",
+        TypeConverters.toString,
+    )
+    k, getK, setK = _param("k", "the places that count for NDCG", TypeConverters.toInt)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._setDefault(groupCol="group")
 
 
 class ClassParams(TableParams):

@@ -28,9 +28,10 @@ class Summary:
         entry: The entry of the history at which the model's weights were taken. With `timeCol`,
             they went on from there with all rows.
         metric: The estimator's `metric`. By default "accuracy", that of a regressor's objective,
-            or for a network of your own "loss".
+            "ndcg", or for a network of your own "loss".
         score: That metric for those weights: on the held-out rows, if there were any.
-        baseline: The same for always answering with the commonest class, or the best constant.
+        baseline: The same for always answering with the commonest class, or the best constant,
+            or for a ranker's rows in random order.
         scores: Those that are printed, by name. For imbalanced labels the first is "roc_auc".
     """
 
@@ -40,6 +41,9 @@ class Summary:
         chosen = table.label.metric if table else None
         usual = table.label.default_metric if table else "loss"
         self.metric = chosen or usual
+        self._titles, self._no_skill = _TITLES, "always the same answer"
+        if model.fitted.columns.group:
+            self._titles, self._no_skill = {"ndcg": f"NDCG@{table.label.k}"}, "in random order"
         self._checks = [entry for entry in self.history if "val_loss" in entry]
         self._prefix = "val_" if self._checks else ""
         self.entry = _best(self._checks, chosen or "loss") or self.history[-1]
@@ -84,8 +88,8 @@ class Summary:
 
     def _beside_baseline(self, metric: str) -> str:
         baseline = self._baseline(metric)
-        beside = "" if baseline is None else f" (always the same answer: {baseline:.4g})"
-        return f"{_TITLES.get(metric, metric)} {self.scores[metric]:.4g}{beside}"
+        beside = "" if baseline is None else f" ({self._no_skill}: {baseline:.4g})"
+        return f"{self._titles.get(metric, metric)} {self.scores[metric]:.4g}{beside}"
 
     def _baseline(self, metric: str) -> float | None:
         return self.entry.get(f"{self._prefix}baseline_{metric}", _CONSTANT_SCORES.get(metric))

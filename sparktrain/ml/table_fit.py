@@ -1,4 +1,4 @@
-"""The fit of `NeuralClassifier` and `NeuralRegressor`, as a function that imports no pyspark."""
+"""The fit of the estimators of raw tables, as a function that imports no pyspark."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from sparktrain.ml.fit import EstimatorFit, feature_fields, initial_model, read_
 from sparktrain.ml.held_out.phases import train_in_two_phases
 from sparktrain.ml.initial import Initial
 from sparktrain.ml.options import Options, build
+from sparktrain.ml.ranking import relevance_label, with_group_defaults, with_useful_groups
 from sparktrain.ml.regression import objective_of, survey, with_objective
 from sparktrain.ml.trials import SharedRows
 from sparktrain.model import Model
@@ -35,10 +36,12 @@ from sparktrain.tabular.columns import (
     label_for,
 )
 from sparktrain.tabular.columns.base import Summary
+from sparktrain.tabular.columns.labels import RelevanceLabel
 from sparktrain.tabular.defaults import Defaults, FirstDefaults
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.fitting.features import features_to_fit, require_some_use
 from sparktrain.tabular.fitting.summaries import MOST_CLASSES, Summarizer
+from sparktrain.tabular.groups import GroupDefaults
 from sparktrain.tabular.members import (
     Members,
     WithFolds,
@@ -57,13 +60,14 @@ _CALLERS = 7  # from a function that warns, up to the user's call of an estimato
 def fit_table(data: Any, options: Options, *, classifies: bool) -> Model:
     """Encode the raw columns of `data`, and train a network that is made for them.
 
-    `data` is a Spark DataFrame, a pandas frame or an Arrow table, or the `SharedRows` of one.
+    `data` is a Spark DataFrame, a pandas frame or an Arrow table, or the `SharedRows` of one. With
+    the option `groupCol`, the network learns to rank.
     """
     if not isinstance(data, SharedRows):
         with SharedRows(data).in_use() as shared:
             return fit_table(shared, options, classifies=classifies)
     schema, model = data.frame.schema, initial_model(data.frame, options)
-    if initial := model and Initial(model, classifies=classifies):
+    if initial := model and Initial(model, classifies=classifies, ranks=bool(options.groupCol)):
         options = initial.complete(options, schema)
         objective_of(options)  # which refuses the Params of another
         columns = initial.columns_to_fit(schema, options)
@@ -73,12 +77,15 @@ def fit_table(data: Any, options: Options, *, classifies: bool) -> Model:
     _metric(options, columns[-1])
     with read_rows(data, options, [one.name for one in columns[:-1]], builds=not initial) as fit:
         columns[-1] = survey(fit, columns)
+        fit = with_group_defaults(fit, columns[-1]) if fit.group else fit
         return _go_on(fit, columns, initial) if initial else _start(fit, columns)
 
 
 def _columns_to_fit(schema: Schema, options: Options, *, classifies: bool) -> list[Any]:
     names = [field.name for field in feature_fields(schema, options)]
     features = features_to_fit(schema, names, options.categoricalCols or (), options.textCols or ())
+    if options.groupCol:
+        return [*features, relevance_label(schema, options)]
     if not classifies:
         return with_objective(features, schema, options)
     return [*features, label_for(schema[options.labelCol], classifies=True)]
@@ -142,6 +149,8 @@ def _encoding(
     if isinstance(label, ClassLabel):
         _check_classes(label)
         label = label.with_thresholds(options.thresholds)
+    if isinstance(label, RelevanceLabel):
+        label = replace(label, k=options.k)
     label = replace(label, metric=_metric(options, label) if options.metric else None)
     strict, fold_widths = options.handleInvalid == "error", fit.defaults.folds_widths
     return TableEncoding.of(features, label, rules._replace(strict=strict, fold_widths=fold_widths))
@@ -180,6 +189,8 @@ def _train(
         usual_fraction=defaults.held_out_fraction(),
         members=members,
     )
+    if isinstance(encoding.label, RelevanceLabel):
+        split = with_useful_groups(fit, split, encoding.label)
     patience = None if split.validation is None else options.given_or("patience", defaults.patience)
     categories = encoding.of_role(CategoryColumn)
     trainer_with = partial(
@@ -189,10 +200,13 @@ def _train(
         metrics=metrics_for(encoding.label, defaults.most_auc_classes),
         strategy=fit.strategy,
         seed=options.seed,
+        micro_batch_size=defaults.micro_batch_size()
+        if isinstance(defaults, GroupDefaults)
+        else None,
     )
     trainer = trainer_with(optimizer=_optimizer(options, defaults, categories, patience))
     share = 1 - defaults.held_out_fraction() if members == 1 else 1
-    validate, steps = usual.steps_a_check(round(fit.keyed.count * share), fit.batch_size)
+    validate, steps = usual.steps_a_check(round(fit.examples * share), fit.batch_size)
     if split.gave_up:  # the weights are nearly right already
         steps //= 3
     until = usual.limit(options.epochs, steps, validated=bool(patience))

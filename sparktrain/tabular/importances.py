@@ -12,11 +12,13 @@ import pyarrow as pa
 from sparktrain._util.arrays import Array
 from sparktrain._util.groups import grouped
 from sparktrain.data.columns import Columns, Encoding, Named, Table, by_name, row_count
+from sparktrain.data.shards.groups import as_groups, group_sizes
 from sparktrain.errors import DataError
 from sparktrain.inference.evaluation import Evaluation
 from sparktrain.runtime.frame import Frame
 from sparktrain.tabular.columns.base import Parts
 from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.groups import SAMPLED_ROWS, sample_of_groups, shuffled_order
 
 MOST_ROWS = 5000
 
@@ -25,7 +27,9 @@ def importances(frame: Frame, evaluation: Evaluation) -> dict[str, float]:
     names, tables = evaluation.columns.names, evaluation.columns.encoding.tables.values()
     found = dict.fromkeys((x.name for table in tables for x in table.all_features), 0.0)
     work = partial(_rises, evaluation)
-    rises = frame.sample(names, MOST_ROWS).map(names, work, "measuring importances")
+    group = evaluation.columns.group
+    sample = frame.sample([group], SAMPLED_ROWS) if group else frame.sample(names, MOST_ROWS)
+    rises = sample.map(names, work, "measuring importances")
     if not any(rises):
         raise DataError(
             "Importances need rows with labels that the model knows, but there are none."
@@ -45,13 +49,20 @@ def _rises(
     parts = {name: one.parts(table, dtype) for name, one in encoding.tables.items()}
     order = rng.permutation(batch.size)
 
+    def order_of(column: str) -> Array:
+        if not columns.group:
+            return order
+        sizes = group_sizes(table[columns.group], columns.group)
+        return shuffled_order(parts[None][encoding.columns.index(column)], sizes, rng)
+
     def loss(changed: Named) -> float:
-        rows = batch._replace(inputs=by_name(batch.inputs) | changed)
+        rows = as_groups(batch._replace(inputs=by_name(batch.inputs) | changed), table, columns)
         return evaluation.scores([evaluation.totals(iter([rows]), tick)])["loss"]
 
     unshuffled = loss({})
     return {
-        column: loss(_shuffled(encoding, table, parts, column, order, dtype)) - unshuffled
+        column: loss(_shuffled(encoding, table, parts, column, order_of(column), dtype))
+        - unshuffled
         for column in encoding.columns
     }
 
@@ -80,6 +91,8 @@ def _sample(tables: list[Table], columns: Columns, rng: np.random.Generator) -> 
     if not tables:
         return {}
     whole = {name: pa.concat_arrays([x[name] for x in tables]) for name in tables[0]}
+    if columns.group:
+        return sample_of_groups(whole, columns.group, MOST_ROWS, rng)
     kept = rng.permutation(row_count(whole))
     if isinstance(encoding := columns.encoding, TableEncoding):
         label = columns.label_columns[None]

@@ -17,7 +17,7 @@ from sparktrain import nn
 from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Encoding, FieldName, Inputs, Table
 from sparktrain.metrics.metric import Metric
-from sparktrain.tabular.columns.labels import Label, apply_thresholds
+from sparktrain.tabular.columns.labels import Label, RelevanceLabel, apply_thresholds
 from sparktrain.tabular.encoding import TableEncoding
 
 FOLD = "sparktrain fold"  # the column: the number of the member that leaves the row out, if any
@@ -63,18 +63,22 @@ class Members(nn.Module):
 
 
 class EachMember(nn.Loss):
-    """The mean of the members' losses. Each gets its own whole gradient, as if it were alone."""
+    """The mean of the members' losses. Each gets its own whole gradient, as if it were alone.
 
-    def __init__(self, loss: nn.Loss, outputs: int) -> None:
+    A member has so many `outputs` or, if that is None, one for each of a row's labels.
+    """
+
+    def __init__(self, loss: nn.Loss, outputs: int | None) -> None:
         self.loss, self.outputs = loss, outputs
 
     def __call__(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
-        members = outputs.shape[1] // self.outputs
-        losses, gradient = self.loss(outputs.reshape(-1, self.outputs), labels.repeat(members))
+        width = self.outputs or labels.shape[1]
+        members = outputs.shape[1] // width
+        losses, gradient = self.loss(outputs.reshape(-1, width), labels.repeat(members, axis=0))
         return losses.reshape(-1, members).mean(axis=1), gradient.reshape(outputs.shape)
 
     def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
-        self.loss.check(labels, (self.outputs,))
+        self.loss.check(labels, (self.outputs or labels.shape[1],))
 
     def denominator_weights(self, labels: Array) -> Array | None:
         return self.loss.denominator_weights(labels)
@@ -83,7 +87,9 @@ class EachMember(nn.Loss):
 class AsPredicted(Metric):
     """A metric of the members' mean and, with `thresholds`, of the classes that those pick."""
 
-    def __init__(self, metric: Metric, outputs: int, thresholds: list[float] | None = None) -> None:
+    def __init__(
+        self, metric: Metric, outputs: int | None, thresholds: list[float] | None = None
+    ) -> None:
         self.metric, self.outputs, self.thresholds = metric, outputs, thresholds
 
     @cached_property
@@ -91,7 +97,7 @@ class AsPredicted(Metric):
         return self.metric.name
 
     def totals(self, outputs: Array, labels: Array, weights: Array) -> ArrayLike:
-        members = outputs.shape[1] // self.outputs
+        members = outputs.shape[1] // (self.outputs or labels.shape[1])
         summed = np.einsum("ijk->ik", outputs.reshape(len(outputs), members, -1))
         mean = apply_thresholds(summed / members, self.thresholds)
         return self.metric.totals(mean, labels, weights)
@@ -123,7 +129,7 @@ class WithFolds(Encoding):
 
 def loss_for(label: Label, members: int, class_weight: Any = None) -> nn.Loss:
     loss = label.loss(class_weight)
-    return label.with_offset(loss if members == 1 else EachMember(loss, label.output_count))
+    return label.with_offset(loss if members == 1 else EachMember(loss, _judged_outputs(label)))
 
 
 def metrics_for(label: Label, most_auc_classes: int) -> list[Metric]:
@@ -136,7 +142,7 @@ def as_predicted(metrics: Sequence[Metric], label: Label) -> list[Metric]:
     """The same metrics, for any number of members and for the label's present thresholds."""
     plain = (one.metric if isinstance(one, AsPredicted) else one for one in metrics)
     thresholds = dict.fromkeys(("accuracy", "f1"), label.thresholds)
-    return [AsPredicted(one, label.output_count, thresholds.get(one.name)) for one in plain]
+    return [AsPredicted(one, _judged_outputs(label), thresholds.get(one.name)) for one in plain]
 
 
 def beside_offset(network: nn.Module, label: Label) -> nn.Module:
@@ -157,6 +163,11 @@ def members_of(network: nn.Module) -> list[nn.Module]:
     return (
         list(network.members.named_layers.values()) if isinstance(network, Members) else [network]
     )
+
+
+def _judged_outputs(label: Label) -> int | None:
+    """A ranker is judged by group, and groups differ in size."""
+    return None if isinstance(label, RelevanceLabel) else label.output_count
 
 
 def _mean_of(outputs: Array, chosen: Array) -> Array:

@@ -221,11 +221,11 @@ def test_a_fit_resumes_in_either_phase(tmp_path, epoch):
 def test_groups_stay_whole(params):
     at = np.arange(400)
     rows = pd.DataFrame({"group": at % 40, "x": at, "label": at, "day": at, "mark": at < 8})
-    options = Options.of(weightCol="group", **params)  # so that the column is read
+    options = Options.of(groupCol="group", **params)
     with contextlib.ExitStack() as stack:
         shared = stack.enter_context(SharedRows(rows).in_use())
         split = stack.enter_context(read_rows(shared, options, ["x"], builds=True)).split(
-            ["x"], None, usual_fraction=0.2, members=options.members or 1, group="group"
+            ["x"], None, usual_fraction=0.2, members=options.members or 1
         )
     held_out = split.validation.data.to_pandas()
     assert len(held_out) and set(held_out.groupby(["group", FOLD]).size()) == {10}

@@ -15,8 +15,18 @@ import pyarrow.compute as pc
 from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Batch, Columns, Table, by_name, from_names
 from sparktrain.data.ragged import MOST_GROUP_ROWS, Groups
+from sparktrain.data.schema import Field
 from sparktrain.data.shards.hashing import row_keys
 from sparktrain.errors import DataError
+
+
+def check_group_column(field: Field) -> None:
+    field.require_readable()
+    if field.depth:
+        raise DataError(
+            f"A group is named by a single value, but column {field.name!r} is a "
+            f"{field.type_name}. Join its parts into a string."
+        )
 
 
 def whole_groups(tables: Iterable[Table], group: str | None) -> Iterator[Table]:

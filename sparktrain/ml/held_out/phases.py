@@ -78,7 +78,7 @@ class _Relay(Callback):
         self._callbacks = [as_callback(one) for one in fit.options.callbacks or ()]
         if fit.options.verbose is not False:
             self._callbacks.insert(0, NotebookProgress() if in_notebook() else ConsoleProgress())
-        self._epoch_steps = math.ceil(fit.keyed.count / fit.batch_size)
+        self._epoch_steps = math.ceil(fit.examples / fit.batch_size)
         self._first: Model | None = None
         self._result: Model | None = None
         self._offsets: dict[str, Any] = {"epoch": 0, "step": 0}

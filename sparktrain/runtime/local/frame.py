@@ -16,6 +16,7 @@ from sparktrain.data.arrow import VECTOR, is_vector
 from sparktrain.data.in_memory import CONVERSION_ERRORS, to_arrow, with_spark_types
 from sparktrain.data.ragged import is_list, with_large_offsets
 from sparktrain.data.schema import Field, Schema
+from sparktrain.data.shards.groups import check_group_column
 from sparktrain.data.time_zones import arrow_zone, at_wall_clock, machine_zone
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.runtime.base import Partitions
@@ -63,7 +64,8 @@ class LocalFrame:
         return self
 
     def grouped(self, column: str) -> LocalFrame:
-        ids, other = self.data[self.schema[column].name], copy.copy(self)
+        check_group_column(field := self.schema[column])
+        ids, other = self.data[field.name], copy.copy(self)
         if ids.null_count < len(ids):
             other.data = self.data.take(pc.sort_indices(ids))
         return other

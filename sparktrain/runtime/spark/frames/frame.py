@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from sparktrain.data.schema import Field
+from sparktrain.data.shards.groups import check_group_column
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.runtime.frame_batches import Work, on_tables
 from sparktrain.runtime.spark.frames.batches import in_bounded_batches
@@ -45,7 +46,7 @@ class SparkFrame:
     def grouped(self, column: str) -> SparkFrame:
         from pyspark.sql import functions as F
 
-        field = self.schema[column]
+        check_group_column(field := self.schema[column])
         ids = F.col(quoted(field.name))
         exact = ids.cast("binary") if field.kind == "string" else ids  # whatever the collation
         return SparkFrame(self.data.repartition(exact).sortWithinPartitions(exact))

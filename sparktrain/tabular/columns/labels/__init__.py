@@ -16,6 +16,7 @@ from sparktrain.tabular.columns.labels.classes import (
 )
 from sparktrain.tabular.columns.labels.quantiles import QuantileLabel
 from sparktrain.tabular.columns.labels.rates import PoissonLabel, TweedieLabel
+from sparktrain.tabular.columns.labels.relevance import RelevanceLabel
 from sparktrain.tabular.columns.labels.robust import AbsoluteLabel, HuberLabel
 
 # The metrics are here because pickles of earlier releases name them so.
@@ -30,6 +31,7 @@ __all__ = [
     "LabelUnitsMAE",
     "LabelUnitsRMSE",
     "QuantileLabel",
+    "RelevanceLabel",
     "TweedieLabel",
     "apply_thresholds",
     "unknown_labels",
