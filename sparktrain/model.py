@@ -43,6 +43,7 @@ from sparktrain.storage.folder import Folder
 from sparktrain.storage.locations import Location
 from sparktrain.storage.model_format import ModelContents, read_model, write_model
 from sparktrain.tabular import layers as _layers  # noqa: F401 (a stored model names them)
+from sparktrain.tabular.contributions.explainer import contributions_of, with_contributions
 from sparktrain.tabular.encoder import TableEncoder, encoders_of
 from sparktrain.tabular.fitted import FittedTable
 
@@ -218,6 +219,27 @@ class Model:
         `df` is what `evaluate` takes, at best rows that were not trained on. Up to 5,000 are used.
         """
         return self.fitted.importances(*_with_labels(df, self.fitted.columns, weight))
+
+    @delaying_forks()
+    def contributions(
+        self, x: Any, *, of: Any = None, select: str | None = None, output: str = "contributions"
+    ) -> Any:
+        """For a model of raw columns: why each row got its score, as Shapley values.
+
+        `x` is what `predict` takes. The result has an array for "score" and for "base", and in
+        "columns" one for each column's name. A row's base and contributions add up to its score.
+        A Spark DataFrame, which may be a stream, gets the same lazily, as a struct in `output`.
+
+        Args:
+            of: The class, the quantile or the number of the output to explain. By default it is the
+                second of two classes, the predicted one of more, or the median.
+            select: The name of one of several outputs.
+        """
+        if not is_spark(x):
+            return contributions_of(self.fitted, x, of, select)
+        instance("output", output, str, "'why'")
+        encoding = self.fitted.columns.encoding
+        return with_contributions(frame_to_score(x), self.fitted, encoding, output, of, select)
 
     def to_torch(self) -> Any:
         """A new copy of the trained torch module, on the CPU and in eval mode."""

@@ -37,7 +37,7 @@ _FLAGS: dict[Command, str] = {
     f"batch_size workers seed checkpoint initial tensorboard skip_unlabelled overwrite {_READING}",
     commands.evaluate: f"model data skip_unlabelled trust {_READING}",
     commands.importances: f"model data skip_unlabelled trust {_READING}",
-    commands.predict: f"model data out overwrite trust {_READING}",
+    commands.predict: f"model data out contributions overwrite trust {_READING}",
     commands.export: "model out method overwrite trust",
     commands.doctor: "config master out checkpoint",
 }

@@ -173,7 +173,7 @@ def predict(spark: LazySpark, job: JobConfig) -> Result:
         output = _open_for_executors(spark, job)
     elif not (is_local or is_spark(source.rows)):
         source = replace(source, rows=reader.frame_of(source.rows))
-    scored, count = with_predictions(source, conversion, model)
+    scored, count = with_predictions(source, conversion, model, explains=job.contributions)
     if isinstance(output, SparkOutput):
         output.write(scored, source.options.format, count)
     else:

@@ -17,7 +17,16 @@ from sparktrain.files.options import FORMATS, TableOptions, flag
 from sparktrain.storage.locations import has_scheme
 from sparktrain.tabular.columns.labels import OBJECTIVES
 
-_ONLY_FLAGS = {"config", "model", "method", "trust", "json", "verbose", "beside_job"}
+_ONLY_FLAGS = {
+    "config",
+    "model",
+    "method",
+    "contributions",
+    "trust",
+    "json",
+    "verbose",
+    "beside_job",
+}
 _PATHS = "data", "out", "checkpoint", "initial", "tensorboard"
 _OF_REGRESSION = "loss", "quantiles", "epsilon", "variance_power", "offset"
 _CHOICES = {
@@ -69,6 +78,7 @@ class JobConfig(TableOptions):
     checkpoint: str = flag("", "A folder to checkpoint to and resume from.")
     initial: str = flag("", "A saved model to go on from.")
     tensorboard: str = flag("", "A folder for TensorBoard's curves.")
+    contributions: bool = flag(False, "Add each column's share of each row's score.")
     method: str = flag("", "A part of the network, such as one tower.")
     trust: bool = flag(False, "Run the code that the model's author saved in it.")
     json: bool = flag(False, "Print one JSON object on standard output.")

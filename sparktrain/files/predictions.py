@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from sparktrain._util.arrays import Array
-from sparktrain.data.columns import Table
+from sparktrain.data.columns import Table, input_rows
 from sparktrain.data.in_memory import arrow_columns
-from sparktrain.errors import DataError
+from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.files.conversion import Conversion, as_struct
 from sparktrain.files.on_spark import plain_names
 from sparktrain.files.source import Rows, Source
@@ -25,6 +26,7 @@ from sparktrain.runtime.frame_batches import BATCH_BYTES, slices
 from sparktrain.runtime.spark.frames.dataframes import quoted
 from sparktrain.runtime.spark.frames.new_columns import with_column
 from sparktrain.tabular.columns.labels import AmountLabel
+from sparktrain.tabular.contributions.explainer import Explainer, explain_in_task
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.unknown import UnknownValues
 
@@ -32,10 +34,15 @@ _MOST_PROBABILITIES = 100
 _ADDED, _KEPT = "sparktrain added", "sparktrain row"
 
 
-def with_predictions(source: Source, conversion: Conversion, model: Model) -> tuple[Rows, int]:
+def with_predictions(
+    source: Source, conversion: Conversion, model: Model, *, explains: bool = False
+) -> tuple[Rows, int]:
     """Give the rows with their predictions, and how many they are. It warns of unknown values."""
     rows, table = source.rows, model.fitted.table
-    scorer = _TableScorer(conversion, model.fitted.predictor, table) if table else None
+    if explains and not table:
+        raise ConfigurationError("--contributions needs a model of a table, such as `train` makes.")
+    explainer = Explainer(model.fitted, table) if explains else None
+    scorer = _TableScorer(conversion, model.fitted.predictor, table, explainer) if table else None
     added = scorer.schema.names if scorer else ["prediction"]
     for name in set(map(str.lower, added)).intersection(map(str.lower, source.kinds)):
         raise DataError(f"{source.options.data} already has a column {name!r}. Rename it.")
@@ -57,9 +64,17 @@ class _TableScorer:
     conversion: Conversion
     predictor: Predictor
     encoding: TableEncoding
+    explainer: Explainer | None
 
     @cached_property
     def schema(self) -> pa.Schema:
+        if not self.explainer:
+            return self._predicted
+        names = "base_value", *(f"contribution_{name}" for name in self.explainer.names)
+        return pa.schema([*self._predicted, *(pa.field(name, pa.float64()) for name in names)])
+
+    @cached_property
+    def _predicted(self) -> pa.Schema:
         if isinstance(label := self.encoding.label, AmountLabel):
             return pa.schema(dict.fromkeys(label.column_names, pa.float64()))
         classes = label.classes
@@ -101,8 +116,16 @@ class _TableScorer:
         inputs = self.encoding.inputs(
             self.conversion.of_batch(table), self.predictor.dtype, unknown
         )
-        for outputs in predict_in_task(self.predictor, inputs):
-            yield as_struct(self._columns(outputs))
+        if not self.explainer:
+            yield from (
+                as_struct(self._columns(x)) for x in predict_in_task(self.predictor, inputs)
+            )
+            return
+        start = 0
+        for _, bases, shares in explain_in_task(self.explainer, inputs):
+            rows = input_rows(inputs, slice(start, start := start + len(bases)))
+            outputs = np.concatenate(list(predict_in_task(self.predictor, rows)))
+            yield as_struct([*self._columns(outputs), *map(pa.array, [bases, *shares.T])])
 
     def _columns(self, outputs: Array) -> list[pa.Array]:
         if isinstance(label := self.encoding.label, AmountLabel):

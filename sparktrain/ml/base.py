@@ -69,7 +69,8 @@ class BaseEstimator(Estimator, Persistent):
         chosen = {name: value for name, value in values.items() if value is not None}
         logged = {name: value for name, value in chosen.items() if name != "initial"}
         logged["estimator"] = type(self).__name__
-        left_out = {"checkpoint", *(x for x in _LATER_PARAMS & values.keys() if not self.isSet(x))}
+        unset = (name for name in _LATER_PARAMS & values.keys() if not self.isSet(name))
+        left_out = {"checkpoint", "contributionsCol", *unset}
         needs_folder = trials.is_trial() and not self.tuning.has_own_folder
         return Options(
             **{name: value for name, value in chosen.items() if hasattr(Options, name)},
@@ -115,8 +116,9 @@ class BaseModel(SparkModel, Persistent):
             encoding = encoding.reading(self.getFeaturesCol())
         if self.getHandleInvalid() == "skip":
             dataset = without_gaps(dataset, encoding.columns)
-        names = self._output_names()
-        return with_predictions(dataset, fitted, encoding, names, logits=self._has_logits())
+        names, logits = self._output_names(), self._has_logits()
+        why = self.getOrDefault("contributionsCol") if self.hasParam("contributionsCol") else None
+        return with_predictions(dataset, fitted, encoding, names, logits=logits, contributions=why)
 
     def _output_names(self) -> dict[str, str]:
         """The column for each field of `StageOutputs`."""

@@ -40,6 +40,10 @@ class _TableModel(BaseModel, TableParams):
         """`Model.importances`: how much the loss on `df` rises when each column is shuffled."""
         return self.model.importances(df)
 
+    def contributions(self, x: Any, **options: Any) -> Any:
+        """`Model.contributions`: each column's share of each row's score."""
+        return self.model.contributions(x, **options)
+
 
 class NeuralClassificationModel(_TableModel, ClassParams):
     """Adds `rawPrediction`, `probability` and `prediction`, which has the label's type."""

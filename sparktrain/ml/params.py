@@ -181,6 +181,11 @@ class TableParams(FitParams):
         "the rows' time; the latest are held out, and learned from at the end",
         TypeConverters.toString,
     )
+    contributionsCol, getContributionsCol, setContributionsCol = _param(
+        "contributionsCol",
+        "a column that says why each row got its score; by default there is none",
+        TypeConverters.toString,
+    )
     metric, getMetric, setMetric = _param(
         "metric", "the held-out score to stop on; by default, the loss", TypeConverters.toString
     )

@@ -8,10 +8,12 @@ from typing import Any
 import pyarrow as pa
 
 from sparktrain.data.columns import Encoding
+from sparktrain.inference.dataframes import append_column
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.inference.stage_columns import StageOutputs, with_stage_columns
 from sparktrain.model import frame_to_score
 from sparktrain.runtime.frame import frame_of, is_spark
+from sparktrain.tabular.contributions.explainer import with_contributions
 from sparktrain.tabular.fitting.rows import LocalRows
 from sparktrain.tabular.fitting.spark_rows import SparkRows
 
@@ -23,15 +25,22 @@ def with_predictions(
     names: Mapping[str, str],
     *,
     logits: bool,
+    contributions: str | None = None,
 ) -> Any:
     """Add a column for each field of `StageOutputs` that the model has, and `names` names.
 
     A DataFrame gets them lazily, with Vectors. A pandas frame or an Arrow table gets arrays.
     `logits` says that a plain network's outputs are those of classes numbered from 0.
+    `contributions` names a last column, which says why each row got its score.
     """
     convert = StageOutputs.of(fitted, logits=logits)
     frame = frame_to_score(data)
-    return with_stage_columns(data, frame, fitted, fitted.predictor, encoding, convert, names)
+    scored = with_stage_columns(data, frame, fitted, fitted.predictor, encoding, convert, names)
+    if not contributions:
+        return scored
+    frame = frame_to_score(scored)
+    explained = with_contributions(frame, fitted, encoding, contributions, warns=False)
+    return append_column(scored, contributions, explained[-1]) if frame.is_local else explained
 
 
 def without_gaps(data: Any, names: Sequence[str]) -> Any:

@@ -389,3 +389,12 @@ def test_time_holds_out_the_latest_spelled_dates(command, tmp_path, ignored):
     (tmp_path / "job.toml").write_text('time = "x"')
     again = f"--initial {tmp_path}/a --out {tmp_path}/b --config {tmp_path}/job.toml"
     assert "the latest 10 rows by 'Day'" in train(days[:22], again)
+
+
+def test_predict_adds_contributions(command, folder, trained):
+    result = command("predict {0}/model {0}/rows.csv --contributions --out {0}/why.parquet")
+    assert result.exit_code == 0, result.stderr
+    rows = pq.read_table(folder / "why.parquet").to_pandas()
+    parts = rows[["base_value", "contribution_the.x", "contribution_kind"]]
+    odds = rows.probability_Yes / rows.probability_No
+    np.testing.assert_allclose(parts.sum(axis=1), np.log(odds), atol=1e-4)

@@ -12,6 +12,7 @@ from tests.inference.test_probabilities import check_evaluators
 from tests.inference.test_top_k import check_on_spark
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
 from tests.runtime.fits import arrow_table, frame, trainer
+from tests.tabular.test_contributions import check_contributions_on_spark
 
 pytestmark = pytest.mark.connect
 TABLE = classes(90)
@@ -159,3 +160,7 @@ def test_top_k(spark, monkeypatch):
 
 def test_sparks_evaluators_read_probabilities(spark):
     check_evaluators(spark)
+
+
+def test_the_latest_rows_and_contributions(spark):
+    check_contributions_on_spark(spark)

@@ -1,0 +1,1 @@
+"""Why a row got its score: a share of it for each raw column."""
