@@ -21,6 +21,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.inference.dataframes import append_column
 from sparktrain.inference.fitted import FittedNetwork
 from sparktrain.inference.stage_columns import with_probabilities
+from sparktrain.inference.struct_fields import with_struct_fields
 from sparktrain.inference.towers import towers_of, vector_bytes
 from sparktrain.nn import Module
 from sparktrain.objective.objective import OutputSignature
@@ -366,6 +367,7 @@ def _require_whole_network(method: str | None) -> None:
 def _with_labels(data: Any, columns: Columns, weight: str | None) -> tuple[Frame, Columns]:
     """The rows that `evaluate` is given, and how their labels and weights are read."""
     columns = columns if weight is _AS_FITTED else replace(columns, weight=weight)
+    data = data if is_table(data) or is_spark(data) else with_struct_fields(data, columns.names)
     if isinstance(data, Mapping) or as_records(data, columns.names):
         data = pa.table(arrow_columns(columns.on_clocks(data), columns.names))
     frame = frame_to_score(data, streams=False)

@@ -126,7 +126,10 @@ def _numbers(column: pa.Array, name: str) -> Array:
         column = column.cast(pa.float64())
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
     if not any(test(column.type) for test in tests):
-        way_out = "It must hold numbers, arrays of them or Vectors, unless the fit has a collate=."
+        way_out = (
+            "It must hold numbers, arrays of them or Vectors, unless the fit has a collate= or a "
+            "TableEncoder for it."
+        )
         _refuse(name, f"{column.type} values", way_out)
     values: Array = column.to_numpy(zero_copy_only=False)
     return values

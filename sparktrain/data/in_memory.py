@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain._util.arrays import Array, SparseBatch
-from sparktrain.data.arrow import as_numbers
+from sparktrain.data.arrow import as_numbers, is_vector
 from sparktrain.data.ragged import is_list, lengths
 from sparktrain.errors import DataError
 
@@ -51,7 +51,7 @@ def as_records(x: Any, names: Sequence[str]) -> Sequence[Mapping[str, Any]] | No
     A mapping is one record if it has a single value under any name. If not, it holds columns.
     """
     if isinstance(x, Mapping):
-        return [x] if any(name in x and _is_one_value(x[name]) for name in names) else None
+        return [x] if any(name in x and is_one_value(x[name]) for name in names) else None
     if (record := _as_mapping(x, names)) is not None:
         return [record]
     if not (isinstance(x, list | tuple) and x and _as_mapping(x[0], names) is not None):
@@ -73,7 +73,7 @@ def by_columns(x: Any, names: Sequence[str]) -> Any:
     return {key: [record.get(key) for record in records] for key in keys}
 
 
-def _is_one_value(value: Any) -> bool:
+def is_one_value(value: Any) -> bool:
     if isinstance(value, str | bytes) or hasattr(value, "toArray"):
         return True
     return getattr(value, "ndim", hasattr(value, "__len__")) == 0
@@ -129,7 +129,7 @@ def arrow_column(values: Any, name: str) -> pa.Array:
 def with_spark_types(
     column: pa.Array, convert_timestamps: Callable[[pa.Array], pa.Array] | None = None
 ) -> pa.Array:
-    """Replace the types that Spark lacks, also inside arrays."""
+    """Replace the types that Spark lacks, also inside arrays and structs."""
     kind = column.type
     if pa.types.is_dictionary(kind):
         return with_spark_types(column.dictionary_decode(), convert_timestamps)
@@ -139,6 +139,11 @@ def with_spark_types(
             return column
         offsets = np.append(0, lengths(column).cumsum())
         return pa.LargeListArray.from_arrays(offsets, elements, mask=column.is_null())
+    if pa.types.is_struct(kind) and kind.num_fields and not is_vector(kind):
+        fields = [with_spark_types(one, convert_timestamps) for one in column.flatten()]
+        return pa.StructArray.from_arrays(fields, [x.name for x in kind], mask=column.is_null())
+    if kind == pa.month_day_nano_interval():
+        return _as_months(column)
     if convert_timestamps and pa.types.is_timestamp(kind):
         return convert_timestamps(column)
     if pa.types.is_float16(kind):  # older versions of Arrow can't cast these
@@ -148,6 +153,14 @@ def with_spark_types(
         with contextlib.suppress(pa.ArrowInvalid):  # what reads the column decides on 2**63 and up
             return column.cast(usual)
     return column
+
+
+def _as_months(intervals: pa.Array) -> pa.Array:
+    """As Spark's year-month intervals are read. Days beside months make no one number."""
+    values = intervals.to_pylist()
+    if any(one and (one.days or one.nanoseconds) for one in values):
+        return intervals
+    return pa.array([one and one.months for one in values], pa.int32())
 
 
 def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:

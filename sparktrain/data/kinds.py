@@ -9,6 +9,7 @@ from sparktrain.errors import DataError
 
 NUMBERS = "integer", "decimal", "float", "double"
 MOMENTS = "date", "timestamp"
+DURATIONS = "duration", "time"  # a time of day is one since midnight
 
 
 def of_arrow(kind: pa.DataType) -> str:
@@ -23,6 +24,8 @@ def of_arrow(kind: pa.DataType) -> str:
         "boolean": pa.types.is_boolean,
         "date": pa.types.is_date,
         "timestamp": pa.types.is_timestamp,
+        "duration": pa.types.is_duration,
+        "time": pa.types.is_time,
         "array": is_list,
         "binary": is_bytes,
         "struct": pa.types.is_struct,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sparktrain.data.collation import Collation
 from sparktrain.errors import DataError
@@ -23,6 +23,9 @@ class Field:
         is_zoned: Whether its timestamps are moments, and not times without a zone.
         char_length: The n of a char(n), which Spark fills up with spaces.
         element_names: The names that Spark ML gave to a Vector's elements, or "" for none.
+        is_months: Whether it is a year-month interval, which is read as its integer of months.
+        fields: Those of a struct, which are named as in "address.city".
+        path: If it lies within a struct, the names of the column and of each field down to it.
     """
 
     name: str
@@ -35,6 +38,21 @@ class Field:
     collation: Collation = Collation()  # noqa: RUF009 (it is a tuple)
     char_length: int | None = None
     element_names: Sequence[str] = ()
+    is_months: bool = False
+    fields: Sequence[Field] = ()
+    path: Sequence[str] = ()
+
+    def with_fields(self, fields: Iterable[Field]) -> Field:
+        """This struct with its fields, which are given under their own names."""
+        return replace(self, fields=[one._within(self.name) for one in fields])
+
+    def _within(self, struct: str) -> Field:
+        name, path = f"{struct}.{self.name}", (struct, *(self.path or [self.name]))
+        return replace(self, name=name, path=path, fields=[x._within(struct) for x in self.fields])
+
+    def leaves(self) -> list[Field]:
+        """Itself or, for a struct, all the fields within it that are no structs."""
+        return [leaf for one in self.fields for leaf in one.leaves()] or [self]
 
     @property
     def id_kind(self) -> str:
@@ -47,6 +65,11 @@ class Field:
             raise DataError(
                 f"Column {self.name!r} has {self.type_name}. Give it values of one type."
             )
+        if self.fields:
+            raise DataError(
+                f"Column {self.name!r} is a {self.type_name}. Select the fields that you need as "
+                f"columns of their own, or name them as in {self.leaves()[0].name!r}."
+            )
         if self.kind in ("struct", "map"):
             raise DataError(
                 f"Column {self.name!r} is a {self.type_name}. Select the fields that you need as "
@@ -55,7 +78,10 @@ class Field:
 
 
 class Schema:
-    """A frame's fields by name. Like Spark, it ignores letter case unless that makes a choice."""
+    """A frame's fields by name. Like Spark, it ignores letter case unless that makes a choice.
+
+    It finds a struct's fields too, unless a column has that very name.
+    """
 
     def __init__(self, fields: Iterable[Field]) -> None:
         self._fields = list(fields)
@@ -67,20 +93,28 @@ class Schema:
         return iter(self._fields)
 
     def __contains__(self, name: str) -> bool:
-        return name.lower() in self._by_lower_name
+        return bool(self._similar(name))
 
     def __getitem__(self, name: str) -> Field:
-        similar = self._by_lower_name.get(str(name).lower(), [])
+        similar = self._similar(str(name))
         matches = [field for field in similar if field.name == name] or similar
         if len(matches) > 1:
             raise DataError(
                 f"The DataFrame has {len(matches)} columns named {name!r}. Rename them."
             )
         if not matches:
-            nearest = difflib.get_close_matches(str(name), self.names, n=1)
+            known = [*self.names, *(x.name for one in self if one.fields for x in one.leaves())]
+            nearest = difflib.get_close_matches(str(name), known, n=1)
             hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {self.names[:30]}."
             raise DataError(f"The DataFrame has no column {name!r}. {hint}")
         return matches[0]
+
+    def _similar(self, name: str) -> list[Field]:
+        if found := self._by_lower_name.get(name.lower()):
+            return found
+        outer = (name[:at].lower() for at, letter in enumerate(name) if letter == ".")
+        structs = (one for start in outer for one in self._by_lower_name.get(start, ()))
+        return [field for struct in structs for field in _named_within(struct, name)]
 
     @property
     def names(self) -> list[str]:
@@ -99,7 +133,16 @@ class Schema:
         return {name: one for name, one in found.items() if one.is_supported and not one.is_binary}
 
     def require_absent(self, name: str) -> None:
-        if name in self:
+        if name.lower() in self._by_lower_name:
             raise DataError(
                 f"The DataFrame already has a column {name!r}. Drop it, or name another."
             )
+
+
+def _named_within(struct: Field, name: str) -> list[Field]:
+    """Where all rows of pandas lack a struct, it has no type, and any field of it is missing."""
+    if struct.kind == "null":
+        return [Field(name, "null", "void", "null", path=struct.path or [struct.name])]
+    outer = (one for one in struct.fields if name.lower().startswith(f"{one.name.lower()}."))
+    found = [one for one in struct.fields if one.name.lower() == name.lower()]
+    return found or [field for one in outer for field in _named_within(one, name)]

@@ -67,6 +67,10 @@ def _as_spark_holds(column: pa.Array) -> Array | pa.Array:
         return pa.array(packed, pa.large_binary())
     if not pa.types.is_primitive(kind):
         return column.cast(pa.large_binary())
+    if pa.types.is_time(kind):  # Spark holds whole microseconds, in nanoseconds
+        return np.asarray(column.cast(pa.time64("us"), safe=False).cast(pa.int64())) * 1000
+    if pa.types.is_duration(kind):
+        return np.asarray(column.cast(pa.duration("us"), safe=False).cast(pa.int64()))
     values = column.to_numpy(zero_copy_only=False)
     if pa.types.is_floating(kind):  # all NaNs are one value, and so are both zeros
         values = np.where(np.isnan(values), np.nan, values + 0).astype(values.dtype)

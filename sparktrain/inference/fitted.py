@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparktrain._util.arrays import Array
+from sparktrain.data import kinds
 from sparktrain.data.collate import Collator
 from sparktrain.data.columns import (
     Columns,
@@ -30,6 +31,7 @@ from sparktrain.inference.dataframes import FlatOutputs, add_column, predict_col
 from sparktrain.inference.evaluation import Evaluation
 from sparktrain.inference.invalid_rows import NullIfInvalid
 from sparktrain.inference.predictor import Predictor, inputs_of
+from sparktrain.inference.struct_fields import with_struct_fields
 from sparktrain.nn import Module
 from sparktrain.objective.objective import Objective
 from sparktrain.objective.outputs import as_logits, centered, select_output, softmax
@@ -115,14 +117,17 @@ class FittedNetwork(ModelContents):
         name = str(select or ("logits" if "logits" in names or not names else names[0]))
         return self.signature.probabilities.get(name)
 
+    def as_read(self, x: Any) -> Any:
+        """Rows in memory, with each struct's fields by themselves, and times in their zones."""
+        return self.columns.on_clocks(with_struct_fields(x, self._dotted_names))
+
     def outputs(self, x: Any) -> Any:
         """The network's own outputs, for rows in memory."""
-        x = self.columns.on_clocks(x)
-        return self.predictor(self.columns.encoding.in_memory(x, self.dtype))
+        return self.predictor(self.columns.encoding.in_memory(self.as_read(x), self.dtype))
 
     def outputs_of(self, method: str, x: Any) -> Any:
         """The outputs of another method of the network, or of a submodule."""
-        x = by_columns(self.columns.on_clocks(x), self.columns.encoding.names)
+        x = by_columns(self.as_read(x), self.columns.encoding.names)
         encoding = self.encoding_for(method, column_names(x))
         if method not in self._by_method:
             self._by_method[method] = self.new_predictor(self.columns, method)
@@ -225,6 +230,10 @@ class FittedNetwork(ModelContents):
         return isinstance(self.columns.encoding, RawEncoding)
 
     @functools.cached_property
+    def _dotted_names(self) -> list[str]:
+        return [name for name in self.columns.names if "." in name]
+
+    @functools.cached_property
     def _label_ids(self) -> dict[Any, list[Any]]:
         """The id of each output, for the labels that have a vocabulary. There may be millions."""
         known = self.columns.label_vocabularies.items()
@@ -251,7 +260,7 @@ def schema_to_check(frame: Frame, encoding: Encoding) -> Schema:
 
 def _require_numbers(schema: Schema, columns: Collection[str]) -> None:
     for field in schema.readable(columns):
-        if field.element_kind in ("string", "binary", "date", "timestamp"):
+        if field.element_kind in ("string", "binary", *kinds.MOMENTS, *kinds.DURATIONS):
             raise DataError(
                 f"Column {field.name!r} is a {field.type_name}. It must hold numbers, arrays of "
                 "them or Vectors."

@@ -24,7 +24,7 @@ from sparktrain.strategies.choice import choose_strategy
 from sparktrain.strategies.distbelief.strategy import DistBelief
 from sparktrain.strategies.ring.strategy import RingAllReduce
 from sparktrain.tabular.defaults import BATCH_ROWS_PER_WORKER, Defaults, defaults_for
-from sparktrain.tabular.fitting.features import rows_of
+from sparktrain.tabular.fitting.features import fields_of, rows_of
 from sparktrain.tabular.fitting.rows import KeyedRows
 from sparktrain.tabular.groups import GroupDefaults
 from sparktrain.trainer import Trainer, rows_to_stage
@@ -175,7 +175,7 @@ def feature_fields(schema: Schema, options: Options) -> list[Field]:
     names = options.featuresCols or [options.featuresCol]
     if more and not options.featuresCols and "featuresCol" not in options.given:
         names = [name for name in names if name in schema]
-    fields = {schema[name].name: schema[name] for name in (*names, *more)}
+    fields = fields_of(schema, [*names, *more])
     if (label := schema[options.labelCol].name) in fields:
         raise ConfigurationError(f"The label {label!r} is among the features. Leave it out.")
     return list(fields.values())

@@ -55,7 +55,7 @@ class TableEncoder:
 
         Args:
             df: A Spark DataFrame, a pandas frame or an Arrow table.
-            columns: Their types give them their roles.
+            columns: Their types give them their roles. A struct stands for all of its fields.
             categorical: Numbers that are ids. They are encoded even if `columns` lacks them.
             text: Free text, which becomes hashed words. It need not be in `columns` either.
             max_categories: The most values of one column that get an embedding of their own.

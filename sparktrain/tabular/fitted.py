@@ -70,7 +70,7 @@ class FittedTable(FittedNetwork):
         return super().reading(features, label)
 
     def outputs(self, x: Any) -> Any:
-        x, encoding = self.columns.on_clocks(x), self.columns.encoding
+        x, encoding = self.as_read(x), self.columns.encoding
         if not ((records := as_records(x, self._names)) and len(records) == 1):
             return self.predictor(encoding.in_memory(x, self.dtype))
         of_tables = {name: one.inputs(records[0]) for name, one in self._record_encoders.items()}

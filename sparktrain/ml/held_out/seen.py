@@ -95,6 +95,8 @@ def hash_reading(field: Field, *, is_id: bool) -> str:
         return "vectorudt" if field.is_vector else "array"
     if field.kind == "timestamp":
         return "timestamp" if field.is_zoned else "timestamp_ntz"
+    if field.element_kind in kinds.DURATIONS:
+        return field.element_kind
     is_amount = field.element_kind in (*kinds.NUMBERS, "boolean", "null") and not is_id
     if field.depth:
         return "numbers" if is_amount else "codes"

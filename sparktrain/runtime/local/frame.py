@@ -65,14 +65,15 @@ class LocalFrame:
 
     def grouped(self, column: str) -> LocalFrame:
         check_group_column(field := self.schema[column])
-        ids, other = self.data[field.name], copy.copy(self)
+        ids, other = column_of(self.data, field), copy.copy(self)
         if ids.null_count < len(ids):
             other.data = self.data.take(pc.sort_indices(ids))
         return other
 
     def partitions(self, columns: Sequence[str]) -> Partitions:
         """There is one, which the calling thread reads, in batches of the size of Spark's."""
-        return [_Batches(self.data.select([x.name for x in self.schema.readable(columns)]))]
+        fields = self.schema.readable(columns)
+        return [_Batches(pa.table([column_of(self.data, x) for x in fields], list(columns)))]
 
     def map(self, columns: Sequence[str], work: Work, description: str) -> list[Any]:
         task = partial(on_tables, work, columns)
@@ -84,7 +85,7 @@ class LocalFrame:
         return list(map(self._count_ids, fields, known))
 
     def _count_ids(self, field: Field, known: KnownIds) -> list[pa.RecordBatch]:
-        values = self.data[field.name]
+        values = column_of(self.data, field)
         values = (pc.list_flatten(values) if field.depth else values).drop_null()
         if not len(values):
             return []
@@ -94,6 +95,14 @@ class LocalFrame:
         ).flatten()
         in_order = known.sort_counts([known.unseen(ids, rows, field.name)])
         return [part for batch in in_order for part in slices(batch, BATCH_BYTES)]
+
+
+def column_of(table: pa.Table, field: Field) -> pa.ChunkedArray:
+    first, *inner = field.path or [field.name]
+    column = table[first]
+    for name in inner:
+        column = column.flatten()[column.type.get_field_index(name)]
+    return column
 
 
 @dataclass(frozen=True)
@@ -154,4 +163,7 @@ def _field(name: str, kind: pa.DataType) -> Field:
     while is_list(element):
         element, depth = element.value_type, depth + 1
     kind_names = kinds.of_arrow(kind), str(kind), kinds.of_arrow(element)
-    return Field(name, *kind_names, depth, is_zoned=bool(getattr(element, "tz", None)))
+    field = Field(name, *kind_names, depth, is_zoned=bool(getattr(element, "tz", None)))
+    return (
+        field.with_fields(_field(x.name, x.type) for x in kind) if field.kind == "struct" else field
+    )

@@ -181,6 +181,13 @@ class NumberColumn(QuantileColumn):
         embedded = {"categories": FIRST_KNOWN + len(self.levels)} if self.levels else {}
         return super().sizes | scaled | embedded
 
+    @property
+    def unit(self) -> str:
+        """For whoever feeds an ONNX file."""
+        return "Hours since midnight. " * (
+            self.spelling is not None and self.spelling.kind == "time"
+        )
+
     def plain_numbers(self, value: Any) -> list[float] | None:
         is_plain = type(value) in _PLAIN_NUMBERS and -_LARGEST_PLAIN < value < _LARGEST_PLAIN
         return [value] if is_plain and value not in self._codes else super().plain_numbers(value)
@@ -222,8 +229,7 @@ class NumberColumn(QuantileColumn):
         return None
 
     def to_onnx(self, graph: Graph) -> dict[str, Any]:
-        is_time = self.spelling is not None and self.spelling.kind == "time"
-        value = self._onnx_input(graph, "Hours since midnight. " * is_time, self._codes)
+        value = self._onnx_input(graph, self.unit, self._codes)
         op, parts = graph.op, {"quantiles": value}
         if self.center:
             scaled = op("Div", op("Sub", op("Clip", value, *self.range), self.center), self.scale)

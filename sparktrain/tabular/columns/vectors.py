@@ -12,6 +12,8 @@ import pyarrow as pa
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain.data.arrow import to_numpy
 from sparktrain.data.columns import Encoding
+from sparktrain.data.kinds import DURATIONS
+from sparktrain.data.ragged import is_list, lengths
 from sparktrain.errors import DataError
 from sparktrain.tabular.columns.base import (
     Column,
@@ -23,6 +25,7 @@ from sparktrain.tabular.columns.base import (
     Parts,
     Summary,
 )
+from sparktrain.tabular.columns.durations import UNITS, in_units
 from sparktrain.tabular.unknown import UnknownValues
 
 _USUAL_DEVIATIONS, _MOST_DEVIATIONS = 3, 6
@@ -39,7 +42,7 @@ class ArrayColumn(Feature):
     width: int = 0
 
     def _onnx_input(self, graph: Graph) -> str:
-        values = graph.input(self.name, float, [self.width], "")
+        values = graph.input(self.name, float, [self.width], UNITS.get(self.kind or "", ""))
         is_bad = graph.op("IsNaN", graph.op("Sub", values, values))
         return graph.unless(is_bad, f"Column {self.name!r} has a NaN or an infinity", values, float)
 
@@ -69,7 +72,10 @@ class SparseColumn(ArrayColumn):
 
 @dataclass(frozen=True, kw_only=True)
 class VectorColumn(ArrayColumn):
-    """A vector whose elements are standardized. The fit makes a wide one a `SparseColumn`."""
+    """A vector whose elements are standardized. The fit makes a wide one a `SparseColumn`.
+
+    Its `kind` is that of its elements, if those are durations or times.
+    """
 
     role = "vector"
 
@@ -84,7 +90,7 @@ class VectorColumn(ArrayColumn):
         return f"vector of {self.width:,}"
 
     def encode(self, values: pa.Array, dtype: np.dtype, unknown: UnknownValues | None) -> Parts:
-        rows = as_matrix(values, self.name)
+        rows = as_matrix(self._in_units(values), self.name)
         if (width := rows.shape[1]) != self.width:
             raise DataError(f"Column {self.name!r} has {width} values a row, not {self.width}.")
         scaled = (rows - np.array(self.center)).astype(dtype)
@@ -92,6 +98,7 @@ class VectorColumn(ArrayColumn):
         return {"scaled": np.clip(scaled, -_MOST_DEVIATIONS, _MOST_DEVIATIONS, out=scaled)}
 
     def measure(self, values: pa.Array) -> ColumnTotals:
+        values = self._in_units(values)
         rows = to_numpy(values, self.name, np.dtype(np.float64), keep_integers=False)
         width = int(np.prod(rows.shape[1:]))
         return ColumnTotals(width=width, sparse=isinstance(rows, SparseBatch))
@@ -100,7 +107,7 @@ class VectorColumn(ArrayColumn):
         width = observed.totals.width
         if observed.totals.sparse:
             return SparseColumn(name=self.name, kind=self.kind, chosen=self.chosen, width=width)
-        ordered = np.sort(as_matrix(observed.sample, self.name), axis=0)
+        ordered = np.sort(as_matrix(self._in_units(observed.sample), self.name), axis=0)
         reach = ordered[-1] - ordered[0]
         # An element that is seldom set would otherwise be huge whenever it is.
         scale = np.where(reach, np.maximum(ordered.std(axis=0), reach / _MOST_DEVIATIONS), 1)
@@ -129,6 +136,13 @@ class VectorColumn(ArrayColumn):
         scaled = graph.op("Div", centered, np.array(self.scale, np.float32))
         most = np.float32(_MOST_DEVIATIONS)
         return {"scaled": graph.op("Clip", scaled, -most, most)}
+
+    def _in_units(self, values: pa.Array) -> pa.Array:
+        if self.kind not in DURATIONS or not is_list(values.type):
+            return values
+        numbers = pa.array(in_units(values.flatten(), self.kind, self.name), from_pandas=True)
+        offsets = np.append(0, lengths(values).cumsum())
+        return pa.LargeListArray.from_arrays(offsets, numbers, mask=values.is_null())
 
 
 def as_matrix(values: pa.Array, name: str) -> Array:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sparktrain.data.schema import Schema
+from sparktrain.data.schema import Field, Schema
 from sparktrain.errors import DataError
 from sparktrain.runtime.frame import Frame
 from sparktrain.tabular.columns import Feature, IgnoredColumn, feature_for
 from sparktrain.tabular.fitting.rows import LocalRows, Rows
 
 
+def fields_of(schema: Schema, names: Sequence[str]) -> dict[str, Field]:
+    """Each once, by its own name. A struct stands for all of its fields."""
+    return {field.name: field for name in names for field in schema[name].leaves()}
+
+
 def features_to_fit(
     schema: Schema, names: Sequence[str], categorical: Sequence[str], text: Sequence[str]
 ) -> list[Feature]:
     """Give each column its role. Ids and texts are features even if `names` lacks them."""
-    ids, texts = ({schema[name].name for name in some} for some in (categorical, text))
-    fields = {schema[name].name: schema[name] for name in (*names, *categorical, *text)}
+    ids, texts = (fields_of(schema, some) for some in (categorical, text))
+    fields = fields_of(schema, [*names, *categorical, *text])
     return [
         feature_for(x, categorical=name in ids, text=name in texts) for name, x in fields.items()
     ]

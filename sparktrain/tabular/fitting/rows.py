@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 from sparktrain.data.ragged import is_bytes, is_list
 from sparktrain.data.xxhash import xxhash64
 from sparktrain.runtime.frame import Frame
-from sparktrain.runtime.local.frame import LocalFrame
+from sparktrain.runtime.local.frame import LocalFrame, column_of
 from sparktrain.tabular.columns.base import Summary
 from sparktrain.tabular.defaults import LEAST_ROWS_TO_VALIDATE, Defaults
 from sparktrain.tabular.fitting.summaries import Summarizer
@@ -321,7 +321,7 @@ class LocalRows(Rows):
 
     def arrays(self, names: Sequence[str]) -> list[pa.Array]:
         schema = self.frame.schema
-        return [self._table[schema[name].name].combine_chunks() for name in names]
+        return [column_of(self._table, schema[name]).combine_chunks() for name in names]
 
     def _literal(self, value: int | str) -> pa.Array:
         kind = pa.string() if isinstance(value, str) else pa.int32()

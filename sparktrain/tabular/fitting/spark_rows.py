@@ -14,16 +14,19 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from sparktrain.data.columns import Table
+from sparktrain.data.schema import Field
 from sparktrain.runtime.frame import Frame, frame_of
 from sparktrain.runtime.frame_batches import real_rows
 from sparktrain.runtime.outbox import hold_back
 from sparktrain.runtime.spark.frames.batches import cached, in_bounded_batches, varying_bytes
 from sparktrain.runtime.spark.frames.dataframes import (
+    column_of,
     is_sql_name,
     plain_frame,
     plain_struct,
     quoted,
     schema_of,
+    sql_name,
 )
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task, read_reports
@@ -129,7 +132,7 @@ class SparkRows(Rows):
         """It is one flat condition, since Spark walks a chain of them by recursion."""
         data, schema, gaps = self.data, schema_of(self.data), ["false"]
         for field in (schema[name] for name in names):
-            name, is_float = quoted(field.name), field.kind in ("float", "double")
+            name, is_float = sql_name(field), field.kind in ("float", "double")
             if is_sql_name(field.name):
                 gaps.append(f"{name} IS NULL" + f" OR isnan({name})" * is_float)
             else:
@@ -179,7 +182,8 @@ class SparkRows(Rows):
     def with_keys(
         self, names: Sequence[str], features: int, seed: int, resources: contextlib.ExitStack
     ) -> KeyedRows:
-        runtime, data = self._runtime, self.data.select(*map(quoted, names))
+        runtime, fields = self._runtime, map(schema_of(self.data).__getitem__, names)
+        data = self.data.select(*(_as_column(*pair) for pair in zip(fields, names, strict=True)))
         keys = (
             F.xxhash64(plain_struct(data, some), F.lit(str(seed))).alias(key)
             for key, some in ((KEY, names), (FEATURES_KEY, names[:features]))
@@ -241,6 +245,11 @@ class SparkRows(Rows):
         reports = (bytes.fromhex(x.key) for x in found if x.at == _REPORT for _ in range(x.rows))
         totals = reduce(summarizer.merge, filter(None, read_reports(reports)))
         return totals, [Count(*map(x.__getitem__, Count._fields)) for x in found if x.at != _REPORT]
+
+
+def _as_column(field: Field, name: str) -> Column | str:
+    """A name is far cheaper than a `Column`, and keeps the column's metadata."""
+    return column_of(field).alias(name) if field.path or field.is_months else quoted(name)
 
 
 def _cut(name: str, characters: int | None) -> Column:

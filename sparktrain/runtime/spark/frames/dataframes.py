@@ -22,7 +22,9 @@ _DECLARED_TYPE = "__CHAR_VARCHAR_TYPE_STRING"  # where Spark notes that a string
 _KINDS = {  # where Spark's name for a type is not that in `data.kinds`
     **dict.fromkeys(("byte", "short", "long"), "integer"),
     **dict.fromkeys(("char", "varchar"), "string"),
+    "daytimeinterval": "duration",
     "timestamp_ntz": "timestamp",
+    "yearmonthinterval": "integer",
     "vectorudt": "array",
     "void": "null",
 }
@@ -42,7 +44,8 @@ def schema_of(frame: DataFrame) -> Schema:
     return Schema(map(_field, frame.schema.fields))
 
 
-def _field(field: StructField) -> Field:
+def _field(field: StructField, outer_type: str = "") -> Field:
+    """Spark notes a char(n) within a struct only in the `outer_type`, which is the column's."""
     name, kind = field.name, field.dataType
     type_name, names = kind.simpleString(), _element_names(field)
     if type(kind).__name__ == "VectorUDT":
@@ -51,9 +54,11 @@ def _field(field: StructField) -> Field:
     depth = 0
     while element.typeName() == "array":
         element, depth = element.elementType, depth + 1
-    char = re.match(r"(?:array<)?char\((\d+)\)", field.metadata.get(_DECLARED_TYPE, type_name))
+    declared = outer_type or field.metadata.get(_DECLARED_TYPE, type_name)
+    start = rf"[<,]`?{re.escape(name)}`?:" if outer_type else "^"
+    char = re.search(rf"{start}(?:array<)?char\((\d+)\)", declared)
     collation = getattr(getattr(kind, "elementType", kind), "collation", None)
-    return Field(
+    found = Field(
         name,
         "struct" if hasattr(kind, "sqlType") else _KINDS.get(kind.typeName(), kind.typeName()),
         type_name,
@@ -63,7 +68,23 @@ def _field(field: StructField) -> Field:
         collation=Collation(collation or Collation().name, padded=bool(char)),
         char_length=int(char[1]) if char else None,
         element_names=names,
+        is_months=element.typeName() == "yearmonthinterval",
     )
+    return found.with_fields(_field(one, declared) for one in getattr(kind, "fields", ()))
+
+
+def sql_name(field: Field) -> str:
+    return ".".join(map(quoted, field.path or [field.name]))
+
+
+def column_of(field: Field) -> Column:
+    """Its values. Python's Arrow has no year-month intervals, so those become their months."""
+    from pyspark.sql import functions as F
+
+    column = F.col(sql_name(field))
+    for kind in ("interval month", "int") if field.is_months else ():
+        column = column.cast("array<" * field.depth + kind + ">" * field.depth)
+    return column
 
 
 def _element_names(field: StructField) -> tuple[str, ...]:
@@ -79,7 +100,7 @@ def _plain_columns(frame: DataFrame, names: Sequence[str]) -> list[Column]:
 
     columns = []
     for at, field in enumerate(schema_of(frame).readable(names)):
-        column = F.col(quoted(field.name))
+        column = column_of(field)
         columns.append((F.unwrap_udt(column) if field.is_vector else column).alias(f"c{at}"))
     return columns
 
@@ -103,9 +124,9 @@ def plain_struct(frame: DataFrame, names: Sequence[str]) -> Column:
 def _plain_sql(frame: DataFrame, names: Sequence[str]) -> list[str] | None:
     """Each `Column` costs dozens of calls to the JVM, and SQL, where it can say it, costs one."""
     fields = schema_of(frame).readable(names)
-    if any(field.is_vector or not is_sql_name(field.name) for field in fields):
+    if any(x.is_vector or x.is_months or not is_sql_name(x.name) for x in fields):
         return None
-    return [f"{quoted(field.name)} AS c{at}" for at, field in enumerate(fields)]
+    return [f"{sql_name(field)} AS c{at}" for at, field in enumerate(fields)]
 
 
 def blob_array(blobs: Sequence[Any]) -> pa.Array:

@@ -13,7 +13,12 @@ from sparktrain.data.shards.groups import check_group_column
 from sparktrain.data.vocabulary import KnownIds
 from sparktrain.runtime.frame_batches import Work, on_tables
 from sparktrain.runtime.spark.frames.batches import in_bounded_batches
-from sparktrain.runtime.spark.frames.dataframes import plain_frame, plain_struct, quoted, schema_of
+from sparktrain.runtime.spark.frames.dataframes import (
+    column_of,
+    plain_frame,
+    plain_struct,
+    schema_of,
+)
 from sparktrain.runtime.spark.frames.id_counts import IdCounter
 from sparktrain.runtime.spark.runtime import SparkRuntime
 
@@ -44,10 +49,8 @@ class SparkFrame:
         return SparkFrame(shuffled.limit(rows).coalesce(1))
 
     def grouped(self, column: str) -> SparkFrame:
-        from pyspark.sql import functions as F
-
         check_group_column(field := self.schema[column])
-        ids = F.col(quoted(field.name))
+        ids = column_of(field)
         exact = ids.cast("binary") if field.kind == "string" else ids  # whatever the collation
         return SparkFrame(self.data.repartition(exact).sortWithinPartitions(exact))
 

@@ -21,7 +21,7 @@ from sparktrain.runtime.frame_batches import real_rows, slices
 from sparktrain.runtime.id_files import SpilledBatches, from_blob, to_blob
 from sparktrain.runtime.outbox import hold_back
 from sparktrain.runtime.spark.frames.batches import Persisted, in_bounded_batches, persist
-from sparktrain.runtime.spark.frames.dataframes import blob_array, quoted
+from sparktrain.runtime.spark.frames.dataframes import blob_array, column_of
 from sparktrain.runtime.spark.runtime import SparkRuntime
 from sparktrain.runtime.task import Task, read_reports
 
@@ -134,7 +134,7 @@ def _count_spellings(
     """
     from pyspark.sql import functions as F
 
-    types = {at: _id_type(frame, x) for at, x in enumerate(fields) if x.element_kind != "null"}
+    types = {at: _id_type(x) for at, x in enumerate(fields) if x.element_kind != "null"}
     slots = {kind: f"id{at}" for at, kind in enumerate(dict.fromkeys(types.values()))}
 
     def entry(at: int, value: Column) -> Column:
@@ -143,9 +143,9 @@ def _count_spellings(
         return F.struct(F.lit(at).alias("column"), *own)
 
     def elements(at: int) -> Column:
-        return F.transform(F.col(quoted(fields[at].name)), lambda value: entry(at, value))
+        return F.transform(column_of(fields[at]), lambda value: entry(at, value))
 
-    singles = [entry(at, F.col(quoted(fields[at].name))) for at in types if not fields[at].depth]
+    singles = [entry(at, column_of(fields[at])) for at in types if not fields[at].depth]
     lists = [elements(at) for at in types if fields[at].depth]
     lists += [F.array(*singles)] if singles else []
     entries = lists[0] if len(lists) == 1 else F.flatten(F.array_compact(F.array(*lists)))
@@ -155,11 +155,10 @@ def _count_spellings(
     return counts.where(F.col("rows") >= least), {at: slots[kind] for at, kind in types.items()}
 
 
-def _id_type(frame: DataFrame, field: Field) -> str:
+def _id_type(field: Field) -> str:
     if field.element_kind in ("string", "integer"):
         return "string" if field.element_kind == "string" else "bigint"
-    kind: Any = frame.schema[field.name].dataType
-    return str((kind.elementType if field.depth else kind).simpleString())
+    return field.type_name.removeprefix("array<").removesuffix(">")
 
 
 def _sort_order() -> list[Column]:
