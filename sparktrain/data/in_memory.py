@@ -177,7 +177,7 @@ def to_arrow(values: Any) -> pa.Array | pa.ChunkedArray:
         if len(forms) == 1 and None not in forms and first.dtype.kind in "biuf":
             return _nested_lists(np.array(list(values), first.dtype.name))
         values = _python_values(list(values))
-    with contextlib.suppress(pa.ArrowException, OverflowError):
+    with contextlib.suppress(pa.ArrowException, OverflowError, ValueError):  # as for pandas's NaT
         return pa.array(values)
     with contextlib.suppress(pa.ArrowException, OverflowError):
         return pa.array(values, from_pandas=True)

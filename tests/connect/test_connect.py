@@ -12,6 +12,7 @@ from tests.inference.test_probabilities import check_evaluators
 from tests.inference.test_top_k import check_on_spark
 from tests.problems import assert_close, bits, classes, mlp, scores, torch_fit
 from tests.runtime.fits import arrow_table, frame, trainer
+from tests.tabular import test_types
 from tests.tabular.test_contributions import check_contributions_on_spark
 
 pytestmark = pytest.mark.connect
@@ -32,6 +33,10 @@ def test_fit_transform_evaluate_save_and_load(spark, tmp_path):
     np.testing.assert_allclose([row.prediction for row in rows], expected, atol=1e-12)
     expected = scores(model.predict(TABLE["features"]), TABLE["label"])
     assert_close(loaded.evaluate(df), expected, 1e-12)
+
+
+def test_a_table_encoder_reads_sparks_types(spark):
+    test_types.check_on_spark(spark)
 
 
 def test_a_torch_optimizer_keeps_its_state_from_round_to_round(spark):
