@@ -27,6 +27,7 @@ from sparktrain.tabular.fitting.rows import FEATURES_KEY, KEY, LocalRows
 from sparktrain.tabular.fitting.spark_rows import SparkRows
 from tests.conftest import ROOT
 from tests.problems import assert_close, bits
+from tests.tabular import test_types
 
 TEXTS = ["", " True ", "007", "7.0", "3d", "1e23", "NaN", "-inf", "1_0", "\xc9t\xe9", "x" * 31]
 TYPES = {
@@ -220,3 +221,14 @@ def test_a_callback_gets_the_model_with_its_seen_rows():
 
     fitted = NeuralClassifier(**RAW, epochs=1, callbacks=[keeps := Keeps()]).fit(shops(90))
     assert keeps.parts["seen_rows"] == fitted.model.fitted.parts["seen_rows"]
+
+
+@pytest.mark.soak
+def test_durations_and_structs_are_hashed_as_in_spark(spark):
+    df, features = test_types.in_spark(spark)
+    there, here = (
+        test_types.estimated(rows, features, handleInvalid="skip", numWorkers=1)
+        for rows in (df, test_types.ROWS)
+    )
+    assert there.fitted.parts["seen_rows"] == here.fitted.parts["seen_rows"]
+    assert st.Vocabulary.fit(df, "home.lease.term").values == [0, 1, 2, 3, 4]

@@ -181,26 +181,26 @@ def test_any_feature_may_be_a_structs_field():
         st.Vocabulary.fit(ROWS, "home.cty")
 
 
-def check_on_spark(spark):
-    """Spark's own types give the encoding, the held-out rows and the scores that pandas's give."""
+def in_spark(spark):
+    """The rows in Spark's own types, and the features among them that this release has."""
     in_sql = dict(IN_SQL)
     if tuple(map(int, spark.version.split(".")[:2])) >= (4, 1):
         spark.conf.set("spark.sql.timeType.enabled", "true")
         in_sql["opens"] = TIME_IN_SQL
     df = spark.range(0, COUNT, 1, 1).selectExpr("id", *(f"{x} AS {n}" for n, x in in_sql.items()))
-    features = [name for name in FEATURES if name in in_sql]
+    return df, [name for name in FEATURES if name in in_sql]
+
+
+def check_on_spark(spark):
+    df, features = in_spark(spark)
     table = st.TableEncoder.fit(df, features)
     assert stored(table) == stored(st.TableEncoder.fit(ROWS, features))
     model = fit(linear(table), table, df, epochs=1, strategy=st.RingAllReduce(workers=1))
     scored = [row.prediction for row in model.transform(df).select("prediction").collect()]
     here = fit(linear(table), table, ROWS, epochs=1)
     np.testing.assert_allclose(scored, here.predict(ROWS), atol=1e-5)
-    return df, features
 
 
 @pytest.mark.slow
 def test_sparks_types_are_read_alike(spark):
-    df, features = check_on_spark(spark)
-    there, here = (estimated(x, features, handleInvalid="skip", numWorkers=1) for x in (df, ROWS))
-    assert there.fitted.parts["seen_rows"] == here.fitted.parts["seen_rows"]
-    assert st.Vocabulary.fit(df, "home.lease.term").values == [0, 1, 2, 3, 4]
+    check_on_spark(spark)

@@ -329,6 +329,8 @@ class LocalRows(Rows):
 
 
 def _read_as(reading: str, column: pa.Array) -> pa.Array:
+    if pa.types.is_decimal(column.type) and reading == "number":
+        column = column.cast(pa.string())  # Arrow's own cast may miss the float that Spark's finds
     if reading == "number":
         numbers = column.cast(pa.float32(), safe=False)
         return pc.if_else(pc.is_nan(numbers), None, numbers)
