@@ -92,7 +92,8 @@ class Model:
         `x` is an array with one row per example, or a mapping of them for named inputs. One
         record, a list of records, a pandas frame or an Arrow table with the feature columns will
         do too. One record gives one row. A model with a `collate` or a `TableEncoder` takes raw
-        rows. One from `NeuralClassifier` or `NeuralRegressor` gives labels.
+        rows. One from `NeuralClassifier` or `NeuralRegressor` gives labels, or a column for each
+        of several quantiles.
 
         Args:
             method: Another method of the network, or a submodule, to call in its place.

@@ -133,7 +133,8 @@ def evaluate(spark: LazySpark, job: JobConfig) -> Result:
     job.require("data")
     rows, count = _read_labelled(spark, job, model := load(job.model, trust=job.trust))
     scores = model.evaluate(rows, weight=None)
-    text = "\n".join(f"{name:18} {value:.4f}" for name, value in scores.items())
+    width = max(18, *map(len, scores))
+    text = "\n".join(f"{name:{width}} {value:.4f}" for name, value in scores.items())
     return {"text": text, "rows": count, **scores}
 
 

@@ -16,7 +16,7 @@ from sparktrain.inference.predictor import Predictor
 from sparktrain.model import Model, with_fitted
 from sparktrain.runtime.frame import Frame
 from sparktrain.tabular.columns.labels import Label, QuantileLabel
-from sparktrain.tabular.members import metrics_for
+from sparktrain.tabular.members import members_of, metrics_for
 
 _MOST_ROWS = 50_000
 
@@ -55,19 +55,30 @@ class Calibration:
         parts = [part for found in rows.map(columns.names, work, "calibrating") for part in found]
         if not parts:
             return label
-        outputs, labels, weights = map(np.concatenate, zip(*parts, strict=True))
-        return label.calibrate(outputs, label.decode(labels), weights) if weights.any() else label
+        outputs, labels, weights, peers = map(np.concatenate, zip(*parts, strict=True))
+        if not weights.any():
+            return label
+        calibrated: QuantileLabel = label.calibrate(outputs, label.decode(labels), weights, peers)
+        return calibrated
 
 
 def _score(
     predictor: Predictor, columns: Columns, tables: Iterator[Table], tick: Callable[[], None]
-) -> list[tuple[Array, Array, Array]]:
-    """The outputs, the encoded labels and the weights of each batch."""
-    parts = []
+) -> list[tuple[Array, Array, Array, Array]]:
+    """For each batch: the outputs, the encoded labels, the weights and the peers' outputs."""
+    members, parts = len(members_of(predictor.network)), []
+
+    def predict(inputs: Any) -> Array:
+        tick()
+        return np.concatenate(list(predict_in_task(predictor, inputs)))
+
     for table in tables:
         batch = columns.read(table, predictor.dtype, np.dtype(np.float64))
-        outputs = np.concatenate(list(predict_in_task(predictor, batch.inputs)))
+        inputs: Any = batch.inputs
+        outputs, folds = predict(inputs), inputs.get("fold", np.array([-1]))
+        peers = np.empty((batch.size, members - 1 if folds[0] >= 0 else 0, outputs.shape[1]))
+        for at in range(peers.shape[1]):
+            peers[:, at] = predict(inputs | {"fold": (folds + at + 1) % members})
         weights = np.ones(batch.size) if batch.weights is None else batch.weights
-        parts.append((outputs, batch.labels, weights))
-        tick()
+        parts.append((outputs, batch.labels, weights, peers))
     return parts

@@ -69,8 +69,8 @@ def fit_table(data: Any, options: Options, *, classifies: bool) -> Model:
     schema, model = data.frame.schema, initial_model(data.frame, options)
     if initial := model and Initial(model, classifies=classifies, ranks=bool(options.groupCol)):
         options = initial.complete(options, schema)
-        objective_of(options)  # which refuses the Params of another
         columns = initial.columns_to_fit(schema, options)
+        objective_of(options)  # which refuses the Params of another
     else:
         columns = _columns_to_fit(schema, options, classifies=classifies)
     _optimizer(options, Defaults(1), [])  # which raises before any row is read

@@ -32,6 +32,11 @@ class OffsetColumn(Feature):
     def sizes(self) -> dict[str, int]:
         return {"offset": 1}
 
+    @property
+    def choices(self) -> float:
+        """Rows that differ only in it are of one kind, since nothing is learned from it."""
+        return 1
+
     def numbers(self, values: pa.Array) -> Array:
         """A missing one is NaN."""
         return np.asarray(self.read(values).cast(pa.float64(), safe=False))

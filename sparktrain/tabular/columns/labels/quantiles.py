@@ -6,6 +6,7 @@ Galichon 2010). The calibration is a conformal shift (Romano, Patterson and Cand
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -113,14 +114,21 @@ class QuantileLabel(AbsoluteLabel):
         constants = weighted_quantiles(sample.amounts, sample.weights, self.levels)
         return replace(super().fit_to(sample), constants=constants.tolist())
 
-    def calibrate(self, outputs: Array, amounts: Array, weights: Array) -> QuantileLabel:
-        """Return the label whose quantiles have their shares of these unseen rows below them."""
+    def calibrate(self, outputs: Array, amounts: Array, weights: Array, peers: Array) -> Any:
+        """Return the label whose quantiles have their shares of these unseen rows below them.
+
+        Args:
+            peers: If the `outputs` are those of single members, the other members', on a second
+                axis. Otherwise that axis is empty.
+        """
         quantiles = self._sorted(outputs)
         units = np.maximum(self._units(quantiles), 1e-9 * self.scale)
         misses = (amounts[:, None] - quantiles) / units
+        peers = self._sorted(peers) / units[:, None]
         rows = weights.sum() ** 2 / (weights @ weights)  # Kish's effective number
         shifts = []
-        for level, own in zip(self.levels, misses.T, strict=True):
+        for at, level in enumerate(self.levels):
+            own = _as_of_the_mean(misses[:, at], peers[:, :, at], weights)
             # A new row falls below the kth of n others with a chance of k / (n + 1).
             rank = _MEDIAN + (level - _MEDIAN) * (rows + 1) / rows
             is_known = rows * min(level, 1 - level) >= _LEAST_BEYOND
@@ -136,11 +144,11 @@ class QuantileLabel(AbsoluteLabel):
         return np.searchsorted(self.levels, self.quantiles).astype(np.int64)
 
     def _sorted(self, outputs: Array) -> Array:
-        return np.sort(super().scores(outputs), axis=1)
+        return np.sort(super().scores(outputs), axis=-1)
 
     def _units(self, quantiles: Array) -> Array:
         """Those of the `shifts`."""
-        return quantiles[:, -1:] - quantiles[:, :1] if self.has_several else np.ones(1)
+        return quantiles[:, -1:] - quantiles[:, :1] if self.has_several else np.ones((1, 1))
 
     def _at_all_levels(self, outputs: Array) -> Array:
         quantiles = self._sorted(outputs)
@@ -164,6 +172,21 @@ class QuantileLabel(AbsoluteLabel):
 
     def _fields_of_amounts(self) -> Json:
         return super()._fields_of_amounts() | {"shifts": list(self.shifts)}
+
+
+def _as_of_the_mean(misses: Array, peers: Array, weights: Array) -> Array:
+    """Narrow single members' `misses` by the variance that the mean of all members is free of.
+
+    The `peers` were trained on these rows, and so agree more than on new ones. That errs on the
+    side of wide intervals.
+    """
+    if (count := peers.shape[1]) < 2:
+        return misses
+    noise = (peers - peers.mean(axis=1, keepdims=True)) * math.sqrt(count / (count - 1))
+    low, high = weighted_quantiles(noise.ravel(), weights.repeat(count), [0.1, 0.9])
+    least, middle, most = weighted_quantiles(misses, weights, [0.1, _MEDIAN, 0.9])
+    share = min((high - low) / (most - least or math.inf), 1) ** 2
+    return np.asarray(middle + (misses - middle) * math.sqrt(1 - share * count / (count + 1)))
 
 
 class StartingAt(nn.Loss):
