@@ -5,7 +5,7 @@ from pyspark.ml import Pipeline, PipelineModel
 import sparktrain as st
 from sparktrain import metrics, nn, optim
 from sparktrain.files.output import SparkOutput
-from sparktrain.ml import NeuralClassifier
+from sparktrain.ml import NeuralClassifier, NeuralRegressor
 from sparktrain.nn.binding import first_values
 from tests.data.ids.large import check_large_vocabularies
 from tests.inference.test_probabilities import check_evaluators
@@ -87,6 +87,15 @@ def test_an_estimator_in_a_pipeline_saves_and_loads(spark, tmp_path):
     assert len(rows[0].probability) == 2
     fitted.stages[0].write().overwrite().save(path)
     assert st.load(path).predict({"x": [0]}).tolist() == ["low"]
+
+
+def test_a_regressor_checks_its_labels_and_calibrates_its_quantiles(spark):
+    df = spark.range(300, numPartitions=2).selectExpr("id as x", "id + 30 * sin(id) as label")
+    stage = NeuralRegressor(featuresCols=["x"], loss="quantile", members=3, epochs=5).fit(df)
+    rows = stage.transform(df).collect()
+    assert 0.7 < np.mean([row.quantiles[0] <= row.label <= row.quantiles[2] for row in rows]) < 0.9
+    with pytest.raises(st.DataError, match="of 300 rows, column 'label' is out of range"):
+        NeuralRegressor(featuresCols=["x"], loss="poisson").fit(df)
 
 
 def test_predictions_replace_only_earlier_ones(spark, tmp_path):

@@ -15,6 +15,7 @@ import pytest
 
 import sparktrain as st
 from sparktrain import nn, optim, pyfunc
+from sparktrain.ml import NeuralRegressor
 from tests.conftest import ROOT
 from tests.data.ids.views import FEATURES, IDS, VIEWS, known, towers
 from tests.export.orders import order_model, orders
@@ -224,6 +225,16 @@ def test_spark_udf_gives_a_plain_models_outputs_and_any_models_probabilities(
     np.testing.assert_allclose(found, model.predict_proba(records), 1e-6)
     with pytest.raises(Exception, match='result_type="array<double>"'):
         column(df, uri, params=shares)
+
+
+def test_quantiles_and_an_offset_are_served(served):
+    rows = pd.DataFrame({"x": X.ravel(), "offset": X.T.ravel(), "label": np.arange(15.0)})
+    records = rows[["x", "offset"]][:2].to_dict("records")
+    for params in ({"loss": "quantile"}, {"loss": "poisson", "offsetCol": "offset"}):
+        stage = NeuralRegressor(featuresCols=["x", "offset"], epochs=1, **params).fit(rows)
+        assert_served(server := served(stage), records, stage.predict(records))
+        kind = "Array(double)" if "quantile" in params.values() else "double"
+        assert kind in str(server.metadata.get_output_schema())
 
 
 def test_a_model_of_format_2_is_served_as_before(mlflow, monkeypatch):
