@@ -31,7 +31,8 @@ def objective_of(options: Options) -> type[AmountLabel]:
     """The class of the label. A Param of another objective is refused, since it has no effect."""
     kind = OBJECTIVES[one_of("loss", options.loss, OBJECTIVES)]
     for param in sorted(options.given - kind.PARAMS.keys()):
-        if owners := [repr(x) for x, other in OBJECTIVES.items() if param in other.PARAMS]:
+        owners = [repr(x) for x, other in OBJECTIVES.items() if param in other.PARAMS]
+        if owners and getattr(options, param) != "":  # which is how Spark names no column
             raise ConfigurationError(
                 f"{param} is for the loss {' or '.join(owners)}, but the loss is "
                 f"{kind.objective!r}. Choose that loss, or leave {param} unset."
@@ -43,9 +44,9 @@ def with_objective(columns: Sequence[Column], schema: Schema, options: Options) 
     """Give the offset its role among the features, and add the label."""
     kind, plain = objective_of(options), label_for(schema[options.labelCol], classifies=False)
     own = {field: getattr(options, x) for x, field in kind.PARAMS.items() if x in options.given}
-    if not options.offsetCol:
+    if not own.pop("offset", None):
         return [*columns, kind(name=plain.name, kind=plain.kind, **own)]
-    field = schema[options.offsetCol]
+    field = schema[str(options.offsetCol)]
     if field.kind not in NUMBERS:
         raise DataError(f"The offset {field.name!r} is a {field.type_name}. Cast it to a number.")
     return [
