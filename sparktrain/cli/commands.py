@@ -141,7 +141,7 @@ def evaluate(spark: LazySpark, job: JobConfig) -> Result:
 def importances(spark: LazySpark, job: JobConfig) -> Result:
     """List the columns by how much the loss rises when each is shuffled."""
     job.require("data")
-    if not (model := load(job.model, trust=job.trust)).fitted.table:
+    if not (model := load(job.model, trust=job.trust)).encoders:
         raise ConfigurationError("importances needs a model of a table, such as `train` makes.")
     rows, count = _read_labelled(spark, job, model)
     rises = model.importances(rows, weight=None)

@@ -44,12 +44,17 @@ def read_for_scoring(
     ids -= set(encoding.never_null)  # a whole number is the same id as its text
     ids |= {x for name, x in labels.items() if name in columns.label_vocabularies}
     raw = columns.facts.raw
-    expected = [(TextColumn if x in raw else NumberColumn)(name=x) for x in encoding.columns]
+    encoded = {x.name: x for one in encoding.tables.values() for x in one.used}
+    expected = [
+        encoded.get(x) or (TextColumn if x in raw else NumberColumn)(name=x)
+        for x in encoding.columns
+    ]
+    zone = next((one.time_zone for one in encoding.tables.values()), "UTC")
     for x in labels.values():
         kind = CategoryColumn if classes.get(x) else NumberColumn
         expected.append(kind(name=x, values=classes.get(x) or ()))
     source = read(spark, given, [one.name for one in expected])
-    conversion = conversion_for([one for one in expected if one.name not in ids], source, "UTC")
+    conversion = conversion_for([one for one in expected if one.name not in ids], source, zone)
     # Ids pass as they are, and so a gap stays a null.
     sources = {one.name: source.find(one.name) for one in expected}
     return source, replace(conversion, sources=sources)

@@ -17,8 +17,9 @@ from sparktrain.errors import DataError
 from sparktrain.files.on_spark import plain_names, spark_schema
 from sparktrain.files.options import say
 from sparktrain.files.source import Rows, Source
+from sparktrain.inference.struct_fields import with_struct_fields
 from sparktrain.runtime.frame import frame_of, is_spark
-from sparktrain.runtime.spark.frames.dataframes import quoted
+from sparktrain.runtime.spark.frames.dataframes import column_of, quoted, schema_of, sql_name
 from sparktrain.runtime.spark.frames.new_columns import with_column
 from sparktrain.tabular.spelling import TYPES, Spelling, present
 
@@ -66,18 +67,20 @@ class Conversion:
     def of_rows(self, rows: Rows, *kept: Any) -> Rows:
         """A DataFrame is converted lazily, and keeps the `kept` columns in front."""
         if not is_spark(rows):
+            rows = with_struct_fields(rows, self.columns)
             return pa.table(self.of_batch(arrow_columns(rows, self.columns)))
         from pyspark.sql import functions as F
 
-        places = {name: quoted(source) for name, source in self.sources.items()}
+        schema = schema_of(rows)
+        places = {name: sql_name(schema[source]) for name, source in self.sources.items()}
         if self.spellings:
             read = self.only(*self.spellings)
             kinds = [TYPES[one.kind] for one in self.spellings.values()]
             struct = spark_schema(pa.schema(zip(plain_names(len(kinds)), kinds, strict=True)))
             for field, (name, source) in zip(struct, read.sources.items(), strict=True):
                 places[name] = f"`{_TYPED}`.{field.name}"
-                if (own := rows.schema[source].dataType).typeName() != "string":
-                    field.dataType = own  # it only loses its missing numbers
+                if schema[source].kind != "string":  # it only loses its missing numbers
+                    field.dataType = rows.select(column_of(schema[source])).schema[0].dataType
             compute = functools.partial(_converted_struct, read)
             rows = with_column(rows, _TYPED, struct, read.columns, compute)
         return rows.select(*kept, *(F.col(place).alias(name) for name, place in places.items()))

@@ -19,6 +19,7 @@ from sparktrain.files.on_spark import plain_names
 from sparktrain.files.source import Rows, Source
 from sparktrain.inference.dataframes import predict_in_task
 from sparktrain.inference.predictor import Predictor
+from sparktrain.inference.struct_fields import with_struct_fields
 from sparktrain.model import Model
 from sparktrain.objective.outputs import centered, softmax
 from sparktrain.runtime.frame import frame_of, is_spark
@@ -86,7 +87,8 @@ class _TableScorer:
 
     def add_to_table(self, rows: pa.Table) -> tuple[pa.Table, int]:
         unknown, names = UnknownValues(), self.conversion.columns
-        tables = (arrow_columns(some, names) for some in slices(rows, 2 * BATCH_BYTES))
+        parts = (with_struct_fields(some, names) for some in slices(rows, 2 * BATCH_BYTES))
+        tables = (arrow_columns(some, names) for some in parts)
         structs = (struct for table in tables for struct in self._structs(table, unknown))
         batches = (pa.record_batch(struct.flatten(), schema=self.schema) for struct in structs)
         added = pa.Table.from_batches(batches, self.schema)

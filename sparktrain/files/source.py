@@ -34,8 +34,8 @@ class Source:
 
     @cached_property
     def kinds(self) -> dict[str, str]:
-        """Each column's type."""
-        return {field.name: field.kind for field in frame_of(self.rows).schema}
+        """Each column's type. A struct's fields take its place."""
+        return {x.name: x.kind for field in frame_of(self.rows).schema for x in field.leaves()}
 
     @property
     def has_types(self) -> bool:

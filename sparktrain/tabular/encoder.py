@@ -121,11 +121,12 @@ def split_tables(features: Any) -> tuple[Any, dict[Any, FeatureEncoding]]:
 
 
 def encoders_of(encoding: Encoding) -> dict[str, TableEncoder]:
-    """Without the label, which an estimator's encoding has too."""
-    return {
-        name or "table": TableEncoder(FeatureEncoding.of_features(one.all_features, one.rules))
-        for name, one in encoding.tables.items()
-    }
+    """Without the label and the offset, which an estimator's encoding has too."""
+    found = {}
+    for name, table in encoding.tables.items():
+        features = [one for one in table.all_features if "offset" not in one.sizes]
+        found[name or "table"] = TableEncoder(FeatureEncoding.of_features(features, table.rules))
+    return found
 
 
 def require_own_layers(network: nn.Module, encoding: Encoding) -> None:

@@ -116,11 +116,14 @@ class FeatureEncoding(Encoding):
 
     def reading(self, column: str) -> Self:
         feature = self.all_features[0]  # any others are ids, texts or an offset
+        if feature.name.lower().startswith(f"{column.lower()}."):  # it is that struct's field
+            return self
         return self._changed(lambda x: replace(x, name=column) if x is feature else x)
 
     def reading_from(self, features: Features) -> Encoding:
-        """Other features of an estimator's model are its network's own inputs."""
-        return Encoding(features)
+        """A mapping names the network's own inputs, which then bypass the encoding."""
+        other = Encoding(features)
+        return self.renamed(other.sources[None]) if other.is_lone else other
 
     def renamed(self, columns: Sequence[str]) -> Self:
         """The encoding of other columns, which take the places of its own in order."""
@@ -128,7 +131,7 @@ class FeatureEncoding(Encoding):
             return self
         if not len(columns) == len(set(columns)) == len(self.columns):
             raise ConfigurationError(
-                f"This model's TableEncoder reads {self.columns[:30]}, but features= has "
+                f"This model encodes {self.columns[:30]}, but features= has "
                 f"{list(columns)[:30]}. List a column for each, in that order."
             )
         names = dict(zip(self.columns, columns, strict=True))

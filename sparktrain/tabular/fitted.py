@@ -96,9 +96,10 @@ class FittedTable(FittedNetwork):
         select: str | None,
         on_invalid: str,
     ) -> Any:
-        if not self.table or features is not None or method is not None:
+        table = self.reading(features).encoding
+        if not isinstance(table, TableEncoding) or method is not None:
             return super().transform(frame, features, output, method, select, on_invalid)
-        table, label = self.table, self.table.label
+        label = table.label
         scored = self.with_predictions(
             frame, self.predictor, table, output, label.arrow_type, label.predictions, on_invalid
         )

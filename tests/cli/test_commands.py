@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import sparktrain as st
 from sparktrain import nn, optim
 from sparktrain.cli.app import app
+from tests.tabular import test_encoder
 
 
 @pytest.fixture(scope="module")
@@ -398,3 +399,23 @@ def test_predict_adds_contributions(command, folder, trained):
     parts = rows[["base_value", "contribution_the.x", "contribution_kind"]]
     odds = rows.probability_Yes / rows.probability_No
     np.testing.assert_allclose(parts.sum(axis=1), np.log(odds), atol=1e-4)
+
+
+def test_a_parquet_file_may_have_durations_and_structs(command, folder):
+    at = np.arange(40)
+    home = [{"city": "ab"[one % 2], "rooms": one % 5} for one in range(40)]
+    rows = pa.table({"wait": at.astype("timedelta64[s]"), "home": home, "y": at / 2})
+    pq.write_table(rows, folder / "typed.parquet")
+    result = command("train {0}/typed.parquet --label y --epochs 1 --out {0}/typed --json")
+    assert list(json.loads(result.stdout)["columns"]) == ["wait", "home.city", "home.rooms"]
+    command("predict {0}/typed {0}/typed.parquet --out {0}/typed-scores.parquet")
+    scores = pq.read_table(folder / "typed-scores.parquet")["prediction"]
+    np.testing.assert_allclose(scores, st.load(folder / "typed").predict(rows), rtol=1e-6)
+
+
+def test_a_trainers_encoder_reads_a_text_file(command, folder):
+    model = test_encoder.fit(test_encoder.mixed_network(), test_encoder.MIXED, epochs=1)
+    model.save(folder / "encoded")
+    test_encoder.LATER.to_csv(folder / "people.csv", index=False)
+    scores = json.loads(command("evaluate {0}/encoded {0}/people.csv --json").stdout)
+    assert scores["loss"] == pytest.approx(model.evaluate(test_encoder.LATER)["loss"])

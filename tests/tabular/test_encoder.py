@@ -81,10 +81,15 @@ def stored(table):
     return [one.to_json() for one in table.encoding.all_features]
 
 
-def test_it_is_the_estimators_encoding():
+@pytest.fixture(scope="module")
+def estimated():
     options = {"categoricalCols": ["user"], "textCols": ["note"], "epochs": 1, "members": 1}
     options = Options.of(featuresCols=["age", "job", "day"], labelCol="y", verbose=False, **options)
-    assert stored(fit_table(ROWS, options, classifies=False).encoders["table"]) == stored(WORDY)
+    return fit_table(ROWS, options, classifies=False)
+
+
+def test_it_is_the_estimators_encoding(estimated):
+    assert stored(estimated.encoders["table"]) == stored(WORDY)
     assert stored(st.TableEncoder.fit(pa.table(ROWS[::-1]), ROWS.columns[:3])) == stored(TABLE)
     assert TABLE.columns["job"] == "category, 3 values"
 
@@ -124,10 +129,13 @@ def test_importances_cover_all_inputs(model):
     assert set(list(rises)[:3]) == {"job", "note", "user"} and "age" in rises
 
 
-def test_other_columns_take_the_places_of_its_own(lone):
+@pytest.mark.parametrize("fixture", ["lone", "estimated"])
+def test_other_columns_take_the_places_of_its_own(fixture, request):
+    lone = request.getfixturevalue(fixture)
     names = {name: name.upper() + "2" for name in WORDY.columns}
     scores = transformed(lone, LATER.rename(columns=names), features=list(names.values()))
-    np.testing.assert_array_equal(scores, transformed(lone, LATER, features=WORDY))
+    np.testing.assert_array_equal(scores, transformed(lone, LATER))
+    assert lone.evaluate(LATER, features=WORDY) == lone.evaluate(LATER)
     for features, problem in [(["age"], "List a column for each"), (TABLE, "has another")]:
         with pytest.raises(st.ConfigurationError, match=problem):
             lone.transform(LATER, features=features)
