@@ -79,7 +79,7 @@ def test_the_loss_and_its_gradient_are_pytorchs(workers, members, micro_batch):
 
     def after_a_step(rate):
         trainer = st.Trainer(
-            nn.Linear(3, members),
+            nn.Linear(3, members, bias=False),
             loss=loss if members == 1 else EachMember(loss, None),
             optimizer=optim.SGD(rate),
             strategy=st.RingAllReduce(workers=workers if rate else 1),
@@ -101,7 +101,8 @@ def test_the_loss_and_its_gradient_are_pytorchs(workers, members, micro_batch):
             scores = weight @ torch.tensor(group[names].to_numpy()).T
             shares = (gains / gains.sum()).expand_as(scores)
             divergence = torch.nn.functional.kl_div(scores.log_softmax(1), shares, reduction="sum")
-            total, count = total + group.trust.iloc[0] * divergence, count + group.trust.iloc[0]
+            own = divergence + 1e-3 * scores.mean(1).square().sum()
+            total, count = total + group.trust.iloc[0] * own, count + group.trust.iloc[0]
     (total / count).backward()  # each member has the gradient of its own loss
     assert after.history[0]["loss"] == pytest.approx(total.item() / count / members, rel=1e-12)
     step = before.weights["weight"] - after.weights["weight"]
@@ -153,8 +154,7 @@ def with_words(rows):
 
 
 WORDY = {"textCols": ["note"], "categoricalCols": ["shop"], "weightCol": "trust", "dropout": 0.3}
-# Adam would blow up the rounding in the gradients that are 0, such as that of the last bias.
-WORDY |= {"optimizer": "SGD", "learningRate": 0.1, "batchSize": 16}
+WORDY |= {"batchSize": 16}
 
 
 def test_the_order_of_rows_changes_no_bit_and_a_resume_none(tmp_path):
@@ -176,16 +176,13 @@ def test_three_workers_compute_what_one_does():
 
 
 @pytest.mark.slow
-def test_spark_gives_the_same_model_and_tunes_it(spark, tmp_path):
+def test_spark_gives_the_same_model(spark):
     rows = with_words(searches())
-    df = spark.createDataFrame(rows).repartition(3).selectExpr("*", "pmod(hash(query), 2) AS fold")
+    df = spark.createDataFrame(rows).repartition(3)
     estimator = ranker(**WORDY, numWorkers=1)
     local, on_spark = estimator.fit(rows), Pipeline(stages=[estimator]).fit(df).stages[0]
     assert_same_weights(local, on_spark, 1e-5)
     assert on_spark.evaluate(df) == pytest.approx(local.evaluate(rows), abs=1e-4)
-    assert next(iter(on_spark.importances(df))) in (*FEATURES, "note", "shop")
-    evaluator = NDCGEvaluator(groupCol="query", labelCol="relevance", weightCol="trust")
-    assert evaluator.evaluate(on_spark.transform(df)) == pytest.approx(local.evaluate(rows)["ndcg"])
 
 
 @pytest.mark.soak
@@ -202,7 +199,10 @@ def test_a_cross_validator_picks_by_ndcg(spark, tmp_path):
     tuner.fit(df).save(path := str(tmp_path / "tuned"))
     tuned = CrossValidatorModel.load(path)
     assert tuned.bestModel.getLearningRate() == 0.02
-    assert tuned.getEvaluator().getOrDefault("k") == 3
+    scored = tuned.transform(df)
+    expected = sklearns_ndcg(rows := scored.toPandas(), rows.prediction, 3)
+    assert tuned.getEvaluator().evaluate(scored) == pytest.approx(expected)
+    assert {*list(tuned.bestModel.importances(df))[:2]} == {"price", "taste"}
 
 
 def test_a_group_is_whole_across_tables():

@@ -19,6 +19,8 @@ from sparktrain.metrics.ranking import ndcg
 from sparktrain.tabular.columns.base import Json
 from sparktrain.tabular.columns.labels.amounts import AmountLabel, LabelSample
 
+_PULL = 1e-3  # of a group's mean score toward 0
+
 
 @dataclass(frozen=True, kw_only=True)
 class RelevanceLabel(AmountLabel):
@@ -55,19 +57,27 @@ class ListwiseSoftmaxLoss(nn.Loss):
 
     Its gradient is that of the softmax cross-entropy of Bruch et al. (2019), and its cost is linear
     in the rows. With one relevant row in each group, it is the conditional logit model.
+
+    A softmax ignores the level of the scores. The gradient of the last bias would be nothing but
+    rounding, which Adam scales up to whole steps, so the scores would wander with the number of
+    workers. `_PULL * mean(scores) ** 2` holds them.
     """
 
     def __call__(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
-        gains = np.maximum(labels, 0, dtype=np.float64)
-        totals = gains.sum(axis=1, keepdims=True)
+        is_real, gains = labels >= 0, np.maximum(labels, 0, dtype=np.float64)
+        sizes, totals = is_real.sum(axis=1, keepdims=True), gains.sum(axis=1, keepdims=True)
         shares = gains / np.where(totals, totals, 1)
-        logits = np.where(labels >= 0, outputs, -np.inf)
+        scores = outputs.astype(np.float64)
+        means = scores.sum(axis=1, where=is_real, keepdims=True) / sizes
+
+        logits = np.where(is_real, scores, -np.inf)
         logits -= logits.max(axis=1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
-        is_relevant = shares > 0
-        ratios = np.log(np.where(is_relevant, shares, 1)) - np.where(is_relevant, logits, 0)
-        gradient = np.exp(logits) * (totals > 0) - shares
-        return (shares * ratios).sum(axis=1), gradient.astype(outputs.dtype)
+        ratios = np.log(np.where(shares, shares, 1)) - np.where(shares, logits, 0)
+        losses = (shares * ratios).sum(axis=1) + _PULL * means[:, 0] ** 2
+        gradient = np.exp(logits) - shares + is_real * (2 * _PULL * means / sizes)
+        counts = totals > 0
+        return losses * counts[:, 0], (gradient * counts).astype(outputs.dtype)
 
     def denominator_weights(self, labels: Array) -> Array:
         return _has_relevant_row(labels)
