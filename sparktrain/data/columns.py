@@ -302,7 +302,7 @@ class Encoding(Described):
         of_tables = {name: table.in_memory(x, dtype) for name, table in self.tables.items()}
         return self.beside_tables(of_tables, x, dtype) if of_tables else self._in_memory(x, dtype)
 
-    def beside_tables(self, of_tables: Mapping[Name, Named], x: Any, dtype: np.dtype) -> Inputs:
+    def beside_tables(self, of_tables: Mapping[Any, Any], x: Any, dtype: np.dtype) -> Inputs:
         """All inputs, given those of each table. The others are made of `x`, as by `in_memory`."""
         others = self.without_tables()
         inputs = by_name(others and others.in_memory(x, dtype))

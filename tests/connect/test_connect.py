@@ -35,6 +35,7 @@ def test_fit_transform_evaluate_save_and_load(spark, tmp_path):
     assert_close(loaded.evaluate(df), expected, 1e-12)
 
 
+@pytest.mark.soak
 def test_a_table_encoder_reads_sparks_types(spark):
     test_types.check_on_spark(spark)
 

@@ -196,7 +196,9 @@ def check_on_spark(spark):
     table = st.TableEncoder.fit(df, features)
     assert stored(table) == stored(st.TableEncoder.fit(ROWS, features))
     model = fit(linear(table), table, df, epochs=1, strategy=st.RingAllReduce(workers=1))
-    scored = [row.prediction for row in model.transform(df).select("prediction").collect()]
+    scored = model.transform(df).where("tenure IS NULL OR tenure = make_ym_interval(id % 7)")
+    assert scored.dtypes[:-1] == df.dtypes
+    scored = [row.prediction for row in scored.select("prediction").collect()]
     here = fit(linear(table), table, ROWS, epochs=1)
     np.testing.assert_allclose(scored, here.predict(ROWS), atol=1e-5)
 

@@ -48,7 +48,9 @@ def feature_for(field: Field, *, categorical: bool = False, text: bool = False) 
         elements = field.element_kind if field.depth == 1 else kind
         if elements == "string" or (categorical and elements == "integer"):
             return TagsColumn(name=name, kind=elements, collation=field.collation.checked(name))
-        return VectorColumn(**given | {"kind": elements if elements in DURATIONS else kind})
+        return VectorColumn(
+            name=name, kind=elements if elements in DURATIONS else kind, chosen=categorical
+        )
     if kind == "date":
         return DateColumn(**given)
     if kind == "timestamp":

@@ -10,6 +10,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyarrow as pa
@@ -65,9 +66,38 @@ def with_column(
     # mapInArrow would parse the columns' names, so they go through under plain ones.
     names = [f"c{at}" for at in range(len(frame.columns) + 1)]
     joined = frame.select("*", inputs).toDF(*names)
+    # It refuses year-month intervals, so those go through as their months.
+    casts = {x.name: steps for x in joined.schema if (steps := _casts_to_months(x.dataType))}
+    joined = _cast(joined, {name: steps[1:] for name, steps in casts.items()})
     schema = StructType([*joined.schema.fields[:-1], StructField("output", kind)])
     scored = in_bounded_batches(runtime, joined).mapInArrow(task, schema)
+    scored = _cast(scored, {name: steps[1::-1] for name, steps in casts.items()})
     return scored.toDF(*frame.columns, output)
+
+
+def _casts_to_months(kind: Any) -> list[Any]:
+    """A type that has year-month intervals, the same in intervals of months, and in integers."""
+    from pyspark.sql import types as T
+
+    def replaced(kind: Any, new: Any) -> Any:
+        if isinstance(kind, T.ArrayType):
+            return T.ArrayType(replaced(kind.elementType, new), kind.containsNull)
+        if isinstance(kind, T.MapType):
+            return T.MapType(kind.keyType, replaced(kind.valueType, new), kind.valueContainsNull)
+        if isinstance(kind, T.StructType):
+            own = ((x.name, replaced(x.dataType, new), x.nullable, x.metadata) for x in kind)
+            return T.StructType([T.StructField(*one) for one in own])
+        return new if isinstance(kind, T.YearMonthIntervalType) else kind
+
+    months = T.YearMonthIntervalType(T.YearMonthIntervalType.MONTH)
+    integers = replaced(kind, T.IntegerType())
+    return [] if integers == kind else [kind, replaced(kind, months), integers]
+
+
+def _cast(frame: DataFrame, steps: Mapping[str, Sequence[Any]]) -> DataFrame:
+    for name, kinds in steps.items():
+        frame = frame.withColumn(name, reduce(lambda x, kind: x.cast(kind), kinds, frame[name]))
+    return frame
 
 
 def with_fields(
