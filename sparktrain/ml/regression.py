@@ -14,7 +14,7 @@ from sparktrain._util.arrays import Array
 from sparktrain._util.checks import one_of
 from sparktrain.data.columns import Table, row_weights
 from sparktrain.data.kinds import NUMBERS
-from sparktrain.data.schema import Schema
+from sparktrain.data.schema import Field, Schema
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.ml.fit import EstimatorFit
 from sparktrain.ml.options import Options
@@ -44,16 +44,18 @@ def with_objective(columns: Sequence[Column], schema: Schema, options: Options) 
     """Give the offset its role among the features, and add the label."""
     kind, plain = objective_of(options), label_for(schema[options.labelCol], classifies=False)
     own = {field: getattr(options, x) for x, field in kind.PARAMS.items() if x in options.given}
-    if not own.pop("offset", None):
-        return [*columns, kind(name=plain.name, kind=plain.kind, **own)]
-    field = schema[str(options.offsetCol)]
+    own.pop("offset", None)
+    if options.offsetCol:
+        offset = _offset_for(schema[options.offsetCol])
+        columns = [*(one for one in columns if one.name != offset.name), offset]
+        own["offset"] = offset.name
+    return [*columns, kind(name=plain.name, kind=plain.kind, **own)]
+
+
+def _offset_for(field: Field) -> OffsetColumn:
     if field.kind not in NUMBERS:
         raise DataError(f"The offset {field.name!r} is a {field.type_name}. Cast it to a number.")
-    return [
-        *(one for one in columns if one.name != field.name),
-        OffsetColumn(name=field.name, kind=field.kind),
-        kind(name=plain.name, kind=plain.kind, **own | {"offset": field.name}),
-    ]
+    return OffsetColumn(name=field.name, kind=field.kind)
 
 
 def survey(fit: EstimatorFit, columns: Sequence[Any]) -> Any:
@@ -66,16 +68,17 @@ def survey(fit: EstimatorFit, columns: Sequence[Any]) -> Any:
         return label
     offset = next((one for one in columns if isinstance(one, OffsetColumn)), None)
     weight = schema[fit.options.weightCol].name if fit.options.weightCol else None
-    names = list(dict.fromkeys(filter(None, (label.name, offset and offset.name, weight))))
+    checked = [label, offset] if offset else [label]
+    names = list(dict.fromkeys([*(one.name for one in checked), *filter(None, [weight])]))
     frame = rows.with_column(_DRAW, rows.draw(KEY, 0)).frame
     work = partial(_survey, label, offset, weight, _SAMPLE_ROWS / fit.keyed.count)
     found = frame.map([*names, _DRAW], work, "checking the labels")
     wrong: Counter[str] = sum((counts for counts, _ in found), Counter())
-    for column in filter(None, (label, offset)):
+    for column in checked:
         if count := wrong[column.name]:
             shown = [*(one.name for one in columns[:-1][:_SHOWN_FEATURES]), *names]
-            work = partial(_first_wrong_row, column)
-            _, row = min(frame.map([*dict.fromkeys(shown), KEY], work, "finding a wrong label"))
+            find = partial(_first_wrong_row, column)
+            _, row = min(frame.map([*dict.fromkeys(shown), KEY], find, "finding a wrong label"))
             raise DataError(
                 f"In {count:,} of {fit.keyed.count:,} rows, column {column.name!r} is out of "
                 f"range, such as {row}. {column.range_rule}"

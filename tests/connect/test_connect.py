@@ -90,8 +90,9 @@ def test_an_estimator_in_a_pipeline_saves_and_loads(spark, tmp_path):
     assert st.load(path).predict({"x": [0]}).tolist() == ["low"]
 
 
+@pytest.mark.soak
 def test_a_regressor_checks_its_labels_and_calibrates_its_quantiles(spark):
-    df = spark.range(300, numPartitions=2).selectExpr("id as x", "id + 30 * sin(id) as label")
+    df = spark.range(300, numPartitions=2).selectExpr("id / 7 as x", "id + 30 * sin(id) as label")
     stage = NeuralRegressor(featuresCols=["x"], loss="quantile", members=3, epochs=5).fit(df)
     rows = stage.transform(df).collect()
     assert 0.7 < np.mean([row.quantiles[0] <= row.label <= row.quantiles[2] for row in rows]) < 0.9

@@ -16,6 +16,7 @@ from sparktrain import metrics, nn
 from sparktrain._util.arrays import Array
 from sparktrain.data.arrow import to_numpy
 from sparktrain.errors import DataError
+from sparktrain.metrics import Metric
 from sparktrain.tabular.columns.base import Column, Graph, Json, Observed, Rules, Summary
 from sparktrain.tabular.columns.labels.base import BaseLabel
 from sparktrain.tabular.columns.vectors import as_matrix
@@ -172,7 +173,7 @@ class AmountLabel(BaseLabel):
         scaled = graph.op("Mul", graph.cast(outputs, np.float64), self.scale)
         return str(graph.op("Add", scaled, self.origins))
 
-    def _beside_baselines(self, *own: metrics.Metric) -> list[Any]:
+    def _beside_baselines(self, *own: Metric) -> list[Any]:
         """These metrics and the chosen one, in the label's units."""
         every = {name: kind() for name, kind in _OF_ANY_AMOUNT.items() if name == self.metric}
         every = {one.name: one for one in own} | every
@@ -185,10 +186,10 @@ class AmountLabel(BaseLabel):
         return own | self._statistics()
 
 
-class InLabelUnits(metrics.Metric):
+class InLabelUnits(Metric):
     """`metric` of the amounts that a `label`, given as JSON, predicts or has for its `baseline`."""
 
-    def __init__(self, metric: metrics.Metric, label: Json, *, baseline: bool = False) -> None:
+    def __init__(self, metric: Metric, label: Json, *, baseline: bool = False) -> None:
         self.metric, self.label, self.baseline = metric, label, baseline
 
     @cached_property
@@ -209,7 +210,7 @@ class InLabelUnits(metrics.Metric):
         return label
 
 
-class LabelUnitsRMSE(metrics.Metric):
+class LabelUnitsRMSE(Metric):
     """For labels that were divided by `scale`. The `baseline` always predicts their mean."""
 
     def __init__(self, scale: float, *, baseline: bool = False) -> None:
