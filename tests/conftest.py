@@ -90,6 +90,7 @@ def spark(tmp_path_factory, uses_kernels):
         .config("spark.ui.showConsoleProgress", "false")
         .config("spark.sql.shuffle.partitions", "4")
         .config("spark.sql.codegen.cache.maxEntries", "1000")  # tests repeat each other's queries
+        .config("spark.sql.timeType.enabled", "true")  # for every session, whichever is active
         .config("spark.local.dir", str(tmp_path_factory.mktemp("scratch")))
         .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
         .config("spark.driver.maxResultSize", "4m")  # so that every test shows how little returns

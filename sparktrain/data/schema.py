@@ -44,11 +44,12 @@ class Field:
 
     def with_fields(self, fields: Iterable[Field]) -> Field:
         """This struct with its fields, which are given under their own names."""
-        return replace(self, fields=[one._within(self.name) for one in fields])
+        return replace(self, fields=tuple(one._within(self.name) for one in fields))
 
     def _within(self, struct: str) -> Field:
         name, path = f"{struct}.{self.name}", (struct, *(self.path or [self.name]))
-        return replace(self, name=name, path=path, fields=[x._within(struct) for x in self.fields])
+        fields = tuple(one._within(struct) for one in self.fields)
+        return replace(self, name=name, path=path, fields=fields)
 
     def leaves(self) -> list[Field]:
         """Itself or, for a struct, all the fields within it that are no structs."""
@@ -142,7 +143,7 @@ class Schema:
 def _named_within(struct: Field, name: str) -> list[Field]:
     """Where all rows of pandas lack a struct, it has no type, and any field of it is missing."""
     if struct.kind == "null":
-        return [Field(name, "null", "void", "null", path=struct.path or [struct.name])]
+        return [Field(name, "null", "void", "null", path=struct.path or (struct.name,))]
     outer = (one for one in struct.fields if name.lower().startswith(f"{one.name.lower()}."))
     found = [one for one in struct.fields if one.name.lower() == name.lower()]
     return found or [field for one in outer for field in _named_within(one, name)]

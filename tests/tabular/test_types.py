@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 import sparktrain as st
+from sparktrain.ml import NeuralRegressor
 from sparktrain.ml.options import Options
 from sparktrain.ml.table_fit import fit_table
 from sparktrain.tabular.columns.durations import in_units
@@ -115,6 +116,12 @@ def test_an_estimator_goes_on_from_these_types():
     longer = estimated(ROWS.assign(wait=ROWS.wait * 2), initial=first)
     before, after = (x.fitted.table.used[0].edges[0][-1] for x in (first, longer))
     assert after == 2 * before
+
+
+def test_a_stage_takes_a_struct_as_its_one_feature():
+    stage = NeuralRegressor(featuresCol="home", labelCol="y", epochs=1, members=1, verbose=False)
+    fitted = stage.fit(ROWS)
+    np.testing.assert_array_equal(fitted.transform(ROWS).prediction, fitted.predict(RECORDS))
 
 
 @pytest.mark.parametrize("seconds", [0, 0.25, -1, 5400, -93_600.5, 3 * 86_400, 1e8 + 1e-6])

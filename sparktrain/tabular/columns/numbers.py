@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -168,7 +168,7 @@ class NumberColumn(QuantileColumn):
     """
 
     role = text_kind = "number"
-    _READABLE = (*NUMBERS, "boolean", "string")
+    _READABLE: ClassVar[Sequence[str]] = (*NUMBERS, "boolean", "string")
 
     center: Sequence[float] = ()
     scale: Sequence[float] = ()
