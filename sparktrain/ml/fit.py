@@ -129,12 +129,13 @@ class EstimatorFit:
             return replace(rows, model_parts=split.parts)
 
         staged = self.shared.once(("staged", id(split), trainer.spec.seed), stage)
+        schedule.setdefault("checkpoint", self.checkpoint)
         return trainer.fit(
             replace(staged, finish=self.finish),
             batch_size=self.batch_size,
             callbacks=options.callbacks or (),
             verbose=options.verbose is not False,
-            **{"checkpoint": self.checkpoint} | schedule,
+            **schedule,
         )
 
 

@@ -178,5 +178,6 @@ def test_sparks_evaluators_read_probabilities(spark):
     check_evaluators(spark)
 
 
+@pytest.mark.soak
 def test_the_latest_rows_and_contributions(spark):
     check_contributions_on_spark(spark)

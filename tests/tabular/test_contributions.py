@@ -166,11 +166,17 @@ def test_a_trainers_other_inputs_count_in_the_base_value(rows):
     trainer = st.Trainer(network, loss=nn.MSELoss(), optimizer=optim.SGD(0.01))
     rows = rows.assign(pair=[[one, -one] for one in rows.z])
     model = trainer.fit(
-        rows, features={"table": table, "more": "vector"}, label="pair", verbose=False
+        rows,
+        features={"table": table, "more": "note"},
+        collate=lambda batch: np.array([[len(x), "late" in x, 1] for x in batch["more"]], float),
+        label="pair",
+        verbose=False,
     )
     why = model.contributions(rows[:3], of=1)
     np.testing.assert_allclose(total(why), model.predict(rows[:3])[:, 1], atol=1e-5)
-    assert list(why["columns"]) == ["x", "kind"] and len(set(why["base"])) == 3
+    assert (
+        list(why["columns"]) == ["x", "kind"] and why["base"][0] != why["base"][1] == why["base"][2]
+    )
     with pytest.raises(st.ConfigurationError, match="Choose it with of=, from 0 to 1"):
         model.contributions(rows[:3])
 

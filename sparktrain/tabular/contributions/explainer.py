@@ -97,7 +97,7 @@ class Explainer:
             blends: Named = {
                 name: self._layouts[name].blend(one, references, is_own)
                 if name in self._layouts
-                else one[np.zeros(stop - start, np.int64)]
+                else _repeated(one, stop - start)
                 for name, one in row.items()
             }
             scores.append(self._score(predict(blends), at))
@@ -186,6 +186,12 @@ def _layouts(
             numbers = np.array(list(map(players.index, sizes)))
             layouts[name] = _Layout(np.cumsum(widths), numbers, reference.get(name))
     return layouts
+
+
+def _repeated(row: Any, times: int) -> Input:
+    """A column that is still to be collated may be Arrow's."""
+    first = np.zeros(times, np.int64)
+    return row.take(first) if isinstance(row, pa.Array) else row[first]
 
 
 def _stored_values(row: Input) -> int:

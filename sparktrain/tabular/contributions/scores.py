@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -31,7 +31,7 @@ class Score:
     values: Callable[[Any], Array]
     at: int | None
     are_logits: bool = False
-    thresholds: Sequence[float] | None = None
+    thresholds: list[float] | None = None
 
     @classmethod
     def of(cls, fitted: FittedNetwork, which: Any, select: str | None) -> Score:
@@ -61,7 +61,7 @@ class Score:
             )
         if self.at is None and len(values) == 1:
             return 0
-        if self.at not in range(len(values)):
+        if self.at is None or self.at not in range(len(values)):
             raise ConfigurationError(
                 f"Contributions explain one number, and the network gives {len(values)} for each "
                 f"row. Choose it with of=, from 0 to {len(values) - 1}, not {self.at!r}."
