@@ -1,7 +1,7 @@
 """A fit in two phases: it stops early on held-out rows, and then goes on with all rows.
 
 Going on from the best weights costs a quarter of a refit, and on tables that drift its error is
-about as low. To callbacks, in the history and in the checkpoints' folder the two phases are one fit.
+about as low. To callbacks and in the history, the two phases are one fit.
 """
 
 from __future__ import annotations
