@@ -93,7 +93,7 @@ class Model:
         record, a list of records, a pandas frame or an Arrow table with the feature columns will
         do too. One record gives one row. A model with a `collate` or a `TableEncoder` takes raw
         rows. One from `NeuralClassifier` or `NeuralRegressor` gives labels, or a column for each
-        of several quantiles.
+        of several quantiles, and one from `NeuralRanker` gives scores.
 
         Args:
             method: Another method of the network, or a submodule, to call in its place.

@@ -213,7 +213,7 @@ class FittedNetwork(ModelContents):
 
     def importances(self, frame: Frame, columns: Columns) -> dict[str, float]:
         raise ConfigurationError(
-            "importances needs a model of a NeuralClassifier or a NeuralRegressor, or one that has "
+            "importances needs a model of an estimator of raw tables, or one that has "
             "a TableEncoder among its features."
         )
 

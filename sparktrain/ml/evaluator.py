@@ -13,6 +13,7 @@ from pyspark.ml.util import DefaultParamsReadable, DefaultParamsWritable
 
 from sparktrain._util.checks import whole
 from sparktrain.data.columns import Columns, Encoding
+from sparktrain.data.kinds import NUMBERS
 from sparktrain.errors import DataError
 from sparktrain.runtime.frame import frame_of
 from sparktrain.tabular.columns.labels.relevance import GroupNDCG
@@ -58,6 +59,8 @@ class NDCGEvaluator(
             frame.schema[self.getOrDefault(one)].name if self.isDefined(one) else ""
             for one in params
         )
+        if (field := frame.schema[score]).kind not in NUMBERS:
+            raise DataError(f"Column {score!r} is a {field.type_name}, but a score is one number.")
         columns = Columns(Encoding(score), label, weight or None, group=group)
         work = partial(ndcg_totals, columns, metric)
         totals = np.sum([(0, 0), *frame.grouped(group).map(columns.names, work, "evaluating")], 0)

@@ -168,7 +168,7 @@ class FitParams(Params):
 
 
 class TableParams(FitParams):
-    """What `NeuralClassifier` and `NeuralRegressor` add."""
+    """What the estimators of raw tables add."""
 
     categoricalCols, getCategoricalCols, setCategoricalCols = _param(
         "categoricalCols", "numeric columns that are ids, not amounts", TypeConverters.toListString

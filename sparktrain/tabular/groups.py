@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -97,8 +98,8 @@ def ndcg_totals(
         relevances = label.encode(table[label.name], label.name, _FLOAT64)
         batch = as_groups(columns.read(table, _FLOAT64)._replace(labels=relevances), table, columns)
         for start, stop in even_spans(0, batch.size, _GROUPS_AT_ONCE):
-            inputs, labels, weights = batch.rows(slice(start, stop))[:3]
-            scores = Groups(inputs.sizes, inputs.rows.reshape(-1)).padded()
-            weights = np.ones(len(scores)) if weights is None else weights
-            totals += metric.totals(scores, labels.padded(), weights)
+            some: Any = batch.rows(slice(start, stop))
+            scores = Groups(some.inputs.sizes, some.inputs.rows.reshape(-1)).padded()
+            weights = np.ones(len(scores)) if some.weights is None else some.weights
+            totals += np.asarray(metric.totals(scores, some.labels.padded(), weights), float)
     return list(totals.tolist())

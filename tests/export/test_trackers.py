@@ -18,6 +18,7 @@ from sparktrain import pyfunc
 from sparktrain.export.requirements import needs_of
 from sparktrain.ml import NetworkEstimator, NeuralClassifier
 from tests.conftest import ROOT
+from tests.ml.test_ranker import FEATURES, ranker, searches
 from tests.problems import classes, mlp
 from tests.runtime.fits import frame, trainer
 from tests.spies import Identity, Raises
@@ -59,6 +60,15 @@ def test_mlflow_gets_the_fit_and_its_model_loads_as_a_pyfunc(mlflow):
     loaded, x = mlflow.pyfunc.load_model(callback.model_uri), TABLE["features"]
     for rows in (x, pd.DataFrame({"features": list(x)})):
         np.testing.assert_array_equal(loaded.predict(rows), model.predict(x))
+
+
+@pytest.mark.slow
+def test_mlflow_serves_a_ranker_without_its_groups(mlflow):
+    rows = searches()
+    fitted = ranker(callbacks=[callback := st.MLflow()]).fit(rows)
+    served = mlflow.pyfunc.load_model(callback.model_uri).predict(rows[FEATURES])
+    np.testing.assert_array_equal(served, fitted.predict(rows))
+    assert "val_ndcg" in mlflow.get_run(callback.run_id).data.metrics
 
 
 @pytest.mark.slow

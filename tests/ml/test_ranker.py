@@ -6,7 +6,6 @@ import pyarrow as pa
 import pytest
 from pyspark.ml import Pipeline
 from pyspark.ml.tuning import CrossValidator, CrossValidatorModel
-from sklearn.metrics import ndcg_score
 
 import sparktrain as st
 from sparktrain import nn, optim
@@ -54,6 +53,7 @@ def ranker(**params):
 
 
 def sklearns_ndcg(rows, scores, k, weight=None):
+    ndcg_score = pytest.importorskip("sklearn.metrics").ndcg_score
     groups = [x for _, x in rows.assign(score=scores).groupby("query") if x.relevance.any()]
     each = [ndcg_score([x.relevance], [x.score], k=k) if len(x) > 1 else 1 for x in groups]
     return np.average(each, weights=[x[weight].iloc[0] for x in groups] if weight else None)
@@ -141,6 +141,10 @@ def test_it_scores_rows_without_groups_wherever_it_goes(fitted, tmp_path):
         scores[:1], 1e-4
     )
 
+    why = loaded.setContributionsCol("why").transform(rows[FEATURES]).why
+    totals = [one["base"] + sum(one["columns"].values()) for one in why]
+    np.testing.assert_allclose(totals, scores, atol=1e-4)
+
     onnxruntime = pytest.importorskip("onnxruntime")
     fitted.to_onnx(tmp_path / "ranker.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "ranker.onnx")
@@ -177,16 +181,24 @@ def test_three_workers_compute_what_one_does():
 
 @pytest.mark.slow
 def test_spark_gives_the_same_model(spark):
+    check_on_spark(spark, workers=1)
+
+
+def check_on_spark(spark, workers):
     rows = with_words(searches())
     df = spark.createDataFrame(rows).repartition(3)
-    estimator = ranker(**WORDY, numWorkers=1)
-    local, on_spark = estimator.fit(rows), Pipeline(stages=[estimator]).fit(df).stages[0]
+    local = ranker(**WORDY).fit(rows)
+    on_spark = Pipeline(stages=[ranker(**WORDY, numWorkers=workers)]).fit(df).stages[0]
     assert_same_weights(local, on_spark, 1e-5)
     assert on_spark.evaluate(df) == pytest.approx(local.evaluate(rows), abs=1e-4)
 
 
 @pytest.mark.soak
 def test_a_cross_validator_picks_by_ndcg(spark, tmp_path):
+    check_tuning(spark, tmp_path)
+
+
+def check_tuning(spark, tmp_path):
     df = spark.createDataFrame(searches(200)).selectExpr("*", "pmod(hash(query), 2) AS fold")
     estimator = ranker(epochs=10, numWorkers=1)
     tuner = CrossValidator(
@@ -203,6 +215,13 @@ def test_a_cross_validator_picks_by_ndcg(spark, tmp_path):
     expected = sklearns_ndcg(rows := scored.toPandas(), rows.prediction, 3)
     assert tuned.getEvaluator().evaluate(scored) == pytest.approx(expected)
     assert {*list(tuned.bestModel.importances(df))[:2]} == {"price", "taste"}
+
+
+@pytest.mark.soak
+def test_distbelief_learns_to_rank(spark):
+    estimator = ranker(strategy="DistBelief", numWorkers=2, epochs=20, learningRate=0.02, k=3)
+    summary = estimator.fit(spark.createDataFrame(searches(200))).summary
+    assert summary.score > summary.baseline + 0.1
 
 
 def test_a_group_is_whole_across_tables():

@@ -74,16 +74,14 @@ def as_groups(batch: Batch, table: Table, columns: Columns) -> Batch:
     keys = row_keys(batch.fields().values(), len(ids), 0)
     order = np.lexsort((keys, np.repeat(np.arange(len(sizes)), sizes)))
     inputs = {name: Groups(sizes, x[order]) for name, x in by_name(batch.inputs).items()}
-    weights = group_weights(batch.weights, sizes, ids, columns.weight)
+    weights = batch.weights
+    if weights is not None:
+        weights = group_weights(weights, sizes, ids, columns.weight)
     return Batch(from_names(inputs), Groups(sizes, batch.labels[order]), weights)
 
 
-def group_weights(
-    weights: Array | None, sizes: Array, ids: pa.Array, name: str | None
-) -> Array | None:
+def group_weights(weights: Array, sizes: Array, ids: pa.Array, name: str | None) -> Array:
     """Each group's weight, which all of its rows must have."""
-    if weights is None:
-        return None
     own = weights[np.cumsum(sizes) - sizes]
     repeated = own.repeat(sizes)
     for at in np.flatnonzero(weights != repeated)[:1]:
