@@ -70,8 +70,12 @@ def time_column() -> None:
 
 
 def contributions() -> None:
-    for name in ("diamonds", "hotel_rates", "ames"):
-        rows = real_tables.load(name, None).sample(2500, random_state=0)
+    real = "diamonds", "hotel_rates", "ames"
+    tables = {name: real_tables.load(name, None).sample(2500, random_state=0) for name in real}
+    # The worst case for its width: a row has no value in common with a reference row.
+    numbers = pd.DataFrame(np.random.default_rng(0).normal(size=(2500, 100))).add_prefix("x")
+    tables["random numbers"] = numbers.assign(label=numbers.x0 * numbers.x1 + numbers.x2)
+    for name, rows in tables.items():
         features = list(rows.drop(columns="label"))
         model = NeuralRegressor(featuresCols=features, epochs=8, verbose=False).fit(rows).model
         began = time.process_time()

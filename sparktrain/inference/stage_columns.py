@@ -81,7 +81,7 @@ class StageOutputs:
                 predict=label.point_predictions,
                 quantiles=label.predictions if pa.types.is_list(label.arrow_type) else None,
             )
-        output, labels = _output_name(fitted, select), fitted.columns.label_columns
+        output, labels = output_name(fitted, select), fitted.columns.label_columns
         if not output and len(labels) == 1:  # a lone output is that of the only label
             output = next(iter(labels)) or ""
         name = column_named(labels, output) or ""
@@ -253,7 +253,7 @@ def _id_places(known: KnownIds, table: Table) -> Iterator[pa.Array]:
     yield pa.array(np.where(numbers == UNKNOWN, PADDING, numbers), mask=is_missing)
 
 
-def _output_name(fitted: FittedNetwork, select: str | None) -> str:
+def output_name(fitted: FittedNetwork, select: str | None) -> str:
     """The name of the output that `select` means. That of a lone one is empty."""
     shapes = fitted.signature.shapes if fitted.signature else {}
     names = [name for name, shape in shapes.items() if shape]
@@ -266,7 +266,7 @@ def _require_classifier(fitted: FittedNetwork, select: str | None) -> None:
     """Refuse outputs of which a softmax would make numbers that mean nothing."""
     names = fitted.predictor.output_names
     select_output(dict.fromkeys(names, np.zeros(0)) if names else np.zeros(0), select)
-    name, loss = _output_name(fitted, select), fitted.parts.get("loss")
+    name, loss = output_name(fitted, select), fitted.parts.get("loss")
     loss_name = type(unwrap(loss.get(name) if isinstance(loss, Mapping) else loss)).__name__
     shape = (fitted.signature.shapes if fitted.signature else {}).get(name, ())[1:]
     if fitted.table:

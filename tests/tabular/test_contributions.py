@@ -1,5 +1,6 @@
 """Contributions are Shapley values against the model's reference rows, and add up to the score."""
 
+import functools
 import itertools
 import json
 
@@ -21,13 +22,14 @@ SMALL = {"hiddenLayers": [8], "members": 2, "epochs": 2, "verbose": False}
 def brute_force(score, row, references):
     """The mean of the steps of every order, from every reference row."""
     shares, orders = np.zeros(len(row)), list(itertools.permutations(range(len(row))))
-    base = score(references).mean()
+
+    @functools.cache
+    def mean(own):
+        return score(np.where(np.isin(range(len(row)), list(own)), row, references)).mean()
+
     for order in orders:
-        blend, before = references.copy(), base
-        for at in order:
-            blend[:, at] = row[at]
-            shares[at] += (after := score(blend).mean()) - before
-            before = after
+        for taken, at in enumerate(order):
+            shares[at] += mean(frozenset(order[: taken + 1])) - mean(frozenset(order[:taken]))
     return shares / len(orders)
 
 
@@ -46,8 +48,13 @@ def total(why):
 def test_a_plan_gives_shapley_values(kind, score, is_exact):
     row, *references = np.random.default_rng(0).normal(size=(4, 4))
     plan, references = kind(4, 3), np.array(references)
-    numbers, is_own = plan.blends(0, len(plan))
-    base, shares = plan.shares(score(np.where(is_own, row, references[numbers])))
+    references[0, :2], references[1, 3] = row[:2], row[3]
+    numbers, is_own = plan.blends(np.arange(3 * plan.each))
+    blends = np.where(is_own, row, references[numbers])
+    stand_ins = plan.stand_ins(references != row)
+    assert (blends[0] == row).all() and (blends[stand_ins] == blends).all()
+    assert len(set(stand_ins)) <= len(blends) - 4
+    base, shares = plan.shares(score(blends))
     assert (base, base + shares.sum()) == pytest.approx(
         (score(references).mean(), *score(row[None]))
     )
@@ -179,6 +186,23 @@ def test_a_trainers_other_inputs_count_in_the_base_value(rows):
     )
     with pytest.raises(st.ConfigurationError, match="Choose it with of=, from 0 to 1"):
         model.contributions(rows[:3])
+
+
+@pytest.mark.parametrize("head", ["named", "softmax"])
+def test_a_trainers_classes_have_the_log_odds_of_predict_proba(rows, head):
+    table, loss, label = st.TableEncoder.fit(rows, "x"), nn.CrossEntropyLoss(), "kind"
+    if head == "named":
+        last = nn.Branches({"k": nn.Identity()}, join=None)
+        loss, label = {"k": loss}, {"k": label}
+    else:
+        last = st.TorchModule(pytest.importorskip("torch").nn.Softmax(dim=1))
+    network = nn.Sequential(table.layer(), nn.Linear(table.width, 2), last)
+    trainer = st.Trainer(network, loss=loss, optimizer=optim.SGD(0.01))
+    model = trainer.fit(rows, features=table, label=label, verbose=False)
+    classes = model.classes["k"] if head == "named" else model.classes
+    first, second = model.predict_proba(rows[:3]).T
+    why = model.contributions(rows[:3], of=classes[0])
+    np.testing.assert_allclose(total(why), np.log(first / second), atol=1e-5)
 
 
 def test_a_model_of_plain_numbers_is_refused():

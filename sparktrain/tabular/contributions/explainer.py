@@ -41,14 +41,25 @@ class _Layout(NamedTuple):
     players: Array
     reference: Array | None
 
+    def differences(self, row: Input) -> tuple[Any, Array]:
+        """An index of the reference rows and the players in which this row has other values."""
+        if isinstance(row, SparseBatch) or self.reference is None:
+            return slice(None), self._owners(row)
+        references, places = np.nonzero(row != self.reference)
+        return references, self._owners(row)[places]
+
     def blend(self, row: Input, references: Array, is_own: Array) -> Input:
         """Make the input of each blend. `row` is a batch of one."""
-        places = row.columns if isinstance(row, SparseBatch) else np.arange(row.shape[1])
-        kept = is_own[:, self.players[np.searchsorted(self.ends, places, side="right")]]
+        kept = is_own[:, self._owners(row)]
         if not isinstance(row, SparseBatch):
             return np.where(kept, row, 0 if self.reference is None else self.reference[references])
         at = np.nonzero(kept)[1]
         return SparseBatch(kept.sum(axis=1), row.columns[at], row.values[at], row.width)
+
+    def _owners(self, row: Input) -> Array:
+        """The player of each value that the row stores."""
+        places = row.columns if isinstance(row, SparseBatch) else np.arange(row.shape[1])
+        return np.asarray(self.players[np.searchsorted(self.ends, places, side="right")])
 
 
 class Explainer:
@@ -89,25 +100,33 @@ class Explainer:
         return bases + shares.sum(axis=1), bases, shares
 
     def _scores_of_blends(self, row: Any, predict: Callable[[Inputs], Any]) -> Array:
-        at, scores = self._score.place_for(predict(row)), []
+        """Blends that are equal, as where the row has a reference's category, share one pass."""
+        differs = np.zeros((self._plan.references, self._plan.columns), bool)
+        for name, layout in self._layouts.items():
+            differs[layout.differences(row[name])] = True
+        distinct, places = np.unique(self._plan.stand_ins(differs), return_inverse=True)
         width = sum(_stored_values(row[name]) for name in self._layouts)
         size = int(np.clip(_MOST_VALUES // max(width, 1), 1, _MOST_BLENDS))
-        for start, stop in even_spans(0, len(self._plan), size):
-            references, is_own = self._plan.blends(start, stop)
+        scores = np.zeros(len(distinct))
+        for start, stop in even_spans(0, len(distinct), size):
+            references, is_own = self._plan.blends(distinct[start:stop])
             blends: Named = {
                 name: self._layouts[name].blend(one, references, is_own)
                 if name in self._layouts
                 else _repeated(one, stop - start)
                 for name, one in row.items()
             }
-            scores.append(self._score(predict(blends), at))
-        return np.concatenate(scores)
+            values = self._score.values(predict(blends))
+            if not start:
+                at = self._score.place_for(values[0])
+            scores[start:stop] = self._score(values, at)
+        return scores[places]
 
 
 def contributions_of(fitted: FittedNetwork, x: Any, of: Any, select: str | None) -> dict[str, Any]:
     encoding = fitted.columns.encoding
     explainer = Explainer(fitted, encoding, of, select)
-    scores, bases, shares = explainer(encoding.in_memory(fitted.columns.on_clocks(x), fitted.dtype))
+    scores, bases, shares = explainer(encoding.in_memory(fitted.as_read(x), fitted.dtype))
     return {
         "score": scores,
         "base": bases,

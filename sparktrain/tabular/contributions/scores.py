@@ -12,7 +12,8 @@ import numpy as np
 from sparktrain._util.arrays import Array
 from sparktrain.errors import ConfigurationError
 from sparktrain.inference.fitted import FittedNetwork
-from sparktrain.objective.outputs import select_output
+from sparktrain.inference.stage_columns import output_name
+from sparktrain.objective.outputs import as_logits, label_named, select_output
 from sparktrain.objective.terms import unwrap
 from sparktrain.tabular.columns.labels import QuantileLabel, apply_thresholds
 
@@ -37,12 +38,14 @@ class Score:
     def of(cls, fitted: FittedNetwork, which: Any, select: str | None) -> Score:
         """`which` is a class, a quantile or an output's number."""
         if not fitted.table:
-            loss, classes = fitted.parts.get("loss"), fitted.classes
-            if isinstance(loss, dict):
-                loss, classes = loss.get(select), isinstance(classes, dict) and classes.get(select)
-            at = _place(which, classes) if classes else which
+            name = output_name(fitted, select)
+            loss, classes = (
+                label_named(x, name) for x in (fitted.parts.get("loss"), fitted.classes)
+            )
+            at = _place(which, classes) if isinstance(classes, list) else which
             are_logits = type(unwrap(loss)).__name__ in _OF_CLASSES
-            return cls(partial(_flat, select), at, are_logits)
+            squashed_by = fitted.squashed_by(select) if are_logits else None
+            return cls(partial(_flat, select, squashed_by), at, are_logits)
         label = fitted.table.label
         if label.classes is not None:
             return cls(label.scores, _place(which, fitted.classes), True, label.thresholds)
@@ -52,9 +55,8 @@ class Score:
             return cls(partial(_point, label), None)
         return cls(label.scores, _place(which, list(label.quantiles)))
 
-    def place_for(self, outputs: Any) -> int:
-        """Which value is explained, for the one row that has these outputs."""
-        (values,) = self.values(outputs)
+    def place_for(self, values: Array) -> int:
+        """Which of one row's values is explained."""
         if self.at is None and self.are_logits and len(values) > 1:
             return (
                 1 if len(values) == 2 else int(apply_thresholds(values, self.thresholds).argmax())
@@ -68,15 +70,14 @@ class Score:
             )
         return int(self.at)
 
-    def __call__(self, outputs: Any, at: int) -> Array:
-        values = self.values(outputs)
+    def __call__(self, values: Array, at: int) -> Array:
         if not self.are_logits:
             return values[:, at]
         return values[:, at] - np.logaddexp.reduce(np.delete(values, at, axis=1), axis=1)
 
 
-def _flat(select: str | None, outputs: Any) -> Array:
-    chosen = select_output(outputs, select)
+def _flat(select: str | None, squashed_by: str | None, outputs: Any) -> Array:
+    chosen = as_logits(select_output(outputs, select), squashed_by)
     return chosen.reshape(len(chosen), -1).astype(np.float64)
 
 
