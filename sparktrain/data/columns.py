@@ -304,8 +304,12 @@ class Encoding(Described):
 
     def beside_tables(self, of_tables: Mapping[Any, Any], x: Any, dtype: np.dtype) -> Inputs:
         """All inputs, given those of each table. The others are made of `x`, as by `in_memory`."""
-        others = self.without_tables()
-        inputs = by_name(others and others.in_memory(x, dtype))
+        inputs: Named = {}
+        if others := self.without_tables():
+            if isinstance(x, Mapping):  # a table's column may have the name of another input
+                taken = {*self.columns} - {*others.columns}
+                x = {name: one for name, one in x.items() if name not in taken}
+            inputs = by_name(others.in_memory(x, dtype))
         for name, group in of_tables.items():
             inputs |= grouped(name, group)
         return _of_one_length(inputs)

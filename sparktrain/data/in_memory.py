@@ -200,8 +200,10 @@ def _python_values(value: Any) -> Any:
     """numpy's times stay as they are, since `tolist` makes integers of some."""
     if isinstance(value, list | tuple):
         return list(map(_python_values, value))
-    is_time = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM"
-    return value.tolist() if hasattr(value, "tolist") and not is_time else value
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "mM":
+        is_coarse = value.dtype in ("m8[W]", "m8[D]", "m8[h]", "m8[m]")  # which Arrow lacks
+        return value.astype("m8[s]") if is_coarse else value
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _with_decimals(value: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Columns, Encoding, Features, Inputs, Table
-from sparktrain.data.in_memory import as_records
+from sparktrain.data.in_memory import as_records, by_columns
 from sparktrain.data.schema import Schema
 from sparktrain.errors import ConfigurationError
 from sparktrain.inference.fitted import FittedNetwork, schema_to_check
@@ -76,7 +76,8 @@ class FittedTable(FittedNetwork):
         of_tables = {name: one.inputs(records[0]) for name, one in self._record_encoders.items()}
         if None in of_tables:
             return self._record_predictor(of_tables[None])
-        return self.predictor(encoding.beside_tables(of_tables, records, self.dtype))
+        x = by_columns(records, self._names)
+        return self.predictor(encoding.beside_tables(of_tables, x, self.dtype))
 
     def predict(self, x: Any) -> Any:
         outputs = self.outputs(x)

@@ -105,6 +105,14 @@ def test_the_model_learns_and_takes_raw_rows_in_every_form(model):
     assert model.evaluate(LATER)["loss"] == pytest.approx(loss, rel=1e-4)
 
 
+def test_another_input_may_have_the_name_of_one_of_its_columns():
+    branches = nn.Branches({"table": TABLE.layer(), "age": nn.Identity()})
+    network = nn.Sequential(branches, nn.Linear(TABLE.width + 1, 1))
+    model, row = fit(network, {"table": TABLE, "age": "noise"}, epochs=1), LATER.dropna()[:1]
+    for form in (row.to_dict("list"), row.iloc[0].to_dict()):
+        np.testing.assert_allclose(model.predict(form), transformed(model, row), atol=1e-5)
+
+
 def test_it_is_saved_as_plain_data(model, tmp_path):
     model.save(tmp_path / "model")
     assert not list(tmp_path.rglob("*.pkl"))

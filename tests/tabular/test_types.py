@@ -89,6 +89,10 @@ def test_all_forms_of_the_rows_get_the_same_scores(model):
     for ones in (RECORDS, [row for _, row in ROWS.iterrows()]):
         np.testing.assert_allclose([model.predict(x)[0] for x in ones[:9]], wanted[:9], atol=1e-5)
     assert model.evaluate(RECORDS) == model.evaluate(ROWS)
+    explained = [model.contributions(rows)["score"] for rows in (ROWS[7:9], RECORDS[7:9])]
+    np.testing.assert_allclose(explained, [wanted[7:9].ravel()] * 2, atol=1e-5)
+    in_numpy = RECORDS[0] | {"wait": np.timedelta64(2, "D")}
+    assert model.predict(in_numpy) == model.predict(in_numpy | {"wait": dt.timedelta(2)})
     as_json = {"wait": "P1DT0.25S", "opens": "01:30:01.5", "tenure": 12, "laps": ["PT1M", "PT1H"]}
     np.testing.assert_allclose(model.predict(RECORDS[1] | as_json), wanted[1:2], atol=1e-5)
 
@@ -165,6 +169,11 @@ def test_a_value_whose_meaning_is_unclear_is_refused(model, change, problem):
 def test_other_types_are_refused_with_the_way_out(values, way_out):
     with pytest.raises(st.DataError, match=f"Column 'x(.b)?' is a .*{way_out}"):
         st.TableEncoder.fit(pa.table({"x": values}), "x")
+
+
+def test_a_column_may_not_hide_a_structs_field():
+    with pytest.raises(st.DataError, match=r"'home\.city' is both a column's"):
+        st.TableEncoder.fit(ROWS.assign(**{"home.city": ROWS.y}), "home")
 
 
 @pytest.mark.parametrize("dtype", ["Int8", "UInt64", "Float32", "category", "int16[pyarrow]"])

@@ -13,7 +13,12 @@ from sparktrain.tabular.fitting.rows import LocalRows, Rows
 
 def fields_of(schema: Schema, names: Sequence[str]) -> dict[str, Field]:
     """Each once, by its own name. A struct stands for all of its fields."""
-    return {field.name: field for name in names for field in schema[name].leaves()}
+    fields = [field for name in names for field in schema[name].leaves()]
+    for hidden in (one.name for one in fields if schema[one.name] != one):
+        raise DataError(
+            f"The name {hidden!r} is both a column's and that of a struct's field. Rename one."
+        )
+    return {field.name: field for field in fields}
 
 
 def features_to_fit(
