@@ -59,6 +59,8 @@ def train(spark: LazySpark, job: JobConfig) -> Result:
         zone = frame_of(spark.session.range(0) if spark.reader.is_wanted else source.rows).time_zone
         roles = choose_roles(source, zone)
     if group := job.group or (initial and initial.fitted.columns.group):
+        if told := job.objective_flags:
+            raise ConfigurationError(f"A ranker has its own loss, so leave out {told[0]}.")
         roles = with_group(source, roles, group)
     elif job.k:
         raise ConfigurationError("--k is for a ranker. Give --group, or leave it out.")

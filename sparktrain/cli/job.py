@@ -7,7 +7,7 @@ import codecs
 import difflib
 import sys
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
@@ -108,14 +108,18 @@ class JobConfig(TableOptions):
         _check_keys(values.get("network", {}), _NETWORK_PARAMS, f"[network] of {config}")
         if not isinstance(layers := values.get("network", {}).get("hidden_layers", []), list):
             raise ConfigurationError(f"hidden_layers must be a list such as [64], not {layers!r}.")
-        told = [f"--{name.replace('_', '-')}" for name in _OF_REGRESSION if values.get(name)]
-        if values.get("group"):
-            if others := told + ["--task"] * ("task" in values):
-                raise ConfigurationError(f"--group makes a ranker, so leave out {others[0]}.")
-            values["task"] = "regression"  # a relevance is read as an amount is
-        if told and values.setdefault("task", "regression") != "regression":
+        job = cls(**values, beside_job=frozenset(beside_job))
+        if job.group and job.task:
+            raise ConfigurationError("--group makes a ranker, so leave out --task.")
+        if (told := job.objective_flags) and job.task == "classification":
             raise ConfigurationError(f"{told[0]} is for amounts. Leave it out, or else --task.")
-        return cls(**values, beside_job=frozenset(beside_job))
+        # A ranker's relevance is read as an amount is.
+        return replace(job, task="regression") if told or job.group else job
+
+    @property
+    def objective_flags(self) -> list[str]:
+        """Those of a regressor's objective that were given."""
+        return [f"--{name.replace('_', '-')}" for name in _OF_REGRESSION if getattr(self, name)]
 
     def require(self, *names: str) -> None:
         for name in names:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from sparktrain.data import kinds
-from sparktrain.errors import ConfigurationError
+from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.files.conventions import complete_spellings, require_kind
 from sparktrain.files.conversion import Conversion
 from sparktrain.files.options import say, some_columns
@@ -74,23 +73,29 @@ def choose_roles(source: Source, time_zone: str) -> Roles:
 
 
 def with_time(source: Source, roles: Roles) -> Roles:
-    """Add the column of --time. One that is no feature is read as if it were."""
-    name, conversion = source.find(source.options.time), roles.conversion
-    if known := [own for own, in_file in conversion.sources.items() if in_file == name]:
-        return roles._replace(time=known[0])
-    spellings = {}
-    if source.kinds[name] == "string":
-        missing = [*MISSING, *source.options.missing]
-        profiles = profiles_of(source.rows, {name: [*missing, *NO_AMOUNT]})
-        if (kind := _guess_kind(profiles[name])) != "category":  # which the fit refuses
-            require_kind(name, kind, profiles[name])
-            spellings = complete_spellings(
-                source, {name: Spelling(kind, missing=missing)}, profiles
-            )
-    sources, spellings = conversion.sources | {name: name}, conversion.spellings | spellings
+    """Add the column of --time. Text is read as dates or numbers, whatever other role it has."""
+    column, conversion = source.find(source.options.time), roles.conversion
+    name = next((own for own, x in conversion.sources.items() if x == column), column)
+    spellings, known = dict(conversion.spellings), conversion.spellings.get(name)
+    if source.kinds[column] == "string" and (not known or known.kind in ("category", "text")):
+        name += " as a time" * (name in conversion.sources)
+        spellings[name] = _spelling_of_times(source, column)
+    sources = conversion.sources | {name: column}
     return roles._replace(
-        time=name, conversion=replace(conversion, sources=sources, spellings=spellings)
+        time=name, conversion=Conversion(sources, spellings, conversion.time_zone)
     )
+
+
+def _spelling_of_times(source: Source, name: str) -> Spelling:
+    missing = [*MISSING, *source.options.missing]
+    profiles = profiles_of(source.rows, {name: [*missing, *NO_AMOUNT]})
+    if (kind := _guess_kind(profile := profiles[name])) == "category":
+        raise DataError(
+            f"--time needs dates or numbers, but column {name!r} has values such as "
+            f"{profile.example('no date')!r}. Write them as 2024-01-31, or name another column."
+        )
+    require_kind(name, kind, profile)
+    return complete_spellings(source, {name: Spelling(kind, missing=missing)}, profiles)[name]
 
 
 def with_group(source: Source, roles: Roles, column: str) -> Roles:

@@ -48,6 +48,18 @@ def test_a_job_file_names_an_offset_and_goes_on(run, tmp_path):
     assert run("evaluate {0}/n {0}/rows.csv")["tweedie_deviance"] > 0
 
 
+def test_text_is_a_time_also_where_it_is_a_category_or_a_group(run, tmp_path):
+    days = pd.date_range("2024-01-25", periods=12).strftime("%d.%m.%Y").repeat(10)
+    ROWS.assign(day=days, quarter="2024Q1").to_parquet(tmp_path / "rows.parquet")
+    train = "train {0}/rows.parquet --label claims --epochs 1 --overwrite --out {0}/m"
+    for flags in ("--loss poisson", "--group day"):
+        run(f"{train} {flags} --time day")
+        events = st.load(tmp_path / "m").history.events
+        assert any("the latest 20 rows by 'day as a time'" in x["message"] for x in events)
+    assert "such as '2024Q1'" in run(f"{train} --time quarter", code=2)
+    assert "leave out --loss" in run(f"{train} --initial {{0}}/m --loss mae", code=2)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
