@@ -54,6 +54,9 @@ class Initial:
             options = options.set(groupCol=options.given_or("groupCol", group))
         label = self.table.label
         unset = {x: own for x, own in label.params.items() if own and x not in options.given}
+        offset = label.params.get("offsetCol")
+        if "offsetCol" in options.given and _is_same_column(options.offsetCol, offset):
+            unset["offsetCol"] = offset
         return options.set(labelCol=options.given_or("labelCol", label.name), **unset)
 
     def columns_to_fit(self, schema: Schema, options: Options) -> list[Any]:
@@ -154,6 +157,11 @@ class Initial:
                     f"{name} is {given!r}, but the initial model has {own!r}. Leave it unset, or "
                     "fit without initial."
                 )
+
+
+def _is_same_column(one: str | None, other: str | None) -> bool:
+    """As in Spark, letter case doesn't count, and the empty name means none."""
+    return (one or "").lower() == (other or "").lower()
 
 
 def _for_new_rows(old: Feature, field: Field) -> Any:

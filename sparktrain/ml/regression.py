@@ -32,7 +32,7 @@ def objective_of(options: Options) -> type[AmountLabel]:
     kind = OBJECTIVES[one_of("loss", options.loss, OBJECTIVES)]
     for param in sorted(options.given - kind.PARAMS.keys()):
         owners = [repr(x) for x, other in OBJECTIVES.items() if param in other.PARAMS]
-        if owners and getattr(options, param) != "":  # which is how Spark names no column
+        if owners and getattr(options, param) not in ("", None):  # which name no column
             raise ConfigurationError(
                 f"{param} is for the loss {' or '.join(owners)}, but the loss is "
                 f"{kind.objective!r}. Choose that loss, or leave {param} unset."
@@ -48,6 +48,11 @@ def with_objective(columns: Sequence[Column], schema: Schema, options: Options) 
     if options.offsetCol:
         offset = _offset_for(schema[options.offsetCol])
         columns = [*(one for one in columns if one.name != offset.name), offset]
+        if len(columns) == 1:
+            raise ConfigurationError(
+                f"Nothing is learned from the offset {offset.name!r}, and there is no other "
+                "feature. Name some in featuresCols."
+            )
         own["offset"] = offset.name
     return [*columns, kind(name=plain.name, kind=plain.kind, **own)]
 

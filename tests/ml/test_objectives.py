@@ -147,6 +147,7 @@ def test_every_way_to_score_gives_the_same(stages, name, tmp_path):
 def test_a_warm_start_begins_with_the_old_answers(stages, name):
     rows = NEW[:300].assign(label=NEW.label + 3, count=NEW["count"] * 2)
     options = {"learningRate": 0, "epochs": 1, "validationFraction": 0, "verbose": False}
+    options["offsetCol"] = OBJECTIVES[name].get("offsetCol", "").upper()
     new = NeuralRegressor(initial=stages[name], **options).fit(rows)
     np.testing.assert_allclose(new.predict(NEW), stages[name].predict(NEW), 1e-4)
     assert new.getLoss() == OBJECTIVES[name]["loss"]
@@ -163,9 +164,20 @@ def test_a_warm_start_follows_a_label_into_other_units(stages, name):
 @pytest.mark.parametrize("loss", ["mae", "huber", "quantile"])
 def test_outliers_do_not_wreck_a_robust_objective(loss):
     rows = ROWS.assign(label=ROWS.label.where(ROWS.index % 100 > 0, 1e9))
-    rows.loc[1, "label"] = -1e60
-    scored = regressor(loss=loss, members=1, validationFraction=0).fit(rows).transform(NEW)
-    assert np.abs(scored.prediction - (100 + 6 * NEW.x)).mean() < 0.4
+    rows["held"] = ROWS.index % 4 == 1
+    rows.loc[[1, 2], "label"] = -1e60
+    stage = regressor(loss=loss, members=1, validationIndicatorCol="held").fit(rows)
+    assert np.abs(stage.transform(NEW).prediction - (100 + 6 * NEW.x)).mean() < 0.4
+    losses = [entry["val_loss"] for entry in stage.model.history if "val_loss" in entry]
+    assert len(set(losses)) == len(losses) > 1  # or else early stopping is blind
+
+
+def test_a_warm_start_keeps_the_shifts_that_it_has_too_few_rows_for(stages):
+    rows, old = NEW[:100].assign(held=NEW.index[:100] < 20), stages["quantiles"]
+    new = NeuralRegressor(initial=old, validationIndicatorCol="held", epochs=1).fit(rows)
+    before, after = (np.array(x.model.fitted.table.label.shifts) for x in (old, new))
+    assert before.all()
+    assert (before == after).tolist() == [True, False, True]
 
 
 def test_a_fit_resumes_to_the_same_calibrated_model(tmp_path):
@@ -217,6 +229,7 @@ def test_scoring_refuses_what_is_out_of_range(stages):
         (None, {"loss": "mae", "offsetCol": "offset"}, "'poisson' or 'tweedie'"),
         (None, {"loss": "tweedie", "variancePower": 3}, "variancePower must be"),
         (None, {"loss": "poisson", "metric": "pinball"}, "metric must be one of"),
+        (None, {"loss": "poisson", "offsetCol": "x"}, "there is no other feature"),
         ("huber", {"loss": "mse"}, "loss is 'mse', but the initial model has 'huber'"),
         ("quantiles", {"quantiles": [0.2, 0.8]}, r"the initial model has \[0.1, 0.9\]"),
         ("tweedie", {"offsetCol": "offset"}, "a feature of only one"),
@@ -240,6 +253,16 @@ def test_on_spark_a_row_that_is_out_of_range_is_named(spark):
     df = spark.range(9, numPartitions=2).selectExpr("id AS x", "id - 1 AS label")
     with pytest.raises(st.DataError, match=r"In 1 of 9 rows, .* \[x=0, label=-1\]"):
         regressor(loss="poisson").fit(df)
+
+
+@pytest.mark.slow
+def test_on_spark_quantiles_are_calibrated_and_come_as_a_vector(spark):
+    df = spark.createDataFrame(ROWS).coalesce(1)
+    stage = regressor(**OBJECTIVES["quantiles"], learningRate=0, epochs=1, numWorkers=1).fit(df)
+    assert all(stage.model.fitted.table.label.shifts)
+    assert 0.74 < stage.model.evaluate(NEW)["coverage"] < 0.88
+    scored = [row.quantiles.toArray() for row in stage.transform(df).collect()]
+    np.testing.assert_allclose(scored, stage.predict(ROWS), 1e-5)
 
 
 @pytest.mark.soak

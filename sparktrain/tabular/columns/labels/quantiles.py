@@ -20,7 +20,7 @@ from sparktrain._util.arrays import Array
 from sparktrain.nn.losses import checked_quantiles
 from sparktrain.tabular.columns.base import Graph, Json
 from sparktrain.tabular.columns.labels.amounts import AmountLabel, InLabelUnits, LabelSample
-from sparktrain.tabular.columns.labels.robust import AbsoluteLabel, weighted_quantiles
+from sparktrain.tabular.columns.labels.robust import AbsoluteLabel, RobustLoss, weighted_quantiles
 
 _MEDIAN = 0.5
 _LEAST_BEYOND = 3  # fewer held-out rows beyond a quantile can't say where it is
@@ -104,7 +104,7 @@ class QuantileLabel(AbsoluteLabel):
 
     def loss(self, class_weight: Any = None) -> nn.Loss:
         starts = (self.origins - self.center) / self.scale
-        return StartingAt(nn.PinballLoss(self.levels), starts.tolist())
+        return RobustLoss(nn.PinballLoss(self.levels), starts.tolist())
 
     def metrics(self, most_auc_classes: int) -> list[Any]:
         pair = self._beside_baselines(metrics.Pinball(self.quantiles))
@@ -126,13 +126,13 @@ class QuantileLabel(AbsoluteLabel):
         misses = (amounts[:, None] - quantiles) / units
         peers = self._sorted(peers) / units[:, None]
         rows = weights.sum() ** 2 / (weights @ weights)  # Kish's effective number
-        shifts = []
+        shifts = list(self.shifts or [0.0] * len(self.levels))  # a warm start has its old ones
         for at, level in enumerate(self.levels):
-            own = _as_of_the_mean(misses[:, at], peers[:, :, at], weights)
-            # A new row falls below the kth of n others with a chance of k / (n + 1).
-            rank = _MEDIAN + (level - _MEDIAN) * (rows + 1) / rows
-            is_known = rows * min(level, 1 - level) >= _LEAST_BEYOND
-            shifts.append(float(weighted_quantiles(own, weights, rank)) if is_known else 0.0)
+            if rows * min(level, 1 - level) >= _LEAST_BEYOND:
+                own = _as_of_the_mean(misses[:, at], peers[:, :, at], weights)
+                # A new row falls below the kth of n others with a chance of k / (n + 1).
+                rank = _MEDIAN + (level - _MEDIAN) * (rows + 1) / rows
+                shifts[at] = float(weighted_quantiles(own, weights, rank))
         return replace(self, shifts=shifts)
 
     def in_units_of(self, new: AmountLabel) -> AmountLabel:
@@ -187,16 +187,3 @@ def _as_of_the_mean(misses: Array, peers: Array, weights: Array) -> Array:
     least, middle, most = weighted_quantiles(misses, weights, [0.1, _MEDIAN, 0.9])
     share = min((high - low) / (most - least or math.inf), 1) ** 2
     return np.asarray(middle + (misses - middle) * math.sqrt(1 - share * count / (count + 1)))
-
-
-class StartingAt(nn.Loss):
-    """`loss` of the outputs plus `starts`, so that outputs of 0 are a good first guess."""
-
-    def __init__(self, loss: nn.Loss, starts: Sequence[float]) -> None:
-        self.loss, self.starts = loss, starts
-
-    def __call__(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
-        return self.loss(outputs + np.array(self.starts, outputs.dtype), labels)
-
-    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
-        self.loss.check(labels, output_shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ from sparktrain.tabular.columns.base import Json
 from sparktrain.tabular.columns.labels.amounts import AmountLabel, LabelSample
 
 _MOST_DEVIATIONS = 10  # a label that is further from the median counts as that far for the scale
+_FURTHEST = 1e5  # in units of the scale, which no output reaches
 _NORMAL_MAD = 0.6745  # the median absolute deviation of the standard normal distribution
 
 
@@ -28,7 +30,7 @@ class AbsoluteLabel(AmountLabel):
     objective, default_metric, surveys_rows, needs_sample = "mae", "mae", True, False
 
     def loss(self, class_weight: Any = None) -> nn.Loss:
-        return nn.L1Loss()
+        return RobustLoss(nn.L1Loss())
 
     def metrics(self, most_auc_classes: int) -> list[Any]:
         return self._beside_baselines(metrics.MAE())
@@ -56,7 +58,7 @@ class HuberLabel(AbsoluteLabel):
             raise ConfigurationError('epsilon must be above 0. For its limit, use loss="mae".')
 
     def loss(self, class_weight: Any = None) -> nn.Loss:
-        return nn.HuberLoss(delta=self.epsilon * self.sigma / self.scale)
+        return RobustLoss(nn.HuberLoss(delta=self.epsilon * self.sigma / self.scale))
 
     def metrics(self, most_auc_classes: int) -> list[Any]:
         return self._beside_baselines(metrics.MAE(), metrics.RMSE())
@@ -66,6 +68,24 @@ class HuberLabel(AbsoluteLabel):
 
     def _statistics(self) -> Json:
         return super()._statistics() | {"sigma": self.sigma}
+
+
+class RobustLoss(nn.Loss):
+    """`loss` of the outputs plus `starts`, which make outputs of 0 a good first guess.
+
+    A label that is far out is brought nearer. Its gradient stays the same, but its loss would drown
+    all others in rounding, and early stopping would see no progress.
+    """
+
+    def __init__(self, loss: nn.Loss, starts: Sequence[float] = (0.0,)) -> None:
+        self.loss, self.starts = loss, starts
+
+    def __call__(self, outputs: Array, labels: Array) -> tuple[Array, Array]:
+        starts = np.array(self.starts, outputs.dtype)
+        return self.loss(outputs + starts, labels.clip(-_FURTHEST, _FURTHEST))
+
+    def check(self, labels: Array, output_shape: tuple[int, ...]) -> None:
+        self.loss.check(labels, output_shape)
 
 
 def weighted_quantiles(values: Array, weights: Array, levels: ArrayLike) -> Array:
