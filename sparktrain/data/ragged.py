@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from sparktrain._util.arrays import Array, SparseBatch, ragged_positions
 
 NOMINAL_BYTES = 4  # of any number, where a size must not depend on types
 MOST_GROUP_ROWS = 10_000
+_MOST_PADDED_PLACES = 2**19
 
 
 @dataclass
@@ -44,6 +46,11 @@ class Groups:
 def real_places(sizes: Array) -> Array:
     """Where a matrix with a row for each group has no padding."""
     return np.asarray(np.arange(sizes.max()) < sizes[:, None])
+
+
+def groups_at_once(largest: int) -> int:
+    """How many groups to pad together, so that a large one among small ones takes little room."""
+    return _MOST_PADDED_PLACES // int(largest)
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -117,7 +124,7 @@ def from_groups(groups: Groups) -> pa.Array:
     ends, rows = np.append(0, np.cumsum(groups.sizes)), groups.rows
     if isinstance(rows, SparseBatch):
         return pa.LargeListArray.from_arrays(ends, from_sparse(rows))
-    return pa.LargeListArray.from_arrays(ends * rows[0].size, rows.reshape(-1))
+    return pa.LargeListArray.from_arrays(ends * math.prod(rows.shape[1:]), rows.reshape(-1))
 
 
 def to_groups(column: pa.Array, shape: tuple[int, ...]) -> Groups:
@@ -126,4 +133,4 @@ def to_groups(column: pa.Array, shape: tuple[int, ...]) -> Groups:
     if is_list(values.type):
         return Groups(counts, to_sparse(values, *shape))
     rows = values.to_numpy(zero_copy_only=False).reshape(-1, *shape)
-    return Groups(counts // rows[0].size, rows)
+    return Groups(counts // math.prod(shape), rows)

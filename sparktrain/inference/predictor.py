@@ -13,6 +13,7 @@ from sparktrain._util.arrays import Array, even_spans
 from sparktrain._util.forks import delaying_forks, renew_in_children
 from sparktrain.data.collate import Collator
 from sparktrain.data.columns import Batch, Inputs, row_count
+from sparktrain.data.ragged import Groups, groups_at_once
 from sparktrain.errors import ConfigurationError, DataError
 from sparktrain.inference.stored_rows import within_memory
 from sparktrain.nn.binding import bind
@@ -123,6 +124,8 @@ class Predictor:
     def _batches(self, rows: Batch, collate: Callable[..., Batch] | None) -> Iterator[Batch]:
         """Rows as the network takes them, some at a time."""
         size = (self.collator.rows_at_once if self.collator else None) or _ROWS
+        if isinstance(rows.labels, Groups):
+            size = min(size, groups_at_once(rows.labels.sizes.max()))
         for start, stop in even_spans(0, rows.size, size):
             part = rows.rows(slice(start, stop))
             yield collate(part, (0, start)) if collate else part

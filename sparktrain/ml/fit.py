@@ -89,9 +89,10 @@ class EstimatorFit:
         """
         group = self.group
         by_copy = not group and self.keyed.repeats_by_nature(choices)
-        if group:
-            features = ids = [group]
         schema, knows_rows = self.shared.frame.schema, self.defaults.knows_seen_rows
+        if group:  # hashes of an earlier fit's other group column would cut these groups
+            features = ids = [group]
+            schema = Schema([schema[group]])
         if initial is None:
             seen = SeenRows.none_yet(schema, features, ids, by_copy=by_copy)
         else:

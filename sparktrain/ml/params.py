@@ -14,7 +14,7 @@ from sparktrain.errors import ConfigurationError
 from sparktrain.ml.options import Options
 from sparktrain.model import Model
 
-P = TypeVar("P", bound="FitParams")
+P = TypeVar("P", bound="NamedParams")
 Accessor: TypeAlias = Callable[..., Any]
 
 
@@ -24,7 +24,7 @@ def _param(name: str, doc: str, convert: Callable[[Any], Any]) -> tuple[Param, A
     def getter(self: Params) -> Any:
         return self.getOrDefault(name)
 
-    def setter(self: FitParams, value: Any) -> Any:
+    def setter(self: NamedParams, value: Any) -> Any:
         return self.setParams(**{name: value})
 
     return Param(Params._dummy(), name, doc, partial(_convert, convert)), getter, setter
@@ -57,7 +57,23 @@ def _to_initial(value: Any) -> Model | str:
     return model
 
 
-class FitParams(Params):
+class NamedParams(Params):
+    """It has what the setters of `_param` need."""
+
+    def setParams(self: P, **params: Any) -> P:
+        """Set Params by name."""
+        for name, value in params.items():
+            if not self.hasParam(name):
+                nearest = difflib.get_close_matches(name, [one.name for one in self.params], 1, 0)
+                raise ConfigurationError(f"{name} is not a Param. Did you mean {nearest[0]}?")
+            try:
+                self._set(**{name: value})
+            except TypeError as error:
+                raise ConfigurationError(str(error)) from None
+        return self
+
+
+class FitParams(NamedParams):
     """What all of our estimators and their models have."""
 
     featuresCol, getFeaturesCol, setFeaturesCol = _param(
@@ -154,18 +170,6 @@ class FitParams(Params):
             rawPredictionCol="rawPrediction",
         )
 
-    def setParams(self: P, **params: Any) -> P:
-        """Set Params by name."""
-        for name, value in params.items():
-            if not self.hasParam(name):
-                nearest = difflib.get_close_matches(name, [one.name for one in self.params], 1, 0)
-                raise ConfigurationError(f"{name} is not a Param. Did you mean {nearest[0]}?")
-            try:
-                self._set(**{name: value})
-            except TypeError as error:
-                raise ConfigurationError(str(error)) from None
-        return self
-
 
 class TableParams(FitParams):
     """What the estimators of raw tables add."""
@@ -251,8 +255,8 @@ class RegressionParams(TableParams):
         self._setDefault(quantilesCol="quantiles")
 
 
-class RankingParams(TableParams):
-    """What `NeuralRanker` adds to those."""
+class GroupParams(NamedParams):
+    """What a ranker and its evaluator have in common."""
 
     groupCol, getGroupCol, setGroupCol = _param(
         "groupCol",
@@ -264,6 +268,24 @@ class RankingParams(TableParams):
     def __init__(self) -> None:
         super().__init__()
         self._setDefault(groupCol="group")
+
+
+class RankingParams(GroupParams, TableParams):
+    """Those of `NeuralRanker`."""
+
+
+class NDCGParams(GroupParams):
+    """Those of `NDCGEvaluator`."""
+
+    labelCol, getLabelCol, setLabelCol = _param(
+        "labelCol", "the column of relevances", TypeConverters.toString
+    )
+    predictionCol, getPredictionCol, setPredictionCol = _param(
+        "predictionCol", "the column of scores", TypeConverters.toString
+    )
+    weightCol, getWeightCol, setWeightCol = _param(
+        "weightCol", "a column of the groups' weights", TypeConverters.toString
+    )
 
 
 class ClassParams(TableParams):

@@ -27,6 +27,7 @@ class _Counts(NamedTuple):
 
     groups: int
     useful: int
+    largest: int
 
 
 def relevance_label(schema: Schema, options: Options) -> RelevanceLabel:
@@ -84,7 +85,8 @@ def _count(fit: EstimatorFit, frame: Frame, label: RelevanceLabel) -> _Counts:
         names = list(dict.fromkeys(filter(None, (group, label.name, weight))))
         work = partial(_count_partition, group, label, weight)
         found = frame.grouped(group).map(names, work, "counting groups")
-        return frame, _Counts(sum(x for x, _ in found), sum(x for _, x in found))
+        groups, useful, largest = zip((0, 0, 0), *found, strict=True)
+        return frame, _Counts(sum(groups), sum(useful), max(largest))
 
     # The frame is kept beside its counts, so that no other one gets its id.
     return fit.shared.once(("groups", id(frame), group, label.name, weight), count)[1]
@@ -96,8 +98,8 @@ def _count_partition(
     weight: str | None,
     tables: Iterator[Table],
     tick: Callable[[], None],
-) -> tuple[int, int]:
-    groups = useful = 0
+) -> tuple[int, int, int]:
+    groups = useful = largest = 0
     for table in whole_groups(tables, group):
         sizes = group_sizes(table[group], group)
         best = np.maximum.reduceat(label.numbers(table[label.name]), np.cumsum(sizes) - sizes)
@@ -106,4 +108,5 @@ def _count_partition(
             weights = row_weights(table[weight], weight)
             is_useful &= group_weights(weights, sizes, table[group], weight) > 0
         groups, useful = groups + len(sizes), useful + int(is_useful.sum())
-    return groups, useful
+        largest = max(largest, int(sizes.max()))
+    return groups, useful, largest

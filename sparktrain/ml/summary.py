@@ -46,7 +46,7 @@ class Summary:
             self._titles, self._no_skill = {"ndcg": f"NDCG@{table.label.k}"}, "in random order"
         self._checks = [entry for entry in self.history if "val_loss" in entry]
         self._prefix = "val_" if self._checks else ""
-        self.entry = _best(self._checks, chosen or "loss") or self.history[-1]
+        self.entry = _best(self._checks, chosen or "loss") or (self._checks or self.history)[-1]
         leading = "roc_auc" if table and table.label.is_imbalanced and not chosen else self.metric
         known = (name for name in (leading, usual) if self._prefix + name in self.entry)
         self.scores = {name: self.entry[self._prefix + name] for name in known}

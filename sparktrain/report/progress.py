@@ -136,4 +136,5 @@ class NotebookProgress(Callback):
 
 def _describe_start(settings: Mapping[str, Any]) -> str:
     workers = f"{settings['workers']} worker" + "s" * (settings["workers"] > 1)
-    return f"Training on {settings['rows']:,} rows with {workers}."
+    unit = "groups" if "group" in settings else "rows"
+    return f"Training on {settings['rows']:,} {unit} with {workers}."

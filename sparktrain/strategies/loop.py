@@ -245,7 +245,7 @@ class Fit:
             "optimizer": repr(spec.optimizer),
             "loss": repr(spec.loss),
             "seed": spec.seed,
-        }
+        } | ({"group": group} if (group := self._collator.columns.group) else {})
 
     def _on_update(self, update: Update) -> None:
         self._was_cut_off = False

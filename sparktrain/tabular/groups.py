@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from sparktrain._util.arrays import Array, even_spans, ragged_positions
 from sparktrain.data.columns import Columns, Table
-from sparktrain.data.ragged import MOST_GROUP_ROWS, Groups
+from sparktrain.data.ragged import MOST_GROUP_ROWS, Groups, groups_at_once
 from sparktrain.data.shards.groups import as_groups, group_sizes, whole_groups
 from sparktrain.data.shards.hashing import row_keys
 from sparktrain.tabular.columns.base import Parts
@@ -33,6 +33,7 @@ class GroupDefaults(Defaults):
 
     groups: int
     useful: int
+    largest: int  # in rows
 
     @property
     def group_rows(self) -> float:
@@ -45,8 +46,8 @@ class GroupDefaults(Defaults):
 
     def micro_batch_size(self) -> int | None:
         """Large groups are computed on a few at a time. Validation takes 512 unless it is told."""
-        groups = math.ceil(_ROWS_AT_ONCE / self.group_rows)
-        return groups if groups < _GROUPS_AT_ONCE else None
+        groups = min(math.ceil(_ROWS_AT_ONCE / self.group_rows), groups_at_once(self.largest))
+        return groups if groups < max(_GROUPS_AT_ONCE, self.batch_size()) else None
 
     def held_out_fraction(self) -> float:
         usual = super().held_out_fraction()
@@ -97,7 +98,7 @@ def ndcg_totals(
     for table in whole_groups(tables, columns.group):
         relevances = label.encode(table[label.name], label.name, _FLOAT64)
         batch = as_groups(columns.read(table, _FLOAT64)._replace(labels=relevances), table, columns)
-        for start, stop in even_spans(0, batch.size, _GROUPS_AT_ONCE):
+        for start, stop in even_spans(0, batch.size, groups_at_once(batch.labels.sizes.max())):
             some: Any = batch.rows(slice(start, stop))
             scores = Groups(some.inputs.sizes, some.inputs.rows.reshape(-1)).padded()
             weights = np.ones(len(scores)) if some.weights is None else some.weights

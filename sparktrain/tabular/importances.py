@@ -12,7 +12,7 @@ import pyarrow as pa
 from sparktrain._util.arrays import Array
 from sparktrain._util.groups import grouped
 from sparktrain.data.columns import Columns, Encoding, Named, Table, by_name, row_count
-from sparktrain.data.shards.groups import as_groups, group_sizes
+from sparktrain.data.shards.groups import as_groups, check_group_column, group_sizes
 from sparktrain.errors import DataError
 from sparktrain.inference.evaluation import Evaluation
 from sparktrain.runtime.frame import Frame
@@ -27,7 +27,8 @@ def importances(frame: Frame, evaluation: Evaluation) -> dict[str, float]:
     names, tables = evaluation.columns.names, evaluation.columns.encoding.tables.values()
     found = dict.fromkeys((x.name for table in tables for x in table.all_features), 0.0)
     work = partial(_rises, evaluation)
-    group = evaluation.columns.group
+    if group := evaluation.columns.group:
+        check_group_column(frame.schema[group])
     sample = frame.sample([group], SAMPLED_ROWS) if group else frame.sample(names, MOST_ROWS)
     rises = sample.map(names, work, "measuring importances")
     if not any(rises):

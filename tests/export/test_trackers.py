@@ -63,12 +63,14 @@ def test_mlflow_gets_the_fit_and_its_model_loads_as_a_pyfunc(mlflow):
 
 
 @pytest.mark.slow
-def test_mlflow_serves_a_ranker_without_its_groups(mlflow):
-    rows = searches()
-    fitted = ranker(callbacks=[callback := st.MLflow()]).fit(rows)
+def test_mlflow_serves_a_ranker_without_its_groups_and_times(mlflow):
+    rows = searches().assign(day=lambda x: x["query"].str[3:].astype(int))
+    fitted = ranker(timeCol="day", callbacks=[callback := st.MLflow()]).fit(rows)
     served = mlflow.pyfunc.load_model(callback.model_uri).predict(rows[FEATURES])
     np.testing.assert_array_equal(served, fitted.predict(rows))
     assert "val_ndcg" in mlflow.get_run(callback.run_id).data.metrics
+    logged = mlflow.MlflowClient().get_metric_history(callback.run_id, "loss")  # of both phases
+    assert sorted({(one.step, one.value) for one in logged}) == curve(fitted, "loss")
 
 
 @pytest.mark.slow

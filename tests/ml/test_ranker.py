@@ -1,5 +1,7 @@
 """The ranker, against PyTorch's gradient and scikit-learn's NDCG, and in any order of its rows."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -115,7 +117,7 @@ def test_it_learns_and_measures_as_scikit_learn_does(fitted):
     scores, found = fitted.predict(rows[FEATURES]).round(5), fitted.evaluate(rows)
     assert found["ndcg"] == pytest.approx(sklearns_ndcg(rows, scores, 3, "trust"), abs=5e-3)
     assert found["baseline_ndcg"] == pytest.approx(sklearns_ndcg(rows, 0, 3, "trust"))
-    evaluator = NDCGEvaluator(groupCol="query", labelCol="relevance", weightCol="trust", k=3)
+    evaluator = NDCGEvaluator(groupCol="query", labelCol="relevance").setK(3).setWeightCol("trust")
     for table in (rows.assign(prediction=scores), rows.assign(prediction=scores.round())):
         expected = sklearns_ndcg(table, table.prediction, 3, "trust")
         assert evaluator.evaluate(pa.Table.from_pandas(table)) == pytest.approx(expected)
@@ -129,6 +131,8 @@ def test_importances_credit_no_column_that_only_lifts_a_group(fitted):
     rises = fitted.importances(searches(200, seed=1))
     assert {*list(rises)[:2]} == {"price", "taste"}
     assert max(rises["mood"], rises["noise"]) < rises["taste"] / 4
+    with pytest.raises(st.DataError, match="named by a single value"):
+        fitted.importances(searches(3).assign(query=lambda x: [[1]] * len(x)))
 
 
 def test_it_scores_rows_without_groups_wherever_it_goes(fitted, tmp_path):
@@ -173,8 +177,10 @@ def test_the_order_of_rows_changes_no_bit_and_a_resume_none(tmp_path):
 
 @pytest.mark.slow
 def test_three_workers_compute_what_one_does():
-    rows = with_words(searches())
-    one, three = (ranker(**WORDY, numWorkers=count).fit(rows) for count in (1, 3))
+    """Two of them have no held-out group, and none of an epoch's last batch."""
+    rows = with_words(searches(50)).assign(mark=lambda x: x["query"] == "q0 0")
+    estimator = ranker(**WORDY, validationIndicatorCol="mark")
+    one, three = (estimator.setNumWorkers(count).fit(rows) for count in (1, 3))
     assert len(three.model.timeline.ranks) == 3
     assert_same_weights(one, three, 1e-5)
 
@@ -230,12 +236,23 @@ def test_a_group_is_whole_across_tables():
     assert [x["id"].to_pylist() for x in tables] == [[1, 1, 1, 1], [2, 2], [3, 3], [4]]
 
 
-def test_a_marked_row_holds_out_its_group():
+def test_a_marked_row_holds_out_its_group_and_no_other(capsys):
     rows = searches()
-    is_held_out = rows["query"] < "q0 3"
-    rows["mark"] = is_held_out & ~rows["query"].duplicated()
-    fitted = ranker(validationIndicatorCol="mark").fit(rows)
+    rows["group"] = 2**62 + rows["query"].str[3:].astype(int)  # as doubles, they are all equal
+    is_held_out = rows.group < 2**62 + 20
+    rows["mark"] = is_held_out & ~rows.group.duplicated()
+    estimator = ranker(validationIndicatorCol="mark", verbose=True)
+    estimator.clear(estimator.groupCol)
+    fitted = estimator.fit(rows)
     assert fitted.summary.score == pytest.approx(fitted.evaluate(rows[is_held_out])["ndcg"])
+    assert "Training on 40 groups" in capsys.readouterr().err
+
+
+def test_no_group_of_another_column_is_surely_unseen(fitted, caplog):
+    rows = searches(200).assign(visit=lambda x: x.index // 5)
+    params = {"groupCol": "visit", "epochs": 1, "verbose": False}
+    assert "val_loss" not in NeuralRanker(initial=fitted, **params).fit(rows).history[-1]
+    assert "No rows are held out" in caplog.text
 
 
 def test_it_goes_on_from_a_ranker_and_by_time(fitted):
@@ -283,6 +300,21 @@ def test_a_few_large_groups_are_all_trained_on():
 def test_bad_input_is_refused(change, params, message):
     with pytest.raises((st.DataError, st.ConfigurationError), match=message):
         ranker(**params).fit(searches().assign(**change))
+
+
+def test_one_large_group_takes_little_room_among_small_ones():
+    at = np.arange(MOST_GROUP_ROWS + 1000)
+    rows = pd.DataFrame({"query": np.minimum(at // 2, 500), "x": at % 7, "relevance": at % 2})
+    tracemalloc.start()
+    try:
+        stage = ranker(featuresCols=["x"], members=1, epochs=1, batchSize=501).fit(rows)
+        scores = stage.evaluate(rows)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * 8 * 501 * MOST_GROUP_ROWS  # with all groups padded at once, it is over 10
+    evaluator = NDCGEvaluator(groupCol="query", labelCol="relevance")
+    assert scores["ndcg"] == pytest.approx(evaluator.evaluate(stage.transform(rows)), abs=1e-3)
 
 
 def test_a_group_has_a_limit(fitted):

@@ -184,6 +184,29 @@ def test_daily_fits_validate_only_on_what_is_new(phases, tmp_path, monkeypatch, 
     assert len(scored) > 10 and min(scored) >= 320
 
 
+def test_a_fit_without_the_time_may_have_seen_later_rows(phases):
+    untimed = fit(days(30), timeCol=None, members=1, validationFraction=0)
+    backfill = fit(days(10), initial=untimed, members=1)
+    fit(days(32), initial=backfill, members=1)
+    assert phases[-2][1] == {*range(300, 320)}
+
+
+def test_the_latest_rows_may_have_no_score():
+    rows = days(10).assign(label=lambda x: (x.x > 0) & (x.day < 7))
+    stage = NeuralClassifier(**SMALL, timeCol="day", metric="roc_auc", epochs=1).fit(rows)
+    assert "Held-out AUC nan" in repr(stage.summary)
+
+
+@pytest.mark.soak
+def test_distbelief_goes_through_both_phases_and_finds_them_finished(spark, tmp_path):
+    df = spark.createDataFrame(days(20).assign(label=lambda rows: rows.x))
+    params = {"strategy": "DistBelief", "numWorkers": 2, "checkpoint": str(tmp_path), "epochs": 8}
+    stage = fit(df, **params, learningRate=0.03)
+    assert stage.summary.score < stage.summary.baseline / 2 and stage.history[-1]["rows"] == 200
+    with pytest.warns(UserWarning, match="Nothing was trained"):
+        assert bits(fit(df, **params, learningRate=0.03).model.weights) == bits(stage.model.weights)
+
+
 class Killed(BaseException):
     pass
 

@@ -34,7 +34,7 @@ class SeenRows:
         bound: Every row that was trained on has an entry, if its hash is below this.
         held_share: The share of the last fit's rows that were to be held out of all members.
         entries: As base64 of little-endian integers.
-        time_column: The name and the reading of the last fit's time column, if it had one.
+        time_column: The name and the reading of the time column, if all of the fits had that one.
         last_time: The latest time that was trained on, as `Rows.with_times` gives it.
     """
 

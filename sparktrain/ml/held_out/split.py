@@ -82,7 +82,7 @@ class HoldOut:
     def split(self) -> Split:
         rows = self.keyed.rows.with_column(FOLD, -1)
         if self.group:
-            rows = rows.with_hashes(_GROUP, {self.group: "id"})
+            rows = rows.with_hashes(_GROUP, {self.group: "exact"})
         if self.options.timeCol:
             return self._split_by_time(rows, self.options.timeCol)
         if indicator := self.options.validationIndicatorCol:
@@ -104,15 +104,14 @@ class HoldOut:
 
     def _split_by_time(self, rows: Rows, column: str) -> Split:
         """No member leaves out a fold, and in the end all have been trained on all rows."""
-        times = Times.of(rows, column, self.fraction, self.group and _GROUP)
-        if self.options.handleInvalid == "error":
-            times.require_all()
+        strict = self.options.handleInvalid == "error"
+        times = Times.of(rows, column, self.fraction, self.group and _GROUP, strict=strict)
         choice = self._latest(times) if self.fraction else _Choice(rows)
         seen = self._record(_Choice(rows), 0)
-        if times.last is not None:
-            before = self.seen.last_time_in(times.column)
-            last = times.last if before is None else max(before, times.last)
-            seen = seen.with_last_time(times.column, last)
+        # An earlier fit that noted no time may have been trained on later rows than these.
+        before = self.seen.last_time_in(times.column) if self.goes_on else times.last
+        if before is not None and times.last is not None:
+            seen = seen.with_last_time(times.column, max(before, times.last))
         split = self._split(choice, seen)
         if choice.validates is None:
             return split

@@ -50,10 +50,17 @@ class Times:
     is_late: Values | None
 
     @classmethod
-    def of(cls, rows: Rows, name: str, share: float, group: str | None) -> Times:
+    def of(
+        cls, rows: Rows, name: str, share: float, group: str | None, *, strict: bool = False
+    ) -> Times:
         """Cut off about this `share` of the timed rows. A `group` has its latest row's time."""
         column = rows.frame.schema[name]
         rows = rows.with_times(_TIME, column.name)
+        if strict and (count := rows.where(rows[_TIME] <= NO_TIME).count()):
+            raise DataError(
+                f"Column {column.name!r} gives no time for {count:,} rows. Fill it, or set "
+                'handleInvalid to "keep" or "skip".'
+            )
         if group:
             rows = rows.with_column(_START, -rows.greatest_in_group(-rows[_TIME], group))
             rows = rows.with_column(_TIME, rows.greatest_in_group(rows[_TIME], group))
@@ -70,13 +77,6 @@ class Times:
     def is_after(self, time: float) -> Values:
         """Which rows are later than that, together with all of their group."""
         return self.rows[_START] > time
-
-    def require_all(self) -> None:
-        if count := self.rows.where(self.rows[_START] <= NO_TIME).count():
-            raise DataError(
-                f"Column {self.column.name!r} gives no time for {count:,} rows. Fill it, or set "
-                'handleInvalid to "keep" or "skip".'
-            )
 
     def no_cut(self) -> DataError:
         found = "no time at all" if self.last is None else "the same time for all rows"
