@@ -39,8 +39,8 @@ from sparktrain.optim import Optimizer
 from sparktrain.pytorch.losses.loss import checked_loss
 from sparktrain.pytorch.module import TorchModule, is_torch_module
 from sparktrain.pytorch.optimizer import holder_of, linked_to
-from sparktrain.report.callbacks import Callback, as_callback
-from sparktrain.report.progress import ConsoleProgress, NotebookProgress, in_notebook
+from sparktrain.report.callbacks import Callback
+from sparktrain.report.progress import observers_of
 from sparktrain.report.reporter import Reporter
 from sparktrain.runtime.frame import frame_of
 from sparktrain.runtime.pickling import serialize
@@ -188,9 +188,7 @@ class Trainer:
         schedule = _schedule(epochs, until, batch_size, drop_last, validate, checkpoint)
         if initial is not None:
             instance("initial", initial, Model, "st.load(path)")
-        observers = [as_callback(one) for one in callbacks]
-        if verbose:
-            observers.insert(0, NotebookProgress() if in_notebook() else ConsoleProgress())
+        observers = observers_of(callbacks, verbose=verbose)
         with _rows_of_fit(self, df, named, collate, initial) as rows:
             return self._fit_on(rows, schedule, initial, checkpoint, Reporter(observers)).run()
 

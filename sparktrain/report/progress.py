@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sparktrain._util import html
-from sparktrain.report.callbacks import Callback
+from sparktrain.report.callbacks import Callback, as_callback
 from sparktrain.report.history import charts, describe
 
 _LOG_SECONDS = 30.0
 _REDRAW_SECONDS = 0.25
 _MOST_NOTICES = 8
+
+
+def observers_of(callbacks: Iterable[Any], *, verbose: bool) -> list[Callback]:
+    """All that a fit tells of itself: its display of progress, and then the user's callbacks."""
+    observers = [as_callback(one) for one in callbacks]
+    if verbose:
+        observers.insert(0, NotebookProgress() if in_notebook() else ConsoleProgress())
+    return observers
 
 
 class ConsoleProgress(Callback):

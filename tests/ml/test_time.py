@@ -211,31 +211,34 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("epoch", [3, 9])
-def test_a_fit_resumes_in_either_phase(tmp_path, epoch):
+def test_a_fit_resumes_in_either_phase(tmp_path):
     rows = days(20).assign(label=lambda rows: rows.x > 0, weight=lambda rows: 1 + rows.day % 2)
     params = SMALL | {"timeCol": "day", "weightCol": "weight", "epochs": 8}
     estimator, heard = NeuralClassifier(**params), []
     whole = estimator.fit(rows)
     assert whole.history[-1]["epoch"] == 10
 
+    epochs = []
+
     def kill(entry):
-        if entry["epoch"] == epoch:
+        epochs.append(entry["epoch"])
+        if entry["epoch"] == last:
             raise Killed
 
-    with pytest.raises(Killed):
-        estimator.setParams(checkpoint=str(tmp_path), callbacks=[kill]).fit(rows)
+    for last in (3, 9):  # noqa: B007 (`kill` reads it)
+        with pytest.raises(Killed):
+            estimator.setParams(checkpoint=str(tmp_path), callbacks=[kill]).fit(rows)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         resumed = estimator.setCallbacks([heard.append]).fit(rows)
     assert bits(resumed.model.weights) == bits(whole.model.weights)
     assert [one["loss"] for one in resumed.history] == [one["loss"] for one in whole.history]
-    assert heard[0]["epoch"] in (epoch, epoch + 1) and heard[-1]["epoch"] == 10
-    if epoch == 9:
-        with pytest.warns(UserWarning, match="Nothing was trained"):
-            estimator.fit(rows)
-        assert estimator.setEpochs(16).fit(rows).history[-1]["epoch"] > 16
-        assert len(list(tmp_path.glob("all-rows-*"))) == 1
+    assert heard[0]["epoch"] in (9, 10) and heard[-1]["epoch"] == 10
+    assert epochs.count(1) == 1  # the second run did not begin anew
+    with pytest.warns(UserWarning, match="Nothing was trained"):
+        estimator.fit(rows)
+    assert estimator.setEpochs(16).fit(rows).history[-1]["epoch"] > 16
+    assert len(list(tmp_path.glob("all-rows-*"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,9 @@ from sparktrain.ml.fit import EstimatorFit
 from sparktrain.ml.held_out.split import Split
 from sparktrain.ml.summary import ALL_ROWS, Summary
 from sparktrain.model import Model
-from sparktrain.report.callbacks import Callback, as_callback
+from sparktrain.report.callbacks import Callback
 from sparktrain.report.history import History
-from sparktrain.report.progress import ConsoleProgress, NotebookProgress, in_notebook
+from sparktrain.report.progress import observers_of
 from sparktrain.report.reporter import Reporter
 from sparktrain.storage.checkpoints import InterimCheckpoint
 from sparktrain.storage.folder import Folder
@@ -75,9 +75,8 @@ class _Relay(Callback):
     """Tells the user's callbacks of one start and one end, with steps and epochs that count on."""
 
     def __init__(self, fit: EstimatorFit) -> None:
-        self._callbacks = [as_callback(one) for one in fit.options.callbacks or ()]
-        if fit.options.verbose is not False:
-            self._callbacks.insert(0, NotebookProgress() if in_notebook() else ConsoleProgress())
+        verbose = fit.options.verbose is not False
+        self._callbacks = observers_of(fit.options.callbacks or (), verbose=verbose)
         self._epoch_steps = math.ceil(fit.examples / fit.batch_size)
         self._first: Model | None = None
         self._result: Model | None = None
