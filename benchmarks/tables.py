@@ -1,7 +1,7 @@
-"""The estimators' defaults beside CatBoost's and LightGBM's: `python -m benchmarks.tables FOLDER`.
+"""The estimators' defaults beside CatBoost's and LightGBM's: `python -m benchmarks.tables`.
 
-FOLDER holds adult.data, adult.test and winequality-white.csv, from the UCI Machine Learning
-Repository. `real_tables` lists the other tables. An error is the RMSE, or 1 - AUC.
+`real_tables` lists the tables. By default these are the ones that the defaults were not chosen on.
+An error is the RMSE, or 1 - AUC.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from sklearn import metrics
 
 from benchmarks import commits, harness, real_tables
 from sparktrain.ml import NeuralClassifier, NeuralRegressor
+
+_LARGE_ROWS = 10_000  # from here on, one fifth has enough rows to test on
 
 # Takes the features, the labels and whether those are classes. Gives a function of other features.
 Learner = Callable[[pd.DataFrame, pd.Series, bool], Callable[[pd.DataFrame], np.ndarray]]
@@ -92,23 +94,24 @@ def compared(
     names: Sequence[str], folder: Path, folds: int, against: str
 ) -> dict[str, harness.Figures]:
     """Each contender's means over the folds, in each of which all take their turn."""
+    small = [name for name in names if len(real_tables.load(name, folder)) < _LARGE_ROWS]
 
-    def in_process(tree: Path, fold: int) -> harness.Figures:
-        arguments = [str(folder.resolve()), "--only-fold", str(fold), "--tables", *names]
+    def in_process(tree: Path, tables: Sequence[str], fold: int) -> harness.Figures:
+        arguments = [str(folder.resolve()), "--only-fold", str(fold), "--tables", *tables]
         return commits.measure(tree, "benchmarks.tables", arguments)
 
     with commits.checkout(against) as tree:
-        contenders: dict[str, Callable[[int], harness.Figures]] = {
+        contenders: dict[str, Callable[[Sequence[str], int], harness.Figures]] = {
             "sparktrain": partial(in_process, harness.ROOT),
             against: partial(in_process, tree),
-            "CatBoost": partial(measured, catboost, names, folder),
-            "LightGBM": partial(measured, lightgbm, names, folder),
+            "CatBoost": lambda tables, fold: measured(catboost, tables, folder, fold),
+            "LightGBM": lambda tables, fold: measured(lightgbm, tables, folder, fold),
         }
         runs: dict[str, list[harness.Figures]] = {name: [] for name in contenders}
-        for fold in range(folds):
+        for fold in range(folds if small else 1):
             for name, contender in contenders.items():
                 print(f"Fold {fold + 1}: {name}", file=sys.stderr)
-                runs[name].append(contender(fold))
+                runs[name].append(contender(small if fold else names, fold))
                 print(json.dumps(runs[name][-1]), file=sys.stderr)
     return {name: pd.DataFrame(figures).mean().to_dict() for name, figures in runs.items()}
 
@@ -129,7 +132,7 @@ def report(results: dict[str, harness.Figures], names: Sequence[str], folder: Pa
         [x, f"{len(real_tables.load(x, folder)):,}", f"{theirs[f'{x} error']:.4g}", *cells([x])]
         for x in names
     ]
-    groups = {"tuned on": real_tables.TUNING, "unseen": real_tables.UNSEEN, "all": names}
+    groups = {"tuned on": real_tables.TUNING, "unseen": real_tables.UNSEEN}
     for title, group in groups.items():
         if tables := [name for name in names if name in group]:
             rows.append([f"{title} ({len(tables)})", "", "", *cells(tables)])
@@ -138,11 +141,12 @@ def report(results: dict[str, harness.Figures], names: Sequence[str], folder: Pa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
+    about = "has adult.data, adult.test and winequality-white.csv, if those tables are asked for"
+    parser.add_argument("folder", type=Path, nargs="?", default=Path(), help=about)
     names = list(real_tables.SOURCES)
-    parser.add_argument("--tables", nargs="+", choices=names, default=names)
-    parser.add_argument("--folds", type=int, choices=range(1, 6), default=1)
-    parser.add_argument("--against", default="bb0b9a7", help="a commit, by default the release")
+    parser.add_argument("--tables", nargs="+", choices=names, default=list(real_tables.UNSEEN))
+    parser.add_argument("--folds", type=int, choices=range(1, 6), default=3, help="of small tables")
+    parser.add_argument("--against", default="59c6341", help="a commit, by default the release")
     parser.add_argument("--only-fold", type=int, help="print only our figures for it, as JSON")
     given = parser.parse_args()
     warnings.simplefilter("ignore")

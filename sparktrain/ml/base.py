@@ -27,6 +27,7 @@ from sparktrain.storage.locations import Location
 _LATER_PARAMS = {
     *("loss", "quantiles", "quantilesCol", "epsilon", "variancePower", "offsetCol", "timeCol"),
 }
+_UNSET_LAYERS = [128, 64]  # what names the folders that release 59c6341 made, in the place of None
 
 
 class BaseEstimator(Estimator, Persistent):
@@ -71,6 +72,8 @@ class BaseEstimator(Estimator, Persistent):
         logged["estimator"] = type(self).__name__
         unset = (name for name in _LATER_PARAMS & values.keys() if not self.isSet(name))
         left_out = {"checkpoint", "contributionsCol", *unset}
+        if "hiddenLayers" in values and not self.isSet("hiddenLayers"):
+            values["hiddenLayers"] = _UNSET_LAYERS
         needs_folder = trials.is_trial() and not self.tuning.has_own_folder
         return Options(
             **{name: value for name, value in chosen.items() if hasattr(Options, name)},

@@ -16,7 +16,7 @@ from sparktrain.inference.predictor import Predictor
 from sparktrain.model import Model, with_fitted
 from sparktrain.runtime.frame import Frame
 from sparktrain.tabular.columns.labels import Label, QuantileLabel
-from sparktrain.tabular.members import members_of, metrics_for
+from sparktrain.tabular.members import member_count, metrics_for
 
 _MOST_ROWS = 50_000
 
@@ -66,7 +66,7 @@ def _score(
     predictor: Predictor, columns: Columns, tables: Iterator[Table], tick: Callable[[], None]
 ) -> list[tuple[Array, Array, Array, Array]]:
     """For each batch: the outputs, the encoded labels, the weights and the peers' outputs."""
-    members, parts = len(members_of(predictor.network)), []
+    members, parts = member_count(predictor.network), []
 
     def predict(inputs: Any) -> Array:
         tick()

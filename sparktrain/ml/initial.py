@@ -26,7 +26,7 @@ from sparktrain.tabular.columns import (
 )
 from sparktrain.tabular.columns.base import Summary
 from sparktrain.tabular.encoding import TableEncoding
-from sparktrain.tabular.members import SCORE, beside_offset, members_of, without_offset
+from sparktrain.tabular.members import SCORE, beside_offset, member_count, parts_of, without_offset
 
 
 class Initial:
@@ -141,10 +141,10 @@ class Initial:
             suitable = {one.name.lower() for one in self.table.of_role(IgnoredColumn, *roles)}
             return [name for name in given or () if name.lower() in suitable]
 
-        members = members_of(self.model.network)
-        shape = networks.shape_of(members[0])
+        network = without_offset(self.model.network)
+        shape = networks.shape_of(next(iter(parts_of(network).values())), self.table)
         settled = self.table.label.params | {
-            "members": len(members),
+            "members": member_count(network),
             "hiddenLayers": shape.hidden,
             "dropout": shape.dropout,
             "caseSensitive": not self.table.fold,

@@ -61,7 +61,7 @@ class Options:
     thresholds: Sequence[float] | None = None
     classWeight: str | Mapping[Any, float] | None = None
     members: int | None = None
-    hiddenLayers: Sequence[int] = Defaults.hidden
+    hiddenLayers: Sequence[int] | None = None
     dropout: float | None = None
     optimizer: str = Defaults.optimizer
     optimizerOptions: Mapping[str, Any] | None = None
@@ -98,7 +98,7 @@ class Options:
         whole("maxCategories", self.maxCategories)
         number("validationFraction", self.validationFraction or 0, below=1)
         number("dropout", self.dropout or 0, below=1)
-        for width in self.hiddenLayers:
+        for width in self.hiddenLayers or ():
             whole("Each of hiddenLayers", width)
 
     def given_or(self, name: str, default: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,7 +23,6 @@ from sparktrain.ml.trials import SharedRows
 from sparktrain.model import Model
 from sparktrain.optim.layerwise import LayerwiseOptimizer
 from sparktrain.tabular import defaults as usual
-from sparktrain.tabular import networks
 from sparktrain.tabular.columns import (
     CategoryColumn,
     ClassLabel,
@@ -43,12 +42,13 @@ from sparktrain.tabular.fitting.features import features_to_fit, require_some_us
 from sparktrain.tabular.fitting.summaries import MOST_CLASSES, Summarizer
 from sparktrain.tabular.groups import GroupDefaults
 from sparktrain.tabular.members import (
-    Members,
     WithFolds,
     beside_offset,
     loss_for,
-    members_of,
+    member_count,
     metrics_for,
+    network_count,
+    without_offset,
 )
 from sparktrain.trainer import Trainer
 
@@ -73,7 +73,7 @@ def fit_table(data: Any, options: Options, *, classifies: bool) -> Model:
         objective_of(options)  # which refuses the Params of another
     else:
         columns = _columns_to_fit(schema, options, classifies=classifies)
-    _optimizer(options, Defaults(1), [])  # which raises before any row is read
+    _optimizer(options, Defaults(1))  # which raises before any row is read
     _metric(options, columns[-1])
     with read_rows(data, options, [one.name for one in columns[:-1]], builds=not initial) as fit:
         columns[-1] = survey(fit, columns)
@@ -98,14 +98,8 @@ def _start(fit: EstimatorFit, columns: Sequence[Column]) -> Model:
     *features, label = (one.column for one in summaries)
     require_some_use([one for one in features if not isinstance(one, OffsetColumn)])
     encoding = _encoding(fit, features, label, rules, summaries)
-    shape = defaults.shape()
-    shape = shape._replace(
-        hidden=options.given_or("hiddenLayers", shape.hidden),
-        dropout=options.given_or("dropout", shape.dropout),
-    )
-    count = options.members or defaults.members(networks.size(encoding, shape))
-    members = [networks.network(encoding, shape) for _ in range(count)]
-    network = Members(members) if count > 1 else members[0]
+    hidden = options.given_or("hiddenLayers", None)  # a loaded estimator may have an old default
+    network = defaults.network(encoding, usual.Sizes(hidden, options.dropout, options.members))
     return _train(fit, beside_offset(network, encoding.label), encoding)
 
 
@@ -180,7 +174,7 @@ def _check_classes(label: ClassLabel) -> None:
 def _train(
     fit: EstimatorFit, network: nn.Module, encoding: TableEncoding, initial: Model | None = None
 ) -> Model:
-    options, defaults, members = fit.options, fit.defaults, len(members_of(network))
+    options, defaults, members = fit.options, fit.defaults, member_count(network)
     split = fit.split(
         encoding.columns,
         initial,
@@ -192,11 +186,14 @@ def _train(
     if isinstance(encoding.label, RelevanceLabel):
         split = with_useful_groups(fit, split, encoding.label)
     patience = None if split.validation is None else options.given_or("patience", defaults.patience)
-    categories = encoding.of_role(CategoryColumn)
+    special = usual.special_options(
+        without_offset(network), encoding, fit.keyed.count, goes_on=initial is not None
+    )
+    optimizer_for = partial(_optimizer, options, defaults, special)
     trainer_with = partial(
         Trainer,
         network,
-        loss=loss_for(encoding.label, members, options.classWeight),
+        loss=loss_for(encoding.label, network_count(network), options.classWeight),
         metrics=metrics_for(encoding.label, defaults.most_auc_classes),
         strategy=fit.strategy,
         seed=options.seed,
@@ -204,9 +201,9 @@ def _train(
         if isinstance(defaults, GroupDefaults)
         else None,
     )
-    trainer = trainer_with(optimizer=_optimizer(options, defaults, categories, patience))
+    trainer = trainer_with(optimizer=optimizer_for(patience))
     share = 1 - defaults.held_out_fraction() if members == 1 else 1
-    validate, steps = usual.steps_a_check(round(fit.examples * share), fit.batch_size)
+    validate, steps = defaults.checks(round(fit.examples * share), fit.batch_size)
     if split.gave_up:  # the weights are nearly right already
         steps //= 3
     until = usual.limit(options.epochs, steps, validated=bool(patience))
@@ -217,32 +214,31 @@ def _train(
     schedule = {"until": until, "validate": validate, "initial": initial}
     if split.all_rows is None:
         return fit.train(trainer, split, features, **schedule)
-    going_on = trainer_with(
-        optimizer=_optimizer(options, defaults, categories, is_second_phase=True)
-    )
+    going_on = trainer_with(optimizer=optimizer_for(is_second_phase=True))
     return train_in_two_phases(fit, (trainer, going_on), split, features, **schedule)
 
 
 def _optimizer(
     options: Options,
     defaults: Defaults,
-    categories: Sequence[CategoryColumn],
+    special: Mapping[str, Mapping[str, float]] | None = None,
     patience: int | None = None,
     *,
     is_second_phase: bool = False,
 ) -> optim.Optimizer | dict[str, optim.Optimizer]:
     kind = options.optimizer_kind(defaults)
     goes_on = is_second_phase or options.initial is not None
-    chosen = usual.optimizer_options(kind, patience, goes_on=goes_on)
+    chosen = usual.optimizer_options(kind, defaults, patience, goes_on=goes_on)
     given = dict(options.optimizerOptions or {})
     if is_second_phase:  # a schedule has run its course, or watches the held-out rows
         given.pop("schedule", None)
     if options.learningRate is not None:
         given["lr"] = options.learningRate
     for_most = build(kind, chosen | given)
-    if not (special := usual.embedding_options(kind, categories)):
+    if not special or kind is not optim.AdamWScheduleFree:
         return for_most
-    return {networks.EMBEDDINGS: build(kind, chosen | special | given), "*": for_most}
+    own = {pattern: build(kind, {**chosen, **one, **given}) for pattern, one in special.items()}
+    return own | {"*": for_most}
 
 
 def _metric(options: Options, label: Label) -> str:

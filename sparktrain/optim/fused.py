@@ -94,7 +94,7 @@ def _schedule_free(optimizer: AdamWScheduleFree, step: Step) -> Settings:
     beta1, beta2 = optimizer.betas
     lr, root, kept = coefficients(optimizer, step)
     return Settings(
-        decay=0,
+        decay=optimizer.l2,
         rate=lr * root,
         eps=optimizer.eps * root,
         shrink=1 - lr * optimizer.weight_decay,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparktrain._util.arrays import Array
-from sparktrain._util.checks import whole
+from sparktrain._util.checks import number, whole
 from sparktrain.optim.adam import Adam
 from sparktrain.optim.optimizer import Schedule, Slots, Step, add_scaled, blend
 
@@ -27,6 +27,7 @@ class AdamWScheduleFree(Adam):
 
     ::
 
+        g += l2 * w
         v = b2 * v + (1 - b2) * g**2
         z -= lr * (g / (sqrt(v / (1 - b2**t)) + eps) + weight_decay * w)
         x += 2 / (t + 1) * (z - x)
@@ -34,10 +35,13 @@ class AdamWScheduleFree(Adam):
 
     `x` is the mean of all `z`, each weighted by its step `t`. The paper scores with `x`. Here the
     model is `w`, which lies close to it, so nothing changes between training and validation.
-    The rate rises from zero over `warmup_steps`.
+    The rate rises from zero over `warmup_steps`. `l2` adds a penalty to the loss, which unlike
+    `weight_decay` weighs on a parameter the more, the less the rows say about it.
 
     A row of a sparse parameter gets few steps, so it isn't averaged: there, `w = z`.
     """
+
+    l2 = 0.0
 
     def __init__(
         self,
@@ -47,10 +51,13 @@ class AdamWScheduleFree(Adam):
         weight_decay: float = 0.0,
         warmup_steps: int = 0,
         *,
+        l2: float = 0.0,
         schedule: Schedule | None = None,
     ) -> None:
         super().__init__(lr, betas, eps, weight_decay, schedule=schedule)
         self.warmup_steps = whole("warmup_steps", warmup_steps, 0)
+        if number("l2", l2):  # a checkpoint that has no such setting must still match
+            self.l2 = l2
 
     def slots(self) -> dict[str, float]:
         """The lead is `z - w`. Unlike `z`, it starts at zero."""
@@ -59,6 +66,8 @@ class AdamWScheduleFree(Adam):
     def update(self, weights: Array, grad: Array, state: Slots, step: Step) -> None:
         lead, square, scratch = state["lead"], state["exp_avg_sq"], step.scratch
         lr, root, kept = coefficients(self, step)
+        if self.l2:
+            add_scaled(grad, weights, self.l2, scratch)
         blend(square, np.square(grad, out=scratch), self.betas[1], scratch)
         np.sqrt(square, out=scratch)
         scratch += self.eps * root

@@ -31,6 +31,8 @@ from sparktrain.tabular.unknown import UnknownValues
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+# A short list seldom gains a value, and to hide one of its telling values spoils the row.
+_FOR_FEW_VALUES = 0.15
 _Role = TypeVar("_Role", bound=Feature)
 
 
@@ -162,7 +164,9 @@ class FeatureEncoding(Encoding):
         """Rare values have trained a category's slot for unknown ones already, if there are any."""
         categories = self.of_role(CategoryColumn)
         rates = {
-            x.name: usual_rate(len(x.values), len(categories)) - x.rare_share for x in categories
+            x.name: usual_rate(len(x.values), len(categories)) * (1 if x.is_id else _FOR_FEW_VALUES)
+            - x.rare_share
+            for x in categories
         }
         if max(rates.values(), default=0) <= 0:
             return {}

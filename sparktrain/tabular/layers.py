@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from sparktrain._util.arrays import Array, SparseBatch, SparseRows, sum_runs
 from sparktrain.kernels.rows import fill_bins
+from sparktrain.nn.dropout import Dropout
 from sparktrain.nn.module import Parameter
 from sparktrain.nn.plans import BuiltIn
-from sparktrain.nn.recorder import Backward, Recorder
+from sparktrain.nn.recorder import Backward, Recorder, unchanged
 
 
 class PiecewiseLinear(BuiltIn):
@@ -48,6 +49,26 @@ class PiecewiseLinear(BuiltIn):
         return outputs, lambda grad: None
 
 
+class CoarseBins(PiecewiseLinear):
+    """As `PiecewiseLinear`, where each bin spans `strides` of those that the places count."""
+
+    def __init__(
+        self, bins: Sequence[int], gaps: Sequence[bool], gain: float, strides: Sequence[int]
+    ) -> None:
+        super().__init__(bins, gaps, gain)
+        self.strides = list(strides)
+
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+        places = recorder.array(x.shape, dtype := self.replica_context.dtype)
+        recorder.call(coarse_places, x, np.array(self.strides, dtype), places)
+        return super().record_passes(recorder, places)
+
+
+def coarse_places(places: Array, strides: ArrayLike, out: Array | None = None) -> Array:
+    """A gap's place, -1, stays what it is."""
+    return np.asarray(np.minimum(places, np.divide(places, strides, out=out), out=out))
+
+
 def gain_of(bins: ArrayLike, gain: float) -> Array:
     """The factor of the outputs of a column with so many bins."""
     return np.asarray(gain * np.minimum(5 / np.sqrt(np.array(bins, np.float32)), 3))
@@ -56,6 +77,60 @@ def gain_of(bins: ArrayLike, gain: float) -> Array:
 def fullness(places: Array, bins: int, *, gap: bool) -> Array:
     """One column's outputs before their gain, with a row for each of the places."""
     return np.clip(places[:, None] - (np.arange(-gap, bins) + 0.5), -0.5, 0.5)
+
+
+class Pick(BuiltIn):
+    """Some `columns` of its input."""
+
+    def __init__(self, columns: Sequence[int]) -> None:
+        self._columns = np.array(columns, np.int64)
+
+    @property
+    def columns(self) -> Array:
+        return self._columns
+
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+        y = recorder.array((len(x), len(self._columns)), x.dtype)
+        recorder.call(np.take, x, self._columns, 1, y, "clip")
+        return y, lambda grad: None
+
+
+class OneHot(BuiltIn):
+    """Of some `columns` of the input "categories", each with so many `slots` from its `first`."""
+
+    def __init__(self, columns: Sequence[int], first: Sequence[int], slots: Sequence[int]) -> None:
+        self.pick = Pick(np.repeat(columns, slots).tolist())
+        self._slots = np.concatenate([x + np.arange(n) for x, n in zip(first, slots, strict=True)])
+
+    @property
+    def slots(self) -> Array:
+        return self._slots
+
+    def record_passes(self, recorder: Recorder, x: dict[str, Array]) -> tuple[Array, Backward]:
+        found, _ = recorder.layer(self.pick, x["categories"])
+        y = recorder.array(found.shape, self.replica_context.dtype)
+        recorder.call(np.equal, found, self._slots, y)
+        return y, lambda grad: None
+
+
+class ColumnDropout(BuiltIn):
+    """`Dropout` of whole runs of inputs, which have these `widths`."""
+
+    def __init__(self, widths: Sequence[int], p: float) -> None:
+        self.dropout = Dropout(p)
+        self.spread = Pick(np.repeat(np.arange(len(widths)), widths).tolist())
+        self._runs = len(widths)
+
+    def record_passes(self, recorder: Recorder, x: Array) -> tuple[Array, Backward]:
+        if not self.training:
+            return x, unchanged
+        by_run, _ = recorder.layer(self.dropout, np.ones((len(x), self._runs), x.dtype))
+        mask, _ = recorder.layer(self.spread, by_run)
+
+        def backward(grad: Array) -> Array:
+            return recorder.combined(np.multiply, [grad, mask])
+
+        return recorder.combined(np.multiply, [x, mask]), backward
 
 
 class Gates(BuiltIn):

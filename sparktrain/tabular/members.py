@@ -6,7 +6,7 @@ up no rows to early stopping. The model is the mean of the members' outputs.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,18 +17,94 @@ from sparktrain import nn
 from sparktrain._util.arrays import Array
 from sparktrain.data.columns import Encoding, FieldName, Inputs, Table
 from sparktrain.metrics.metric import Metric
+from sparktrain.nn.containers import Container
+from sparktrain.nn.recorder import Backward, Recorder, unchanged
 from sparktrain.tabular.columns.labels import Label, RelevanceLabel, apply_thresholds
 from sparktrain.tabular.encoding import TableEncoding
 
 FOLD = "sparktrain fold"  # the column: the number of the member that leaves the row out, if any
 SCORE = "score"  # the name of the members' part of a network that has an offset
+BLEND_GAIN = 5.0  # Adam's steps are all about as long, and the views' shares need longer ones
+
+
+class Mixture(Container):
+    """Members that each have a network for every one of the `views`, and blend their outputs.
+
+    A view is a stack of all members' networks. In training, each of those is judged by itself, so
+    all outputs are given side by side. Otherwise the result is the mean of the members' blends.
+
+    A row with the "fold" of a member doesn't train that one's networks, and is validated by that
+    one alone. In training, its blend stands in for those networks. So the views' shares are learned
+    from answers to unseen rows, as in stacking (Wolpert 1992). With no such rows they stay equal.
+    """
+
+    def __init__(self, views: Mapping[str, nn.Module], members: int) -> None:
+        super().__init__(views)
+        self.members, self.blend = members, nn.Parameter(len(views))
+
+    def direct_members(self) -> Iterator[tuple[str, Any]]:
+        return iter([*self.named_layers.items(), ("blend", self.blend)])
+
+    def shares(self) -> Array:
+        odds = np.exp(BLEND_GAIN * (self.blend.value - self.blend.value.max()))
+        return np.asarray(odds / odds.sum())
+
+    def record_passes(self, recorder: Recorder, x: dict[str, Any]) -> tuple[Array, Backward]:
+        dtype, folds = self.replica_context.dtype, x.get("fold")
+        inputs = {name: one for name, one in x.items() if name != "fold"}
+        passes = [recorder.layer(view, inputs) for view in self.named_layers.values()]
+        rows, width = passes[0][0].shape
+        y = recorder.array((rows, len(passes) * width), dtype)
+        recorder.call(np.concatenate, [outputs for outputs, _ in passes], 1, y)
+        apart = y.reshape(rows, len(passes), self.members, width // self.members)
+        if not self.training:
+            blended = recorder.array((rows, apart.shape[3]), dtype)
+            recorder.call(self._predict, apart, folds, blended)
+            return blended, unchanged  # which only training calls
+        recorder.call(self._stand_in, apart, folds)
+
+        def backward(grad: Array) -> None:
+            grad = recorder.overwritable(grad, dtype)
+            recorder.call(self._take_blends_gradient, grad.reshape(apart.shape))
+            for at, (_, through) in enumerate(passes):
+                through(grad[:, at * width : (at + 1) * width])
+
+        return y, backward
+
+    def _left_out(self, folds: Array | None) -> tuple[Array, slice, Array]:
+        """The index of the outputs that each view gives for rows that it doesn't train on."""
+        folds = np.zeros(0, np.int64) if folds is None else folds
+        (rows,) = ((folds >= 0) & (folds < self.members)).nonzero()
+        return rows, slice(None), folds[rows]
+
+    def _predict(self, outputs: Array, folds: Array | None, blended: Array) -> None:
+        shares = self.shares()
+        np.einsum("k,ikmj->ij", shares / self.members, outputs, out=blended)
+        if folds is not None:
+            index = self._left_out(folds)
+            blended[index[0]] = shares @ outputs[index]
+
+    def _stand_in(self, outputs: Array, folds: Array | None) -> None:
+        self._index, shares = self._left_out(folds), self.shares()
+        own = outputs[self._index]
+        outputs[self._index] = blended = (shares @ own)[:, None]
+        self._slopes = (own - blended) * (BLEND_GAIN * shares[:, None])
+
+    def _take_blends_gradient(self, grad: Array) -> None:
+        np.einsum("ij,ikj->k", grad[self._index][:, 0], self._slopes, out=self.blend.grad)
+        grad[self._index] = 0
+
+    def mark_as_first(self) -> None:
+        super().mark_as_first()
+        for view in self.named_layers.values():
+            view.mark_as_first()
+
+    def takes_sparse(self, name: str | None) -> bool:
+        return True
 
 
 class Members(nn.Module):
-    """In training it gives all members' outputs side by side, and otherwise their mean.
-
-    A row with the "fold" of a member doesn't train that one, and is validated by that one alone.
-    """
+    """The members of a model of format 2, each a plain network. It uses folds as `Mixture` does."""
 
     def __init__(self, members: Sequence[nn.Module]) -> None:
         self.members = nn.Branches({str(at): member for at, member in enumerate(members)})
@@ -127,9 +203,9 @@ class WithFolds(Encoding):
         return self._table.labels(column, name, dtype)
 
 
-def loss_for(label: Label, members: int, class_weight: Any = None) -> nn.Loss:
+def loss_for(label: Label, networks: int, class_weight: Any = None) -> nn.Loss:
     loss = label.loss(class_weight)
-    return label.with_offset(loss if members == 1 else EachMember(loss, _judged_outputs(label)))
+    return label.with_offset(loss if networks == 1 else EachMember(loss, _judged_outputs(label)))
 
 
 def metrics_for(label: Label, most_auc_classes: int) -> list[Metric]:
@@ -158,11 +234,31 @@ def without_offset(network: nn.Module) -> nn.Module:
     return layers.get(SCORE, network)
 
 
-def members_of(network: nn.Module) -> list[nn.Module]:
+def member_count(network: nn.Module) -> int:
     network = without_offset(network)
-    return (
-        list(network.members.named_layers.values()) if isinstance(network, Members) else [network]
-    )
+    return network.members if isinstance(network, Mixture) else len(parts_of(network))
+
+
+def network_count(network: nn.Module) -> int:
+    """How many networks' outputs it gives side by side in training."""
+    network = without_offset(network)
+    return len(parts_of(network)) * (network.members if isinstance(network, Mixture) else 1)
+
+
+def parts_of(network: nn.Module) -> dict[str, nn.Module]:
+    """What `networks.network` has made of it, by the prefix of its weights' names."""
+    if isinstance(network, Mixture):
+        return {f"{name}.": view for name, view in network.named_layers.items()}
+    if isinstance(network, Members):
+        return {f"members.{at}.": one for at, one in network.members.named_layers.items()}
+    return {"": network}
+
+
+def with_parts(network: nn.Module, parts: Sequence[nn.Module]) -> nn.Module:
+    """A network like this one, of other parts."""
+    if isinstance(network, Mixture):
+        return Mixture(dict(zip(network.named_layers, parts, strict=True)), network.members)
+    return Members(parts) if isinstance(network, Members) else parts[0]
 
 
 def _judged_outputs(label: Label) -> int | None:

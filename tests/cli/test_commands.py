@@ -405,12 +405,12 @@ def test_a_parquet_file_may_have_durations_and_structs(command, folder):
     at = np.arange(40)
     home = [{"city": "ab"[one % 2], "rooms": one % 5} for one in range(40)]
     rows = pa.table({"wait": at.astype("timedelta64[s]"), "home": home, "y": at / 2})
-    pq.write_table(rows, folder / "typed.parquet")
-    result = command("train {0}/typed.parquet --label y --epochs 1 --out {0}/typed --json")
+    pq.write_table(rows, folder / "nested.parquet")
+    result = command("train {0}/nested.parquet --label y --epochs 1 --out {0}/nested --json")
     assert list(json.loads(result.stdout)["columns"]) == ["wait", "home.city", "home.rooms"]
-    command("predict {0}/typed {0}/typed.parquet --out {0}/typed-scores.parquet")
-    scores = pq.read_table(folder / "typed-scores.parquet")["prediction"]
-    np.testing.assert_allclose(scores, st.load(folder / "typed").predict(rows), rtol=1e-6)
+    command("predict {0}/nested {0}/nested.parquet --out {0}/nested-scores.parquet")
+    scores = pq.read_table(folder / "nested-scores.parquet")["prediction"]
+    np.testing.assert_allclose(scores, st.load(folder / "nested").predict(rows), rtol=1e-6)
 
 
 def test_a_trainers_encoder_reads_a_text_file(command, folder):

@@ -159,7 +159,7 @@ OPTIMIZERS = [
     optim.Adam(betas=(0.5, 0.9), weight_decay=0.1),
     optim.AdamW(weight_decay=0.3),
     optim.AdamWScheduleFree(eps=1e-3, warmup_steps=5),
-    optim.AdamWScheduleFree(betas=(0.5, 0.9), weight_decay=0.3),
+    optim.AdamWScheduleFree(betas=(0.5, 0.9), weight_decay=0.3, l2=0.2),
     optim.Adagrad(lr_decay=0.1, weight_decay=0.1),
     optim.RMSprop(alpha=0.7, weight_decay=0.1),
     optim.RMSprop(momentum=0.5),

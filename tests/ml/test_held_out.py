@@ -9,7 +9,7 @@ import pytest
 import sparktrain as st
 from sparktrain import nn, optim, triggers
 from sparktrain.ml import NetworkEstimator, NeuralRegressor
-from sparktrain.tabular.members import FOLD, members_of
+from sparktrain.tabular.members import FOLD, member_count
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def fits(monkeypatch):
         return list(zip(frame.data["label"].to_pylist(), frame.data[FOLD].to_pylist(), strict=True))
 
     def fit(trainer, staged, **_):
-        members = range(len(members_of(trainer.spec.network)))
+        members = range(member_count(trainer.spec.network))
         train, held_out, *_ = *map(pairs, staged.frames), []
         scored = {(at, y) for y, fold in held_out for at in members if fold in (at, -1)}
         trained = {(at, y) for y, fold in train for at in members if at != fold}

@@ -35,7 +35,7 @@ def test_known_shops_are_remembered_and_new_ones_are_learned(spark, tmp_path):
     assert prices[2:].tolist() == pytest.approx([0.5, 1.5] * 2, abs=0.2)
     assert prices[0] < 1 < prices[1]
     before, after = (
-        x.model.weights["members.0.inputs.categories.0.weight"] for x in (yesterday, today)
+        x.model.weights["smooth.inputs.categories.0.weight"] for x in (yesterday, today)
     )
     assert (before[2:] == after[2:6]).all(axis=1).tolist() == [True, True, False, False]
     assert today.transform(spark.createDataFrame(sales(0, 4))).first().prediction is not None

@@ -39,7 +39,7 @@ FTRL, LARS, LAMB = (
     optim.LARS(0.5, 0.9, 0.1),
     optim.LAMB(0.1, weight_decay=0.1),
 )
-SCHEDULE_FREE = optim.AdamWScheduleFree(0.1, (0.8, 0.9), 1e-3, 0.1, warmup_steps=4)
+SCHEDULE_FREE = optim.AdamWScheduleFree(0.1, (0.8, 0.9), 1e-3, 0.1, warmup_steps=4, l2=0.3)
 
 
 def ftrl(w, gradients):
@@ -70,6 +70,7 @@ def lamb(w, gradients):
 def schedule_free(w, gradients):
     v, z, path = 0, w, []
     for t, g in enumerate(gradients, 1):
+        g = g + 0.3 * w
         v = 0.9 * v + 0.1 * g**2
         z = z - 0.1 * min(t / 4, 1) * (g / (np.sqrt(v / (1 - 0.9**t)) + 1e-3) + 0.1 * w)
         path.append(z)

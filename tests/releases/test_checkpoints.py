@@ -17,8 +17,11 @@ def stored(version, name, tmp_path):
     return shutil.copytree(ROOT / f"tests/fixtures/checkpoints-v{version}/{name}", tmp_path / "run")
 
 
-@pytest.mark.parametrize("name", resumable.FITS)
-@pytest.mark.parametrize("version", [2, 3, 4])
+# No release wrote format 3, and so nothing builds the networks that its tables had.
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(n, name) for n in (2, 3, 4) for name in resumable.FITS if (n, name) != (3, "table")],
+)
 @pytest.mark.slow
 def test_a_stored_checkpoint_resumes_to_the_same_weights(spark, tmp_path, version, name):
     path = stored(version, name, tmp_path)

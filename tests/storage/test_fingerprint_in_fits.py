@@ -169,6 +169,8 @@ ESTIMATOR = {
 TABLE = {
     "categoricalCols": (REFUSED, among(["w"])),
     "textCols": (REFUSED, among(["size"])),
+    "timeCol": (REFUSED, among("b")),
+    "contributionsCol": (FREE, among("why")),
     "metric": (REFUSED, among("accuracy")),
     "members": (REFUSED, among(2, 3)),
     "maxCategories": (REFUSED, among(1)),
@@ -182,9 +184,23 @@ CLASSES = {
     "classWeight": (REFUSED, RATES.map(lambda x: {0: x, 1: 1})),
     "thresholds": (REFUSED, RATES.map(lambda x: [x, 0.1])),
 }
+AMOUNTS = {  # tried on a fit with the `SETTING` that each needs
+    "loss": (REFUSED, among("mae", "poisson")),
+    "quantiles": (REFUSED, among([0.2, 0.8])),
+    "quantilesCol": (FREE, among("out")),
+    "epsilon": (REFUSED, among(2.0)),
+    "variancePower": (REFUSED, among(1.2)),
+    "offsetCol": (REFUSED, among("b")),
+}
+SETTING = {
+    "quantiles": "quantile",
+    "epsilon": "huber",
+    "variancePower": "tweedie",
+    "offsetCol": "poisson",
+}
 ESTIMATORS = {
     NetworkEstimator: ESTIMATOR,
-    NeuralRegressor: ESTIMATOR | TABLE,
+    NeuralRegressor: ESTIMATOR | TABLE | AMOUNTS,
     NeuralClassifier: ESTIMATOR | TABLE | CLASSES,
 }
 few = settings(max_examples=2, phases=[Phase.generate])
@@ -270,6 +286,18 @@ def test_a_table_in_other_partitions_is_the_same_fit(rows, in_spark, tmp_path):
     estimator_fit(NeuralRegressor, rows, tmp_path, **options)
     shuffled = in_spark.repartition(3, "b")
     assert outcome(lambda: estimator_fit(NeuralRegressor, shuffled, tmp_path, **options)) == FREE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", AMOUNTS)
+@settings(few, max_examples=1)
+@given(data=values.data())
+def test_one_change_in_a_regressors_objective(rows, tmp_path_factory, name, data):
+    path, setting = tmp_path_factory.mktemp("run"), {"loss": SETTING.get(name, "mse")}
+    estimator_fit(NeuralRegressor, rows, path, **setting)
+    meaning, others = AMOUNTS[name]
+    change = setting | {name: data.draw(others)}
+    assert outcome(lambda: estimator_fit(NeuralRegressor, rows, path, **change)) == meaning
 
 
 # The Params that all estimators share are tried on the one that needs the fewest jobs.

@@ -10,9 +10,9 @@ from sparktrain import optim
 from sparktrain.data import kinds
 from sparktrain.data.columns import Columns
 from sparktrain.report.history import History
-from sparktrain.tabular import members, networks
+from sparktrain.tabular import members
 from sparktrain.tabular.columns import Column, Rules
-from sparktrain.tabular.defaults import Defaults
+from sparktrain.tabular.defaults import Defaults, Sizes
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.fitting.summaries import Summarizer
 from tests.offline import fit_offline
@@ -55,9 +55,10 @@ def edited(encoding, changes=None, **rules):
 
 def model_of(table, *, class_weight=None, epochs=40, changes=None, **roles):
     encoding = edited(encoding_of(table, **roles), changes)
+    network = Defaults(100).network(encoding, Sizes([8], members=2))
     parts = {
-        "network": networks.network(encoding, Defaults(100).shape()._replace(hidden=[8])),
-        "loss": members.loss_for(encoding.label, 1, class_weight),
+        "network": network,
+        "loss": members.loss_for(encoding.label, members.network_count(network), class_weight),
         "metrics": members.metrics_for(encoding.label, 2),
     }
     spec, label = st.Trainer(**parts, optimizer=optim.Adam(0.02)).spec, encoding.label.name

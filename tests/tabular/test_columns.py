@@ -80,8 +80,8 @@ def test_features_names_the_columns_as_for_any_encoding():
 
 
 def test_a_role_of_a_later_release_asks_for_an_upgrade():
-    with pytest.raises(st.StorageError, match=r"role 'duration'.*Upgrade"):
-        Column.from_json({"name": "x", "role": "duration"}, Rules())
+    with pytest.raises(st.StorageError, match=r"role 'polygon'.*Upgrade"):
+        Column.from_json({"name": "x", "role": "polygon"}, Rules())
 
 
 def towns(values, **options):

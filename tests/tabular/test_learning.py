@@ -3,15 +3,20 @@
 import zlib
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 
 import sparktrain as st
 from sparktrain import nn, optim
-from sparktrain.tabular import networks
+from sparktrain.ml import NeuralRegressor
+from sparktrain.nn.binding import bind
+from sparktrain.nn.module import Context
+from sparktrain.tabular import networks, views
 from sparktrain.tabular.columns.text import hashed_words
-from sparktrain.tabular.defaults import Defaults
+from sparktrain.tabular.defaults import Defaults, SecondDefaults, Sizes
 from sparktrain.tabular.members import FOLD, Members, WithFolds, loss_for
+from sparktrain.tabular.networks import Shape
 from tests.offline import fit_offline
 from tests.problems import assert_close
 from tests.tabular.tables import arrow, edited, encoding_of, model_of
@@ -26,7 +31,7 @@ MIXED = {
 }
 # Where rare values are common, training hides no category, and so takes the plain gradient.
 ENCODING = edited(encoding_of(MIXED, note="text"), {"kind": {"rare_share": 1.0}})
-SHAPE = Defaults(60).shape()._replace(hidden=[5], dropout=0)
+SHAPE = SecondDefaults(60).shape()._replace(hidden=[5], dropout=0)
 
 
 def buckets(text):
@@ -65,8 +70,18 @@ def weights_after(network, loss, table, features, *, steps=4, start=None, **opti
     return first, fit_offline(trainer.spec, table, **options).state.weights
 
 
-def test_the_gradient_is_the_slope_of_the_loss():
-    network, loss = networks.network(ENCODING, SHAPE), nn.CrossEntropyLoss()
+def lone_view(name, hidden, members=1):
+    view = views.SEVERAL[name]._replace(column_dropout=0)
+    return views.mixture({name: view}, ENCODING, Shape((), 0, 2, members=members), hidden)
+
+
+@pytest.mark.parametrize(
+    "network",
+    [networks.network(ENCODING, SHAPE), lone_view("robust", [5, 4]), lone_view("smooth", [])],
+    ids=["format 2", "robust", "smooth and linear"],
+)
+def test_the_gradient_is_the_slope_of_the_loss(network):
+    loss = nn.CrossEntropyLoss()
     first, _ = weights_after(network, loss, arrow(MIXED), ENCODING, steps=1)
     start = {name: RNG.normal(0, 0.1, one.shape) for name, one in first.items()}
     _, stepped = weights_after(network, loss, arrow(MIXED), ENCODING, steps=1, start=start)
@@ -82,28 +97,74 @@ def test_the_gradient_is_the_slope_of_the_loss():
     for name, before in start.items():
         direction = RNG.normal(size=before.shape)
         slope = (loss_at(name, 1e-7 * direction) - loss_at(name, -1e-7 * direction)) / 2e-7
-        assert ((before - stepped[name]) / 0.1 * direction).sum() == pytest.approx(slope, 1e-5), (
-            name
-        )
+        assert ((before - stepped[name]) / 0.1 * direction).sum() == pytest.approx(
+            slope, 1e-5, 1e-8
+        ), name
+
+
+class Diluted(nn.CrossEntropyLoss):
+    """The mean is over all rows, of which a member has three quarters."""
+
+    def __call__(self, outputs, labels):
+        return tuple(0.75 * one for one in super().__call__(outputs, labels))
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-def test_each_member_trains_as_if_alone_on_the_rows_outside_its_fold(workers):
+def test_each_member_of_a_stack_trains_as_if_alone_on_the_rows_outside_its_fold(workers):
+    folds, loss = np.arange(60) % 4, loss_for(ENCODING.label, 3)
+    table, stack = arrow(MIXED | {FOLD: folds}), lone_view("smooth", [5, 4], members=3)
+    first, together = weights_after(stack, loss, table, WithFolds(ENCODING), workers=workers)
+
+    def of_second(weights):
+        axes = {name: int(".inputs." in name) for name in weights if name != "blend"}
+        return {name: np.split(weights[name], 3, axis)[1] for name, axis in axes.items()}
+
+    own = {name: column.filter(pa.array(folds != 1)) for name, column in table.items()}
+    lone = lone_view("smooth", [5, 4])
+    _, alone = weights_after(lone, Diluted(), own, ENCODING, start=of_second(first))
+    assert alone.pop("blend") == 0
+    assert_close(of_second(together), alone, 1e-12)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_the_blend_follows_the_slope_of_the_loss_on_the_rows_left_out(workers):
+    chosen = {name: views.SEVERAL[name] for name in ("fine", "smooth", "selective")}
+    network = views.mixture(chosen, ENCODING, Shape((), 0, 2, members=2), [5])
+    table, features = arrow(MIXED | {FOLD: np.arange(60) % 2}), WithFolds(ENCODING)
+    start = {"blend": np.array([0.1, -0.1, 0.0])}
+    loss, options = loss_for(ENCODING.label, 6), {"steps": 1, "start": start, "workers": workers}
+    first, stepped = weights_after(network, loss, table, features, **options)
+    dtype = np.dtype("f8")
+    inputs, labels = features.inputs(table, dtype), features.labels(table["y"], "y", dtype)
+
+    def held_out_loss(change):
+        bound = bind(network, Context(dtype), first | {"blend": start["blend"] + change})
+        return nn.CrossEntropyLoss()(bound.forward(inputs), labels)[0].mean()
+
+    slopes = [(held_out_loss(step) - held_out_loss(-step)) / 2e-6 for step in 1e-6 * np.eye(3)]
+    assert min(map(abs, slopes)) > 1e-4
+    np.testing.assert_allclose((start["blend"] - stepped["blend"]) / 0.1, slopes, rtol=1e-5)
+
+
+def test_three_workers_drop_the_columns_that_one_does():
+    network, loss = (
+        Defaults(60).network(ENCODING, Sizes([4], members=2)),
+        loss_for(ENCODING.label, 8),
+    )
+    one, three = (
+        weights_after(network, loss, arrow(MIXED), ENCODING, workers=n)[1] for n in (1, 3)
+    )
+    assert_close(one, three, 1e-12)
+
+
+def test_each_plain_member_trains_as_if_alone_on_the_rows_outside_its_fold():
     folds, members = np.arange(60) % 4, [networks.network(ENCODING, SHAPE) for _ in range(3)]
     table, loss = arrow(MIXED | {FOLD: folds}), loss_for(ENCODING.label, 3)
-    first, together = weights_after(
-        Members(members), loss, table, WithFolds(ENCODING), workers=workers
-    )
+    first, together = weights_after(Members(members), loss, table, WithFolds(ENCODING), workers=3)
 
     def of_second(weights):
         prefix = "members.1."
         return {x.removeprefix(prefix): weights[x] for x in weights if x.startswith(prefix)}
-
-    class Diluted(nn.CrossEntropyLoss):
-        """The mean is over all rows, of which the member has three quarters."""
-
-        def __call__(self, outputs, labels):
-            return tuple(0.75 * one for one in super().__call__(outputs, labels))
 
     own = {name: column.filter(pa.array(folds != 1)) for name, column in table.items()}
     _, alone = weights_after(members[1], Diluted(), own, ENCODING, start=of_second(first))
@@ -122,3 +183,28 @@ def test_class_weights_set_the_odds(class_weight, share):
 def test_a_class_weight_for_no_class_is_refused():
     with pytest.raises(st.ConfigurationError, match="label 'Yes', but the classes are"):
         loss_for(ENCODING.label, 1, {"Yes": 2})
+
+
+@pytest.mark.slow
+def test_the_defaults_find_a_few_telling_columns_among_many():
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(1500, 30))).add_prefix("x")
+    rows["label"] = 3 * (rows.x0 > 0.5) + rows.x1 + rng.normal(0, 0.3, 1500)
+    train, test = rows[:500], rows[500:]
+    model = NeuralRegressor(featuresCols=list(rows)[:-1], verbose=False).fit(train).model
+    trees = HistGradientBoostingRegressor().fit(train.iloc[:, :-1], train.label)
+    of_trees = np.sqrt(np.mean((trees.predict(test.iloc[:, :-1]) - test.label) ** 2))
+    assert model.evaluate(test)["rmse"] < 1.15 * of_trees  # a lone step is what trees do best
+    shares = dict(zip(model.network.named_layers, model.weights["blend"], strict=True))
+    assert shares["selective"] > shares["smooth"]
+
+
+@pytest.mark.filterwarnings("ignore:.*rare values")
+def test_a_new_value_of_a_short_list_scores_near_the_mean():
+    rows = pd.DataFrame({"kind": list("abcd") * 250, "x": np.arange(1000) % 7})
+    rows["label"] = rows.kind.map({"a": 10, "b": 11, "c": 12, "d": 20}) + rows.x
+    stage = NeuralRegressor(featuresCols=["kind", "x"], members=2, verbose=False).fit(rows)
+    known, new = stage.predict({"kind": ["d", "e"], "x": [0, 0]})
+    assert (known, new) == (pytest.approx(20, abs=0.3), pytest.approx(13.25, abs=2.5))

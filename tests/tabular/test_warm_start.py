@@ -9,7 +9,7 @@ import pytest
 import sparktrain as st
 from sparktrain.ml.initial import Initial
 from sparktrain.tabular.columns import Column
-from sparktrain.tabular.defaults import Defaults
+from sparktrain.tabular.defaults import Defaults, SecondDefaults, Sizes
 from sparktrain.tabular.encoding import TableEncoding
 from sparktrain.tabular.fitting.summaries import Summarizer
 from tests.export.orders import later_records, order_model, orders
@@ -41,8 +41,23 @@ def grown(model, most=1000, **columns):
     return widened(model, table, most)
 
 
+@pytest.fixture(scope="module", autouse=True, params=["views", "no hidden layer", "format 2"])
+def kind_of_network(request):
+    usual = Defaults.network
+    builders = {
+        "views": usual,
+        "no hidden layer": lambda self, table, given: usual(self, table, given._replace(hidden=[])),
+        "format 2": lambda _, table, given: SecondDefaults(100).network(
+            table, Sizes(given.hidden, members=1)
+        ),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Defaults, "network", builders[request.param])
+        yield
+
+
 @pytest.fixture(scope="module")
-def model():
+def model(kind_of_network):
     return order_model()
 
 
@@ -152,6 +167,7 @@ def test_a_code_for_a_missing_number_widens_nothing():
     assert (feature.edges[0][0], feature.missing) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_year_of_daily_fits_needs_few_bins():
     def day(number):
         return {"x": number + np.arange(240) / 240, "label": np.arange(240.0)}

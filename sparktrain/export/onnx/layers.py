@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparktrain import nn
+from sparktrain._util.arrays import Array
 from sparktrain._util.groups import input_of_branch
 from sparktrain.errors import ConfigurationError
 from sparktrain.export.onnx.graph import FLOAT, Bag, Graph, Value, floats, integers
@@ -16,8 +17,17 @@ from sparktrain.export.onnx.torch_modules import torch_module
 from sparktrain.nn.module import Module, run_forward
 from sparktrain.nn.plans import is_as_built
 from sparktrain.pytorch.module import TorchModule
-from sparktrain.tabular.layers import Gates, PiecewiseLinear, WordBag
-from sparktrain.tabular.members import Members, members_of
+from sparktrain.tabular.layers import (
+    CoarseBins,
+    ColumnDropout,
+    Gates,
+    OneHot,
+    Pick,
+    PiecewiseLinear,
+    WordBag,
+)
+from sparktrain.tabular.members import Members, Mixture, parts_of
+from sparktrain.tabular.stacks import Bypass, GatedLinear, StackedLinear
 
 _MOST_FLOAT_IDS = 2**24
 _PLAIN = {
@@ -26,6 +36,7 @@ _PLAIN = {
     nn.Sigmoid: "Sigmoid",
     nn.Identity: "Identity",
     nn.Dropout: "Identity",
+    ColumnDropout: "Identity",
 }
 
 
@@ -98,8 +109,24 @@ def _branches(graph: Graph, layer: nn.Branches, x: Any) -> Any:
 
 
 def _members(graph: Graph, layer: Members, x: Any) -> Value:
-    outputs = [convert(graph, member, x) for member in members_of(layer)]
+    outputs = [convert(graph, member, x) for member in parts_of(layer).values()]
     return Value(graph.op("Mean", *(one.name for one in outputs)), outputs[0].sample)
+
+
+def _mixture(graph: Graph, layer: Mixture, x: Any) -> Value:
+    views = [convert(graph, view, x).name for view in layer.named_layers.values()]
+    sample = run_forward(layer, samples(x))
+    shares = np.repeat(layer.shares() / layer.members, layer.members)
+    apart = graph.op("Reshape", graph.joined(views), integers(0, len(shares), sample.shape[1]))
+    return Value(graph.summed(graph.op("Mul", apart, floats(shares[:, None])), 1), sample)
+
+
+def _bypass(graph: Graph, layer: Bypass, x: Value) -> Value:
+    places = np.arange(x.shape[1], dtype=np.int64).reshape(layer.members, -1)
+    hidden, passed = (one.ravel() for one in np.split(places, [layer.width], axis=1))
+    given = Value(graph.op("Gather", x.name, hidden, axis=1), x.sample[:, hidden])
+    y = convert(graph, layer.named_layers["body"], given)
+    return Value(graph.op("Add", y.name, graph.op("Gather", x.name, passed, axis=1)), y.sample)
 
 
 def _plain(graph: Graph, layer: Module, x: Value) -> str:
@@ -196,6 +223,46 @@ def _piecewise(graph: Graph, layer: PiecewiseLinear, x: Value) -> str:
     return graph.op("Mul", fullness, floats(gains))
 
 
+def _coarse_bins(graph: Graph, layer: CoarseBins, x: Value) -> str:
+    places = graph.op("Min", x.name, graph.op("Div", x.name, floats(layer.strides)))
+    return _piecewise(graph, layer, Value(places, x.sample))
+
+
+def _pick(graph: Graph, layer: Pick, x: Value) -> str:
+    return graph.op("Gather", x.name, layer.columns, axis=1)
+
+
+def _one_hot(graph: Graph, layer: OneHot, x: dict[str, Value]) -> str:
+    found = _pick(graph, layer.pick, x["categories"])
+    return graph.cast(graph.op("Equal", found, layer.slots.astype(np.int64)), FLOAT)
+
+
+def _stacked_linear(graph: Graph, layer: StackedLinear, x: Value) -> str:
+    return graph.op(
+        "Add", _each_members_product(graph, x.name, layer.weight.value), layer.bias.value
+    )
+
+
+def _gated_linear(graph: Graph, layer: GatedLinear, x: Value) -> str:
+    of_shared, of_own = layer.gated_weights()
+    y: Any = layer.bias.value
+    if of_shared.size:
+        shared = graph.op("Gather", x.name, integers(*range(layer.shared_width)), axis=1)
+        y = graph.op("Add", graph.op("MatMul", shared, of_shared.reshape(layer.bias.size, -1).T), y)
+    if of_own.size:
+        own = graph.op("Gather", x.name, layer.own_places.astype(np.int64), axis=1)
+        y = graph.op("Add", _each_members_product(graph, own, of_own), y)
+    return str(y)
+
+
+def _each_members_product(graph: Graph, x: str, weights: Array) -> str:
+    members, outputs, inputs = weights.shape
+    apart = graph.op("Reshape", x, integers(0, members, inputs))
+    y = graph.op("MatMul", graph.op("Transpose", apart, perm=[1, 0, 2]), weights.swapaxes(1, 2))
+    by_row = graph.op("Transpose", y, perm=[1, 0, 2])
+    return graph.op("Reshape", by_row, integers(0, members * outputs))
+
+
 def _gates(graph: Graph, layer: Gates, x: Value) -> str:
     return graph.op("Mul", x.name, layer.forward(np.ones_like(x.sample[:1]))[0])
 
@@ -210,6 +277,8 @@ _CONTAINERS: dict[type, Callable[..., Any]] = {
     nn.Residual: _residual,
     nn.CrossNetwork: _cross_network,
     nn.Branches: _branches,
+    Mixture: _mixture,
+    Bypass: _bypass,
 }
 _LEAVES: dict[type, Callable[..., str]] = {
     **dict.fromkeys(_PLAIN, _plain),
@@ -227,6 +296,11 @@ _LEAVES: dict[type, Callable[..., str]] = {
     nn.Embedding: _embedding,
     nn.EmbeddingBag: _embedding_bag,
     PiecewiseLinear: _piecewise,
+    CoarseBins: _coarse_bins,
+    Pick: _pick,
+    OneHot: _one_hot,
+    StackedLinear: _stacked_linear,
+    GatedLinear: _gated_linear,
     Gates: _gates,
     WordBag: _word_bag,
 }

@@ -35,6 +35,7 @@ from sparktrain.tabular.spelling import WORDY, guess_kind
 from sparktrain.tabular.unknown import UnknownValues
 
 SAMPLED_CHARACTERS = 200  # as much of a string as a warning looks at
+MOST_PLAIN_VALUES = 40
 _FEW_VALUES = 20  # so few numbers are learned as well as categories
 _MOST_EXAMINED = 1000
 _OF_KEYS = {"integer": pa.int64(), "float": pa.float32(), "double": pa.float64()}
@@ -107,6 +108,11 @@ class CategoryColumn(EmbeddedColumn):
     @property
     def choices(self) -> float:
         return len(self.values) + self.missing
+
+    @property
+    def is_id(self) -> bool:
+        """Whether it has so many values that a network could learn rows by heart from them."""
+        return len(self.values) > MOST_PLAIN_VALUES
 
     def encode(self, values: pa.Array, dtype: np.dtype, unknown: UnknownValues | None) -> Parts:
         found = self._look_up(self.read(values), unknown)
