@@ -10,6 +10,7 @@ import numpy as np
 from sparktrain._util.arrays import Array, SparseBatch
 from sparktrain._util.groups import input_of_part
 from sparktrain.nn import Branches, Embedding, EmbeddingBag, Module, Sequential, ties
+from sparktrain.nn.containers import Container
 from sparktrain.nn.plans import BuiltIn, is_as_built
 from sparktrain.objective.objective import NetworkAndLosses
 
@@ -52,6 +53,9 @@ def _first_tables(
     elif _runs_as(module, Branches):
         for name, branch in module.direct_members():
             yield from _first_tables(branch, f"{prefix}{name}.", (*branches, name))
+    elif isinstance(module, Container) and module.shares_input and is_as_built(module):
+        for name, child in module.named_layers.items():
+            yield from _first_tables(child, f"{prefix}{name}.", branches)
 
 
 def _runs_as(module: Module, kind: type[BuiltIn]) -> bool:

@@ -142,10 +142,11 @@ class Initial:
             return [name for name in given or () if name.lower() in suitable]
 
         network = without_offset(self.model.network)
-        shape = networks.shape_of(next(iter(parts_of(network).values())), self.table)
+        shape, *others = (networks.shape_of(x, self.table) for x in parts_of(network).values())
+        is_by_view = any(one.hidden != shape.hidden for one in others)
         settled = self.table.label.params | {
             "members": member_count(network),
-            "hiddenLayers": shape.hidden,
+            "hiddenLayers": "those of each view" if is_by_view else shape.hidden,
             "dropout": shape.dropout,
             "caseSensitive": not self.table.fold,
             "categoricalCols": having(options.categoricalCols, CategoryColumn, TagsColumn),

@@ -24,6 +24,8 @@ from sparktrain.nn.recorder import Backward, Recorder
 class Container(BuiltIn):
     """A module whose children have names. Each child is a copy of the module that was given."""
 
+    shares_input = False  # whether each child gets its inputs as they are
+
     def __init__(self, children: Mapping[str, Module]) -> None:
         owners: dict[int, str] = {}
         for name, child in children.items():

@@ -41,7 +41,7 @@ class AdamWScheduleFree(Adam):
     A row of a sparse parameter gets few steps, so it isn't averaged: there, `w = z`.
     """
 
-    l2 = 0.0
+    l2 = 0.0  # for one that was pickled without it
 
     def __init__(
         self,
@@ -56,8 +56,7 @@ class AdamWScheduleFree(Adam):
     ) -> None:
         super().__init__(lr, betas, eps, weight_decay, schedule=schedule)
         self.warmup_steps = whole("warmup_steps", warmup_steps, 0)
-        if number("l2", l2):  # a checkpoint that has no such setting must still match
-            self.l2 = l2
+        self.l2 = number("l2", l2)
 
     def slots(self) -> dict[str, float]:
         """The lead is `z - w`. Unlike `z`, it starts at zero."""

@@ -112,6 +112,9 @@ class OneHot(BuiltIn):
         recorder.call(np.equal, found, self._slots, y)
         return y, lambda grad: None
 
+    def takes_sparse(self, name: str | None) -> bool:
+        return True  # it gets all inputs, and must not have the others made dense
+
 
 class ColumnDropout(BuiltIn):
     """`Dropout` of whole runs of inputs, which have these `widths`."""

@@ -38,6 +38,8 @@ class Mixture(Container):
     from answers to unseen rows, as in stacking (Wolpert 1992). With no such rows they stay equal.
     """
 
+    shares_input = True
+
     def __init__(self, views: Mapping[str, nn.Module], members: int) -> None:
         super().__init__(views)
         self.members, self.blend = members, nn.Parameter(len(views))

@@ -64,6 +64,11 @@ class Shape(NamedTuple):
     column_dropout: float = 0.0
     is_smooth: bool = False  # with SiLU in the place of ReLU
 
+    @property
+    def has_dropout(self) -> bool:
+        """A stack has the layers even at a rate of zero, so that a resume may change the rate."""
+        return bool(self.dropout or self.members)
+
 
 class HeadNames(NamedTuple):
     """The arrays at the head's ends."""
@@ -120,7 +125,7 @@ def bin_counts(encoding: FeatureEncoding) -> dict[Run, int]:
 
 
 def head_names(shape: Shape) -> HeadNames:
-    last = len(shape.hidden) * (3 if shape.dropout else 2)
+    last = len(shape.hidden) * (3 if shape.has_dropout else 2)
     has_shortcut = bool(shape.has_shortcut and shape.hidden)
     body = "head.body" if has_shortcut else "head"
     shortcut = {"head.shortcut.weight": f"{body}.{last}.bias"} if has_shortcut else {}
@@ -241,5 +246,5 @@ def _in_sequence(linear: Sequence[nn.Module], shape: Shape) -> nn.Module:
     layers: list[nn.Module] = []
     for hidden in linear[:-1]:
         layers += [hidden, nn.SiLU() if shape.is_smooth else nn.ReLU()]
-        layers += [nn.Dropout(shape.dropout)] if shape.dropout else []
+        layers += [nn.Dropout(shape.dropout)] if shape.has_dropout else []
     return nn.Sequential(*layers, linear[-1])

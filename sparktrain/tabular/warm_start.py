@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparktrain import nn
 from sparktrain._util.arrays import Array
+from sparktrain.errors import DataError
 from sparktrain.nn.binding import first_values
 from sparktrain.tabular import networks
 from sparktrain.tabular.columns import CategoryColumn, QuantileColumn, VectorColumn
@@ -20,6 +21,7 @@ from sparktrain.tabular.members import parts_of, with_parts
 from sparktrain.tabular.networks import Run, Shape
 
 _TABLES = {"inputs.categories.0.weight": "categories", "inputs.words.weight": "words"}
+_MOST_ONE_HOT = 1000
 _SPARSE, _GATES = "inputs.sparse.weight", "gates.weight"
 
 
@@ -56,6 +58,7 @@ def grow(
     """
     parts = parts_of(network)
     shapes = [networks.shape_of(part, old) for part in parts.values()]
+    _check_one_hot(shapes, new)
     wider = [_for_grown_bins(x, old, new)._replace(sparse_categories=sparse) for x in shapes]
     whole = with_parts(network, [networks.network(new, shape) for shape in wider])
     values = first_values(whole, 0, np.dtype(np.float32))
@@ -67,6 +70,17 @@ def grow(
         for member in range(shape.members):
             _carry_over(_as_plain(before, member, shape), _as_plain(after, member, shape), growth)
     return whole, values | {name: np.array(weights[name]) for name in weights.keys() & {"blend"}}
+
+
+def _check_one_hot(shapes: Sequence[Shape], new: TableEncoding) -> None:
+    """No embedding can take the place of an indicator for each value, and give the same answers."""
+    for one in new.of_role(CategoryColumn):
+        if len(one.values) > _MOST_ONE_HOT and any(one.name in x.one_hot for x in shapes):
+            raise DataError(
+                f"Column {one.name!r} had a few values when the initial model was made, and may "
+                f"grow to {_MOST_ONE_HOT:,}, but it now has {len(one.values):,}. Fit without "
+                f"initial, or set maxCategories={_MOST_ONE_HOT}."
+            )
 
 
 def _for_grown_bins(shape: Shape, old: TableEncoding, new: TableEncoding) -> Shape:

@@ -9,6 +9,8 @@ import pytest
 
 import sparktrain as st
 from sparktrain import nn, optim
+from sparktrain._util.arrays import SparseBatch
+from sparktrain.fit.routes import Route, table_routes
 from sparktrain.ml import NeuralRegressor
 from sparktrain.nn.binding import bind
 from sparktrain.nn.module import Context
@@ -208,3 +210,14 @@ def test_a_new_value_of_a_short_list_scores_near_the_mean():
     stage = NeuralRegressor(featuresCols=["kind", "x"], members=2, verbose=False).fit(rows)
     known, new = stage.predict({"kind": ["d", "e"], "x": [0, 0]})
     assert (known, new) == (pytest.approx(20, abs=0.3), pytest.approx(13.25, abs=2.5))
+
+
+def test_text_stays_sparse_beside_a_short_list(monkeypatch):
+    model = model_of(MIXED, epochs=1, note="text")
+    monkeypatch.setattr(SparseBatch, "to_dense", lambda _: pytest.fail("It was made dense."))
+    assert len(model.predict(MIXED)) == 60
+
+
+def test_the_table_of_a_view_with_no_indicators_can_be_sharded():
+    network = views.mixture(views.LONE, ENCODING, Shape((), 0, word_width=2, members=1))
+    assert table_routes(network) == {"wide.inputs.categories.0.weight": [Route(("categories",))]}

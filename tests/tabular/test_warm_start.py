@@ -29,7 +29,7 @@ def widened(model, table, most=1000, **roles):
     ]
     kind = "string" if table["label"].type == pa.string() else "number"
     columns.append(old.label.for_new_rows("label", kind))
-    summarizer = Summarizer(columns, old.rules, Defaults(len(table["label"])), 1000)
+    summarizer = Summarizer(columns, old.rules, Defaults(len(table["label"])), 2000)
     initial = Initial(model, classifies=old.classes is not None)
     *summaries, of_label = summarizer.of_whole(list(table.values()))
     features, label = initial.grown_features(summaries, most), old.label.grow(of_label)
@@ -178,3 +178,14 @@ def test_a_year_of_daily_fits_needs_few_bins():
     (edges,) = model.fitted.table.all_features[0].edges
     assert edges[-1] > 365.99 and len(edges) < 256
     np.testing.assert_allclose(model.predict(day(0)), first.predict(day(0)), atol=0.01)
+
+
+def test_a_short_list_that_has_become_ids_is_refused(request):
+    def table(values):
+        return {"x": [f"v{n % values}" for n in range(5005)], "label": np.arange(5005.0)}
+
+    old = model_of(table(3), epochs=1, label="target")
+    assert len(widened(old, table(1000)).fitted.table.all_features[0].values) == 1000
+    if "format 2" not in request.node.name:
+        with pytest.raises(st.DataError, match="may grow to 1,000, but it now has 1,001"):
+            widened(old, table(1001), most=2000)

@@ -46,8 +46,11 @@ _HAS_GAP, _VALUES = "sparktrain gap", "sparktrain values"
 _MOST_PUSHED_COLUMNS = 50
 _PARTITION_ROWS, _PARTITION_BYTES = 50_000, 32 * 2**20
 _TEXT = "lower(trim(string({0})))"
+# A cast that fails throws an exception within Spark, which takes far longer than this match.
+_MAY_BE_NUMBER = f"{_TEXT} RLIKE '^[^!-~]*[-+]?([.0-9]|inf|nan)'"
 _NUMBER = (
-    f"CASE {_TEXT} WHEN 'true' THEN 1D WHEN 'false' THEN 0D ELSE try_cast({_TEXT} AS double) END"
+    f"CASE WHEN {_MAY_BE_NUMBER} THEN try_cast({_TEXT} AS double) "
+    f"WHEN {_TEXT} = 'true' THEN 1D WHEN {_TEXT} = 'false' THEN 0D END"
 )
 _READINGS = {
     "number": "nanvl(try_cast({0} AS float), float(null))",
