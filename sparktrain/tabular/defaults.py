@@ -47,7 +47,7 @@ class Defaults:
 
     optimizer, rate = "AdamWScheduleFree", 1e-2
     patience, least_steps_a_check = 5, 30
-    most_members, work_of_one_member = 8, 4.5e9
+    most_members, work_of_one_member = 6, 2.5e9
     most_auc_classes = 20
     exact_keys = scales_numbers = True
     keeps_copies_together = knows_seen_rows = grows_numbers = folds_widths = True

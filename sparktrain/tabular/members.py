@@ -21,6 +21,7 @@ from sparktrain.nn.containers import Container
 from sparktrain.nn.recorder import Backward, Recorder, unchanged
 from sparktrain.tabular.columns.labels import Label, RelevanceLabel, apply_thresholds
 from sparktrain.tabular.encoding import TableEncoding
+from sparktrain.tabular.stacks import outputs_of_each_member
 
 FOLD = "sparktrain fold"  # the column: the number of the member that leaves the row out, if any
 SCORE = "score"  # the name of the members' part of a network that has an offset
@@ -54,6 +55,10 @@ class Mixture(Container):
     def record_passes(self, recorder: Recorder, x: dict[str, Any]) -> tuple[Array, Backward]:
         dtype, folds = self.replica_context.dtype, x.get("fold")
         inputs = {name: one for name, one in x.items() if name != "fold"}
+        if folds is not None and not (self.training or recorder.plans):
+            rows_of = [np.flatnonzero(folds == at) for at in range(self.members)]
+            if sum(map(len, rows_of)) == len(folds) > 0:
+                return self._validate(inputs, rows_of), unchanged
         passes = [recorder.layer(view, inputs) for view in self.named_layers.values()]
         rows, width = passes[0][0].shape
         y = recorder.array((rows, len(passes) * width), dtype)
@@ -72,6 +77,13 @@ class Mixture(Container):
                 through(grad[:, at * width : (at + 1) * width])
 
         return y, backward
+
+    def _validate(self, inputs: Any, rows_of: Sequence[Array]) -> Array:
+        """A shorter way to what `_predict` gives, for rows that each have a fold."""
+        stacks: Any = self.named_layers.values()
+        views = [np.concatenate(outputs_of_each_member(x, inputs, rows_of)) for x in stacks]
+        blended = np.tensordot(self.shares(), views, 1)
+        return blended[np.argsort(np.concatenate(rows_of))]
 
     def _left_out(self, folds: Array | None) -> tuple[Array, slice, Array]:
         """The index of the outputs that each view gives for rows that it doesn't train on."""

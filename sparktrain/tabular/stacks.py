@@ -7,8 +7,9 @@ not know of members, and a step makes as many calls for five members as for one.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -191,3 +192,30 @@ class Bypass(Container):
         total = recorder.array(y.shape, y.dtype)
         recorder.call(np.add, y.reshape(passed.shape), passed, total.reshape(passed.shape))
         return total, backward
+
+
+def outputs_of_each_member(stack: Container, inputs: Any, rows: Sequence[Array]) -> list[Array]:
+    """What a stack predicts for each member's `rows`, without the other members' work on them."""
+    stages: Mapping[str, Any] = stack.named_layers
+    x, first, bypass = stages["inputs"].forward(inputs), stages["first"], stages.get("head")
+    of_shared, of_own = first.gated_weights()
+    places, biases = (np.split(one, len(rows)) for one in (first.own_places, first.bias.value))
+
+    def of_member(at: int, x: Array) -> Array:
+        y = (
+            x[:, : first.shared_width] @ of_shared[at].T
+            + x[:, places[at]] @ of_own[at].T
+            + biases[at]
+        )
+        if bypass is None:
+            return np.asarray(y)
+        hidden, passed = y[:, : bypass.width], y[:, bypass.width :]
+        for layer in bypass.named_layers["body"].named_layers.values():
+            if isinstance(layer, StackedLinear):
+                bias = layer.bias.value.reshape(len(rows), -1)[at]
+                hidden = hidden @ layer.weight.value[at].T + bias
+            else:
+                hidden = layer.forward(hidden)
+        return np.asarray(hidden + passed)
+
+    return [of_member(at, x[own]) for at, own in enumerate(rows)]

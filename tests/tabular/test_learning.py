@@ -12,7 +12,7 @@ from sparktrain import nn, optim
 from sparktrain._util.arrays import SparseBatch
 from sparktrain.fit.routes import Route, table_routes
 from sparktrain.ml import NeuralRegressor
-from sparktrain.nn.binding import bind
+from sparktrain.nn.binding import bind, first_values
 from sparktrain.nn.module import Context
 from sparktrain.tabular import networks, views
 from sparktrain.tabular.columns.text import hashed_words
@@ -221,3 +221,16 @@ def test_text_stays_sparse_beside_a_short_list(monkeypatch):
 def test_the_table_of_a_view_with_no_indicators_can_be_sharded():
     network = views.mixture(views.LONE, ENCODING, Shape((), 0, word_width=2, members=1))
     assert table_routes(network) == {"wide.inputs.categories.0.weight": [Route(("categories",))]}
+
+
+@pytest.mark.parametrize("hidden", [None, []])
+def test_a_row_is_validated_alike_whether_or_not_the_others_have_a_fold(hidden):
+    network, dtype = Defaults(60).network(ENCODING, Sizes(hidden, members=4)), np.dtype("f8")
+    first = first_values(network, 0, dtype)
+    weights = {name: RNG.normal(0, 0.2, one.shape) for name, one in first.items()}
+    bound, inputs = bind(network, Context(dtype), weights), ENCODING.inputs(arrow(MIXED), dtype)
+    folds = RNG.integers(0, 3, 60)  # the last member has no row
+    outputs = bound.forward(inputs | {"fold": folds})
+    beside_none = bound.forward(inputs | {"fold": np.append(folds[:-1], -1)})
+    np.testing.assert_allclose(outputs[:-1], beside_none[:-1], rtol=1e-10)
+    np.testing.assert_allclose(beside_none[-1], bound.forward(inputs)[-1], rtol=1e-10)
