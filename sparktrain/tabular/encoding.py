@@ -31,8 +31,7 @@ from sparktrain.tabular.unknown import UnknownValues
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-# A short list seldom gains a value, and to hide one of its telling values spoils the row.
-_FOR_FEW_VALUES = 0.15
+_SHORT_LIST, _FOR_SHORT_LISTS = 10, 0.15
 _Role = TypeVar("_Role", bound=Feature)
 
 
@@ -163,11 +162,7 @@ class FeatureEncoding(Encoding):
     def id_dropouts(self, *, has_label: bool) -> dict[Any, IdDropout]:
         """Rare values have trained a category's slot for unknown ones already, if there are any."""
         categories = self.of_role(CategoryColumn)
-        rates = {
-            x.name: usual_rate(len(x.values), len(categories)) * (1 if x.is_id else _FOR_FEW_VALUES)
-            - x.rare_share
-            for x in categories
-        }
+        rates = {x.name: _hidden_share(x, len(categories)) - x.rare_share for x in categories}
         if max(rates.values(), default=0) <= 0:
             return {}
         of_all = [rates.get(name, 0) for name in self.sizes("categories")]
@@ -284,3 +279,9 @@ def _stored(features: Sequence[Any], rules: Rules) -> dict[str, Any]:
     stored = {name: x for name, x in rules._asdict().items() if name != "fold_widths"}
     typical = {one.name: one.typical for one in features if one.typical}
     return stored | ({"typical": typical} if typical else {})
+
+
+def _hidden_share(column: CategoryColumn, categories: int) -> float:
+    """A short list seldom gains a value, and to hide one of its telling values spoils the row."""
+    count = len(column.values)
+    return usual_rate(count, categories) * (_FOR_SHORT_LISTS if count <= _SHORT_LIST else 1)
