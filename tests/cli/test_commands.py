@@ -298,7 +298,7 @@ def test_a_job_file_with_a_flag_over_it(spark, command, folder):
     )
     result = command("train --config {0}/job.toml --task regression")
     assert "Held-out rmse" in result.stdout, result.stderr
-    assert st.load(folder / "amounts").weights["head.body.0.weight"].shape[0] == 3
+    assert st.load(folder / "amounts").weights["fine.head.body.3.weight"].shape == (1, 1, 3)
 
 
 @pytest.mark.parametrize(
