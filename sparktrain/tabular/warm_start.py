@@ -62,13 +62,14 @@ def grow(
     wider = [_for_grown_bins(x, old, new)._replace(sparse_categories=sparse) for x in shapes]
     whole = with_parts(network, [networks.network(new, shape) for shape in wider])
     values = first_values(whole, 0, np.dtype(np.float32))
-    for prefix, *pair in zip(parts, shapes, wider, strict=True):
+    for prefix, shape, grown in zip(parts, shapes, wider, strict=True):
         before, after = (_under(prefix, one) for one in (weights, values))
-        growth = _Growth(old, new, *pair)
-        if not (shape := pair[0]).members:
-            _carry_over(before, after, growth)
-        for member in range(shape.members):
-            _carry_over(_as_plain(before, member, shape), _as_plain(after, member, shape), growth)
+        growth = _Growth(old, new, shape, grown)
+        maps = _maps(growth)
+        if not shape.members:
+            _carry_over(before, after, growth, maps)
+        for at in range(shape.members):
+            _carry_over(_as_plain(before, at, shape), _as_plain(after, at, shape), growth, maps)
     return whole, values | {name: np.array(weights[name]) for name in weights.keys() & {"blend"}}
 
 
@@ -109,11 +110,13 @@ def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {x.removeprefix(prefix): one for x, one in arrays.items() if x.startswith(prefix)}
 
 
-def _carry_over(before: dict[str, Array], after: dict[str, Array], growth: _Growth) -> None:
+def _carry_over(
+    before: dict[str, Array], after: dict[str, Array], growth: _Growth, maps: Mapping[Run, _Affine]
+) -> None:
     """Write one member's old weights into its new arrays."""
     old, new, shape, wider = growth
     values = {name: array.astype(np.float64) for name, array in before.items() if "head." in name}
-    head, maps = networks.head_names(shape), _maps(growth)
+    head = networks.head_names(shape)
     runs = networks.runs(old, shape), networks.runs(new, wider)
     old_gates = dict(zip(runs[0], before.get(_GATES, np.zeros(len(runs[0]))), strict=True))
     at_rest = 0 if shape.members else 1  # the factor of a gate of zero
